@@ -1,0 +1,119 @@
+"""An adapter, in the one form that every dialect is read into."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from lorafold.adapters.matrices import Matrix
+from lorafold.adapters.updates.base import Update
+from lorafold.deferred import torch
+from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.tensors import Stored
+
+
+@dataclass(frozen=True)
+class Scale:
+    """alpha / divisor, and where that comes from."""
+
+    source: str
+    alpha: float | None = None  # None when the files leave it open; `source` then says why
+    divisor: float | None = None  # None for an update that takes no alpha
+
+    @property
+    def value(self) -> float | None:
+        if self.divisor is None:
+            return 1.0
+        return None if self.alpha is None else self.alpha / self.divisor
+
+
+class Orientation(Enum):
+    """What an adapter says about whether its target is stored (out, in) or (in, out)."""
+
+    BY_LAYER = auto()  # nothing: the base's architecture tells
+    TRANSPOSED = auto()
+    PLAIN = auto()
+    DOUBTFUL = auto()  # it may be transposed, even where the architecture does not say so
+    REVERSED = auto()  # the factors have in and out the wrong way round
+
+
+@dataclass(frozen=True)
+class Magnitude:
+    """DoRA: after the update, each slice of the weight is rescaled to a trained norm."""
+
+    values: Matrix  # (length, 1)
+    axis: int  # of the (out, in) update that the values run along
+
+
+@dataclass(frozen=True)
+class Initial:
+    """The part of the base weight that training began by taking out of it."""
+
+    kind: str
+    part: Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]
+    scaled: bool  # whether it was taken out times the module's scale
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    name: str  # as the trainer called it
+    parameter: str  # the weight that it changes, in the trainer's naming
+    update: Update
+    scale: Scale
+    tensors: Mapping[str, Stored]  # all that it is made of, by role
+    orientation: Orientation = Orientation.BY_LAYER
+    magnitude: Magnitude | None = None
+    initial: Initial | None = None
+    experts: int = 0  # how many the factors are stacked for
+
+    @property
+    def kind(self) -> str:
+        extras = ["dora"] if self.magnitude else []
+        extras += [self.initial.kind] if self.initial else []
+        plain = extras and self.update.kind == "lora"
+        return "+".join(extras if plain else [self.update.kind, *extras])
+
+    @property
+    def rank(self) -> int | None:
+        rank = self.update.rank
+        return rank // self.experts if rank and self.experts else rank
+
+
+@dataclass(frozen=True, eq=False)
+class Replacement:
+    """A trained value that takes the place of the base's, whatever the strength."""
+
+    parameter: str
+    tensor: Stored
+    rows: tuple[int, ...] | None = None  # that it overwrites; by default it is the whole tensor
+    in_place: bool = False  # it is the base's own tensor, so whatever is tied to that follows
+
+
+@dataclass(frozen=True)
+class Training:
+    """What an adapter records about the model that it was trained on."""
+
+    base: str | None = None
+    revision: str | None = None
+    task: str | None = None
+    model_class: str | None = None
+    keeps_ties: bool = False
+    saved_modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    dialect: str
+    checkpoint: Checkpoint
+    modules: tuple[Module, ...]
+    replacements: tuple[Replacement, ...] = ()
+    config: Mapping[str, Any] = field(default_factory=dict)
+    training: Training = Training()
+    warnings: tuple[str, ...] = ()
+    obstacle: str | None = None  # why it cannot be merged, though it can be read
+
+    @property
+    def label(self) -> str:
+        return self.checkpoint.label

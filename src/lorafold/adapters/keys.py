@@ -1,0 +1,48 @@
+"""Splits an adapter's keys into the module that each belongs to and its role there."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorafold.errors import InputError, UnsupportedError
+from lorafold.storage.tensors import Stored
+
+
+@dataclass(frozen=True)
+class Grouping:
+    modules: dict[str, dict[str, Stored]]  # by the key's stem, then by role
+    others: dict[str, Stored]
+
+
+def group_by_module(tensors: Mapping[str, Stored], roles: Mapping[str, str]) -> Grouping:
+    """`roles` maps each role to a regex for the endings of its keys."""
+    endings = "|".join(f"(?P<{role}>{ending})" for role, ending in roles.items())
+    pattern = re.compile(f"(?:{endings})$")
+    grouping = Grouping({}, {})
+    for key, tensor in tensors.items():
+        found = pattern.search(key)
+        if not found or not found.lastgroup:
+            grouping.others[key] = tensor
+            continue
+        module = grouping.modules.setdefault(key[: found.start()], {})
+        first = module.setdefault(found.lastgroup, tensor)
+        if first is not tensor:
+            raise InputError(
+                f"{tensor.origin} holds both {first.name} and {tensor.name}; "
+                "save each adapter in a file of its own"
+            )
+        if not tensor.dtype.is_float and found.lastgroup != "alpha":
+            raise UnsupportedError(f"{tensor.origin}: {key} is {tensor.dtype.name}, not a float")
+    return grouping
+
+
+def require(tensors: Mapping[str, Stored], *roles: str) -> list[Stored]:
+    if missing := [role for role in roles if role not in tensors]:
+        present = next(iter(tensors.values()))
+        raise InputError(
+            f"{present.origin} has {present.name} but not the {missing[0]} tensor that goes with "
+            "it; the file is incomplete"
+        )
+    return [tensors[role] for role in roles]

@@ -1,0 +1,1 @@
+"""One file for each formula by which an adapter changes a weight."""

@@ -1,0 +1,56 @@
+"""What every kind of update can do: add any rectangle of itself to a tile."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+from lorafold.deferred import torch
+from lorafold.layouts.placement import Patch
+from lorafold.linalg.arithmetic import Arithmetic
+
+Adder = Callable[[Patch, float], None]  # adds the patch's part of an update, times a scale
+
+
+class Update(ABC):
+    """An (out, in) matrix that is never formed whole."""
+
+    kind: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def rank(self) -> int | None:
+        return None
+
+    @abstractmethod
+    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
+        """Reads what those rows and columns need."""
+
+
+class Factored(Update):
+    """An update that is the product of two thin matrices."""
+
+    @property
+    @abstractmethod
+    def rank(self) -> int: ...
+
+    @abstractmethod
+    def factors(
+        self, outs: range, ins: range, arithmetic: Arithmetic
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """up: (outs, rank) and down: (rank, ins)."""
+
+    def whole_factors(self, arithmetic: Arithmetic) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.factors(range(self.shape[0]), range(self.shape[1]), arithmetic)
+
+    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
+        up, down = self.factors(outs, ins, arithmetic)
+
+        def add(patch: Patch, scale: float) -> None:
+            patch.values.addmm_(up[patch.outs], down[:, patch.ins], alpha=scale)
+
+        return add

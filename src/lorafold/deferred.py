@@ -1,0 +1,24 @@
+"""Heavy libraries, imported on first use so that `--help` and `inspect` start at once."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = ["huggingface_hub", "torch"]
+
+
+class _Deferred:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> object:
+        value = getattr(import_module(self._module), name)
+        setattr(self, name, value)
+        return value
+
+
+if TYPE_CHECKING:
+    import huggingface_hub
+    import torch
+else:
+    huggingface_hub = _Deferred("huggingface_hub")
+    torch = _Deferred("torch")

@@ -1,0 +1,25 @@
+"""Every failure that lorafold expects. A message gives the file, the cause and the remedy."""
+
+
+class LorafoldError(Exception):
+    """The job was refused or failed. No output was left, and no input was changed."""
+
+
+class UsageError(LorafoldError, ValueError):
+    """An argument is malformed, or contradicts another."""
+
+
+class InputError(LorafoldError):
+    """An input is missing, unreadable or damaged."""
+
+
+class MismatchError(LorafoldError):
+    """The inputs do not fit each other, or leave open how they fit."""
+
+
+class UnsupportedError(LorafoldError):
+    """An input is sound, but of a kind for which no right result can be computed."""
+
+
+class OutputError(LorafoldError):
+    """The result cannot be stored where, or in the type, that was asked."""

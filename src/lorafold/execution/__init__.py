@@ -1,0 +1,1 @@
+"""Runs planned tasks, and makes their output appear whole or not at all."""

@@ -1,0 +1,47 @@
+"""The type and device in which sums are formed."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+
+from lorafold.deferred import torch
+from lorafold.errors import UnsupportedError, UsageError
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    double: bool = False
+    device: str = "cpu"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float64 if self.double else torch.float32
+
+    def take(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype)
+
+    def empty(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def zeros(self, *shape: int) -> torch.Tensor:
+        return self.empty(*shape).zero_()
+
+
+def choose_device(name: str) -> str:
+    """`auto` is the CPU: these jobs wait for the disk, and a transfer would only add to that."""
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise UsageError(f"--device is auto, cpu, cuda, cuda:N or mps, not {name!r}")
+    if name in ("auto", "cpu"):
+        return "cpu"
+    kind, _, index = name.partition(":")
+    count = torch.cuda.device_count() if kind == "cuda" else int(torch.backends.mps.is_available())
+    if int(index or 0) >= count:
+        raise UnsupportedError(f"torch finds no device {name} on this machine; use --device cpu")
+    return name
+
+
+def all_finite(values: torch.Tensor) -> bool:
+    """One pass and no temporary, where `isfinite` takes several."""
+    return not values.numel() or all(math.isfinite(end.item()) for end in torch.aminmax(values))

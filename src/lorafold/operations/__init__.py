@@ -1,0 +1,1 @@
+"""One verb each: plan, run, report."""

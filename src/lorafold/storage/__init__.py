@@ -1,0 +1,1 @@
+"""Bytes only: files, folders, the Hub, and the containers that hold tensors."""

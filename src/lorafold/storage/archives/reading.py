@@ -1,0 +1,94 @@
+"""Finds the tensors of a torch archive, zipped or in the old flat format, and reads no values."""
+
+from __future__ import annotations
+
+import struct
+import zipfile
+from io import BufferedReader
+
+from lorafold.errors import InputError, LorafoldError, UnsupportedError
+from lorafold.storage.archives.envelopes import unwrap
+from lorafold.storage.archives.unpickling import TensorRecord, Unpickler
+from lorafold.storage.dtypes import DTYPES
+from lorafold.storage.files import File
+from lorafold.storage.shards import Shard
+from lorafold.storage.tensors import FileTensor, dense_strides
+
+_ZIP = b"PK\x03\x04"
+_FLAT_MAGIC = 0x1950A86A20F9469CFC6C
+_LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of the name and of the extra field
+
+
+def recognises(head: bytes) -> bool:
+    return head.startswith((_ZIP, b"\x80"))
+
+
+def read(file: File, name: str) -> Shard:
+    try:
+        with file.open() as stream:
+            zipped = stream.read(len(_ZIP)) == _ZIP
+            stream.seek(0)
+            root, storages = (_read_zipped if zipped else _read_flat)(stream, file.label)
+        records, envelope, left_out = unwrap(root, file.label)
+        tensors = {key: _tensor(file, key, record, storages) for key, record in records.items()}
+    except LorafoldError:
+        raise
+    except Exception as error:  # a damaged pickle can raise any type at all
+        raise InputError(
+            f"{file.label} is truncated or damaged, or was not written by torch.save "
+            f"({error or type(error).__name__}); download or save it again"
+        ) from error
+    return Shard(name, dict(tensors), file, envelope=envelope, left_out=left_out)
+
+
+def _read_zipped(stream: BufferedReader, label: str) -> tuple[object, dict[str, range]]:
+    archive = zipfile.ZipFile(stream)
+    members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+    if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+        raise UnsupportedError(f"{label} is big-endian; load it with torch and save it again")
+    with archive.open(members["data.pkl"]) as pickled:
+        unpickler = Unpickler(pickled, label)
+        root = unpickler.load()
+    storages = {}
+    for key in unpickler.storages:
+        info = members[f"data/{key}"]
+        if info.compress_type != zipfile.ZIP_STORED:
+            raise UnsupportedError(
+                f"{label} was compressed after saving; load it with torch and save it again"
+            )
+        stream.seek(info.header_offset)
+        lengths = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        storages[key] = range(start, start + info.file_size)
+    return root, storages
+
+
+def _read_flat(stream: BufferedReader, label: str) -> tuple[object, dict[str, range]]:
+    """Five pickles (magic, version, platform, contents, storage keys), then the storages."""
+    magic, _, _ = (Unpickler(stream, label).load() for _ in range(3))
+    if magic != _FLAT_MAGIC:
+        raise ValueError("wrong magic number")
+    unpickler = Unpickler(stream, label)
+    root = unpickler.load()
+    keys = Unpickler(stream, label).load()
+    storages, end = {}, stream.tell()
+    for key in keys:
+        storage = unpickler.storages[key]
+        start = end + 8  # past its element count
+        end = start + storage.count_elements * storage.dtype.size_bytes
+        storages[key] = range(start, end)
+    return root, storages
+
+
+def _tensor(file: File, name: str, record: TensorRecord, storages: dict[str, range]) -> FileTensor:
+    storage, dtype = storages[record.storage.key], DTYPES[record.dtype.name]
+    shape, strides = record.shape, record.strides
+    if not all(type(n) is int and 0 <= n < 2**48 for n in (record.offset, *shape, *strides)):
+        raise ValueError(f"the shape of {name} is malformed")
+    axes = list(zip(shape, strides, dense_strides(shape), strict=True))
+    reach = 1 + sum((length - 1) * stride for length, stride, _ in axes) if all(shape) else 0
+    start = storage.start + record.offset * dtype.size_bytes
+    if start + reach * dtype.size_bytes > min(storage.stop, file.size_bytes):
+        raise ValueError(f"{name} reaches past its data")
+    dense = not reach or all(length == 1 or stride == usual for length, stride, usual in axes)
+    return FileTensor(dtype, shape, name, file.label, file, start, None if dense else strides, storage)

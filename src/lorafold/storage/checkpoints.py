@@ -1,0 +1,155 @@
+"""A model's files: which of them hold the weights, and which merely go with them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from lorafold.errors import InputError
+from lorafold.storage.containers import container_for, read_shard
+from lorafold.storage.files import File, Folder, LocalFolder
+from lorafold.storage.hub import Access, is_contained
+from lorafold.storage.shards import Shard
+from lorafold.storage.sources import IN_MEMORY, Location, Source, locate, shard_in_memory
+from lorafold.storage.tensors import Stored
+from lorafold.wording import some
+
+INDEX_ENDING = ".index.json"
+# In the order in which loaders prefer them; each may also be sharded behind an index.
+WEIGHTS_NAMES = (
+    "model.safetensors",
+    "diffusion_pytorch_model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.bin",
+    "lit_model.pth",
+)
+_ANY_WEIGHTS = re.compile(
+    r"\.(safetensors|sft|bin|pth?|ckpt|onnx(.data)?|gguf|h5|msgpack|ot|tflite|npz|nemo|keras|pb"
+    r"|mlmodel|lora)(\.index(\.\w+)?\.json)?$",
+    re.IGNORECASE,
+)
+# Subfolders whose weights are further parts of the model, such as 2_Dense, not copies of it.
+_PART_FOLDER = re.compile(r"\d+_|.*tokenizer")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    label: str
+    shards: tuple[Shard, ...]
+    location: Location | None = None
+    index_name: str | None = None
+    index_metadata: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
+
+    @property
+    def is_folder(self) -> bool:
+        return self.location is not None and self.location.name is None
+
+    @property
+    def paths(self) -> list[Path]:
+        """What an output must never replace."""
+        paths = [shard.file.path for shard in self.shards if shard.file and shard.file.path]
+        if self.location and self.is_folder and isinstance(self.location.folder, LocalFolder):
+            paths.append(self.location.folder.path)
+        return paths
+
+    def beside(self, name: str) -> File | None:
+        """The file of that name in the checkpoint's folder."""
+        return self.location.folder.find(name) if self.location else None
+
+    def side_files(self) -> tuple[dict[str, File], list[str]]:
+        """The files that go with the weights, and the names of stale copies of the weights."""
+        if not self.location or not self.is_folder:
+            return {}, []
+        own = {shard.name for shard in self.shards} | {self.index_name}
+        names = [name for name in self.location.folder.names if name not in own]
+        tops = {name: name.partition("/")[0] for name in names}
+        stale = {
+            top
+            for name, top in tops.items()
+            if name == "adapter_config.json"  # with it, a loader would apply an adapter again
+            or (_ANY_WEIGHTS.search(name) and not (top != name and _PART_FOLDER.match(top)))
+        }
+        kept = {name: self.beside(name) for name, top in tops.items() if top not in stale}
+        return {name: file for name, file in kept.items() if file}, sorted(stale)
+
+
+def open_checkpoint(
+    source: Source, access: Access, names: tuple[str, ...] = WEIGHTS_NAMES
+) -> Checkpoint:
+    """Reads and checks every header. In a folder, `names` are the weights files to prefer."""
+    if isinstance(source, Mapping):
+        return Checkpoint(IN_MEMORY, (shard_in_memory(source),))
+    return read_checkpoint(locate(source, access), names)
+
+
+def read_checkpoint(location: Location, names: tuple[str, ...]) -> Checkpoint:
+    name = location.name or _weights_name(location.folder, names)
+    file = replace(location, name=name).file
+    if name.endswith(INDEX_ENDING):
+        return _read_sharded(replace(location, name=None), name, file)
+    shard = read_shard(file, name)
+    if not shard.tensors:
+        raise InputError(f"{file.label} holds no tensors")
+    return Checkpoint(location.label, (shard,), location)
+
+
+def _weights_name(folder: Folder, preferred: tuple[str, ...]) -> str:
+    for name in preferred:
+        for candidate in (name, name + INDEX_ENDING):
+            if folder.find(candidate):
+                return candidate
+    top = [name for name in folder.names if "/" not in name and not name.startswith(".")]
+    indexes = [name for name in top if re.search(r"\.index(\.\w+)?\.json$", name)]
+    files = [name for name in top if container_for(name) and name != "training_args.bin"]
+    if len(indexes) == 1 and indexes[0].endswith(INDEX_ENDING):
+        return indexes[0]
+    if any(re.search(r"-\d+-of-\d+", name) for name in files):
+        raise InputError(
+            f"{folder.label} has shards ({some(files)}) but no {INDEX_ENDING} file that lists "
+            "them; download it again"
+        )
+    if len(files) == 1:
+        return files[0]
+    if files:
+        raise InputError(f"{folder.label} has several weights files ({some(files)}); name one")
+    deeper = [name for name in folder.names if PurePosixPath(name).name in preferred]
+    hint = f"; did you mean {folder.label}/{PurePosixPath(deeper[0]).parent}?" if deeper else ""
+    raise InputError(f"{folder.label} has no weights file, such as {preferred[0]}{hint}")
+
+
+def _read_sharded(location: Location, index_name: str, index_file: File) -> Checkpoint:
+    index = index_file.read_json()
+    homes = index.get("weight_map")
+    if not homes or not isinstance(homes, dict) or not all(isinstance(n, str) for n in homes.values()):
+        raise InputError(f"{index_file.label} has no weight_map from tensors to files")
+    files = {}
+    for name in sorted(set(homes.values())):
+        if not is_contained(name):
+            raise InputError(f"{index_file.label} names {name!r}, which is outside its folder")
+        if not (file := location.folder.find(name)):
+            raise InputError(f"{location.label} lacks the shard {name}; download it again")
+        files[name] = file
+    shards = tuple(read_shard(file, name) for name, file in files.items())
+
+    found: dict[str, str] = {}
+    for shard in shards:
+        for key in shard.tensors:
+            if found.setdefault(key, shard.name) != shard.name:
+                raise InputError(f"{location.label}: {key} is in {found[key]} and in {shard.name}")
+    if missing := [key for key in homes if key not in found]:
+        raise InputError(
+            f"{index_file.label} lists {some(missing)}, which no shard holds; "
+            "the files come from different saves"
+        )
+    metadata = index.get("metadata")
+    return Checkpoint(
+        location.label, shards, location, index_name, metadata if isinstance(metadata, dict) else {}
+    )

@@ -1,0 +1,124 @@
+"""Files and folders to read from, on this machine or elsewhere."""
+
+from __future__ import annotations
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+from lorafold.errors import InputError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class File(ABC):
+    label: str  # what messages call it
+    path: Path | None  # where it lies on this machine, if it does
+
+    @abstractmethod
+    def open(self) -> AbstractContextManager[BufferedReader]:
+        """A new handle, whose failures are raised as `InputError`."""
+
+    @cached_property
+    def size_bytes(self) -> int:
+        with self.open() as stream:
+            return stream.seek(0, os.SEEK_END)
+
+    def read(self, size_bytes: int = -1) -> bytes:
+        """The file's first bytes, or all of them."""
+        with self.open() as stream:
+            data = stream.read(size_bytes)
+        if data.startswith(_LFS_POINTER):
+            raise InputError(
+                f"{self.label} is a Git LFS pointer, not the file itself; run `git lfs pull`"
+            )
+        return data
+
+    def read_json(self) -> dict[str, Any]:
+        return parse_json_object(self.read(), self.label)
+
+
+class Folder(ABC):
+    label: str
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The files at any depth, as sorted relative paths with forward slashes."""
+
+    @abstractmethod
+    def find(self, name: str) -> File | None:
+        """The file of that relative name, if there is one."""
+
+
+class LocalFile(File):
+    def __init__(self, path: Path, label: str | None = None) -> None:
+        self.path: Path = path
+        self.label = label or str(path)
+
+    @contextmanager
+    def open(self) -> Iterator[BufferedReader]:
+        try:
+            with self.path.open("rb") as stream:
+                yield stream
+        except OSError as error:
+            raise InputError(f"cannot read {self.label}: {error.strerror or error}") from error
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: Path, label: str | None = None) -> None:
+        self.path = path
+        self.label = label or str(path)
+
+    @cached_property
+    def names(self) -> list[str]:
+        names = []
+        for parent, folders, files in os.walk(self.path, followlinks=True):
+            here = Path(parent)
+            folders[:] = [
+                name
+                for name in folders
+                if not name.startswith(".") and not _leads_back(here / name, self.path)
+            ]
+            names += [(here / name).relative_to(self.path).as_posix() for name in files]
+        return sorted(names)
+
+    def find(self, name: str) -> File | None:
+        path = self.path / name
+        return LocalFile(path) if path.is_file() or path.is_symlink() else None
+
+
+def _leads_back(link: Path, root: Path) -> bool:
+    """Whether following a linked folder would walk in a circle."""
+    if not link.is_symlink():
+        return False
+    above = (root / parent for parent in link.relative_to(root).parents)
+    return any(folder.resolve().is_relative_to(link.resolve()) for folder in above)
+
+
+def parse_json_object(text: str | bytes, label: str) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in entries and entries[key] != value:
+                raise InputError(f"{label} gives {key!r} twice, with different values")
+            entries[key] = value
+        return entries
+
+    try:
+        parsed = json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{label} is not valid JSON: {error}") from error
+    if not isinstance(parsed, dict):
+        raise InputError(f"{label} should hold a JSON object, not a {type(parsed).__name__}")
+    return parsed
+
+
+def json_bytes(content: object) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()

@@ -1,0 +1,66 @@
+"""Turns what a user names (a path, a Hub reference, a state dict) into something to read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from lorafold.deferred import torch
+from lorafold.errors import InputError, UsageError
+from lorafold.storage import hub
+from lorafold.storage.containers import container_for
+from lorafold.storage.dtypes import DTYPES
+from lorafold.storage.files import File, Folder, LocalFolder
+from lorafold.storage.shards import Shard
+from lorafold.storage.tensors import MemoryTensor, Stored
+
+Source: TypeAlias = "str | os.PathLike[str] | Mapping[str, torch.Tensor]"
+
+IN_MEMORY = "the state dict"
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder, or one file in it."""
+
+    label: str
+    folder: Folder
+    name: str | None
+
+    @property
+    def file(self) -> File:
+        if self.name is None or not (file := self.folder.find(self.name)):
+            raise InputError(f"{self.label} is not a file")
+        return file
+
+
+def locate(source: str | os.PathLike[str], access: hub.Access) -> Location:
+    """A local path wins over a Hub reference of the same spelling."""
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"expected a path, a Hub reference or a state dict, not {source!r}")
+    text = os.fspath(source)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib's raises for an unknown user
+    if text and os.path.isdir(path):  # noqa: PTH112 - pathlib's raises for an impossible name
+        return Location(text, LocalFolder(path), None)
+    if os.path.isfile(path):  # noqa: PTH113
+        return Location(text, LocalFolder(path.parent), path.name)
+    reference = hub.Reference.parse(text) if isinstance(source, str) else None
+    if reference is None or container_for(reference.repo):
+        raise InputError(f"{text or 'an empty path'}: no such file or folder")
+    return Location(text, *hub.locate(reference, access))
+
+
+def shard_in_memory(state: Mapping[str, torch.Tensor]) -> Shard:
+    return Shard("model.safetensors", {key: in_memory(key, value) for key, value in state.items()})
+
+
+def in_memory(name: str, tensor: torch.Tensor, origin: str = IN_MEMORY) -> Stored:
+    if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+        raise InputError(f"{origin} must map names to tensors, which its entry {name!r} does not")
+    dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
+    if dtype is None or tensor.is_meta or tensor.layout != torch.strided:
+        raise InputError(f"{origin}: {name} is not a dense tensor with values of a known type")
+    return MemoryTensor(dtype, tuple(tensor.shape), name, origin, tensor.detach())

@@ -1,0 +1,160 @@
+"""Tensors that stay where they are stored until a range of their elements is asked for."""
+
+from __future__ import annotations
+
+import math
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from io import BufferedReader
+
+from lorafold.deferred import torch
+from lorafold.errors import InputError
+from lorafold.storage.dtypes import DType
+from lorafold.storage.files import File
+
+CHUNK_ELEMENTS = 2**20
+_GATHER_ELEMENTS = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.count * self.dtype.size_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Spec, ABC):
+    name: str
+    origin: str  # the file, as messages call it
+
+    @abstractmethod
+    def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
+        """Those elements in row-major order, `step` at a time.
+
+        A chunk is flat, must not be changed, and is valid only until the next one is taken.
+        """
+
+    @property
+    @abstractmethod
+    def identity(self) -> Hashable:
+        """Equal for tensors that are the same view of the same storage."""
+
+    def load(self) -> torch.Tensor:
+        """The whole tensor, which must not be changed."""
+        if not self.count:
+            return torch.empty(self.shape, dtype=self.dtype.native)
+        (whole,) = self.chunks(range(self.count), self.count)
+        return whole.view(self.shape)
+
+    def scalar(self) -> float:
+        return float(self.load().item())
+
+
+@dataclass(frozen=True, eq=False)
+class FileTensor(Stored):
+    file: File
+    offset_bytes: int
+    strides: tuple[int, ...] | None = None  # in elements; None when row-major and dense
+    storage: range | None = None  # the bytes of the file that it may share with other tensors
+
+    @property
+    def identity(self) -> Hashable:
+        return (self.origin, self.offset_bytes, self.dtype, self.shape, self.strides)
+
+    def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
+        with self.file.open() as stream:
+            if self.strides is not None:
+                yield from self._strided_chunks(stream, elements, step, self.strides)
+                return
+            buffer = torch.empty(min(step, len(elements)), dtype=self.dtype.native)
+            for start in elements[::step]:
+                chunk = buffer[: elements.stop - start]
+                self._fill(stream, chunk, start)
+                yield chunk
+
+    def scalar(self) -> float:
+        """Reads without torch, so that a scale can be shown from headers and a few bytes."""
+        with self.file.open() as stream:
+            stream.seek(self.offset_bytes)
+            data = stream.read(self.dtype.size_bytes)
+        if self.dtype.name == "bfloat16":
+            return float(struct.unpack("<f", b"\0\0" + data)[0])
+        if self.dtype.struct_format:
+            return float(struct.unpack("<" + self.dtype.struct_format, data)[0])
+        return super().scalar()
+
+    def _fill(self, stream: BufferedReader, flat: torch.Tensor, start: int) -> None:
+        stream.seek(self.offset_bytes + start * self.dtype.size_bytes)
+        if stream.readinto(bytes_of(flat)) != flat.nbytes:
+            raise InputError(f"{self.origin} ends inside {self.name}; was it changed just now?")
+
+    def _strided_chunks(
+        self, stream: BufferedReader, elements: range, step: int, strides: tuple[int, ...]
+    ) -> Iterator[torch.Tensor]:
+        # Even a few rows of a transposed tensor lie all over its storage, so gather many at once.
+        width = self.count // self.shape[0]
+        batch = step * max(1, 4 * _GATHER_ELEMENTS // step)
+        for start in elements[::batch]:
+            stop = min(start + batch, elements.stop)
+            first, last = start // width, -(-stop // width)
+            rows = torch.empty((last - first, *self.shape[1:]), dtype=self.dtype.native)
+            self._gather(stream, rows, first * strides[0], strides)
+            yield from rows.view(-1)[start - first * width : stop - first * width].split(step)
+
+    def _gather(
+        self, stream: BufferedReader, out: torch.Tensor, start: int, strides: tuple[int, ...]
+    ) -> None:
+        reaches = [(length - 1) * stride for length, stride in zip(out.shape, strides, strict=True)]
+        if sum(reaches) < _GATHER_ELEMENTS:
+            span = torch.empty(sum(reaches) + 1, dtype=out.dtype)
+            self._fill(stream, span, start)
+            out.copy_(span.as_strided(out.shape, strides))
+            return
+        axis = reaches.index(max(reaches))
+        low, high = out.tensor_split(2, axis)
+        self._gather(stream, low, start, strides)
+        self._gather(stream, high, start + low.shape[axis] * strides[axis], strides)
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryTensor(Stored):
+    tensor: torch.Tensor
+
+    @property
+    def identity(self) -> Hashable:
+        return (self.tensor.data_ptr(), self.dtype, self.shape, self.tensor.stride())
+
+    def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
+        flat = self.tensor.reshape(-1)
+        for start in elements[::step]:
+            yield flat[start : min(start + step, elements.stop)].cpu().contiguous()
+
+
+def bytes_of(flat: torch.Tensor) -> memoryview:
+    """The memory of a flat, dense CPU tensor, not copied."""
+    return flat.view(torch.uint8).numpy().data
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def same_values(first: Stored, second: Stored) -> bool:
+    """Compares in flat memory, whatever the two types, and stops at the first difference."""
+    if first.identity == second.identity:
+        return True
+    everything = range(first.count)
+    return first.shape == second.shape and all(
+        torch.equal(ours.double(), theirs.double())
+        for ours, theirs in zip(first.chunks(everything), second.chunks(everything), strict=True)
+    )

@@ -1,0 +1,1 @@
+"""Logical weights over stored tensors: rounding, ties, and what `config.json` says."""

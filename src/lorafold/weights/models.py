@@ -1,0 +1,81 @@
+"""A model: its weights by name, and the config that says what they mean."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint, open_checkpoint
+from lorafold.storage.dtypes import FLOAT32, DType
+from lorafold.storage.hub import Access
+from lorafold.storage.sources import Source
+from lorafold.storage.tensors import Stored
+
+CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class Model:
+    checkpoint: Checkpoint
+    config: dict[str, Any]  # empty when there is none
+
+    @property
+    def label(self) -> str:
+        return self.checkpoint.label
+
+    @property
+    def weights(self) -> dict[str, Stored]:
+        return self.checkpoint.tensors
+
+    @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type") or "")
+
+    @property
+    def architecture(self) -> str:
+        match self.config.get("architectures"):
+            case [str(name), *_]:
+                return name
+        return ""
+
+    @cached_property
+    def main_dtype(self) -> DType:
+        sizes = Counter[DType]()
+        for weight in self.weights.values():
+            if weight.dtype.holds_weights:
+                sizes[weight.dtype] += weight.count
+        return max(sizes, key=sizes.__getitem__, default=FLOAT32)
+
+    def setting(self, key: str) -> Any:
+        """A config value, also where a multimodal model keeps it for its language part."""
+        text = self.config.get("text_config")
+        return self.config.get(key, text.get(key) if isinstance(text, dict) else None)
+
+    def with_setting(self, key: str, value: object) -> dict[str, object]:
+        """The config entries that change `key` wherever `setting` finds it."""
+        text = self.config.get("text_config")
+        changes: dict[str, object] = {}
+        if isinstance(text, dict):
+            changes["text_config"] = {key: value}
+        if key in self.config or not changes:
+            changes[key] = value
+        return changes
+
+
+def open_model(source: Source, access: Access) -> Model:
+    checkpoint = open_checkpoint(source, access)
+    # A lone file owns the config beside it only under a name that loaders look for.
+    owned = checkpoint.is_folder or checkpoint.shards[0].name in WEIGHTS_NAMES
+    file = checkpoint.beside(CONFIG) if owned else None
+    return Model(checkpoint, file.read_json() if file else {})
+
+
+def updated(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`config` with `changes`, in which a sub-config lists only what changes in it."""
+    result = dict(config)
+    for key, value in changes.items():
+        nested = key.endswith("_config") and isinstance(value, dict) and result.get(key)
+        result[key] = updated(result[key], value) if nested else value
+    return result

@@ -1,0 +1,89 @@
+"""How a sum reaches its stored type, and how much of an update survives the trip."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import astuple, dataclass
+
+from lorafold.deferred import torch
+from lorafold.errors import UsageError
+from lorafold.storage.dtypes import DTYPES, DType
+
+_OUTPUT_TYPES = ("float64", "float32", "bfloat16", "float16")
+_SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def parse_dtype(dtype: object) -> DType | None:
+    if dtype is None:
+        return None
+    name = str(dtype).removeprefix("torch.")
+    name = _SHORT_NAMES.get(name, name)
+    if name not in _OUTPUT_TYPES:
+        raise UsageError(f"--dtype is one of {', '.join(_OUTPUT_TYPES)}, not {name!r}")
+    return DTYPES[name]
+
+
+def seeded(seed: int, *place: object) -> torch.Generator:
+    """Random numbers that depend on a place in the work, and not on who gets there when."""
+    digest = hashlib.blake2b(repr((seed, *place)).encode(), digest_size=8).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest, "little"))
+
+
+@dataclass(frozen=True)
+class Rounding:
+    mode: str = "nearest"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("nearest", "stochastic"):
+            raise UsageError(f"--rounding is nearest or stochastic, not {self.mode!r}")
+
+    def narrow(self, values: torch.Tensor, out: torch.Tensor, *place: object) -> torch.Tensor:
+        if self.mode == "stochastic" and out.itemsize < values.itemsize:
+            values = _to_a_neighbour(values, torch.finfo(out.dtype), seeded(self.seed, *place))
+        return out.copy_(values)
+
+
+def _to_a_neighbour(
+    values: torch.Tensor, target: torch.finfo, generator: torch.Generator
+) -> torch.Tensor:
+    """Moves each value to one of the two that `target` has around it, unbiased."""
+    integer, exponent_bits = (
+        (torch.int64, 0x7FF << 52) if values.itemsize == 8 else (torch.int32, 0xFF << 23)
+    )
+    binade = (values.view(integer) & exponent_bits).view(values.dtype)
+    step = binade.clamp_(target.smallest_normal, target.max).mul_(target.eps)
+    steps = values / step
+    below = steps.floor()
+    chance = torch.rand(values.shape, generator=generator).to(values.device)
+    return below.add_(chance < steps.sub_(below)).mul_(step)
+
+
+@dataclass(frozen=True)
+class Survival:
+    """Sums that compare the update that was meant with the one that the stored values show."""
+
+    meant: float = 0.0  # <meant, meant>
+    shown: float = 0.0  # <shown, meant>
+    missed: float = 0.0  # <shown - meant, shown - meant>
+    moved: float = 0.0  # elements that were meant to move
+    stuck: float = 0.0  # those of them that did not
+    sampled: int = 0
+
+    def __add__(self, other: Survival) -> Survival:
+        return Survival(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+def measure_survival(
+    before: torch.Tensor, exact: torch.Tensor, after: torch.Tensor, weight: float
+) -> Survival:
+    """`after` is `exact` as stored. The sample stands for `weight` times as many elements."""
+    meant = (exact - before).nan_to_num_(0.0, 0.0, 0.0)
+    shown = after.to(exact.dtype) - before.to(after.dtype).to(exact.dtype)
+    shown.nan_to_num_(0.0, 0.0, 0.0)
+    moved = meant.bool()
+    count = torch.count_nonzero(moved)
+    stuck = count - torch.count_nonzero(moved.logical_and_(shown.bool()))
+    sums = [meant.dot(meant), shown.dot(meant), shown.sub_(meant).dot(shown), count, stuck]
+    a, b, c, d, e = (weight * total.item() for total in sums)
+    return Survival(a, b, c, d, e, exact.numel())
