@@ -1,0 +1,27 @@
+"""Merge, resize and inspect LoRA adapters, file to file, in flat memory.
+
+Only the names in `__all__` are public.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from lorafold.errors import LorafoldError
+
+if TYPE_CHECKING:
+    from lorafold.operations.merge.api import merge
+    from lorafold.operations.merge.report import MergeReport
+
+__all__ = ["LorafoldError", "MergeReport", "merge"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Imports a command when it is first used, so that the others cost nothing at start-up."""
+        if name not in __all__:
+            raise AttributeError(f"module 'lorafold' has no attribute {name!r}")
+        command = name.removesuffix("Report").lower()
+        return getattr(import_module(f"lorafold.operations.{command}.api"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -13,6 +13,10 @@ class InputError(LorafoldError):
     """An input is missing, unreadable or damaged."""
 
 
+class NotAnAdapterError(InputError):
+    """A file holds tensors, but no dialect knows them."""
+
+
 class MismatchError(LorafoldError):
     """The inputs do not fit each other, or leave open how they fit."""
 

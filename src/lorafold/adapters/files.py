@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
 from lorafold.storage.checkpoints import Checkpoint
@@ -10,9 +11,16 @@ from lorafold.storage.tensors import Stored
 
 
 @dataclass(frozen=True)
+class Hints:
+    """Facts that some trainers leave out of the adapter, as the user gives them."""
+
+    config: str | os.PathLike[str] | None = None
+
+
+@dataclass(frozen=True)
 class AdapterFiles:
     checkpoint: Checkpoint
-    config: File | None = None  # as given by --config
+    config: File | None = None
 
     @property
     def label(self) -> str:

@@ -27,7 +27,7 @@ class Matrix:
         """By default every axis after the first is flattened, as a convolution's are."""
         if width is None:
             width = math.prod(stored.shape[1:])
-        height = stored.count // width if width else stored.shape[0]
+        height = stored.count // width if width else math.prod(stored.shape[:1])
         return Matrix(stored, width, range(height), range(width))
 
     @property

@@ -79,14 +79,10 @@ RENAMES = (_TOWERS, _LEVELS, _BLOCKS, _PARAMETERS)
 FUSIONS = (
     Fusion("experts.{}.gate_up_proj", ("experts.{}.gate_proj", "experts.{}.up_proj")),
     Fusion(
-        "experts.{}.gate_up_proj.weight", ("experts.{}.w1.weight", "experts.{}.w3.weight")
-    ),
-    Fusion(
         "encoder.layers.{}.attn.Wqkv", tuple(f"layers.{{}}.self_attn.{p}_proj" for p in "qkv")
     ),
     Fusion("mlp.weights_in", ("mlp.gate_proj", "mlp.up_proj")),
 )
-EXPERT_NAMES = {"w2": "down_proj"}
 
 # Leading segments that tell one tower from another, and so are never dropped from a name.
 TOWER_WORDS = ("encoder", "decoder", "vis", "text", "audio", "language", "layer", "block")

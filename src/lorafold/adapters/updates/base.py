@@ -26,6 +26,11 @@ class Update(ABC):
     def rank(self) -> int | None:
         return None
 
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        """The trailing axes that were flattened into `in`, where the file shows them."""
+        return ()
+
     @abstractmethod
     def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
         """Reads what those rows and columns need."""
@@ -48,9 +53,11 @@ class Factored(Update):
         return self.factors(range(self.shape[0]), range(self.shape[1]), arithmetic)
 
     def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
-        up, down = self.factors(outs, ins, arithmetic)
+        return product_adder(*self.factors(outs, ins, arithmetic))
 
-        def add(patch: Patch, scale: float) -> None:
-            patch.values.addmm_(up[patch.outs], down[:, patch.ins], alpha=scale)
 
-        return add
+def product_adder(up: torch.Tensor, down: torch.Tensor) -> Adder:
+    def add(patch: Patch, scale: float) -> None:
+        patch.values.addmm_(up[patch.outs], down[:, patch.ins], alpha=scale)
+
+    return add

@@ -36,6 +36,10 @@ class LowRank(Factored):
         return self.down.shape[0]
 
     @property
+    def kernel(self) -> tuple[int, ...]:
+        return self.down.stored.shape[2:]
+
+    @property
     def T(self) -> LowRank:
         return LowRank(self.down.T, self.up.T)
 

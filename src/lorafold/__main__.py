@@ -1,0 +1,3 @@
+from lorafold.cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""The command line: each command parses, calls the library, and shows its report."""
+
+import gc
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from lorafold.cli import merge
+from lorafold.cli.terminal import complain
+from lorafold.errors import LorafoldError, UsageError
+
+app = typer.Typer(
+    help="Merge, resize and inspect LoRA adapters, file to file, in flat memory.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("merge")(merge.command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"lorafold {version('lorafold')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    """Exits with 0 when done, 1 when refused or failed, 2 on wrong usage, 130 if interrupted."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="lorafold")
+    except LorafoldError as error:
+        complain("error", str(error))
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    finally:
+        gc.freeze()  # spares the collector a last walk through torch's objects

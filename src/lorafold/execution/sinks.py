@@ -1,0 +1,141 @@
+"""Where tasks put their bytes: at planned offsets in files, or into tensors in memory."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from io import BufferedRandom, BufferedReader
+from pathlib import Path
+from typing import NamedTuple
+
+from zlib_ng import zlib_ng
+
+from lorafold.deferred import torch
+from lorafold.errors import InputError
+from lorafold.storage.files import File
+from lorafold.storage.tensors import Spec, bytes_of
+
+_BLOCK_BYTES = 2**20
+
+
+class Writer(ABC):
+    """Takes consecutive bytes of one tensor."""
+
+    @abstractmethod
+    def write(self, data: memoryview) -> None: ...
+
+    def copy(self, file: File, span: range) -> None:
+        buffer = memoryview(bytearray(min(_BLOCK_BYTES, len(span))))
+        with file.open() as stream:
+            stream.seek(span.start)
+            for start in span[::_BLOCK_BYTES]:
+                block = buffer[: span.stop - start]
+                if stream.readinto(block) != len(block):
+                    raise InputError(f"{file.label} ends early; was it changed just now?")
+                self.write(block)
+
+
+class Sink(ABC):
+    @abstractmethod
+    def open(self, name: str, start_bytes: int) -> AbstractContextManager[Writer]: ...
+
+
+class Slot(NamedTuple):
+    path: Path
+    offset_bytes: int
+    checksummed: bool
+
+
+class Written(NamedTuple):
+    name: str
+    start_bytes: int
+    size_bytes: int
+    crc: int
+
+
+class _Failed(Exception):
+    """Carries a failure to write past the handlers of the input that is open at the time."""
+
+
+@dataclass
+class _FileWriter(Writer):
+    stream: BufferedRandom
+    checksummed: bool
+    crc: int = 0
+
+    def write(self, data: memoryview) -> None:
+        if self.checksummed:
+            self.crc = zlib_ng.crc32(data, self.crc)
+        try:
+            self.stream.write(data)
+        except OSError as error:
+            raise _Failed(error) from None
+
+    def copy(self, file: File, span: range) -> None:
+        if hasattr(os, "copy_file_range") and file.path and not self.checksummed:
+            with file.open() as source:
+                span = span[self._copy_in_kernel(source, span) :]
+        if span:
+            super().copy(file, span)
+
+    def _copy_in_kernel(self, source: BufferedReader, span: range) -> int:
+        """The count of bytes copied. The plain copy of the rest meets any real failure again."""
+        start, done = self.stream.tell(), 0
+        handles = source.fileno(), self.stream.fileno()
+        with suppress(OSError):
+            while count := os.copy_file_range(*handles, len(span) - done, span[0] + done, start + done):
+                done += count
+        self.stream.seek(start + done)
+        return done
+
+
+class FileSink(Sink):
+    def __init__(self, slots: Mapping[str, Slot]) -> None:
+        self.slots = slots
+        self.written: list[Written] = []
+
+    @contextmanager
+    def open(self, name: str, start_bytes: int) -> Iterator[Writer]:
+        slot = self.slots[name]
+        start = slot.offset_bytes + start_bytes
+        with slot.path.open("r+b") as stream:
+            stream.seek(start)
+            writer = _FileWriter(stream, slot.checksummed)
+            try:
+                yield writer
+            except _Failed as failure:
+                raise failure.args[0] from None
+            stream.flush()
+            size_bytes = stream.tell() - start
+            if size_bytes >= _BLOCK_BYTES and hasattr(os, "posix_fadvise"):
+                # This starts the write-back, which then overlaps the work instead of following it.
+                os.posix_fadvise(stream.fileno(), start, size_bytes, os.POSIX_FADV_DONTNEED)
+        self.written.append(Written(name, start_bytes, size_bytes, writer.crc))
+
+
+def checksums(written: Iterable[Written]) -> dict[str, int]:
+    crcs: dict[str, int] = {}
+    for name, _, size_bytes, crc in sorted(written):
+        crcs[name] = zlib_ng.crc32_combine(crcs[name], crc, size_bytes) if name in crcs else crc
+    return crcs
+
+
+@dataclass
+class _MemoryWriter(Writer):
+    rest: memoryview
+
+    def write(self, data: memoryview) -> None:
+        self.rest[: len(data)] = data
+        self.rest = self.rest[len(data) :]
+
+
+class MemorySink(Sink):
+    def __init__(self, specs: Mapping[str, Spec]) -> None:
+        self.tensors = {n: torch.empty(s.shape, dtype=s.dtype.native) for n, s in specs.items()}
+
+    @contextmanager
+    def open(self, name: str, start_bytes: int) -> Iterator[Writer]:
+        yield _MemoryWriter(bytes_of(self.tensors[name].view(-1))[start_bytes:])

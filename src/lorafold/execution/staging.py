@@ -1,0 +1,151 @@
+"""An output appears whole or not at all: it is written beside its place, flushed, and renamed."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorafold.errors import OutputError, UnsupportedError, UsageError
+from lorafold.storage.checkpoints import INDEX_ENDING, WEIGHTS_NAMES
+from lorafold.storage.containers import container_for
+from lorafold.wording import size_text
+
+_MARKERS = frozenset({"model_index.json", "adapter_model.safetensors", "adapter_model.bin"})
+
+
+@dataclass(frozen=True)
+class Destination:
+    label: str
+    path: Path  # absolute, with links followed
+    is_file: bool
+    force: bool
+
+    @staticmethod
+    def of(output: str | os.PathLike[str], force: bool) -> Destination:
+        if not isinstance(output, str | os.PathLike) or not (label := os.fspath(output)):
+            raise UsageError(f"the output must be a path, not {output!r}")
+        if label.lower().endswith(".gguf"):
+            raise UnsupportedError(f"{label}: write safetensors, and convert that with llama.cpp")
+        path = Path(os.path.expanduser(label))  # noqa: PTH111 - pathlib's raises for unknown users
+        is_file = container_for(path) is not None
+        # A link to a file is itself replaced: its target may be a blob in the Hub's cache.
+        with _explained(label):
+            path = path.parent.resolve() / path.name if is_file else path.resolve()
+        return Destination(label, path, is_file, force)
+
+    def check(self, inputs: Iterable[Path] = ()) -> None:
+        """Refuses an output that would cost an input, or anything that is not a model."""
+        with _explained(self.label):
+            if not self.path.exists():
+                return
+            for path in filter(os.path.exists, inputs):
+                places = (path.parent.resolve() / path.name, path.resolve())
+                if any(self.path.samefile(p) for place in places for p in (place, *place.parents)):
+                    raise OutputError(
+                        f"{self.label} is, or contains, the input {path}; choose another output"
+                    )
+            if self.path.is_dir() == self.is_file:
+                kind = "a folder" if self.is_file else "a file"
+                raise OutputError(f"{self.label} exists and is {kind}; choose another output")
+            if not self.is_file and not any(self.path.iterdir()):
+                return
+            if not self.is_file and not _holds_only_a_model(self.path):
+                raise OutputError(
+                    f"{self.label} is a folder that holds something other than a model or an "
+                    "adapter, so not even --force replaces it; choose another output"
+                )
+        if not self.force:
+            raise OutputError(f"{self.label} exists; pass --force to replace it")
+
+    def check_space(self, size_bytes: int) -> None:
+        with _explained(self.label):
+            folder = next(parent for parent in self.path.parents if parent.exists())
+            free_bytes = shutil.disk_usage(folder).free
+        if size_bytes > free_bytes:
+            raise OutputError(
+                f"{self.label} needs {size_text(size_bytes)}, but its disk has only "
+                f"{size_text(free_bytes)} free; make room or choose another output"
+            )
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """The path to write to, which takes the output's place if the block succeeds."""
+        from filelock import FileLock, Timeout
+
+        work = self.path.with_name(f".{self.path.name}.lorafold")
+        new, old, lock = work / "new", work / "old", FileLock(work / "lock", timeout=0)
+        with _explained(self.label):
+            made = [parent for parent in work.parents if not parent.exists()]
+            work.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise OutputError(f"another run is writing {self.label}; wait for it") from None
+            try:
+                self._tidy(new, old)
+                self.check()
+                yield new
+                _flush_tree(new)
+                self.check()
+                if self.path.is_dir():
+                    self.path.rename(old)
+                new.replace(self.path)
+                _flush(self.path.parent)
+            finally:
+                self._tidy(new, old)
+                lock.release()
+                with suppress(OSError):
+                    Path(lock.lock_file).unlink(missing_ok=True)
+                    for folder in (work, *made):
+                        folder.rmdir()
+
+    def _tidy(self, new: Path, old: Path) -> None:
+        """Clears up after this run or a killed one, putting back an output that was moved aside."""
+        if old.exists() and not self.path.exists():
+            old.rename(self.path)
+        for path in (new, old):
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
+
+
+def _holds_only_a_model(folder: Path) -> bool:
+    """Weights where a loader would look, and not a project or a collection that also has some."""
+    entries = list(folder.iterdir())
+    names = {entry.name for entry in entries}
+    if ".git" in names or any(name.startswith("checkpoint-") for name in names):
+        return False
+    if not _MARKERS.isdisjoint(names) or not names.isdisjoint(WEIGHTS_NAMES):
+        return True
+    weights = [name for name in names if container_for(name) or name.endswith(".pth.lora")]
+    described = any(name.endswith((INDEX_ENDING, "config.json", "config.yaml")) for name in names)
+    return bool(weights) and (described or len(names) == 1)
+
+
+def _flush_tree(root: Path) -> None:
+    for path in (*root.rglob("*"), root) if root.is_dir() else (root,):
+        _flush(path)
+
+
+def _flush(path: Path) -> None:
+    is_folder = path.is_dir()
+    # Windows, and some network file systems, cannot flush a folder.
+    with suppress(*[OSError] * is_folder):
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _explained(label: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"cannot write {label}: {error.strerror or error}") from error

@@ -1,0 +1,50 @@
+"""A task reads byte ranges and writes byte ranges, so tasks can run in any order, anywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from lorafold.execution.sinks import Sink
+from lorafold.storage.tensors import FileTensor, Stored, bytes_of
+
+TASK_BYTES = 2**25
+
+
+class Task(Protocol):
+    @property
+    def size_bytes(self) -> int: ...
+
+    def run(self, sink: Sink) -> object:
+        """Returns what it measured, if anything."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    name: str
+    source: Stored
+    elements: range
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.elements) * self.source.dtype.size_bytes
+
+    def run(self, sink: Sink) -> None:
+        source, start = self.source, self.elements.start * self.source.dtype.size_bytes
+        with sink.open(self.name, start) as writer:
+            if isinstance(source, FileTensor) and source.strides is None:
+                first = source.offset_bytes + start
+                writer.copy(source.file, range(first, first + self.size_bytes))
+            else:
+                for chunk in source.chunks(self.elements):
+                    writer.write(bytes_of(chunk))
+
+
+def spans(count: int, step: int) -> Iterator[range]:
+    return (range(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def copies(name: str, source: Stored) -> list[Task]:
+    step = TASK_BYTES // source.dtype.size_bytes
+    return [Copy(name, source, span) for span in spans(source.count, step)]

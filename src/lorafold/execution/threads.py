@@ -1,0 +1,75 @@
+"""Runs work on one thread a core. Small operations gain more from that than from torch's own."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import TypeVar
+
+from lorafold.deferred import torch
+from lorafold.errors import UsageError
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+MAX_WORKERS = 8  # beyond this the disk, or Python's lock, is the limit
+
+
+def worker_count(workers: int | None) -> int:
+    if workers is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, MAX_WORKERS)
+    if not isinstance(workers, int) or workers < 1:
+        raise UsageError(f"--workers is a number from 1 up, not {workers!r}")
+    return workers
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """This also makes sums independent of the number of cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def run_all(
+    work: Callable[[_Item], _Result],
+    items: Sequence[_Item],
+    workers: int | None,
+    finished: Callable[[_Item, _Result], None],
+) -> list[_Result]:
+    """Results in order. `finished` is called on this thread; any failure stops all the work."""
+    pending = iter(enumerate(items))
+    outcomes: SimpleQueue[tuple[int, _Result] | BaseException] = SimpleQueue()
+    stop = threading.Event()
+
+    def serve() -> None:
+        try:
+            torch.set_num_threads(1)
+            with torch.inference_mode():
+                while not stop.is_set() and (entry := next(pending, None)):
+                    outcomes.put((entry[0], work(entry[1])))
+        except BaseException as error:
+            outcomes.put(error)
+
+    results: dict[int, _Result] = {}
+    count = worker_count(workers)
+    with _one_torch_thread(), ThreadPoolExecutor(count) as pool:
+        try:
+            for _ in range(count):
+                pool.submit(serve)
+            for _ in items:
+                if isinstance(outcome := outcomes.get(), BaseException):
+                    raise outcome
+                index, results[index] = outcome
+                finished(items[index], results[index])
+        finally:
+            stop.set()
+    return [results[index] for index in range(len(items))]

@@ -1,0 +1,137 @@
+"""Accounts for every tensor of some adapters: placed in a base, skipped, or unmatched."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.patterns import Pattern
+from lorafold.errors import MismatchError, UnsupportedError, UsageError
+from lorafold.matching.modules import Match, place, sites_of
+from lorafold.matching.names import Catalogue
+from lorafold.matching.orientation import Orientations
+from lorafold.matching.replacements import Swap, swaps_for
+from lorafold.weights.heads import LABEL_LAYER
+from lorafold.weights.models import Model
+from lorafold.weights.ties import Tie, find_tie, has_language_head
+from lorafold.wording import counted, some
+
+
+class Selection:
+    """--only and --skip, searched for in a module's name and in the names of its targets."""
+
+    def __init__(self, only: str | None = None, skip: str | None = None) -> None:
+        self._only = None if only is None else Pattern(only, "--only", UsageError)
+        self._skip = None if skip is None else Pattern(skip, "--skip", UsageError)
+
+    def takes(self, *names: str) -> bool:
+        if self._skip and any(map(self._skip.found_in, names)):
+            return False
+        return not self._only or any(map(self._only.found_in, names))
+
+
+@dataclass
+class Matching:
+    adapter: Adapter
+    matches: list[Match] = field(default_factory=list)
+    swaps: list[Swap] = field(default_factory=list)
+    unmatched: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+def match_adapters(
+    model: Model,
+    adapters: Sequence[Adapter],
+    selection: Selection,
+    fan_in_fan_out: bool | None = None,
+) -> tuple[list[Matching], Tie | None]:
+    """From headers alone. A name that the tie adds to the base's can be a target too."""
+    tie = find_tie(model, _architecture(model, adapters))
+    absent = dict.fromkeys(tie.names, tie.table) if tie else {}
+    if tie:
+        absent |= {copy: model.weights[original] for copy, original in tie.biases.items()}
+    catalogue = Catalogue(absent | model.weights, model.label)
+    matchings = [Matching(adapter) for adapter in adapters]
+    for matching in matchings:  # first, since a module may adapt a head that is itself new
+        _match_replacements(matching, catalogue, selection)
+    orientations = Orientations(model, fan_in_fan_out)
+    for matching in matchings:
+        located = {}
+        for module in matching.adapter.modules:
+            sites = sites_of(module, catalogue)
+            names = [name.removesuffix(".weight") for site in sites for name in site.targets]
+            if not selection.takes(module.name, *names):
+                matching.skipped.append(module.name)
+            elif sites:
+                located[module] = sites
+            else:
+                matching.unmatched.append(module.name)
+        matching.matches += place(located, catalogue, orientations)
+        _refuse_codes((name for match in matching.matches for name in match.targets), catalogue)
+    return matchings, tie
+
+
+def _architecture(model: Model, adapters: Sequence[Adapter]) -> str:
+    """The class that the result will be loaded as, as far as ties depend on it."""
+    for adapter in adapters:
+        if any(LABEL_LAYER.fullmatch(r.parameter) for r in adapter.replacements):
+            return "ForClassification"
+        trained_as = adapter.training.model_class
+        if trained_as and has_language_head(trained_as):
+            return trained_as
+        if (adapter.training.task or "").endswith("_LM"):
+            return "ForCausalLM"
+    return model.architecture
+
+
+def _match_replacements(matching: Matching, catalogue: Catalogue, selection: Selection) -> None:
+    for replacement in sorted(matching.adapter.replacements, key=lambda r: r.rows is not None):
+        name = replacement.parameter
+        names = (name, catalogue.name(name) or name)
+        if not selection.takes(*(name.removesuffix(".weight") for name in names)):
+            matching.skipped.append(name)
+        elif swaps := swaps_for(replacement, matching.adapter, catalogue):
+            if replacement.tensor.dtype.is_float:
+                _refuse_codes((s.target for s in swaps if s.target in catalogue.specs), catalogue)
+            matching.swaps += swaps
+            for swap in swaps:
+                catalogue.put(swap.target, swap.spec)
+        else:
+            matching.unmatched.append(name)
+
+
+def _refuse_codes(targets: Iterable[str], catalogue: Catalogue) -> None:
+    for name in targets:
+        if not (dtype := catalogue.specs[name].dtype).holds_weights:
+            raise UnsupportedError(
+                f"{catalogue.label} is quantised ({name} is {dtype.name}); merge into the 16-bit "
+                "original, then quantise the result"
+            )
+
+
+def require_fit(matchings: Sequence[Matching], model: Model, allow_unmatched: bool) -> None:
+    for matching in matchings:
+        adapter, unmatched = matching.adapter, matching.unmatched
+        placed = matching.matches if adapter.modules else matching.swaps
+        if unmatched and not placed and not matching.skipped:
+            trained_on = adapter.training.base
+            raise MismatchError(
+                f"nothing in {adapter.label} fits {model.label}: the adapter has names like "
+                f"{unmatched[-1]}, and the base like {_typical_name(model)}"
+                + (f"; it was trained on {trained_on}" if trained_on else "")
+            )
+        if unmatched and not allow_unmatched:
+            raise MismatchError(
+                f"{adapter.label} has {counted(len(unmatched), 'module')} with no place in "
+                f"{model.label}: {some(unmatched)}; check the base, or pass --allow-unmatched to "
+                "go on without"
+            )
+    if not any(matching.matches or matching.swaps for matching in matchings):
+        names = [name for matching in matchings for name in matching.skipped]
+        raise MismatchError(f"--only and --skip leave no module that fits; there are {some(names)}")
+
+
+def _typical_name(model: Model) -> str:
+    names = [name for name, weight in model.weights.items() if len(weight.shape) > 1]
+    return (names or list(model.weights) or ["nothing"])[len(names) // 2].removesuffix(".weight")

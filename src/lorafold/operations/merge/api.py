@@ -1,0 +1,175 @@
+"""`lorafold.merge`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.files import Hints
+from lorafold.adapters.reading import open_adapter
+from lorafold.deferred import torch
+from lorafold.errors import NotAnAdapterError, UsageError
+from lorafold.execution.outputs import Runner, write_files, write_memory
+from lorafold.execution.staging import Destination
+from lorafold.linalg.arithmetic import choose_device
+from lorafold.matching.adapters import Selection
+from lorafold.matching.schedules import Schedule
+from lorafold.operations.inputs import Adapters, open_named_base, with_strengths
+from lorafold.operations.merge import report
+from lorafold.operations.merge.planning import Choices, Plan, plan_merge
+from lorafold.operations.merge.report import MergedAdapter, MergeReport
+from lorafold.operations.merge.side_files import side_files
+from lorafold.operations.merge.tasks import Tasks
+from lorafold.storage.arrangement import Arrangement, Tensors, arrange
+from lorafold.storage.containers import ARCHIVE, container_for, container_of
+from lorafold.storage.files import json_bytes
+from lorafold.storage.hub import Access, Progress
+from lorafold.storage.sources import Source
+from lorafold.weights.models import CONFIG, Model, open_model, updated
+from lorafold.weights.rounding import Rounding, parse_dtype
+from lorafold.wording import parse_size
+
+
+def merge(
+    base: Source,
+    adapters: Adapters = (),
+    output: str | os.PathLike[str] | None = None,
+    *,
+    strength: float | str = 1.0,
+    alpha: float | str | None = None,
+    depth_by: str = "block",
+    block_weights: str | Iterable[float] | None = None,
+    only: str | None = None,
+    skip: str | None = None,
+    allow_unmatched: bool = False,
+    config: str | os.PathLike[str] | None = None,
+    fan_in_fan_out: bool | None = None,
+    dtype: str | torch.dtype | None = None,
+    rounding: str = "nearest",
+    seed: int = 0,
+    max_shard_size: int | str | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> MergeReport:
+    """Folds adapters into a base, and writes a model that stands in for the base.
+
+    `base` and each adapter may be a file, a folder, a Hub reference or a state dict. `adapters` is
+    one of these or a list, in which an entry may be `(adapter, strength)`. With no adapters, `base`
+    is itself an adapter whose config names its base. With no `output`, the report carries the
+    tensors. `progress` is called with a stage, the bytes done and the bytes in all. The other
+    options are those of the command line.
+
+    Raises `LorafoldError`, and then leaves no output.
+    """
+    schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
+    choices = Choices(
+        schedule, Selection(only, skip), allow_unmatched, fan_in_fan_out, parse_dtype(dtype)
+    )
+    narrowing, device = Rounding(rounding, seed), choose_device(device)
+    destination = None if output is None else Destination.of(output, force)
+    max_shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
+    if max_shard_bytes and destination and destination.is_file:
+        raise UsageError(f"--max-shard-size needs a folder as the output, not {destination.label}")
+
+    access = Access(download=not dry_run, progress=progress)
+    model, weighted = open_inputs(base, adapters, Hints(config), access, destination)
+    plan = plan_merge(model, weighted, choices)
+    specs = {name: recipe.spec for name, recipe in plan.recipes.items()}
+    tasks, runner = Tasks(plan.recipes, narrowing, device), Runner("Merging", progress, workers)
+    results: list[object] = []
+    tensors, size_bytes = None, sum(spec.size_bytes for spec in specs.values())
+    adapter_files: list[str] = []
+    if destination:
+        arrangement, adapter_files = _arrange(plan, destination, max_shard_bytes)
+        size_bytes = arrangement.size_bytes
+        if not dry_run:
+            results = write_files(destination, arrangement, tasks, runner)
+    elif not dry_run:
+        results, tensors = write_memory(specs, tasks, runner)
+
+    loss = report.rounding_loss(results, narrowing)
+    warnings = [*plan.warnings, *report.rounding_warnings(loss, plan, not dry_run)]
+    if destination and destination.is_file and plan.config_changes.keys() - {"dtype", "torch_dtype"}:
+        warnings.append(
+            f"{destination.label} loads rightly only with a changed {CONFIG} "
+            f"({', '.join(plan.config_changes)}); a folder as the output gets one"
+        )
+    matchings = [application.matching for application in plan.applications]
+    swapped = [name for name, r in plan.recipes.items() if r.is_replaced or r.overwrites]
+    return MergeReport(
+        base=model.label,
+        adapters=tuple(MergedAdapter(a.label, a.dialect, strength) for a, strength in weighted),
+        output=destination.label if destination else None,
+        dry_run=dry_run,
+        size_bytes=size_bytes,
+        modules=tuple(report.merged_modules(plan)),
+        replaced=tuple(name for name in swapped if name in model.weights),
+        added=tuple(name for name in plan.recipes if name not in model.weights),
+        unmatched=tuple(name for matching in matchings for name in matching.unmatched),
+        skipped=tuple(name for matching in matchings for name in matching.skipped),
+        left_out=tuple(_left_out(plan, destination)),
+        adapter_files=tuple(adapter_files),
+        config_changes=plan.config_changes,
+        rounding=loss,
+        warnings=tuple(dict.fromkeys(warnings)),
+        tensors=tensors,
+    )
+
+
+def open_inputs(
+    base: Source, adapters: Adapters, hints: Hints, access: Access, destination: Destination | None
+) -> tuple[Model, Sequence[tuple[Adapter, float]]]:
+    """Adapters come first, and the output is checked early, since a base may be a long download."""
+    listed = with_strengths(adapters)
+    try:
+        weighted = [(open_adapter(s, access, hints), k) for s, k in listed or with_strengths(base)]
+    except NotAnAdapterError as error:
+        if listed:
+            raise
+        raise UsageError(f"{error}; give a base and then at least one adapter") from error
+    paths = [path for adapter, _ in weighted for path in adapter.checkpoint.paths]
+    if destination and isinstance(base, str | os.PathLike):
+        destination.check([*paths, Path(base)])
+    model = open_model(base, access) if listed else open_named_base(weighted[0][0], access)
+    if destination:
+        destination.check([*paths, *model.checkpoint.paths])
+    return model, weighted
+
+
+def _arrange(
+    plan: Plan, destination: Destination, max_shard_bytes: int | None
+) -> tuple[Arrangement, list[str]]:
+    model, recipes = plan.model, plan.recipes
+    tensors = Tensors(
+        {name: recipe.spec for name, recipe in recipes.items()},
+        {name for name, r in recipes.items() if r.is_copy and r.source is model.weights.get(name)},
+        {name: (r.source.identity, r.spec.dtype, r.edits) for name, r in recipes.items()},
+    )
+    arrangement = arrange(model.checkpoint, tensors, destination.path, max_shard_bytes)
+    if destination.is_file:
+        return arrangement, []
+    copies, from_adapter = side_files(model, plan.adapters)
+    texts = dict(arrangement.texts)
+    if plan.config_changes or (model.config and CONFIG not in copies):
+        texts[CONFIG] = json_bytes(updated(model.config, plan.config_changes))
+    copies = {n: file for n, file in copies.items() if n not in texts and n not in arrangement.plans}
+    return replace(arrangement, texts=texts, copies=copies), from_adapter
+
+
+def _left_out(plan: Plan, destination: Destination | None) -> list[str]:
+    checkpoint = plan.model.checkpoint
+    names = [name for shard in checkpoint.shards for name in shard.left_out]
+    names += [name for a in plan.adapters for s in a.checkpoint.shards for name in s.left_out]
+    if destination:
+        container = container_for(destination.path) or container_of(checkpoint.shards[0])
+        if container is not ARCHIVE:
+            names += [name for s in checkpoint.shards if s.envelope for name in s.envelope.kept]
+        if not destination.is_file:
+            names += checkpoint.side_files()[1]
+    return list(dict.fromkeys(names))

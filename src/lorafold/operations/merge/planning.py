@@ -1,0 +1,126 @@
+"""Everything about a merge that is fixed before any output is written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from lorafold.adapters.adapter import Adapter
+from lorafold.errors import UnsupportedError
+from lorafold.matching.adapters import Matching, Selection, match_adapters, require_fit
+from lorafold.matching.schedules import Dose, Schedule
+from lorafold.operations.inputs import other_base_warning
+from lorafold.operations.merge import settings
+from lorafold.operations.merge.drafts import apply_dose, apply_swaps, base_recipes
+from lorafold.operations.merge.recipes import Recipe
+from lorafold.operations.merge.ties import settle_tie
+from lorafold.storage.dtypes import DType
+from lorafold.storage.tensors import Spec
+from lorafold.weights.models import Model, updated
+from lorafold.weights.quantised import refuse_quantised
+from lorafold.weights.ties import Tie
+from lorafold.wording import counted
+
+
+@dataclass(frozen=True)
+class Application:
+    """One adapter as it is applied."""
+
+    matching: Matching
+    strength: float
+    doses: tuple[Dose, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    applications: tuple[Application, ...]
+    recipes: dict[str, Recipe]
+    config_changes: dict[str, object]
+    warnings: tuple[str, ...]
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        return [application.matching.adapter for application in self.applications]
+
+
+@dataclass(frozen=True)
+class Choices:
+    schedule: Schedule
+    selection: Selection
+    allow_unmatched: bool = False
+    fan_in_fan_out: bool | None = None
+    dtype: DType | None = None
+
+
+def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices: Choices) -> Plan:
+    """Reads no weights, except to compare tables that are tied or replaced twice."""
+    adapters = [adapter for adapter, _ in weighted]
+    for adapter in adapters:
+        if adapter.obstacle:
+            raise UnsupportedError(adapter.obstacle)
+    refuse_quantised(model)
+    matchings, tie = match_adapters(model, adapters, choices.selection, choices.fan_in_fan_out)
+    require_fit(matchings, model, choices.allow_unmatched)
+    names = list(model.weights)
+    applications = tuple(
+        Application(m, strength, tuple(choices.schedule.doses(m.matches, strength, names)))
+        for m, (_, strength) in zip(matchings, weighted, strict=True)
+    )
+
+    tie = tie if tie and _touches(matchings, tie) else None
+    tied = tie.members(model) if tie else []
+    recipes = base_recipes(model, tie)
+    apply_swaps(recipes, matchings, model, tied)
+    for application in applications:
+        for dose in application.doses:
+            apply_dose(recipes, dose)
+
+    changes = settings.vocabulary_settings(model, recipes)
+    warnings = list(_warnings(model, applications))
+    if tie and settle_tie(recipes, tie, tied, model):
+        if tie.flagged:
+            changes = updated(changes, model.with_setting("tie_word_embeddings", False))
+        else:
+            warnings.append(
+                f"the adapter unties the token tables, which {model.model_type} has no setting "
+                "for; transformers 5 loads them apart, but older releases tie them again"
+            )
+    changes = updated(changes, settings.head_settings(model, adapters, recipes))
+    if choices.dtype:
+        recipes = _cast(recipes, choices.dtype)
+        changes = updated(changes, settings.dtype_settings(model.config, choices.dtype))
+    added = [name for name, r in recipes.items() if r.is_replaced and name not in model.weights]
+    warnings += settings.head_warnings(model, adapters, changes, added)
+    return Plan(model, applications, recipes, changes if model.config else {}, tuple(warnings))
+
+
+def _touches(matchings: Sequence[Matching], tie: Tie) -> bool:
+    targets = {swap.target for m in matchings for swap in m.swaps}
+    targets |= {name for m in matchings for match in m.matches for name in match.targets}
+    return not targets.isdisjoint((*tie.names, *tie.biases))
+
+
+def _cast(recipes: dict[str, Recipe], dtype: DType) -> dict[str, Recipe]:
+    """Names that share a recipe go on sharing one. A mask's -1e9 is not a weight, and stays."""
+    cast = {
+        recipe: replace(recipe, spec=Spec(dtype, recipe.spec.shape))
+        for name, recipe in recipes.items()
+        if recipe.spec.dtype.holds_weights and not name.endswith(".masked_bias")
+    }
+    return {name: cast.get(recipe, recipe) for name, recipe in recipes.items()}
+
+
+def _warnings(model: Model, applications: Sequence[Application]) -> Iterator[str]:
+    for application in applications:
+        matching = application.matching
+        adapter = matching.adapter
+        yield from adapter.warnings
+        if warning := other_base_warning(adapter, model):
+            yield warning
+        strengths = {dose.strength for dose in application.doses} or {application.strength}
+        if matching.swaps and strengths != {1}:
+            yield (
+                f"{adapter.label} replaces {counted(len(matching.swaps), 'tensor')}, to which no "
+                "strength applies; --skip leaves tensors out"
+            )

@@ -1,0 +1,49 @@
+"""The files that go beside the merged weights: the base's, under the adapter's tokenizer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from lorafold.adapters.adapter import Adapter
+from lorafold.errors import MismatchError
+from lorafold.storage.files import File
+from lorafold.weights.models import Model
+
+_VOCABULARY = re.compile(r"tokenizer\.(json|model)|vocab\.(json|txt)|(spiece|sentencepiece.*)\.model")
+_TOKENIZER = re.compile(
+    _VOCABULARY.pattern + r"|(tokenizer_config|special_tokens_map|added_tokens)\.json|merges\.txt"
+)
+_TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
+# Loaders let these override the rest of a tokenizer, so the base's must not outlive its own.
+_OVERRIDING = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
+
+
+def side_files(model: Model, adapters: Sequence[Adapter]) -> tuple[dict[str, File], list[str]]:
+    """The files to copy, and the names of those that come from an adapter."""
+    files, _ = model.checkpoint.side_files()
+    owners = [(adapter, own) for adapter in adapters if (own := _tokenizer_files(adapter))]
+    if not owners or not model.config:
+        return files, []
+    grown = [entry for entry in owners if entry[0].replacements]
+    adapter, own = (grown or owners)[0]
+    for other, theirs in grown[1:]:
+        name = next((n for n in _OVERRIDING if n in own and n in theirs), None)
+        if name and own[name].read_json() != theirs[name].read_json():
+            raise MismatchError(
+                f"{adapter.label} and {other.label} bring different tokenizers; merge one after "
+                "the other if the last should win"
+            )
+    if any(map(_VOCABULARY.fullmatch, own)):
+        files = {name: file for name, file in files.items() if name not in _OVERRIDING}
+    settings = own.get("tokenizer_config.json")
+    if any(map(_TEMPLATE.fullmatch, own)) or (settings and "chat_template" in settings.read_json()):
+        files = {name: file for name, file in files.items() if not _TEMPLATE.fullmatch(name)}
+    return files | own, list(own)
+
+
+def _tokenizer_files(adapter: Adapter) -> dict[str, File]:
+    location = adapter.checkpoint.location
+    names = location.folder.names if location and adapter.checkpoint.is_folder else []
+    wanted = (name for name in names if _TOKENIZER.fullmatch(name) or _TEMPLATE.fullmatch(name))
+    return {name: file for name in wanted if (file := adapter.checkpoint.beside(name))}

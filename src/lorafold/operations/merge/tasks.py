@@ -1,0 +1,101 @@
+"""Cuts recipes into tasks, which round once, refuse overflow, and measure what rounding cost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorafold.deferred import torch
+from lorafold.errors import InputError, LorafoldError, OutputError
+from lorafold.execution.sinks import Sink
+from lorafold.execution.tasks import TASK_BYTES, Task, copies, spans
+from lorafold.linalg.arithmetic import Arithmetic
+from lorafold.operations.merge.recipes import Recipe, Tile
+from lorafold.storage.dtypes import DTYPES
+from lorafold.storage.tensors import bytes_of
+from lorafold.weights.rounding import Rounding, Survival, measure_survival, seeded
+
+_MEASURED_ELEMENTS = 2**26  # of a larger job, about this many are sampled
+
+
+@dataclass(frozen=True)
+class Compute:
+    name: str
+    recipe: Recipe
+    elements: range
+    rounding: Rounding
+    device: str
+    sample_share: float
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.elements) * self.recipe.spec.dtype.size_bytes
+
+    def run(self, sink: Sink) -> Survival:
+        recipe, dtype, survival = self.recipe, self.recipe.spec.dtype, Survival()
+        arithmetic = Arithmetic(DTYPES["float64"] in (dtype, recipe.source.dtype), self.device)
+        step = recipe.tile_elements(self.device)
+        sampled, weight = self._sample(step)
+        buffer = torch.empty(min(step, len(self.elements)), dtype=dtype.native, device=self.device)
+        limit = torch.finfo(dtype.native).max
+        with sink.open(self.name, self.elements.start * dtype.size_bytes) as writer:
+            for tile in recipe.tiles(self.elements, arithmetic, step, sampled.__contains__):
+                out = buffer[: len(tile.values)]
+                self.rounding.narrow(tile.values, out, self.name, tile.start)
+                low, high = torch.aminmax(tile.values)
+                if not -limit <= low.item() <= high.item() <= limit:
+                    self._check(tile, out)
+                if tile.before is not None:
+                    survival += measure_survival(tile.before, tile.values, out, weight)
+                writer.write(bytes_of(out.cpu()))
+        return survival
+
+    def _sample(self, step: int) -> tuple[set[int], float]:
+        """The numbers of the tiles to measure, and how many tiles each of them stands for."""
+        numbers = range(self.elements.start // step, -(-self.elements.stop // step))
+        if self.sample_share >= 1 or not self.recipe.updates:
+            return set(numbers), 1.0
+        count = max(1, round(len(numbers) * self.sample_share))
+        order = torch.randperm(len(numbers), generator=seeded(0, self.name, numbers.start))
+        return {numbers[index] for index in order[:count].tolist()}, len(numbers) / count
+
+    def _check(self, tile: Tile, out: torch.Tensor) -> None:
+        """A base's own infinities, such as a mask's, are passed on. New ones are an error."""
+        recipe, finite = self.recipe, tile.stored.isfinite().to(out.device)
+        if recipe.is_replaced and not finite.all():
+            raise _not_finite(recipe)
+        out.copy_(torch.where(finite, out, tile.values.to(out.dtype)))
+        lost = finite & ~out.isfinite()
+        if lost.any():
+            worst = tile.values[lost].abs().max().item()
+            wider = "--dtype bfloat16 or float32" if worst < 1e38 else "a lower strength"
+            raise OutputError(
+                f"{self.name} overflows {recipe.spec.dtype.name}, at {worst:.3g}; use {wider}"
+            )
+
+
+def _not_finite(recipe: Recipe) -> LorafoldError:
+    return InputError(
+        f"{recipe.source.origin}: {recipe.source.name} holds NaN or infinite values; "
+        "training diverged or the file is damaged, so use an earlier checkpoint"
+    )
+
+
+class Tasks:
+    def __init__(self, recipes: Mapping[str, Recipe], rounding: Rounding, device: str) -> None:
+        self._recipes, self._rounding, self._device = recipes, rounding, device
+        updated = sum(recipe.spec.count for recipe in recipes.values() if recipe.updates)
+        self._sample_share = _MEASURED_ELEMENTS / max(updated, 1)
+
+    def __call__(self, name: str) -> list[Task]:
+        recipe = self._recipes[name]
+        if recipe.is_copy:
+            return copies(name, recipe.source)
+        tile = recipe.tile_elements(self._device)
+        step = tile * max(1, TASK_BYTES // recipe.spec.dtype.size_bytes // tile)
+        if any(edit.needs_whole for edit in recipe.edits):
+            step = max(step, recipe.spec.count)
+        return [
+            Compute(name, recipe, span, self._rounding, self._device, self._sample_share)
+            for span in spans(recipe.spec.count, step)
+        ]

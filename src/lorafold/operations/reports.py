@@ -1,0 +1,32 @@
+"""What every report has in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from math import isfinite
+from typing import Any
+
+VERSION = 1  # of the JSON. Fields may be added within a version, but never changed or removed.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    version: int = VERSION
+    warnings: tuple[str, ...] = ()
+
+    def as_dict(self) -> dict[str, Any]:
+        """The report as `--json` prints it: every field but the tensors."""
+        return {f.name: _plain(getattr(self, f.name)) for f in fields(self) if f.name != "tensors"}
+
+
+def _plain(value: object) -> Any:
+    if is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list | set):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not isfinite(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else repr(value)
