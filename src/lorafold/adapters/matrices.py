@@ -70,5 +70,7 @@ class Matrix:
             return
         step = max(1, CHUNK_ELEMENTS // width)
         span = range(self.rows.start * width, self.rows.stop * width)
-        for chunk, out in zip(self.stored.chunks(span, step * width), values.split(step), strict=True):
+        for chunk, out in zip(
+            self.stored.chunks(span, step * width), values.split(step), strict=True
+        ):
             out.copy_(chunk.view(-1, width)[:, as_slice(columns)])

@@ -77,12 +77,14 @@ def lines(report: "lorafold.MergeReport") -> Iterator[str]:
     if report.dry_run and report.modules:
         header = ("module", "depth", "rank", "alpha", "scale", "strength")
         yield from table(
-            header, ((m.name, m.depth, m.rank, m.alpha, m.scale, m.strength) for m in report.modules)
+            header,
+            ((m.name, m.depth, m.rank, m.alpha, m.scale, m.strength) for m in report.modules),
         )
         yield ""
     verb = "Would merge" if report.dry_run else "Merged"
     place = f"into {report.output}" if report.output else "in all"
-    yield f"{verb} {counted(len(report.modules), 'module')} {place} ({size_text(report.size_bytes)})"
+    modules = counted(len(report.modules), "module")
+    yield f"{verb} {modules} {place} ({size_text(report.size_bytes)})"
     yield from facts(_facts(report))
 
 
@@ -93,7 +95,10 @@ def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
         kinds = ", ".join(f"{n:,} {kind}" for kind, n in Counter(m.kind for m in modules).items())
         yield "adapter", f"{adapter.source} ({adapter.dialect}{kinds and ': '}{kinds})"
         if scaled := [module for module in modules if module.rank is not None] or modules:
-            terms = (("alpha", span(m.alpha for m in scaled)), ("rank", span(m.rank for m in scaled)))
+            terms = (
+                ("alpha", span(m.alpha for m in scaled)),
+                ("rank", span(m.rank for m in scaled)),
+            )
             detail = ", ".join(f"{name} {value}" for name, value in terms if value)
             sources = some(dict.fromkeys(module.scale_source for module in scaled))
             scale = span(module.scale for module in scaled) + (detail and f" ({detail})")

@@ -29,7 +29,9 @@ Strength = Annotated[
 Alpha = Annotated[str | None, option("--alpha", "CURVE", "Supplies or overrides alpha.")]
 DepthBy = Annotated[
     str,
-    option("--depth-by", "block|tensor", "What a curve's depth counts. Default: the base's blocks."),
+    option(
+        "--depth-by", "block|tensor", "What a curve's depth counts. Default: the base's blocks."
+    ),
 ]
 BlockWeights = Annotated[
     str | None, option("--block-weights", "LIST", "One multiplier for each block of the base.")

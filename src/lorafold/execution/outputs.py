@@ -44,7 +44,7 @@ def write_files(
         destination.check_space(arrangement.size_bytes)
         for name in (*arrangement.plans, *arrangement.copies, *arrangement.texts):
             (root / name).parent.mkdir(parents=True, exist_ok=True)
-        slots = {}
+        slots: dict[str, Slot] = {}
         for name, plan in arrangement.plans.items():
             with (root / name).open("wb") as stream:
                 stream.truncate(plan.size_bytes)

@@ -86,7 +86,9 @@ class _FileWriter(Writer):
         start, done = self.stream.tell(), 0
         handles = source.fileno(), self.stream.fileno()
         with suppress(OSError):
-            while count := os.copy_file_range(*handles, len(span) - done, span[0] + done, start + done):
+            while count := os.copy_file_range(
+                *handles, len(span) - done, span[0] + done, start + done
+            ):
                 done += count
         self.stream.seek(start + done)
         return done

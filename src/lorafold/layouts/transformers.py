@@ -78,9 +78,7 @@ RENAMES = (_TOWERS, _LEVELS, _BLOCKS, _PARAMETERS)
 
 FUSIONS = (
     Fusion("experts.{}.gate_up_proj", ("experts.{}.gate_proj", "experts.{}.up_proj")),
-    Fusion(
-        "encoder.layers.{}.attn.Wqkv", tuple(f"layers.{{}}.self_attn.{p}_proj" for p in "qkv")
-    ),
+    Fusion("encoder.layers.{}.attn.Wqkv", tuple(f"layers.{{}}.self_attn.{p}_proj" for p in "qkv")),
     Fusion("mlp.weights_in", ("mlp.gate_proj", "mlp.up_proj")),
 )
 

@@ -34,7 +34,9 @@ def fit(
         if site.expert is not None and (axes != 2 or site.expert >= spec.shape[0]):
             return ()
         rows = Run.of(height // count, done, index * height // count)
-        placements.append(Placement(target, stored, (rows,), (Run.of(ins),), transposed, site.expert))
+        placements.append(
+            Placement(target, stored, (rows,), (Run.of(ins),), transposed, site.expert)
+        )
         done += height // count
     return tuple(placements) if done == outs else ()
 

@@ -51,7 +51,9 @@ def place(
     }
     owners: dict[Site, Module] = {}
     for module, sites in located.items():
-        if (owner := owners.setdefault(sites[0], module)) is not module and owner.kind == module.kind:
+        if (
+            owner := owners.setdefault(sites[0], module)
+        ) is not module and owner.kind == module.kind:
             raise MismatchError(
                 f"{_origin(module)}: both {owner.name} and {module.name} change "
                 f"{sites[0].targets[0]}; leave one of them out with --skip"
@@ -72,13 +74,17 @@ def _ways(
     if site.expert is None:
         options = orientations.options(module, target)
     elif site.part and orientations.model.model_type in TRANSPOSED_EXPERTS:
-        raise UnsupportedError(f"{_origin(module)}: {module.name} has no rows of its own in {target}")
+        raise UnsupportedError(
+            f"{_origin(module)}: {module.name} has no rows of its own in {target}"
+        )
     else:
         options = (is_stack_transposed(site, catalogue),)
     kernel = catalogue.specs[target].shape[2:]
     ways = [way for option in options if (way := fit(site, update.shape, option, catalogue))]
     if len(update.kernel) == len(kernel) and update.kernel != kernel:
-        raise misfit(_origin(module), f"the kernel of {module.name}", update.kernel, site, catalogue)
+        raise misfit(
+            _origin(module), f"the kernel of {module.name}", update.kernel, site, catalogue
+        )
     if not ways:
         raise misfit(_origin(module), module.name, update.shape, site, catalogue)
     return ways

@@ -40,7 +40,9 @@ def swaps_for(replacement: Replacement, adapter: Adapter, catalogue: Catalogue) 
     if replacement.rows is not None:
         return [Swap(replacement, target, spec, _rows(replacement, site, catalogue))]
     if site != Site((target,)):
-        placements = fit(site, matrix_shape(tensor), is_stack_transposed(site, catalogue), catalogue)
+        placements = fit(
+            site, matrix_shape(tensor), is_stack_transposed(site, catalogue), catalogue
+        )
         if placements:
             return [Swap(replacement, p.target, catalogue.specs[p.target], p) for p in placements]
     elif _squeezed(tensor.shape) == _squeezed(spec.shape):

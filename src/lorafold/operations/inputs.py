@@ -45,7 +45,7 @@ def _with_strength(adapter: object) -> tuple[Source, float]:
         return source, number(strength)
     except ValueError:
         raise UsageError(
-            f"the strength {strength!r} after an adapter is not a number; a curve goes in --strength"
+            f"an adapter's strength, {strength!r}, is not a number; a curve goes in --strength"
         ) from None
 
 

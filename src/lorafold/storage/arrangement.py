@@ -24,7 +24,9 @@ class Arrangement:
     plans: dict[str, FilePlan]
     texts: dict[str, bytes] = field(default_factory=dict)
     copies: dict[str, File] = field(default_factory=dict)
-    storages: dict[str, Stored] = field(default_factory=dict)  # to copy, as several tensors view them
+    storages: dict[str, Stored] = field(
+        default_factory=dict
+    )  # to copy, as several tensors view them
 
     @property
     def size_bytes(self) -> int:
@@ -143,12 +145,14 @@ def _shared(
         assert head.storage
         key, step = f"the storage of {head.name}", head.dtype.size_bytes
         flat = (len(head.storage) // step,)
-        storages[key] = FileTensor(head.dtype, flat, key, head.origin, head.file, head.storage.start)
+        storages[key] = FileTensor(
+            head.dtype, flat, key, head.origin, head.file, head.storage.start
+        )
         for t in group:
             views[t.name] = View(key, (t.offset_bytes - head.storage.start) // step, t.strides)
     owners: dict[Hashable, str] = {}
     for name in names:
-        if name not in views and name in tensors.identities:
-            if (owner := owners.setdefault(tensors.identities[name], name)) != name:
-                views[name] = View(owner)
+        identity = tensors.identities.get(name, name)
+        if name not in views and owners.setdefault(identity, name) != name:
+            views[name] = View(owners[identity])
     return views, storages

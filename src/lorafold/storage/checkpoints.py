@@ -128,7 +128,11 @@ def _weights_name(folder: Folder, preferred: tuple[str, ...]) -> str:
 def _read_sharded(location: Location, index_name: str, index_file: File) -> Checkpoint:
     index = index_file.read_json()
     homes = index.get("weight_map")
-    if not homes or not isinstance(homes, dict) or not all(isinstance(n, str) for n in homes.values()):
+    if (
+        not homes
+        or not isinstance(homes, dict)
+        or not all(isinstance(n, str) for n in homes.values())
+    ):
         raise InputError(f"{index_file.label} has no weight_map from tensors to files")
     files = {}
     for name in sorted(set(homes.values())):

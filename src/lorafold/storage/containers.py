@@ -23,10 +23,18 @@ class Container:
 
 
 SAFETENSORS = Container(
-    "safetensors", (".safetensors", ".sft"), safetensors.recognises, safetensors.read, safetensors.plan
+    "safetensors",
+    (".safetensors", ".sft"),
+    safetensors.recognises,
+    safetensors.read,
+    safetensors.plan,
 )
 ARCHIVE = Container(
-    "torch archive", (".pth", ".pt", ".bin", ".ckpt"), reading.recognises, reading.read, writing.plan
+    "torch archive",
+    (".pth", ".pt", ".bin", ".ckpt"),
+    reading.recognises,
+    reading.read,
+    writing.plan,
 )
 CONTAINERS = (SAFETENSORS, ARCHIVE)
 

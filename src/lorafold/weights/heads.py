@@ -50,5 +50,7 @@ def label_settings(model: Model, count: int, trained: Mapping[str, Any]) -> dict
     if names == model.config.get("id2label"):
         return {}
     numbers = {str(name): int(index) for index, name in names.items() if index.isdecimal()}
-    counts = {key: count for key in ("num_labels", "_num_labels") if key in model.config}
+    counts: dict[str, int] = {
+        key: count for key in ("num_labels", "_num_labels") if key in model.config
+    }
     return {"id2label": names, "label2id": numbers, **counts}

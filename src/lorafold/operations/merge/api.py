@@ -95,7 +95,11 @@ def merge(
 
     loss = report.rounding_loss(results, narrowing)
     warnings = [*plan.warnings, *report.rounding_warnings(loss, plan, not dry_run)]
-    if destination and destination.is_file and plan.config_changes.keys() - {"dtype", "torch_dtype"}:
+    if (
+        destination
+        and destination.is_file
+        and plan.config_changes.keys() - {"dtype", "torch_dtype"}
+    ):
         warnings.append(
             f"{destination.label} loads rightly only with a changed {CONFIG} "
             f"({', '.join(plan.config_changes)}); a folder as the output gets one"
@@ -158,7 +162,9 @@ def _arrange(
     texts = dict(arrangement.texts)
     if plan.config_changes or (model.config and CONFIG not in copies):
         texts[CONFIG] = json_bytes(updated(model.config, plan.config_changes))
-    copies = {n: file for n, file in copies.items() if n not in texts and n not in arrangement.plans}
+    copies = {
+        n: file for n, file in copies.items() if n not in texts and n not in arrangement.plans
+    }
     return replace(arrangement, texts=texts, copies=copies), from_adapter
 
 

@@ -10,8 +10,8 @@ from lorafold.errors import MismatchError
 from lorafold.matching.adapters import Matching
 from lorafold.matching.replacements import Swap, is_declared
 from lorafold.matching.schedules import Dose
-from lorafold.operations.merge.edits import Add, AddAndRescale, Edit, Overwrite
-from lorafold.operations.merge.recipes import Recipe
+from lorafold.operations.merge.edits import Add, AddAndRescale, Overwrite
+from lorafold.operations.merge.recipes import Edit, Recipe
 from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import Spec, Stored, same_values
 from lorafold.weights.models import Model
@@ -45,9 +45,13 @@ def apply_swaps(
                     dtype = model.main_dtype
                 if not dtype.is_float and dtype != tensor.dtype:  # a count, which floats may round
                     tensor = in_memory(tensor.name, tensor.load().to(dtype.native), tensor.origin)
-                recipes[swap.target] = Recipe(tensor, Spec(dtype, swap.spec.shape), is_replaced=True)
+                recipes[swap.target] = Recipe(
+                    tensor, Spec(dtype, swap.spec.shape), is_replaced=True
+                )
     for target, swaps in parts.items():
-        edits = [Overwrite(s.placement, Matrix.of(s.replacement.tensor)) for s in swaps if s.placement]
+        edits = [
+            Overwrite(s.placement, Matrix.of(s.replacement.tensor)) for s in swaps if s.placement
+        ]
         recipes[target] = replace(recipes[target], overwrites=tuple(edits))
 
 

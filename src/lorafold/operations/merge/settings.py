@@ -88,7 +88,9 @@ def vocabulary_settings(model: Model, recipes: dict[str, Recipe]) -> dict[str, o
     for name, recipe in recipes.items():
         shape = recipe.spec.shape
         if name.endswith("final_logits_bias") and shape == (1, before):
-            padded = in_memory(name, torch.nn.functional.pad(recipe.source.load(), (0, after - before)))
+            padded = in_memory(
+                name, torch.nn.functional.pad(recipe.source.load(), (0, after - before))
+            )
             recipes[name] = Recipe(padded, padded)
         per_token = TABLE.search(name) or re.fullmatch(rf"{head}(\.decoder)?\.(weight|bias)", name)
         if (name in resized or (per_token and shape[0] == before)) and shape[0] != after:
@@ -105,7 +107,7 @@ def dtype_settings(config: Mapping[str, Any], dtype: DType) -> dict[str, object]
     for key, value in config.items():
         if key in ("dtype", "torch_dtype") and value not in (None, dtype.name):
             changes[key] = dtype.name
-        elif key.endswith("_config") and isinstance(value, dict):
-            if inner := dtype_settings(value, dtype):
-                changes[key] = inner
+        elif isinstance(value, dict) and key.endswith("_config"):
+            inner = dtype_settings(value, dtype)
+            changes |= {key: inner} if inner else {}
     return changes

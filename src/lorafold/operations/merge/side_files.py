@@ -10,7 +10,9 @@ from lorafold.errors import MismatchError
 from lorafold.storage.files import File
 from lorafold.weights.models import Model
 
-_VOCABULARY = re.compile(r"tokenizer\.(json|model)|vocab\.(json|txt)|(spiece|sentencepiece.*)\.model")
+_VOCABULARY = re.compile(
+    r"tokenizer\.(json|model)|vocab\.(json|txt)|(spiece|sentencepiece.*)\.model"
+)
 _TOKENIZER = re.compile(
     _VOCABULARY.pattern + r"|(tokenizer_config|special_tokens_map|added_tokens)\.json|merges\.txt"
 )

@@ -91,4 +91,6 @@ def _tensor(file: File, name: str, record: TensorRecord, storages: dict[str, ran
     if start + reach * dtype.size_bytes > min(storage.stop, file.size_bytes):
         raise ValueError(f"{name} reaches past its data")
     dense = not reach or all(length == 1 or stride == usual for length, stride, usual in axes)
-    return FileTensor(dtype, shape, name, file.label, file, start, None if dense else strides, storage)
+    return FileTensor(
+        dtype, shape, name, file.label, file, start, None if dense else strides, storage
+    )

@@ -26,7 +26,7 @@ _UNMERGEABLE_FIELDS = {
     "use_bdlora": f"BD-LoRA packs its factors as blocks; {_IN_PEFT}",
     "layer_replication": "it was trained on a deeper model; save that model with its layers "
     "copied, remove this field and merge into that",
-    "enable_lora": "it is from a PEFT release with fused factors; use --fused-parts without a config",
+    "enable_lora": "it comes from a PEFT release with fused factors; merge it with that release",
 }
 _UNMERGEABLE_STARTS = {
     "corda": f"CorDA removed a part of the base that depends on data; {_AS_PLAIN_LORA}",
@@ -36,7 +36,9 @@ _UNMERGEABLE_STARTS = {
     "loftq": "LoftQ belongs on a quantised and restored base; merge into the base saved then, "
     "with init_lora_weights set to true",
 }
-_PLAIN_STARTS = frozenset({"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"})
+_PLAIN_STARTS = frozenset(
+    {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
+)
 _INITIALS = {
     "pissa": Initial("pissa", principal_part, scaled=False),
     "olora": Initial("olora", leading_qr_part, scaled=True),
@@ -134,7 +136,9 @@ class Config:
                 )
         if self._start in _PLAIN_STARTS or self._start in _INITIALS:
             return None
-        causes = (why for start, why in _UNMERGEABLE_STARTS.items() if self._start.startswith(start))
+        causes = (
+            why for start, why in _UNMERGEABLE_STARTS.items() if self._start.startswith(start)
+        )
         cause = next(causes, f"its effect on the base is unknown; {_IN_PEFT}")
         return f"{self.label} has init_lora_weights={self._start!r}: {cause}"
 

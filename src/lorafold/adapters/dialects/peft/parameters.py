@@ -9,6 +9,7 @@ from lorafold.adapters.adapter import Orientation
 from lorafold.adapters.dialects.peft.config import Config
 from lorafold.adapters.updates.base import Factored
 from lorafold.errors import InputError, UnsupportedError
+from lorafold.wording import some
 
 _INNER = ".base_layer"
 # Wrappers nest in the order in which the model defines its parameters, the first innermost.
@@ -56,8 +57,8 @@ def _bare_target(
     module = stem.replace(_INNER, "")
     if len(parameters) > 1 and not parameters.issubset(_DEFINED_ORDER):
         raise UnsupportedError(
-            f"{config.label}: the keys of {module} do not tell apart {', '.join(sorted(parameters))}"
-            "; merge it in PEFT, with merge_and_unload()"
+            f"{config.label}: the keys of {module} do not tell apart {some(sorted(parameters))}; "
+            "merge it in PEFT, with merge_and_unload()"
         )
     outermost_first = [p for p in reversed(_DEFINED_ORDER) if p in parameters] or list(parameters)
     depth = stem.count(_INNER)

@@ -124,7 +124,9 @@ def _modules(
     )
     if bias := tensors.get("bias"):
         name = f"{target.name}.bias"
-        yield Module(name, name, Dense(Matrix.of(bias, 1)), scale, {"bias": bias}, Orientation.PLAIN)
+        yield Module(
+            name, name, Dense(Matrix.of(bias, 1)), scale, {"bias": bias}, Orientation.PLAIN
+        )
 
 
 def _replacement(key: str, tensor: Stored, config: Config) -> Replacement:
