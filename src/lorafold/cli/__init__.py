@@ -41,6 +41,7 @@ def _options(
 def main() -> None:
     """Exits with 0 when done, 1 when refused or failed, 2 on wrong usage, 130 if interrupted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(200_000)  # importing torch, and planning, make many objects and no garbage
     try:
         app(prog_name="lorafold")
     except LorafoldError as error:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lorafold.deferred import torch
 from lorafold.execution.sinks import FileSink, MemorySink, Sink, Slot, checksums
 from lorafold.execution.staging import Destination
-from lorafold.execution.tasks import Task, copies
+from lorafold.execution.tasks import Task, copies, needs_torch
 from lorafold.execution.threads import run_all
 from lorafold.storage.arrangement import Arrangement
 from lorafold.storage.hub import Progress
@@ -33,7 +33,7 @@ class Runner:
                 self.progress(self.stage, done, total)
 
         finished(None, None)
-        return run_all(lambda task: task.run(sink), tasks, self.workers, finished)
+        return run_all(lambda task: task.run(sink), tasks, self.workers, finished, needs_torch)
 
 
 def write_files(

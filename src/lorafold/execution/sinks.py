@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from lorafold.storage.files import File
 from lorafold.storage.tensors import Spec, bytes_of
 
 _BLOCK_BYTES = 2**20
+_RANGES_IN_FLIGHT = 16
 
 
 class Writer(ABC):
@@ -98,6 +100,7 @@ class FileSink(Sink):
     def __init__(self, slots: Mapping[str, Slot]) -> None:
         self.slots = slots
         self.written: list[Written] = []
+        self._unwritten: deque[tuple[Path, int, int]] = deque()
 
     @contextmanager
     def open(self, name: str, start_bytes: int) -> Iterator[Writer]:
@@ -112,10 +115,21 @@ class FileSink(Sink):
                 raise failure.args[0] from None
             stream.flush()
             size_bytes = stream.tell() - start
-            if size_bytes >= _BLOCK_BYTES and hasattr(os, "posix_fadvise"):
-                # This starts the write-back, which then overlaps the work instead of following it.
-                os.posix_fadvise(stream.fileno(), start, size_bytes, os.POSIX_FADV_DONTNEED)
+        if size_bytes >= _BLOCK_BYTES and hasattr(os, "posix_fadvise"):
+            self._release(slot.path, start, size_bytes)
         self.written.append(Written(name, start_bytes, size_bytes, writer.crc))
+
+    def _release(self, path: Path, start: int, size_bytes: int) -> None:
+        """Advising a range once starts its write-back, which then overlaps the work.
+
+        Advising it again, once it is on the disk, frees its pages for the next writes. That is
+        cheaper than taking new ones, and leaves the inputs in the page cache.
+        """
+        self._unwritten.append(newest := (path, start, size_bytes))
+        older = [self._unwritten.popleft()] if len(self._unwritten) > _RANGES_IN_FLIGHT else []
+        for path, start, size_bytes in (newest, *older):
+            with path.open("rb", buffering=0) as stream:
+                os.posix_fadvise(stream.fileno(), start, size_bytes, os.POSIX_FADV_DONTNEED)
 
 
 def checksums(written: Iterable[Written]) -> dict[str, int]:

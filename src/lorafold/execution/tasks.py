@@ -33,12 +33,18 @@ class Copy:
     def run(self, sink: Sink) -> None:
         source, start = self.source, self.elements.start * self.source.dtype.size_bytes
         with sink.open(self.name, start) as writer:
-            if isinstance(source, FileTensor) and source.strides is None:
+            if isinstance(source, FileTensor) and not needs_torch(self):
                 first = source.offset_bytes + start
                 writer.copy(source.file, range(first, first + self.size_bytes))
             else:
                 for chunk in source.chunks(self.elements):
                     writer.write(bytes_of(chunk))
+
+
+def needs_torch(task: Task) -> bool:
+    """False for a copy of consecutive bytes of a file."""
+    source = task.source if isinstance(task, Copy) else None
+    return not isinstance(source, FileTensor) or source.strides is not None
 
 
 def spans(count: int, step: int) -> Iterator[range]:

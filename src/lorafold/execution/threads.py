@@ -6,7 +6,8 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -44,27 +45,37 @@ def run_all(
     items: Sequence[_Item],
     workers: int | None,
     finished: Callable[[_Item, _Result], None],
+    needs_torch: Callable[[_Item], bool] = lambda _: True,
 ) -> list[_Result]:
-    """Results in order. `finished` is called on this thread; any failure stops all the work."""
-    pending = iter(enumerate(items))
+    """Results in order. `finished` is called on this thread; any failure stops all the work.
+
+    What needs no torch starts at once, and keeps the disk busy while torch is imported.
+    """
+    light = iter([entry for entry in enumerate(items) if not needs_torch(entry[1])])
+    heavy = iter([entry for entry in enumerate(items) if needs_torch(entry[1])])
     outcomes: SimpleQueue[tuple[int, _Result] | BaseException] = SimpleQueue()
     stop = threading.Event()
 
-    def serve() -> None:
+    def serve(pending: Iterator[tuple[int, _Item]]) -> None:
         try:
-            torch.set_num_threads(1)
-            with torch.inference_mode():
-                while not stop.is_set() and (entry := next(pending, None)):
-                    outcomes.put((entry[0], work(entry[1])))
+            while not stop.is_set() and (entry := next(pending, None)):
+                outcomes.put((entry[0], work(entry[1])))
         except BaseException as error:
             outcomes.put(error)
 
+    def compute() -> None:
+        torch.set_num_threads(1)
+        with torch.inference_mode():
+            serve(chain(heavy, light))
+
     results: dict[int, _Result] = {}
     count = worker_count(workers)
-    with _one_torch_thread(), ThreadPoolExecutor(count) as pool:
+    with ExitStack() as settings, ThreadPoolExecutor(count + 1) as pool:
         try:
+            pool.submit(serve, light)
+            settings.enter_context(_one_torch_thread())
             for _ in range(count):
-                pool.submit(serve)
+                pool.submit(compute)
             for _ in items:
                 if isinstance(outcome := outcomes.get(), BaseException):
                     raise outcome

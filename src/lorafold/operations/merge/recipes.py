@@ -14,7 +14,7 @@ from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.storage.tensors import Spec, Stored
 
 # Small enough that a tile stays in a core's cache from its read to its write.
-_TILE_ELEMENTS = {"cpu": 2**18}
+_TILE_ELEMENTS = {"cpu": 2**19}
 _DEVICE_TILE_ELEMENTS = 2**23
 
 Step = Callable[["torch.Tensor", int], None]  # changes a flat tile that starts at that element

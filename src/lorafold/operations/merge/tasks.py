@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.tensors import bytes_of
 from lorafold.weights.rounding import Rounding, Survival, measure_survival, seeded
 
-_MEASURED_ELEMENTS = 2**26  # of a larger job, about this many are sampled
+_MEASURED_ELEMENTS = 2**25  # of a larger job, about this many are sampled
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,7 @@ class Compute:
             for tile in recipe.tiles(self.elements, arithmetic, step, sampled.__contains__):
                 out = buffer[: len(tile.values)]
                 self.rounding.narrow(tile.values, out, self.name, tile.start)
-                low, high = torch.aminmax(tile.values)
-                if not -limit <= low.item() <= high.item() <= limit:
+                if not math.sqrt(tile.values.dot(tile.values)) < limit:  # bounds every value
                     self._check(tile, out)
                 if tile.before is not None:
                     survival += measure_survival(tile.before, tile.values, out, weight)
