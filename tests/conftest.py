@@ -1,9 +1,18 @@
-"""Fixtures for tests that need something from outside the repository."""
+"""Fixtures that tests of all layers share."""
 
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from hypothesis import settings
+
+import lorafold.cli
+from tests.support import plain
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +34,32 @@ def hub():
     except Exception as error:  # Its type depends on the Hub client's HTTP library.
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up(f"the Hub cannot be reached: {error}")
+
+
+@pytest.fixture
+def job(tmp_path):
+    """A small base and PEFT adapter on disk, and the right result of merging them."""
+    tensors, pairs = plain.base_tensors(), plain.factors(plain.projections())
+    return SimpleNamespace(
+        tensors=tensors,
+        pairs=pairs,
+        base=plain.save_model(tmp_path / "base", tensors),
+        adapter=plain.save_peft(tmp_path / "adapter", pairs),
+        out=tmp_path / "out",
+        expected=plain.merged(tensors, pairs),
+    )
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command line in this process, and gives its status and what it printed."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lorafold", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            lorafold.cli.run()
+        printed = capsys.readouterr()
+        return SimpleNamespace(status=ended.value.code, out=printed.out, err=printed.err)
+
+    return run

@@ -38,14 +38,20 @@ def _options(
     pass
 
 
-def main() -> None:
+def run() -> None:
     """Exits with 0 when done, 1 when refused or failed, 2 on wrong usage, 130 if interrupted."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    gc.set_threshold(200_000)  # importing torch, and planning, make many objects and no garbage
     try:
         app(prog_name="lorafold")
     except LorafoldError as error:
         complain("error", str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def main() -> None:
+    """`run`, with the settings that suit a process of its own."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(200_000)  # importing torch, and planning, make many objects and no garbage
+    try:
+        run()
     finally:
         gc.freeze()  # spares the collector a last walk through torch's objects

@@ -48,14 +48,8 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         shape, dtype = value.spec.shape, value.spec.dtype
         strides = value.view.strides or dense_strides(shape)
-        arguments = (
-            value.storage,
-            value.view.offset,
-            shape,
-            strides,
-            False,
-            OrderedDict[str, int](),
-        )
+        hooks: dict[str, object] = OrderedDict()
+        arguments = (value.storage, value.view.offset, shape, strides, False, hooks)
         if dtype.storage_class:
             return torch._utils._rebuild_tensor_v2, arguments
         return torch._utils._rebuild_tensor_v3, (*arguments, dtype.native)

@@ -1,0 +1,69 @@
+"""What `lorafold merge` prints, and how it exits."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from safetensors.torch import load_file
+
+import lorafold
+from tests.support import plain
+
+
+def test_the_report_gives_the_scale_and_its_source(job):
+    done = plain.run("merge", job.base, f"{job.adapter}:-0.5", "-o", job.out)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Merged 3 modules" in done.stdout and "of the update survived" in done.stdout
+    assert "1.667 (alpha 5, rank 3), from adapter_config.json" in done.stdout
+    expected = plain.merged(job.tensors, job.pairs, -0.5 * 5 / 3)
+    plain.assert_same(load_file(job.out / "model.safetensors"), expected)
+
+
+def test_json_is_the_report_of_the_library(job, cli):
+    printed = json.loads(cli("merge", job.base, job.adapter, "-o", job.out, "--json").out)
+    assert printed == lorafold.merge(job.base, job.adapter, job.out, force=True).as_dict()
+    assert printed["version"] == 1
+
+
+def test_a_dry_run_lists_each_alpha_and_scale(job, cli):
+    lines = cli("merge", job.base, job.adapter, "--dry-run", "--alpha", "3..9").out.splitlines()
+    assert lines[0].split() == ["module", "depth", "rank", "alpha", "scale", "strength"]
+    assert lines[2].split() == ["layers.1.proj", "0.5", "3", "6", "2", "1"]
+
+
+def test_a_refusal_is_one_line_and_status_1(job, cli):
+    done = cli("merge", job.base, job.adapter, "-o", job.base)
+    assert (done.status, done.out) == (1, "")
+    assert done.err.startswith("error: ") and done.err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--dtype", "int4"], ["--strength", "1..x"], ["--only", "("], ["--rounding", "up"]],
+)
+def test_wrong_usage_is_status_2(job, cli, options):
+    output = ["-o", job.out] if options else []
+    assert cli("merge", job.base, job.adapter, *output, *options).status == 2
+    assert not job.out.exists()
+
+
+def test_an_interrupt_is_status_130(job, cli, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("os.fsync", interrupt)
+    done = cli("merge", job.base, job.adapter, "-o", job.out)
+    assert done.status == 130 and "nothing was written" in done.err
+    assert not job.out.exists()
+
+
+def test_names_are_shown_as_text(job, cli, tmp_path):
+    adapter = plain.save_peft(tmp_path / "odd", plain.factors(["[red]x\x1b[2J"]))
+    assert r"[red]x\x1b[2J" in cli("merge", job.base, adapter, "-o", job.out).err
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "lorafold", "merge", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Examples:" in done.stdout and " torch" not in done.stderr

@@ -1,0 +1,105 @@
+"""An output appears whole or not at all, and never at the cost of another file."""
+
+import errno
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from safetensors.torch import load_file
+
+import lorafold
+from lorafold.errors import OutputError
+from lorafold.execution import sinks
+from tests.support import plain
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.fixture
+def intact(job, tmp_path):
+    """With an earlier output in place, checks afterwards that no file changed."""
+    lorafold.merge(job.base, (job.adapter, 0.5), job.out)
+    before = plain.listing(tmp_path)
+    yield
+    assert plain.listing(tmp_path) == before
+
+
+def test_an_existing_output_needs_force(job, intact):
+    with pytest.raises(OutputError, match="--force"):
+        lorafold.merge(job.base, job.adapter, job.out)
+
+
+def test_force_leaves_nothing_of_the_old_output(job, tmp_path):
+    lorafold.merge(job.base, (job.adapter, 2), job.out, max_shard_size=1500)
+    lorafold.merge(job.base, job.adapter, job.out, force=True)
+    assert names(job.out) == ["config.json", "model.safetensors"]
+    assert names(tmp_path) == ["adapter", "base", "out"]
+    plain.assert_same(load_file(job.out / "model.safetensors"), job.expected)
+
+
+@pytest.mark.parametrize(
+    "output", ["base", "adapter", ".", "base/model.safetensors", "out/../base"]
+)
+def test_an_input_is_never_the_output(job, intact, tmp_path, output):
+    with pytest.raises(OutputError, match="is, or contains, the input"):
+        lorafold.merge(job.base, job.adapter, tmp_path / output, force=True)
+
+
+def test_force_spares_a_folder_that_is_no_model(job):
+    job.out.mkdir()
+    (job.out / "thesis.tex").write_text("precious")
+    with pytest.raises(OutputError, match="not even --force"):
+        lorafold.merge(job.base, job.adapter, job.out, force=True)
+    assert names(job.out) == ["thesis.tex"]
+
+
+def test_space_is_checked_before_writing(job, intact, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(OutputError, match=r"only 1\.0 kB free"):
+        lorafold.merge(job.base, job.adapter, job.out, force=True)
+
+
+@pytest.mark.parametrize("failing", [(sinks._FileWriter, "write"), (os, "fsync")])
+def test_a_disk_that_fills_midway_leaves_the_earlier_output(job, intact, monkeypatch, failing):
+    def full(*_):
+        error = OSError(errno.ENOSPC, "No space left on device")
+        raise error if failing[0] is os else sinks._Failed(error)
+
+    monkeypatch.setattr(*failing, full)
+    with pytest.raises(OutputError, match=r"cannot write .*No space left"):
+        lorafold.merge(job.base, job.adapter, job.out, force=True)
+
+
+def test_an_interrupt_leaves_the_earlier_output(job, intact):
+    def interrupt(stage, done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        lorafold.merge(job.base, job.adapter, job.out, force=True, progress=interrupt)
+
+
+def test_a_second_run_at_one_output_is_refused(job):
+    def second_run(stage, done, total):
+        with pytest.raises(OutputError, match="another run"):
+            lorafold.merge(job.base, (job.adapter, 3), job.out)
+
+    lorafold.merge(job.base, job.adapter, job.out, progress=second_run)
+    plain.assert_same(load_file(job.out / "model.safetensors"), job.expected)
+
+
+def test_what_a_killed_run_left_is_removed(job, tmp_path):
+    (tmp_path / ".out.lorafold/new").mkdir(parents=True)
+    (tmp_path / ".out.lorafold/new/half.safetensors").write_text("half")
+    lorafold.merge(job.base, job.adapter, job.out)
+    assert not list(tmp_path.rglob("half*")) and not list(tmp_path.glob(".*"))
+
+
+def test_the_calls_that_only_linux_has_are_optional(job, monkeypatch):
+    for name in ("copy_file_range", "posix_fadvise", "sched_getaffinity"):
+        monkeypatch.delattr(os, name, raising=False)
+    lorafold.merge(job.base, job.adapter, job.out)
+    plain.assert_same(load_file(job.out / "model.safetensors"), job.expected)
