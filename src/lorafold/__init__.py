@@ -9,10 +9,22 @@ from typing import TYPE_CHECKING
 from lorafold.errors import LorafoldError
 
 if TYPE_CHECKING:
+    from lorafold.operations.inspect.api import inspect
+    from lorafold.operations.inspect.report import InspectReport
     from lorafold.operations.merge.api import merge
     from lorafold.operations.merge.report import MergeReport
+    from lorafold.operations.resize.api import resize
+    from lorafold.operations.resize.report import ResizeReport
 
-__all__ = ["LorafoldError", "MergeReport", "merge"]
+__all__ = [
+    "InspectReport",
+    "LorafoldError",
+    "MergeReport",
+    "ResizeReport",
+    "inspect",
+    "merge",
+    "resize",
+]
 
 if not TYPE_CHECKING:
 

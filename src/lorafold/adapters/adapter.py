@@ -8,10 +8,12 @@ from enum import Enum, auto
 from typing import Any
 
 from lorafold.adapters.matrices import Matrix
+from lorafold.adapters.packings import Experts, Packing
 from lorafold.adapters.updates.base import Update
 from lorafold.deferred import torch
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.tensors import Stored
+from lorafold.weights.ties import TABLE
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Magnitude:
 
     values: Matrix  # (length, 1)
     axis: int  # of the (out, in) update that the values run along
+    group: int = 1  # how many neighbours along it share a value, as a kernel's taps do
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,21 @@ class Module:
     orientation: Orientation = Orientation.BY_LAYER
     magnitude: Magnitude | None = None
     initial: Initial | None = None
-    experts: int = 0  # how many the factors are stacked for
+    packing: Packing = Packing()
+
+    @property
+    def experts(self) -> int:
+        """How many the factors are stacked for."""
+        return self.packing.count if isinstance(self.packing, Experts) else 0
+
+    @property
+    def needs_base(self) -> bool:
+        """Whether its effect depends on the weight that it changes."""
+        return bool(self.magnitude or self.initial)
+
+    @property
+    def is_token_table(self) -> bool:
+        return bool(TABLE.search(self.parameter)) or self.parameter.endswith("lm_head.weight")
 
     @property
     def kind(self) -> str:
@@ -78,7 +95,7 @@ class Module:
     @property
     def rank(self) -> int | None:
         rank = self.update.rank
-        return rank // self.experts if rank and self.experts else rank
+        return rank and rank // self.packing.spread()[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,13 +120,29 @@ class Training:
     saved_modules: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Revision:
+    """What a dialect changes around the factors when their ranks change."""
+
+    gains: dict[Module, float]  # the old scale over the new, where they differ
+    keys: dict[Module, tuple[str, str]] = field(default_factory=dict)  # of `up` and `down`, if new
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)  # new values, by key
+    metadata: dict[str, str] = field(default_factory=dict)  # all of the header's, if it changes
+    config: dict[str, Any] | None = None  # for adapter_config.json
+    needs_header: bool = False
+
+
+Ranks = Mapping[Module, int]
+Reviser = Callable[["Adapter", Ranks, bool], Revision]  # the flag asks for one rank and one scale
+
+
 @dataclass(frozen=True, eq=False)
 class Adapter:
     dialect: str
     checkpoint: Checkpoint
     modules: tuple[Module, ...]
+    revise: Reviser
     replacements: tuple[Replacement, ...] = ()
-    config: Mapping[str, Any] = field(default_factory=dict)
     training: Training = Training()
     warnings: tuple[str, ...] = ()
     obstacle: str | None = None  # why it cannot be merged, though it can be read

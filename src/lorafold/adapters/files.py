@@ -9,6 +9,8 @@ from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import File
 from lorafold.storage.tensors import Stored
 
+PEFT_CONFIG = "adapter_config.json"
+
 
 @dataclass(frozen=True)
 class Hints:
@@ -25,6 +27,10 @@ class AdapterFiles:
     @property
     def label(self) -> str:
         return self.checkpoint.label
+
+    @property
+    def peft_config(self) -> File | None:
+        return self.config or self.checkpoint.beside(PEFT_CONFIG)
 
     @property
     def tensors(self) -> dict[str, Stored]:

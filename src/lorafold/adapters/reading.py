@@ -5,15 +5,21 @@ from __future__ import annotations
 from typing import Protocol
 
 from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.dialects.diffusion import reading as diffusion
 from lorafold.adapters.dialects.peft import reading as peft
 from lorafold.adapters.files import AdapterFiles, Hints
 from lorafold.errors import NotAnAdapterError
-from lorafold.storage.checkpoints import open_checkpoint
+from lorafold.storage.checkpoints import Checkpoint, open_checkpoint
 from lorafold.storage.hub import Access
 from lorafold.storage.sources import Source, locate
 from lorafold.wording import some
 
-WEIGHTS_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHTS_NAMES = (
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "pytorch_lora_weights.safetensors",
+    "pytorch_lora_weights.bin",
+)
 
 
 class Dialect(Protocol):
@@ -22,11 +28,14 @@ class Dialect(Protocol):
     def read(self, files: AdapterFiles) -> Adapter: ...
 
 
-DIALECTS: tuple[Dialect, ...] = (peft,)  # the first that recognises a file reads it
+DIALECTS: tuple[Dialect, ...] = (peft, diffusion)  # the first that recognises a file reads it
 
 
 def open_adapter(source: Source, access: Access, hints: Hints) -> Adapter:
-    checkpoint = open_checkpoint(source, access, WEIGHTS_NAMES)
+    return read_adapter(open_checkpoint(source, access, WEIGHTS_NAMES), access, hints)
+
+
+def read_adapter(checkpoint: Checkpoint, access: Access, hints: Hints) -> Adapter:
     files = AdapterFiles(checkpoint, locate(hints.config, access).file if hints.config else None)
     for dialect in DIALECTS:
         if dialect.recognises(files):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lorafold.cli import merge
+from lorafold.cli import compat, inspect, merge, resize
 from lorafold.cli.terminal import complain
 from lorafold.errors import LorafoldError, UsageError
 
@@ -18,7 +18,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("inspect")(inspect.command)
 app.command("merge")(merge.command)
+app.command("resize")(resize.command)
+app.add_typer(compat.app, name="compat")
 
 
 def _show_version(asked: bool) -> None:

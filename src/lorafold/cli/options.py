@@ -65,6 +65,24 @@ MaxShardSize = Annotated[
 ]
 Device = Annotated[str, option("--device", "DEVICE", "auto (default), cpu, cuda[:N] or mps.")]
 Workers = Annotated[int | None, option("--workers", "N", "Threads. Default: one a core, up to 8.")]
+Rank = Annotated[int | None, option("--rank", "N", "The highest rank of any module.")]
+ConvRank = Annotated[
+    int | None, option("--conv-rank", "N", "Likewise for convolutions. Default: --rank.")
+]
+MaxSize = Annotated[
+    str | None, option("--max-size", "SIZE", "The least error within a file of, say, 20MB.")
+]
+MaxError = Annotated[
+    float | None, option("--max-error", "SHARE", "The smallest file within an error of, say, 0.05.")
+]
+Rule = Annotated[
+    str | None,
+    option("--rule", "NAME=P", "For each module: sv_fro=0.95, sv_ratio=10 or sv_cumulative=0.9."),
+]
+Pad = Annotated[
+    bool, option("--pad", None, "Write one rank and no patterns, for vLLM and llama.cpp.")
+]
+Plot = Annotated[str | None, option("--plot", "FILE", "Draw the report, as .png, .svg or .pdf.")]
 DryRun = Annotated[bool, option("--dry-run", None, "Plan and report, but write nothing.")]
 Force = Annotated[bool, option("--force", None, "Replace an existing output.")]
 Json = Annotated[bool, option("--json", None, "Print the report as one JSON object.")]

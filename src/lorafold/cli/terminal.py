@@ -106,16 +106,21 @@ def facts(rows: Iterable[tuple[str, str]]) -> Iterator[str]:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     """The first column is aligned left, and the others right. No cell is ever cut."""
     cells = [list(header), *([cell(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    full = (row for row in cells if len(row) > 1)  # a lone cell is a heading
+    widths = [max(map(len, column)) for column in zip(*full, strict=True)]
     for first, *rest in cells:
-        aligned = (text.rjust(width) for text, width in zip(rest, widths[1:], strict=True))
-        yield "  ".join([first.ljust(widths[0]), *aligned])
+        aligned = (text.rjust(width) for text, width in zip(rest, widths[1:], strict=False))
+        yield "  ".join([first.ljust(widths[0]), *aligned]).rstrip()
 
 
 def cell(value: object) -> str:
     if value is None:
         return "-"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.01 or share < 1e-6 else f"{100 * share:.2g}%"
 
 
 def span(values: Iterable[float | None]) -> str:

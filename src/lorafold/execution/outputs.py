@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import TypeVar
 
 from lorafold.deferred import torch
 from lorafold.execution.sinks import FileSink, MemorySink, Sink, Slot, checksums
@@ -14,6 +16,8 @@ from lorafold.storage.arrangement import Arrangement
 from lorafold.storage.hub import Progress
 from lorafold.storage.tensors import Spec
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 TaskMaker = Callable[[str], Sequence[Task]]  # the tasks that write the tensor of that name
 
 
@@ -24,16 +28,25 @@ class Runner:
     workers: int | None = None
 
     def run(self, tasks: Sequence[Task], sink: Sink) -> list[object]:
-        total, done = sum(task.size_bytes for task in tasks), 0
+        return self.map(lambda task: task.run(sink), tasks, attrgetter("size_bytes"), needs_torch)
 
-        def finished(task: Task | None, _: object) -> None:
+    def map(
+        self,
+        work: Callable[[_Item], _Result],
+        items: Sequence[_Item],
+        size_bytes: Callable[[_Item], int],
+        needs_torch: Callable[[_Item], bool] = lambda _: True,
+    ) -> list[_Result]:
+        total, done = sum(map(size_bytes, items)), 0
+
+        def finished(item: _Item | None, _: object) -> None:
             nonlocal done
-            done += task.size_bytes if task else 0
+            done += size_bytes(item) if item else 0
             if self.progress:
                 self.progress(self.stage, done, total)
 
         finished(None, None)
-        return run_all(lambda task: task.run(sink), tasks, self.workers, finished, needs_torch)
+        return run_all(work, items, self.workers, finished, needs_torch)
 
 
 def write_files(

@@ -16,8 +16,8 @@ class Report:
     warnings: tuple[str, ...] = ()
 
     def as_dict(self) -> dict[str, Any]:
-        """The report as `--json` prints it: every field but the tensors."""
-        return {f.name: _plain(getattr(self, f.name)) for f in fields(self) if f.name != "tensors"}
+        """The report as `--json` prints it: without any result in memory."""
+        return {f.name: _plain(getattr(self, f.name)) for f in fields(self) if f.repr}
 
 
 def _plain(value: object) -> Any:

@@ -7,13 +7,13 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath, PurePosixPath
 
+from lorafold.storage import hashes
 from lorafold.storage.checkpoints import INDEX_ENDING, Checkpoint
 from lorafold.storage.containers import ARCHIVE, Container, container_for, container_of
 from lorafold.storage.files import File, json_bytes
 from lorafold.storage.shards import Contents, FilePlan, Shard, View
 from lorafold.storage.tensors import FileTensor, Spec, Stored
 
-_STALE_METADATA = ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256", "modelspec.hash")
 _HEADER_BYTES_PER_TENSOR = 128  # beyond its name; generous for either container
 
 
@@ -24,9 +24,7 @@ class Arrangement:
     plans: dict[str, FilePlan]
     texts: dict[str, bytes] = field(default_factory=dict)
     copies: dict[str, File] = field(default_factory=dict)
-    storages: dict[str, Stored] = field(
-        default_factory=dict
-    )  # to copy, as several tensors view them
+    storages: dict[str, Stored] = field(default_factory=dict)  # that several tensors view
 
     @property
     def size_bytes(self) -> int:
@@ -44,6 +42,7 @@ class Tensors:
     specs: Mapping[str, Spec]
     unchanged: Collection[str] = ()  # those that are the input's own, byte for byte
     identities: Mapping[str, Hashable] = field(default_factory=dict)  # equal for aliases
+    metadata: Mapping[str, str] | None = None  # by default the input's, without its hashes
 
 
 def arrange(
@@ -51,7 +50,7 @@ def arrange(
 ) -> Arrangement:
     """Mirrors `source`, unless the output's ending or a shard size says otherwise."""
     first = source.shards[0]
-    metadata = {k: v for shard in source.shards for k, v in shard.metadata.items()}
+    metadata = source.metadata
     pooled = replace(first, tensors=source.tensors, metadata=metadata)
     if container := container_for(output):
         return _planned({"": (pooled, list(tensors.specs))}, container, tensors)
@@ -113,10 +112,10 @@ def _planned(
 ) -> Arrangement:
     arrangement = Arrangement({})
     for file, (shard, names) in files.items():
-        metadata = {k: v for k, v in shard.metadata.items() if k not in _STALE_METADATA}
+        metadata = {k: v for k, v in shard.metadata.items() if k not in hashes.KEYS}
         contents = Contents(
             {name: tensors.specs[name] for name in names},
-            {"format": "pt", **metadata},
+            {"format": "pt", **metadata} if tensors.metadata is None else tensors.metadata,
             shard.envelope,
         )
         if container is ARCHIVE:

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from lorafold.errors import InputError
-from lorafold.storage.containers import container_for, read_shard
+from lorafold.storage.containers import ARCHIVE, container_for, container_of, read_shard
 from lorafold.storage.files import File, Folder, LocalFolder
 from lorafold.storage.hub import Access, is_contained
 from lorafold.storage.shards import Shard
@@ -48,6 +48,14 @@ class Checkpoint:
     def tensors(self) -> dict[str, Stored]:
         return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
 
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        return {key: value for shard in self.shards for key, value in shard.metadata.items()}
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(shard.size_bytes for shard in self.shards)
+
     @property
     def is_folder(self) -> bool:
         return self.location is not None and self.location.name is None
@@ -79,6 +87,17 @@ class Checkpoint:
         }
         kept = {name: self.beside(name) for name, top in tops.items() if top not in stale}
         return {name: file for name, file in kept.items() if file}, sorted(stale)
+
+    def left_out(self, output: Path | None) -> list[str]:
+        """The archive entries and files that an output which mirrors it does not get."""
+        names = [name for shard in self.shards for name in shard.left_out]
+        if output:
+            container = container_for(output)
+            if (container or container_of(self.shards[0])) is not ARCHIVE:
+                names += [name for s in self.shards if s.envelope for name in s.envelope.kept]
+            if not container:
+                names += self.side_files()[1]
+        return list(dict.fromkeys(names))
 
 
 def open_checkpoint(

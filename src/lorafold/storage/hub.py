@@ -23,7 +23,7 @@ _REFERENCE = re.compile(
     r"(?:/(?P<path>.*?))?/?",
     re.ASCII,
 )
-_RANGE_BYTES = 2**16
+_RANGE_BYTES = 2**12
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,12 @@ class Shard:
     envelope: Envelope | None = None
     left_out: tuple[str, ...] = ()  # entries that are neither weights nor plain values
 
+    @property
+    def size_bytes(self) -> int:
+        return (
+            self.file.size_bytes if self.file else sum(t.size_bytes for t in self.tensors.values())
+        )
+
 
 @dataclass(frozen=True)
 class View:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from io import BufferedReader
 
@@ -138,6 +138,16 @@ class MemoryTensor(Stored):
         flat = self.tensor.reshape(-1)
         for start in elements[::step]:
             yield flat[start : min(start + step, elements.stop)].cpu().contiguous()
+
+
+def scalars(tensors: Sequence[Stored]) -> list[float]:
+    """Many at a time from the Hub, where each is a request of its own."""
+    if all(not isinstance(tensor, FileTensor) or tensor.file.path for tensor in tensors):
+        return [tensor.scalar() for tensor in tensors]
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(lambda tensor: tensor.scalar(), tensors))
 
 
 def bytes_of(flat: torch.Tensor) -> memoryview:

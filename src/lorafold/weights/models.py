@@ -65,7 +65,10 @@ class Model:
 
 
 def open_model(source: Source, access: Access) -> Model:
-    checkpoint = open_checkpoint(source, access)
+    return model_of(open_checkpoint(source, access))
+
+
+def model_of(checkpoint: Checkpoint) -> Model:
     # A lone file owns the config beside it only under a name that loaders look for.
     owned = checkpoint.is_folder or checkpoint.shards[0].name in WEIGHTS_NAMES
     file = checkpoint.beside(CONFIG) if owned else None

@@ -18,14 +18,14 @@ _TELLTALE = re.compile("|".join(f"({pattern})" for pattern in _TELLTALES.values(
 
 
 def refuse_quantised(model: Model) -> None:
-    if scheme := _scheme(model):
+    if scheme := quantisation(model):
         raise UnsupportedError(
             f"{model.label} is quantised ({scheme}); merge into the 16-bit original, "
             "then quantise the result"
         )
 
 
-def _scheme(model: Model) -> str | None:
+def quantisation(model: Model) -> str | None:
     if settings := model.setting("quantization_config") or model.setting("quantization"):
         method = settings.get("quant_method") if isinstance(settings, dict) else None
         return str(method or "by its config.json")

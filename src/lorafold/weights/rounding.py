@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from dataclasses import astuple, dataclass
 
 from lorafold.deferred import torch
-from lorafold.errors import UsageError
+from lorafold.errors import OutputError, UsageError
 from lorafold.storage.dtypes import DTYPES, DType
 
 _OUTPUT_TYPES = ("float64", "float32", "bfloat16", "float16")
@@ -21,6 +22,15 @@ def parse_dtype(dtype: object) -> DType | None:
     if name not in _OUTPUT_TYPES:
         raise UsageError(f"--dtype is one of {', '.join(_OUTPUT_TYPES)}, not {name!r}")
     return DTYPES[name]
+
+
+def narrowed(values: torch.Tensor, dtype: DType, name: str) -> torch.Tensor:
+    """A dense copy on the CPU. Values that were finite have to stay so."""
+    result = values.to("cpu", dtype.native).contiguous()
+    low, high = torch.aminmax(values) if values.numel() else values.new_zeros(2)
+    if torch.finfo(dtype.native).max < (worst := max(-low.item(), high.item())) < math.inf:
+        raise OutputError(f"{name} overflows {dtype.name}, at {worst:.3g}; use --dtype float32")
+    return result
 
 
 def seeded(seed: int, *place: object) -> torch.Generator:

@@ -14,7 +14,7 @@ Adder = Callable[[Patch, float], None]  # adds the patch's part of an update, ti
 
 
 class Update(ABC):
-    """An (out, in) matrix that is never formed whole."""
+    """An (out, in) matrix that need not be formed whole."""
 
     kind: ClassVar[str]
 
@@ -34,6 +34,11 @@ class Update(ABC):
     @abstractmethod
     def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
         """Reads what those rows and columns need."""
+
+    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
+        values, (outs, ins) = arithmetic.zeros(*self.shape), map(range, self.shape)
+        self.load(outs, ins, arithmetic)(Patch(values, slice(None), slice(None)), 1.0)
+        return values
 
 
 class Factored(Update):

@@ -24,7 +24,6 @@ from lorafold.operations.merge.report import MergedAdapter, MergeReport
 from lorafold.operations.merge.side_files import side_files
 from lorafold.operations.merge.tasks import Tasks
 from lorafold.storage.arrangement import Arrangement, Tensors, arrange
-from lorafold.storage.containers import ARCHIVE, container_for, container_of
 from lorafold.storage.files import json_bytes
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
@@ -169,13 +168,6 @@ def _arrange(
 
 
 def _left_out(plan: Plan, destination: Destination | None) -> list[str]:
-    checkpoint = plan.model.checkpoint
-    names = [name for shard in checkpoint.shards for name in shard.left_out]
-    names += [name for a in plan.adapters for s in a.checkpoint.shards for name in s.left_out]
-    if destination:
-        container = container_for(destination.path) or container_of(checkpoint.shards[0])
-        if container is not ARCHIVE:
-            names += [name for s in checkpoint.shards if s.envelope for name in s.envelope.kept]
-        if not destination.is_file:
-            names += checkpoint.side_files()[1]
+    names = plan.model.checkpoint.left_out(destination.path if destination else None)
+    names += [name for adapter in plan.adapters for name in adapter.checkpoint.left_out(None)]
     return list(dict.fromkeys(names))

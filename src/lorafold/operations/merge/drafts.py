@@ -103,7 +103,7 @@ def _conflict(target: str, first: Stored, second: Stored) -> MismatchError:
 def apply_dose(recipes: dict[str, Recipe], dose: Dose) -> None:
     module = dose.match.module
     for update, placements in dose.match.pieces if dose.strength else ():
-        reads_base = module.magnitude or module.initial
+        reads_base = module.needs_base
         inputs = tuple((p, recipes[p.target]) for p in placements) if reads_base else ()
         terms = (update, dose.scale_value, dose.strength, module.initial, inputs)
         for placement in placements if dose.scale_value or reads_base else ():

@@ -74,11 +74,7 @@ class Add(Edit):
     def _initial_part(self, arithmetic: Arithmetic) -> _Part | None:
         if not self.initial:
             return None
-        weight = arithmetic.zeros(*self.update.shape)
-        for placement, recipe in self.inputs:
-            for window, patch in _patches(placement, recipe.original, arithmetic):
-                outs, ins = window.outs[patch.outs], window.ins[patch.ins]
-                weight[as_slice(outs), as_slice(ins)] = patch.values
+        weight = whole_weight(self.update.shape, self.inputs, arithmetic)
         return self.initial.part(weight, self.update.rank or 0)
 
 
@@ -98,14 +94,14 @@ class AddAndRescale(Add):
         axis, placement = self.magnitude.axis, self.placement
         across = placement.rows if placement.transposed else placement.columns
         whole = [len(run.source) for run in across] == [self.update.shape[1 - axis]]
-        return whole and (axis == 0) != placement.transposed
+        return whole and self.magnitude.group == 1 and (axis == 0) != placement.transposed
 
     def prepare(self, elements: range, arithmetic: Arithmetic) -> Step | None:
         if not (windows := list(self.placement.windows(elements))):
             return None
         part, axis = self._initial_part(arithmetic), self.magnitude.axis
         loaded = [(window, self._terms(window, part, arithmetic)) for window in windows]
-        magnitudes = self.magnitude.values.load(arithmetic).flatten()
+        magnitudes = self.magnitude.values.load(arithmetic).repeat_interleave(self.magnitude.group)
         all_norms = None if self._has_norms_in_rows else self._norms(part, arithmetic)
 
         def apply(tile: torch.Tensor, start: int) -> None:
@@ -133,7 +129,18 @@ class AddAndRescale(Add):
                 for add, scale in terms[window]:
                     add(patch, scale)
                 squares[_along(window, patch, axis)] += patch.values.square_().sum(1 - axis)
-        return squares.sqrt_()
+        group = self.magnitude.group
+        return squares.view(-1, group).sum(1).sqrt_().repeat_interleave(group)
+
+
+def whole_weight(shape: tuple[int, int], inputs: Inputs, arithmetic: Arithmetic) -> torch.Tensor:
+    """As (out, in), before any update."""
+    weight = arithmetic.zeros(*shape)
+    for placement, recipe in inputs:
+        for window, patch in _patches(placement, recipe.original, arithmetic):
+            outs, ins = window.outs[patch.outs], window.ins[patch.ins]
+            weight[as_slice(outs), as_slice(ins)] = patch.values
+    return weight
 
 
 def _along(window: Window, patch: Patch, axis: int) -> slice:

@@ -5,23 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, Replacement, Scale
 from lorafold.adapters.dialects.peft.config import Config
 from lorafold.adapters.dialects.peft.parameters import target_of
+from lorafold.adapters.dialects.peft.revising import revise
+from lorafold.adapters.files import PEFT_CONFIG as CONFIG
 from lorafold.adapters.files import AdapterFiles
 from lorafold.adapters.keys import group_by_module, require
 from lorafold.adapters.matrices import Matrix
+from lorafold.adapters.open_alpha import keep_alpha
+from lorafold.adapters.packings import Experts, Packing
 from lorafold.adapters.updates.adaptive import Adaptive
 from lorafold.adapters.updates.dense import Dense
 from lorafold.adapters.updates.low_rank import LowRank, misfit
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.storage.files import File
 from lorafold.storage.tensors import Stored
 from lorafold.wording import some
 
 NAME = "peft"
-CONFIG = "adapter_config.json"
 PREFIX = "base_model.model."
 
 # A raw state dict has the adapter's own name, usually "default", before the parameter's.
@@ -37,21 +40,23 @@ _TOKENS = re.compile(rf"\.token_adapter\.trainable_tokens_delta{_NAMED}$")
 _WRAPPERS = re.compile(r"\.(?:token_adapter|base_layer)(?=\.|$)")
 _COPIES = re.compile(r"\.modules_to_save(?:\.default)?(?=\.)")
 _UNTRAINED = re.compile(r"\.original_module\.|\.ranknum\b|\.trainable_tokens_original\b")
+_BORROWED = re.compile(r"\.alpha$|(\.lora[._]|_lora\.|_layer\.)down\.weight$")
 _OTHER_METHODS = re.compile(r"\.(?:lora|hada|lokr|oft|boft|vera|ia3|dora)_|\.alpha$|\.lora\.")
 
 
-def _config_file(files: AdapterFiles) -> File | None:
-    return files.config or files.checkpoint.beside(CONFIG)
-
-
 def recognises(files: AdapterFiles) -> bool:
+    """Other trainers borrow PEFT's prefix, but keep their scale in the file."""
+    if "lora_adapter_metadata" in files.checkpoint.metadata or any(
+        map(_BORROWED.search, files.tensors)
+    ):
+        return False
     if any(key.startswith(PREFIX) for key in files.tensors):
         return True
     return files.checkpoint.is_folder and files.checkpoint.beside(CONFIG) is not None
 
 
 def read(files: AdapterFiles) -> Adapter:
-    file = _config_file(files)
+    file = files.peft_config
     config = Config(file.read_json() if file else {}, file.label if file else files.label, CONFIG)
     grouping = group_by_module(_trained(files.tensors), _ROLES)
     if strange := [key for key in grouping.others if _OTHER_METHODS.search(key)]:
@@ -70,8 +75,8 @@ def read(files: AdapterFiles) -> Adapter:
         NAME,
         files.checkpoint,
         tuple(modules),
+        partial(revise, config) if file else keep_alpha,
         tuple(_replacement(key, tensor, config) for key, tensor in grouping.others.items()),
-        config.fields,
         config.training,
         tuple(_warnings(modules, config)),
         config.obstacle,
@@ -120,7 +125,7 @@ def _modules(
         Orientation.TRANSPOSED if embedding else target.orientation,
         magnitude,
         None if embedding else config.initial,
-        target.experts,
+        Experts(target.experts) if target.experts else Packing(),
     )
     if bias := tensors.get("bias"):
         name = f"{target.name}.bias"

@@ -1,0 +1,27 @@
+"""The PEFT configs that diffusers keeps in a file's header, one for each component."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from lorafold.adapters.dialects.peft.config import Config
+from lorafold.storage.files import parse_json_object
+
+KEY = "lora_adapter_metadata"
+
+
+def read_configs(metadata: Mapping[str, str], label: str) -> dict[str, Config]:
+    """By the prefix of their component's keys, such as `unet.`; empty for a model's own adapter."""
+    label = f"the header of {label}"
+    groups: dict[str, dict[str, Any]] = {}
+    for key, value in parse_json_object(metadata.get(KEY) or "{}", label).items():
+        component, dot, field = key.rpartition(".")
+        groups.setdefault(component + dot, {})[field] = value
+    return {prefix: Config(fields, label, "the header") for prefix, fields in groups.items()}
+
+
+def entry(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    flat = {prefix + k: v for prefix, fields in configs.items() for k, v in fields.items()}
+    return {KEY: json.dumps(flat)} if flat else {}

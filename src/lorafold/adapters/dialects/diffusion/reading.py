@@ -1,0 +1,146 @@
+"""Reads a file's keys into modules, each with the scale that the file gives it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, Replacement, Scale
+from lorafold.adapters.dialects.diffusion import header, revising
+from lorafold.adapters.dialects.diffusion.spellings import FOREIGN, ROLES, TELLTALE, split_prefix
+from lorafold.adapters.dialects.peft.config import Config
+from lorafold.adapters.files import PEFT_CONFIG, AdapterFiles
+from lorafold.adapters.keys import Grouping, group_by_module, require
+from lorafold.adapters.matrices import Matrix
+from lorafold.adapters.updates.base import Factored
+from lorafold.adapters.updates.dense import Dense
+from lorafold.adapters.updates.low_rank import LowRank, misfit
+from lorafold.adapters.updates.tucker import Tucker
+from lorafold.errors import InputError, UnsupportedError
+from lorafold.storage.tensors import Stored, scalars
+
+_NO_ALPHA = Scale("no alpha")
+_APART = ("bias", "diff", "diff_b", "set_weight")  # roles that need no factors beside them
+
+
+def recognises(files: AdapterFiles) -> bool:
+    names = files.tensors
+    paired = (key.endswith((".up.weight", ".down.weight", ".alpha")) for key in names)
+    return any(map(TELLTALE.search, names)) or (all(paired) and len(names) > 1)
+
+
+def read(files: AdapterFiles) -> Adapter:
+    _refuse_foreign(files)
+    grouping = group_by_module(files.tensors, ROLES)
+    _refuse_strays(grouping)
+    configs = header.read_configs(files.checkpoint.metadata, files.label)
+    stored = {stem: own["alpha"] for stem, own in grouping.modules.items() if "alpha" in own}
+    alphas = dict(zip(stored, _numbers(list(stored.values())), strict=True))
+    if not configs and not alphas and (file := files.peft_config):
+        configs = {"": Config(file.read_json(), file.label, PEFT_CONFIG)}
+
+    modules: list[Module] = []
+    replacements = [Replacement(key, tensor) for key, tensor in grouping.others.items()]
+    for stem, tensors in grouping.modules.items():
+        modules += _modules(stem, tensors, alphas.get(stem), configs)
+        if whole := tensors.get("set_weight"):
+            replacements.append(Replacement(f"{stem}.weight", whole))
+    dialects = Counter(split_prefix(stem)[0] for stem in grouping.modules)
+    dialect = max(dialects, key=dialects.__getitem__, default="plain")
+    doubt = f"{files.label} has no alpha and no config, so its scale is taken to be 1"
+    return Adapter(
+        dialect,
+        files.checkpoint,
+        tuple(modules),
+        partial(revising.revise, configs),
+        tuple(replacements),
+        warnings=(doubt,) if dialect == "plain" and not alphas and not configs else (),
+        obstacle=next(filter(None, (config.obstacle for config in configs.values())), None),
+    )
+
+
+def _refuse_foreign(files: AdapterFiles) -> None:
+    for pattern, method in FOREIGN.items():
+        if key := next(filter(re.compile(pattern).search, files.tensors), None):
+            raise UnsupportedError(
+                f"{files.label} is {method}, as {key} shows, which is not a low-rank pair; "
+                "use its trainer's own tools"
+            )
+
+
+def _refuse_strays(grouping: Grouping) -> None:
+    """A tensor of an unknown role beside a module's factors may change what they mean."""
+    for key, tensor in grouping.others.items():
+        stem, _, ending = key.removesuffix(".weight").rpartition(".")
+        if stem in grouping.modules and "up" in grouping.modules[stem] and ending != "bias":
+            raise UnsupportedError(f"{tensor.origin} has a tensor of an unknown kind: {key}")
+
+
+def _numbers(tensors: list[Stored]) -> list[float]:
+    if odd := [tensor for tensor in tensors if tensor.count != 1]:
+        raise InputError(f"{odd[0].origin}: {odd[0].name} should be one number")
+    values = scalars(tensors)
+    for tensor, value in zip(tensors, values, strict=True):
+        if not math.isfinite(value):
+            raise InputError(f"{tensor.origin}: {tensor.name} is {value}; the file is damaged")
+    return values
+
+
+def _modules(
+    stem: str, tensors: dict[str, Stored], alpha: float | None, configs: Mapping[str, Config]
+) -> Iterator[Module]:
+    _, prefix, path = split_prefix(stem)
+    weight, bias = f"{prefix}{path}.weight", f"{prefix}{path}.bias"
+    own = {role: tensor for role, tensor in tensors.items() if role not in _APART}
+    scale = _NO_ALPHA
+    if own and (own.keys() != {"alpha"} or len(tensors) == 1):
+        update = _update(own)
+        scale = _scale(stem, update, alpha, configs)
+        magnitude = _magnitude(own, update)
+        config, _ = revising.config_of(stem, configs)
+        initial = config.initial if config else None
+        yield Module(stem, weight, update, scale, own, magnitude=magnitude, initial=initial)
+    for role, name, parameter, its_scale in (
+        ("diff", f"{stem}.diff" if own.keys() - {"alpha"} else stem, weight, _NO_ALPHA),
+        ("diff_b", f"{stem}.bias", bias, _NO_ALPHA),
+        ("bias", f"{stem}.bias", bias, scale),
+    ):
+        if tensor := tensors.get(role):
+            dense = Dense(Matrix.of(tensor))
+            yield Module(name, parameter, dense, its_scale, {role: tensor}, Orientation.PLAIN)
+
+
+def _update(tensors: Mapping[str, Stored]) -> Factored:
+    up, down = require(tensors, "up", "down")
+    if core := tensors.get("mid"):
+        return Tucker.of(Matrix.of(up), core, Matrix.of(down))
+    update = LowRank.of(up, down)
+    if not update.rank:
+        raise misfit(up, down)
+    return update
+
+
+def _scale(
+    stem: str, update: Factored, alpha: float | None, configs: Mapping[str, Config]
+) -> Scale:
+    if alpha is not None:
+        return Scale("the .alpha tensors", alpha, update.rank)
+    config, name = revising.config_of(stem, configs)
+    if config:
+        return config.scale_of(name, update.rank)
+    return Scale("the lack of an alpha", update.rank, update.rank)
+
+
+def _magnitude(tensors: Mapping[str, Stored], update: Factored) -> Magnitude | None:
+    """Only the place of the 1s in its shape tells the axis, since many weights are square."""
+    norms = tensors.get("dora_scale") or tensors.get("magnitude")
+    if not norms:
+        return None
+    axis = int("dora_scale" in tensors and norms.count > 1 and norms.shape[0] == 1)
+    group = math.prod(update.kernel) if axis else 1
+    if norms.count * group != update.shape[axis]:
+        raise misfit(tensors["up"], tensors["down"], norms)
+    return Magnitude(Matrix.of(norms, 1), axis, group)

@@ -1,0 +1,69 @@
+"""The prefixes and suffixes that trainers put around a module's name."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+_NAMED = r"(?:\.(?!weight$|bias$)[^.]+)?"  # a raw PEFT state dict has the adapter's name here
+
+
+def _factor(word: str, letter: str) -> str:
+    return (
+        rf"(?:\.lora_|\.lora\.|\.lora_linear_layer\.|_lora\.|\.){word}\.weight"
+        rf"|\.lora_{letter}{_NAMED}(?:\.weight)?"
+    )
+
+
+ROLES = {
+    "down": _factor("down", "A"),
+    "up": _factor("up", "B"),
+    "mid": r"\.lora_mid\.weight",
+    "alpha": r"\.alpha",
+    "bias": rf"\.lora_B{_NAMED}\.bias",
+    "dora_scale": r"\.dora_scale",
+    "magnitude": rf"\.lora_magnitude_vector{_NAMED}(?:\.weight)?|\.magnitude",
+    "diff": r"\.diff|\.w_norm",
+    "diff_b": r"\.diff_b|\.b_norm",
+    "set_weight": r"\.set_weight",
+}
+# What only an adapter has. A model's own layers may be called `up` and `down`.
+TELLTALE = re.compile(
+    r"[._]lora(_(down|up|A|B|linear_layer)\b|\d?\.(down|up)\.)|\.(hada|lokr|oft)_"
+    r"|\.(diff|diff_b|w_norm|b_norm|set_weight|[ab][12]\.weight)$"
+)
+# Tensors that change how their module's factors are applied, and the method that each belongs to.
+FOREIGN = {
+    r"\.hada_": "LoHa",
+    r"\.lokr_": "LoKr",
+    r"\.b?oft_|\.rescale$": "OFT",
+    r"\.[ab][12]\.weight$": "GLoRA",
+    r"\.reshape_weight$": "an adapter that widens a layer",
+}
+
+
+class Prefix(NamedTuple):
+    pattern: str
+    dialect: str
+
+
+PREFIXES = (
+    Prefix(r"lora_(unet__?|te\d?_|prior_)", "kohya"),
+    Prefix(r"lora_transformer_", "onetrainer"),
+    Prefix(r"lycoris_", "lycoris"),
+    Prefix(r"(unet|transformer(_2)?|text_encoder(_\d)?|prior)\.", "diffusers"),
+    Prefix(r"(diffusion_model|text_encoders\.\w+)\.", "comfy"),
+    Prefix(r"base_model\.model\.", "peft"),
+    Prefix(r"(?=(double|single)_blocks\.\d+\.processor\.)", "xlabs"),
+    Prefix(r"", "plain"),
+)
+
+
+def split_prefix(stem: str) -> tuple[str, str, str]:
+    """The dialect, the prefix, and the module's path after it."""
+    prefix, found = next((p, found) for p in PREFIXES if (found := re.match(p.pattern, stem)))
+    path = stem[found.end() :]
+    # Before PEFT, diffusers kept the factors of attention in its processor.
+    path = re.sub(r"(\.attn\d?)\.processor\.(?=to_|add_)", r"\1.", path)
+    path = re.sub(r"(\.self_attn)\.to_(q|k|v|out)$", r"\1.\2_proj", path)
+    return prefix.dialect, found[0], re.sub(r"(\.attn\d?\.to_out)$", r"\1.0", path)

@@ -1,0 +1,127 @@
+"""lorafold inspect"""
+
+import math
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Annotated
+
+import lorafold
+from lorafold.cli import options as o
+from lorafold.cli import plots
+from lorafold.cli.terminal import facts, percent, progress_bar, show, span, table
+from lorafold.wording import counted, shape_text, size_text, some
+
+_METADATA_LINES = 12
+
+
+def command(
+    path: Annotated[str, o.argument("PATH", "A file, a folder or a Hub reference.")],
+    base: Annotated[
+        str | None, o.option("--base", "BASE", "Say whether the adapter fits this model.")
+    ] = None,
+    spectrum: Annotated[
+        bool, o.option("--spectrum", None, "Add norms, effective ranks and each rank's error.")
+    ] = False,
+    config: o.Config = None,
+    fan_in_fan_out: o.FanInFanOut = None,
+    plot: o.Plot = None,
+    as_json: o.Json = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Describe an adapter or a model, from its headers.
+
+    \b
+    Examples:
+      lorafold inspect my-adapter --base HuggingFaceTB/SmolLM2-135M
+      lorafold inspect style.safetensors --spectrum --plot style.png
+    """
+    plots.check(plot)
+    spectrum = spectrum or plot is not None
+    with progress_bar(quiet or not spectrum) as progress:
+        report = lorafold.inspect(
+            path,
+            base=base,
+            spectrum=spectrum,
+            config=config,
+            fan_in_fan_out=fan_in_fan_out,
+            progress=progress,
+        )
+    show(report, as_json, lines)
+    plots.draw("inspect", report, plot)
+
+
+def lines(report: "lorafold.InspectReport") -> Iterator[str]:
+    what = f"{report.dialect} adapter" if report.dialect else "model"
+    yield f"{report.source}: {what}, {size_text(report.size_bytes)}"
+    yield from facts([*_facts(report), *_metadata(report)])
+    if report.modules:
+        yield ""
+        yield from _roles(report)
+    if report.rank_costs:
+        yield ""
+        costs = ((c.rank, percent(c.error), size_text(c.size_bytes)) for c in report.rank_costs)
+        yield from table(("resize --rank", "error", "size"), costs)
+
+
+def _facts(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
+    modules, extra = report.modules, report.extra_tensors
+    yield "class", report.architecture or ""
+    yield "trained on", report.trained_on or ""
+    if fit := report.fit:
+        changes = f"yes, it changes {counted(fit.weights_changed, 'weight')} of {fit.base}"
+        yield "fits", changes if fit.fits else f"no: {fit.problem}"
+    yield "modules", ", ".join(f"{n:,} {k}" for k, n in Counter(m.kind for m in modules).items())
+    if scaled := [module for module in modules if module.rank is not None]:
+        yield "rank", span(m.rank for m in scaled)
+        yield "alpha", span(m.alpha for m in scaled)
+        sources = some(dict.fromkeys(m.scale_source for m in scaled), 2)
+        scales = span(m.scale for m in scaled)
+        yield "scale", f"{scales}, from {sources}" if scales else f"unknown: {sources}"
+    yield "extra", f"{counted(len(extra), 'tensor')}: {some(extra)}" if extra else ""
+    types = [f"{count:,} {name}" for name, count in report.dtypes.items()]
+    yield "parameters", f"{report.parameters:,}: {', '.join(types)}" if types[1:] else types[0]
+    yield "quantised", report.quantisation or ""
+    yield "blocks", str(report.blocks or "")
+    tensors = counted(sum(shard.tensor_count for shard in report.shards), "tensor")
+    shards = [f"{shard.name} ({size_text(shard.size_bytes)})" for shard in report.shards]
+    yield "files", f"{tensors} in {some(shards, 8)}"
+
+
+def _metadata(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
+    entries = [f"{key}: {value}" for key, value in sorted(report.metadata.items())]
+    lines = [textwrap.shorten(entry[:200], 64, placeholder="...") for entry in entries]
+    if len(lines) > _METADATA_LINES:
+        lines[_METADATA_LINES:] = [f"and {len(lines) - _METADATA_LINES} more, which --json has"]
+    return (("" if index else "metadata", line) for index, line in enumerate(lines))
+
+
+def _roles(report: "lorafold.InspectReport") -> Iterator[str]:
+    """A heading for each stack of blocks, and under it a row for each role."""
+    from lorafold.layouts.roles import stack_of
+
+    stacks: dict[str, dict[str, list[int]]] = {}
+    for index, module in enumerate(report.modules):
+        roles = stacks.setdefault(stack_of(module.block or "outside the blocks"), {})
+        roles.setdefault(module.role, []).append(index)
+    header = ["target", "count", "shape", "rank", "scale"]
+    header += ["norm", "eff. rank"] * bool(report.rank_costs)
+    rows: list[list[object]] = []
+    for stack, roles in stacks.items():
+        rows.append([stack])
+        for role, indexes in roles.items():
+            group = [report.modules[index] for index in indexes]
+            shapes = {module.shape for module in group}
+            ranks = [m.effective_rank for m in group if m.effective_rank is not None]
+            row = [
+                f"  {role}",
+                len(group),
+                "mixed" if len(shapes) > 1 else shape_text(*shapes),
+                span(m.rank for m in group) or None,
+                span(m.scale for m in group) or None,
+                math.hypot(*(m.norm or 0 for m in group)),
+                f"{fmean(ranks):.1f}" if ranks else None,
+            ]
+            rows.append(row[: len(header)])
+    return table(header, rows)

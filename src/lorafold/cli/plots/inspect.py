@@ -1,0 +1,53 @@
+"""An adapter's spectra, what each rank would cost, and where its update lies."""
+
+from collections import defaultdict
+from itertools import zip_longest
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+import lorafold
+from lorafold.cli.plots.parts import PERCENT, canvas, heat_map, map_height
+from lorafold.cli.terminal import printable
+from lorafold.wording import size_text
+
+_COLOURS = 10
+
+
+def figure(report: "lorafold.InspectReport") -> Figure:
+    height = map_height([module.name for module in report.modules])
+    result = canvas(report.source, 11, 4 + height)
+    grid = result.add_gridspec(2, 2, height_ratios=[3.6, height])
+    top, bottom = result.add_subfigure(grid[0, :]), result.add_subfigure(grid[1, :])
+    left, right = top.subplots(1, 2)
+    _spectra(left, report)
+    _costs(right, report)
+    heat_map(bottom.subplots(), {m.name: m.norm or 0.0 for m in report.modules}, "update norm")
+    return result
+
+
+def _spectra(axes: Axes, report: "lorafold.InspectReport") -> None:
+    """A faint line for each module, and the median of each of the commonest roles."""
+    roles = defaultdict(list)
+    for module in report.modules:
+        if (values := module.singular_values) and values[0]:
+            roles[module.role].append(shares := np.array(values) / values[0])
+            axes.plot(range(1, len(shares) + 1), shares, color="grey", alpha=0.12, linewidth=0.6)
+    for role in sorted(roles, key=lambda role: -len(roles[role]))[:_COLOURS]:
+        median = np.median(list(zip_longest(*roles[role], fillvalue=0.0)), axis=1)
+        axes.plot(range(1, len(median) + 1), median, ".-", label=" " + printable(role[-30:]))
+    axes.set(xlabel="component", ylabel="singular value / the module's first", ylim=(0, 1.02))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if roles:
+        axes.legend(fontsize=7, loc="upper right", title="median by role", title_fontsize=7)
+
+
+def _costs(axes: Axes, report: "lorafold.InspectReport") -> None:
+    costs = report.rank_costs
+    axes.plot([cost.error for cost in costs], "o-")
+    axes.set_xticks(range(len(costs)), [f"{c.rank}\n{size_text(c.size_bytes)}" for c in costs])
+    axes.set(xlabel="resize --rank, and the file's size", ylabel="error", ylim=(0, None))
+    axes.yaxis.set_major_formatter(PERCENT)
+    axes.grid(alpha=0.3)

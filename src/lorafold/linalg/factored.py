@@ -1,0 +1,83 @@
+"""The SVD of `up @ down`, and distances between such products, without forming one.
+
+Everything goes through the factors' rank × rank Gram matrices. Squaring costs half of float64's
+digits, which leaves more than float32 factors have, and takes a fraction of the time of QR.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from lorafold.deferred import torch
+
+_NOISE = 3e-8  # singular values below this share of the factors' size are rounding
+
+
+@dataclass(frozen=True)
+class Pair:
+    up: torch.Tensor  # (out, rank), float64
+    down: torch.Tensor  # (rank, in), float64
+
+    @property
+    def rank(self) -> int:
+        return len(self.down)
+
+    @cached_property
+    def _grams(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.up.T @ self.up, self.down @ self.down.T
+
+    @cached_property
+    def _roots(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return _root(self._grams[0]), _root(self._grams[1])
+
+    @property
+    def squared_norm(self) -> float:
+        return max(0.0, (self._grams[0] * self._grams[1]).sum().item())
+
+    def squared_distance(self, other: Pair) -> float:
+        cross = ((self.up.T @ other.up) * (self.down @ other.down.T)).sum().item()
+        return max(0.0, self.squared_norm + other.squared_norm - 2 * cross)
+
+    def singular_values(self) -> torch.Tensor:
+        """Falling, one for each unit of rank."""
+        return self._denoised(torch.linalg.svdvals(self._roots[0] @ self._roots[1].T))
+
+    def truncated(self, rank: int) -> Pair:
+        """The closest product of that rank. Each factor takes the root of the singular values."""
+        of_up, of_down = self._roots
+        left, values, right = torch.linalg.svd(of_up @ of_down.T)
+        values = self._denoised(values[:rank])
+        weights = values.rsqrt().masked_fill_(values == 0, 0.0)
+        # This gives both factors elements of one size, as far as can be from a type's two ends.
+        tilt = (max(1, len(self.up)) / max(1, self.down.shape[1])) ** 0.25
+        return Pair(
+            self.up @ (of_down.T @ right[:rank].T * weights * tilt),
+            ((left[:, :rank] * weights / tilt).T @ of_up) @ self.down,
+        )
+
+    def _denoised(self, values: torch.Tensor) -> torch.Tensor:
+        size = (self._grams[0].diagonal() @ self._grams[1].diagonal()).sqrt()
+        return values.masked_fill(values <= _NOISE * size, 0.0)
+
+    def times(self, factor: float) -> Pair:
+        if factor == 1:
+            return self
+        root = abs(factor) ** 0.5
+        return Pair(self.up * (root if factor > 0 else -root), self.down * root)
+
+    def padded(self, rank: int) -> Pair:
+        pad, extra = torch.nn.functional.pad, rank - self.rank
+        return Pair(pad(self.up, (0, extra)), pad(self.down, (0, 0, 0, extra))) if extra else self
+
+    def __add__(self, other: Pair) -> Pair:
+        return Pair(torch.cat([self.up, other.up], 1), torch.cat([self.down, other.down]))
+
+
+def _root(gram: torch.Tensor) -> torch.Tensor:
+    """S with SᵀS = gram. Scaling to a unit diagonal keeps small columns beside large ones."""
+    lengths = gram.diagonal().sqrt()
+    safe = lengths.masked_fill(lengths == 0, 1.0)
+    values, vectors = torch.linalg.eigh(gram / safe / safe[:, None])
+    root: torch.Tensor = values.clamp_min(0).sqrt()[:, None] * vectors.T * lengths
+    return root

@@ -1,0 +1,1 @@
+"""Describes an adapter or a model."""

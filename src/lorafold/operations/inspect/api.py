@@ -1,0 +1,145 @@
+"""`lorafold.inspect`."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lorafold.adapters.adapter import Adapter, Module
+from lorafold.adapters.files import Hints
+from lorafold.adapters.reading import WEIGHTS_NAMES, read_adapter
+from lorafold.errors import MismatchError, NotAnAdapterError, UnsupportedError, UsageError
+from lorafold.layouts.blocks import Blocks, natural
+from lorafold.layouts.roles import block_and_role
+from lorafold.matching.adapters import Selection, match_adapters, require_fit
+from lorafold.operations.inputs import other_base_warning
+from lorafold.operations.inspect import spectra
+from lorafold.operations.inspect.report import Fit, InspectedModule, InspectReport, ShardSummary
+from lorafold.operations.resize.reducing import Reducer
+from lorafold.operations.resize.subjects import subjects_of
+from lorafold.storage import checkpoints
+from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.hub import Access, Progress
+from lorafold.storage.sources import Source
+from lorafold.weights.models import Model, model_of, open_model
+from lorafold.weights.quantised import quantisation, refuse_quantised
+
+
+def inspect(
+    path: Source,
+    *,
+    base: Source | None = None,
+    spectrum: bool = False,
+    config: str | os.PathLike[str] | None = None,
+    fan_in_fan_out: bool | None = None,
+    progress: Progress | None = None,
+) -> InspectReport:
+    """Describes an adapter or a model from its headers and configs.
+
+    `path` and `base` may each be a file, a folder, a Hub reference or a state dict. `base` adds
+    whether the adapter fits it. Only `spectrum` reads the factors, or downloads them.
+
+    Raises `LorafoldError`.
+    """
+    access = Access(download=spectrum, progress=progress)
+    names = (*WEIGHTS_NAMES, *checkpoints.WEIGHTS_NAMES)
+    checkpoint = checkpoints.open_checkpoint(path, access, names)
+    try:
+        adapter = read_adapter(checkpoint, access, Hints(config))
+    except NotAnAdapterError as error:
+        if spectrum or base is not None:
+            raise UsageError(f"--base, --spectrum and --plot need an adapter: {error}") from error
+        return _of_model(model_of(checkpoint))
+
+    ordered = sorted(adapter.modules, key=lambda module: natural(module.name))
+    entries = {module: _entry(module) for module in ordered}
+    owned = {tensor.name for module in ordered for tensor in module.tensors.values()}
+    report = replace(
+        _of_files(checkpoint, "adapter"),
+        dialect=adapter.dialect,
+        trained_on=adapter.training.base or _named_base(checkpoint),
+        modules=tuple(entries.values()),
+        extra_tensors=tuple(key for key in checkpoint.tensors if key not in owned),
+        warnings=tuple(_warnings(adapter, spectrum)),
+    )
+    if base is not None:
+        model = open_model(base, Access(download=False))
+        warnings = (*report.warnings, *filter(None, [other_base_warning(adapter, model)]))
+        report = replace(report, fit=_fit(adapter, model, fan_in_fan_out), warnings=warnings)
+    if spectrum:
+        values = Reducer(subjects_of(adapter), progress).spectra()
+        modules, costs = spectra.with_spectra(entries, values), spectra.rank_costs(adapter, values)
+        report = replace(report, modules=tuple(modules), rank_costs=tuple(costs))
+    return report
+
+
+def _of_files(checkpoint: Checkpoint, kind: str) -> InspectReport:
+    dtypes = Counter[str]()
+    for tensor in {tensor.identity: tensor for tensor in checkpoint.tensors.values()}.values():
+        dtypes[tensor.dtype.name] += tensor.count
+    return InspectReport(
+        source=checkpoint.label,
+        kind=kind,
+        size_bytes=checkpoint.size_bytes,
+        parameters=dtypes.total(),
+        dtypes=dict(dtypes.most_common()),
+        shards=tuple(ShardSummary(s.name, len(s.tensors), s.size_bytes) for s in checkpoint.shards),
+        metadata=checkpoint.metadata,
+    )
+
+
+def _of_model(model: Model) -> InspectReport:
+    name = model.architecture or model.config.get("_class_name") or model.model_type
+    return replace(
+        _of_files(model.checkpoint, "model"),
+        architecture=str(name) or None,
+        blocks=len(Blocks(model.weights).ordered),
+        quantisation=quantisation(model),
+    )
+
+
+def _entry(module: Module) -> InspectedModule:
+    (block, role), scale = block_and_role(module.name), module.scale
+    return InspectedModule(
+        module.name,
+        module.kind,
+        block or None,
+        role,
+        module.update.shape,
+        module.rank,
+        scale.alpha,
+        scale.value,
+        scale.source,
+    )
+
+
+def _named_base(checkpoint: Checkpoint) -> str | None:
+    keys = ("ss_base_model_version", "modelspec.architecture")
+    return next(filter(None, map(checkpoint.metadata.get, keys)), None)
+
+
+def _warnings(adapter: Adapter, spectrum: bool) -> Iterator[str]:
+    yield from adapter.warnings
+    if adapter.obstacle:
+        yield adapter.obstacle
+    if spectrum and any(module.needs_base for module in adapter.modules):
+        yield (
+            "the spectrum is that of the stored factors, but this adapter's effect also depends on "
+            "the base; `resize --dry-run --base` gives the error of the whole effect"
+        )
+
+
+def _fit(adapter: Adapter, model: Model, fan_in_fan_out: bool | None) -> Fit:
+    changed, unmatched, problem = set[str](), list[str](), adapter.obstacle
+    try:
+        refuse_quantised(model)
+        (matching,), _ = match_adapters(model, [adapter], Selection(), fan_in_fan_out)
+        changed = {name for match in matching.matches for name in match.targets}
+        changed |= {swap.target for swap in matching.swaps}
+        unmatched = matching.unmatched
+        require_fit([matching], model, allow_unmatched=False)
+    except (MismatchError, UnsupportedError) as error:
+        problem = str(error)
+    return Fit(model.label, problem is None, len(changed), tuple(unmatched), problem)

@@ -1,0 +1,72 @@
+"""What is in an adapter or a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorafold.operations.reports import Report
+
+
+@dataclass(frozen=True)
+class InspectedModule:
+    name: str
+    kind: str
+    block: str | None
+    role: str
+    shape: tuple[int, int]  # of its update, as (out, in) with any kernel flattened
+    rank: int | None
+    alpha: float | None
+    scale: float | None  # None when the files leave alpha open
+    scale_source: str
+    # With the spectrum, and for an alpha of 1 where it is open:
+    norm: float | None = None
+    effective_rank: float | None = None  # exp of the entropy of the singular values' shares
+    singular_values: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Fit:
+    base: str
+    fits: bool
+    weights_changed: int
+    unmatched: tuple[str, ...]
+    problem: str | None  # what `merge` would say
+
+
+@dataclass(frozen=True)
+class RankCost:
+    """What `resize --rank` would give, before rounding."""
+
+    rank: int
+    error: float
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class ShardSummary:
+    name: str
+    tensor_count: int
+    size_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectReport(Report):
+    source: str
+    kind: str  # "adapter" or "model"
+    size_bytes: int
+    parameters: int  # stored values; a storage that several names share counts once
+    dtypes: Mapping[str, int]  # parameters by type
+    shards: tuple[ShardSummary, ...]
+    metadata: Mapping[str, str]
+    # Of a model:
+    architecture: str | None = None
+    blocks: int | None = None
+    quantisation: str | None = None
+    # Of an adapter:
+    dialect: str | None = None
+    trained_on: str | None = None
+    modules: tuple[InspectedModule, ...] = ()
+    extra_tensors: tuple[str, ...] = ()
+    fit: Fit | None = None
+    rank_costs: tuple[RankCost, ...] = ()

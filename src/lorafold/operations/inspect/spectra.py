@@ -1,0 +1,43 @@
+"""How large each update is, and how much of it each unit of rank holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from lorafold.adapters.adapter import Adapter, Module
+from lorafold.linalg.arithmetic import Arithmetic
+from lorafold.operations.inspect.report import InspectedModule, RankCost
+from lorafold.operations.resize.drafts import Form
+from lorafold.operations.resize.sizing import Sizing, Spectra, squared_loss
+
+
+def with_spectra(
+    entries: Mapping[Module, InspectedModule], spectra: Spectra
+) -> Iterator[InspectedModule]:
+    scaled = {s.module: [abs(s.scale) * value for value in row] for s, row in spectra.items()}
+    for module, entry in entries.items():
+        if values := scaled.get(module):
+            rank = _effective_rank(values)
+            norm = math.hypot(*values)
+            yield replace(entry, norm=norm, effective_rank=rank, singular_values=tuple(values))
+        else:
+            norm = module.update.whole(Arithmetic()).norm().item()
+            yield replace(entry, norm=abs(entry.scale or 1) * norm)
+
+
+def _effective_rank(values: Sequence[float]) -> float:
+    total = sum(values)
+    shares = [value / total for value in values if value]
+    return math.exp(-sum(share * math.log(share) for share in shares)) if shares else 0.0
+
+
+def rank_costs(adapter: Adapter, spectra: Spectra) -> Iterator[RankCost]:
+    """At the powers of two below the highest rank, and at that rank."""
+    top, total = max(map(len, spectra.values()), default=0), squared_loss(spectra, {})
+    powers = [2**power for power in range(top.bit_length())]
+    for rank in dict.fromkeys([*powers, top] if top else []):
+        kept = Sizing(rank).highest(list(spectra))
+        error = math.sqrt(squared_loss(spectra, kept) / total) if total else 0.0
+        yield RankCost(rank, error, Form(adapter).draft(kept).size_bytes)

@@ -1,0 +1,1 @@
+"""Lowers the ranks of an adapter: analyse, allocate, reduce, write."""

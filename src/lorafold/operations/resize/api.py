@@ -1,0 +1,163 @@
+"""`lorafold.resize`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+
+from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.files import PEFT_CONFIG, Hints
+from lorafold.adapters.reading import open_adapter
+from lorafold.deferred import torch
+from lorafold.errors import UnsupportedError, UsageError
+from lorafold.execution.outputs import Runner
+from lorafold.execution.staging import Destination
+from lorafold.linalg.arithmetic import choose_device
+from lorafold.operations.bases import base_weights
+from lorafold.operations.inputs import other_base_warning
+from lorafold.operations.resize import report, storing
+from lorafold.operations.resize.drafts import Form
+from lorafold.operations.resize.methods import Method
+from lorafold.operations.resize.reducing import Reducer
+from lorafold.operations.resize.report import ResizeReport
+from lorafold.operations.resize.sizing import Sizing
+from lorafold.operations.resize.subjects import subjects_of
+from lorafold.storage.hub import Access, Progress
+from lorafold.storage.sources import Source
+from lorafold.weights.models import open_model
+from lorafold.weights.rounding import parse_dtype
+
+
+def resize(
+    adapter: Source,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    rank: int | None = None,
+    conv_rank: int | None = None,
+    max_size: int | str | None = None,
+    max_error: float | None = None,
+    rule: str | None = None,
+    pad: bool = False,
+    method: str = "svd",
+    density: float = 0.1,
+    seed: int = 0,
+    base: Source | None = None,
+    config: str | os.PathLike[str] | None = None,
+    fan_in_fan_out: bool | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> ResizeReport:
+    """Lowers an adapter's ranks, and writes it in the dialect that it was read in.
+
+    `adapter` and `base` may each be a file, a folder, a Hub reference or a state dict. With no
+    `output`, the report carries the tensors, and the config or metadata that go with them.
+    `progress` is called with a stage, the bytes done and the bytes in all. The other options are
+    those of the command line.
+
+    Raises `LorafoldError`, and then leaves no output.
+    """
+    sizing = Sizing.parse(rank, conv_rank, max_size, max_error, rule)
+    if sizing == Sizing() and not pad:
+        raise UsageError("say how small: give --rank, --max-size, --max-error or --rule")
+    request = Request(
+        sizing,
+        Method(method, density, seed),
+        pad=pad,
+        base=base,
+        hints=Hints(config),
+        fan_in_fan_out=fan_in_fan_out,
+        dtype=dtype,
+        device=device,
+        workers=workers,
+        dry_run=dry_run,
+        force=force,
+    )
+    return carry_out(request, adapter, output, progress)
+
+
+@dataclass(frozen=True)
+class Request:
+    sizing: Sizing
+    method: Method = Method()
+    pad: bool = False
+    base: Source | None = None
+    hints: Hints = Hints()
+    fan_in_fan_out: bool | None = None
+    dtype: str | torch.dtype | None = None
+    device: str = "auto"
+    workers: int | None = None
+    dry_run: bool = False
+    force: bool = False
+
+
+def carry_out(
+    request: Request,
+    source: Source,
+    output: str | os.PathLike[str] | None,
+    progress: Progress | None,
+) -> ResizeReport:
+    sizing, method, access = request.sizing, request.method, Access(progress=progress)
+    if method.is_random and sizing.max_error is not None:
+        raise UsageError(f"--method {method.name} cannot keep to a --max-error; use svd")
+    dtype, device = parse_dtype(request.dtype), choose_device(request.device)
+    destination = None if output is None else Destination.of(output, request.force)
+    adapter = open_adapter(source, access, request.hints)
+    dependent = _require_resizable(adapter, has_base=request.base is not None)
+    model = open_model(request.base, access) if request.base is not None and dependent else None
+    bases = base_weights(model, adapter, request.fan_in_fan_out) if model else None
+    reducer = Reducer(subjects_of(adapter, device, bases), progress, request.workers)
+    form = Form(adapter, dtype=dtype, pad=request.pad)
+    if destination:
+        destination.check([*adapter.checkpoint.paths, *(model.checkpoint.paths if model else ())])
+        form = replace(form, path=destination.path)
+        storing.require_room_for_scales(form.draft(sizing.highest(reducer.subjects)), destination)
+
+    result = best = reducer.sized(form, sizing, method)
+    if method.is_random:
+        best = reducer.at(form, {s: slot.kept for s, slot in result.draft.slots.items()}, Method())
+    tensors = metadata = None
+    if not request.dry_run:
+        tensors, metadata = storing.store(result, destination, Runner("Writing", progress))
+
+    checkpoint = adapter.checkpoint
+    owned = {tensor.name for s in reducer.subjects for tensor in s.module.tensors.values()}
+    other_base = other_base_warning(adapter, model) if model else None
+    left_out = checkpoint.left_out(destination.path if destination else None)
+    return ResizeReport(
+        adapter=adapter.label,
+        dialect=adapter.dialect,
+        output=destination.label if destination else None,
+        dry_run=request.dry_run,
+        method=method.name,
+        size_before_bytes=checkpoint.size_bytes,
+        size_bytes=result.draft.size_bytes,
+        error=report.relative_error(result),
+        svd_error=report.relative_error(best),
+        modules=tuple(report.resized_modules(result, best)),
+        carried=tuple(key for key in checkpoint.tensors if key not in owned),
+        left_out=tuple(name for name in left_out if name != PEFT_CONFIG),
+        warnings=(*report.warnings_of(result, best, sizing), *filter(None, [other_base])),
+        tensors=tensors,
+        config=result.draft.revision.config if tensors else None,
+        metadata=metadata if tensors else None,
+    )
+
+
+def _require_resizable(adapter: Adapter, has_base: bool) -> bool:
+    """Tells whether any module depends on the base."""
+    if adapter.obstacle:
+        raise UnsupportedError(adapter.obstacle)
+    if not subjects_of(adapter):
+        raise UnsupportedError(f"{adapter.label} has no low-rank module to resize")
+    dependent = next((module for module in adapter.modules if module.needs_base), None)
+    if dependent and not has_base:
+        named = f" (it names {adapter.training.base})" if adapter.training.base else ""
+        raise UnsupportedError(
+            f"{adapter.label} is {'DoRA' if dependent.magnitude else dependent.kind}, whose effect "
+            f"depends on the base; pass that as --base{named}"
+        )
+    return dependent is not None

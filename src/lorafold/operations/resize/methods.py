@@ -1,0 +1,91 @@
+"""The ways to bring a pair down to a rank, and one module's reduction with what it cost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lorafold.adapters.adapter import Magnitude
+from lorafold.deferred import torch
+from lorafold.errors import UsageError
+from lorafold.linalg import projections
+from lorafold.linalg.factored import Pair
+from lorafold.linalg.magnitudes import Alignment
+from lorafold.operations.resize.drafts import Slot
+from lorafold.operations.resize.subjects import Subject
+from lorafold.weights.rounding import narrowed, seeded
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str = "svd"
+    density: float = 0.1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.name not in ("svd", "gaussian", "sparse"):
+            raise UsageError(f"--method is svd, gaussian or sparse, not {self.name!r}")
+        if not 0 < self.density <= 1:
+            raise UsageError(f"--density is above 0 and at most 1, not {self.density}")
+
+    @property
+    def is_random(self) -> bool:
+        return self.name != "svd"
+
+    def lowered(self, pair: Pair, rank: int, *place: object) -> Pair:
+        if rank >= pair.rank:
+            return pair
+        if not self.is_random:
+            return pair.truncated(rank)
+        generator = seeded(self.seed, *place)
+        if self.name == "gaussian":
+            matrix = projections.gaussian(rank, pair.rank, generator)
+        else:
+            matrix = projections.sparse(rank, pair.rank, self.density, generator)
+        matrix = matrix.to(pair.up.device)
+        return Pair(pair.up @ matrix.T, matrix @ pair.down)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    tensors: dict[str, torch.Tensor]  # by key; none if the stored ones stay
+    squared_norm: float  # of the old update, scaled
+    squared_error: float  # of the tensors as they will be stored
+
+
+def reduce(subject: Subject, slot: Slot, method: Method) -> Reduction:
+    module, packing = subject.module, subject.module.packing
+    weight = subject.base() if subject.base else None
+    old = new = subject.pairs(weight)
+    tensors = {}
+    if slot.specs:
+        kept, rank = slot.kept * packing.width, slot.rank * packing.width
+        new = [method.lowered(pair, kept, module.name, index) for index, pair in enumerate(old)]
+        whole = packing.join([pair.times(slot.gain).padded(rank) for pair in new])
+        for (key, spec), factor in zip(slot.specs.items(), (whole.up, whole.down), strict=True):
+            tensors[key] = narrowed(factor, spec.dtype, key).view(spec.shape)
+        up, down = (subject.arithmetic.take(t).flatten(1) for t in tensors.values())
+        new = [pair.times(1 / (slot.gain or 1)) for pair in packing.split(Pair(up, down))]
+    if module.magnitude and weight is not None:
+        pairs = old[0].times(subject.scale), new[0].times(subject.scale)
+        return _with_magnitudes(tensors, module.magnitude, subject, slot, weight, pairs)
+    error = sum(a.squared_distance(b) for a, b in zip(old, new, strict=True) if a is not b)
+    norm = sum(pair.squared_norm for pair in old)
+    return Reduction(tensors, subject.scale**2 * norm, subject.scale**2 * error)
+
+
+def _with_magnitudes(
+    tensors: dict[str, torch.Tensor],
+    magnitude: Magnitude,
+    subject: Subject,
+    slot: Slot,
+    weight: torch.Tensor,
+    pairs: tuple[Pair, Pair],
+) -> Reduction:
+    alignment = Alignment.of(weight, *pairs, magnitude.axis, magnitude.group)
+    stored, old = magnitude.values.stored, magnitude.values.load(subject.arithmetic).flatten()
+    if not tensors:
+        return Reduction({}, alignment.squared_update(old), 0.0)
+    new = narrowed(alignment.refitted(old), slot.dtype or stored.dtype, stored.name)
+    error = alignment.squared_error(old, subject.arithmetic.take(new))
+    tensors = tensors | {stored.name: new.view(stored.shape)}
+    return Reduction(tensors, alignment.squared_update(old), error)

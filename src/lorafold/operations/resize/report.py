@@ -1,0 +1,89 @@
+"""What a resize did, or would do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lorafold.deferred import torch
+from lorafold.operations.reports import Report
+from lorafold.operations.resize.methods import Reduction
+from lorafold.operations.resize.reducing import Result
+from lorafold.operations.resize.sizing import Sizing
+from lorafold.wording import counted, some
+
+
+@dataclass(frozen=True)
+class ResizedModule:
+    name: str
+    kind: str
+    rank_before: int
+    rank: int
+    norm: float  # of its scaled update; for an alpha of 1 where the files leave alpha open
+    error: float  # |new update - old update| / |old update|, for the factors as stored
+    svd_error: float  # likewise under --method svd, at the same rank
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizeReport(Report):
+    adapter: str
+    dialect: str
+    output: str | None
+    dry_run: bool
+    method: str
+    size_before_bytes: int  # of the weights file, with its header
+    size_bytes: int
+    error: float  # over all modules together
+    svd_error: float
+    modules: tuple[ResizedModule, ...]
+    carried: tuple[str, ...]  # tensors that belong to no low-rank module
+    left_out: tuple[str, ...]  # files and archive entries that the output does not have
+    # With no output: the state dict, and the PEFT config or the header that goes with it.
+    tensors: Mapping[str, torch.Tensor] | None = field(default=None, repr=False, compare=False)
+    config: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+    metadata: Mapping[str, str] | None = field(default=None, repr=False, compare=False)
+
+
+def relative_error(part: Reduction | Result) -> float:
+    return math.sqrt(part.squared_error / part.squared_norm) if part.squared_norm else 0.0
+
+
+def resized_modules(result: Result, best: Result) -> Iterator[ResizedModule]:
+    for subject, reduction in result.reductions.items():
+        yield ResizedModule(
+            subject.module.name,
+            subject.module.kind,
+            subject.module.rank or 0,
+            result.draft.slots[subject].rank,
+            math.sqrt(reduction.squared_norm),
+            relative_error(reduction),
+            relative_error(best.reductions[subject]),
+        )
+
+
+def warnings_of(result: Result, best: Result, sizing: Sizing) -> Iterator[str]:
+    draft, adapter, error = result.draft, result.draft.form.adapter, relative_error(result)
+    yield from adapter.warnings
+    if error > 1:
+        yield (
+            f"the result is worse than no adapter: its error is {error:.0%} of the update, where "
+            f"--method svd has {relative_error(best):.0%}"
+        )
+    if sizing.max_error is not None and error > sizing.max_error:
+        yield f"the error is above --max-error, at {error:.3g}, since the rank or type is capped"
+    if zero := [s.module.name for s, r in result.reductions.items() if not r.squared_norm]:
+        yield f"the update of {counted(len(zero), 'module')} is zero: {some(zero)}"
+    if not any(slot.specs for slot in draft.slots.values()):
+        yield "no module has a rank above the one asked for, so the factors are unchanged"
+    if draft.revision.config and len({slot.rank for slot in draft.slots.values()}) > 1:
+        yield (
+            "the ranks are mixed, which PEFT loads rightly but not every runtime does; --pad "
+            "writes one rank, which vLLM and llama.cpp read alike"
+        )
+    if any(subject.module.scale.value is None for subject in draft.slots):
+        yield (
+            f"{adapter.label} does not hold its alpha; use the result with the same alpha as "
+            "before, and a scale of alpha / the new rank"
+        )

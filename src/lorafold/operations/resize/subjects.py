@@ -1,0 +1,99 @@
+"""A module as rank reduction sees it: low-rank pairs, and the shapes that they take at a rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorafold.adapters.adapter import Adapter, Module
+from lorafold.adapters.updates.base import Factored
+from lorafold.adapters.updates.low_rank import LowRank
+from lorafold.deferred import torch
+from lorafold.linalg.arithmetic import Arithmetic
+from lorafold.linalg.factored import Pair
+from lorafold.operations.bases import WeightLoader
+from lorafold.storage.dtypes import DType
+from lorafold.storage.tensors import Spec
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    module: Module
+    update: Factored
+    arithmetic: Arithmetic
+    base: WeightLoader | None = None
+
+    @property
+    def scale(self) -> float:
+        """Where alpha is open it is one for all modules, and so drops out of relative errors."""
+        scale = self.module.scale
+        return 1 / (scale.divisor or 1) if scale.value is None else scale.value
+
+    @property
+    def rank(self) -> int:
+        """Of its whole effect on the base, which includes taking out any initial factors."""
+        return (self.module.rank or 0) * (2 if self.module.initial and self.base else 1)
+
+    @property
+    def side(self) -> int:
+        """The rank that a matrix of its shape can have."""
+        return math.ceil(min(self.update.shape) / self.module.packing.width)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `up` and `down` are all that there is to its update."""
+        return isinstance(self.update, LowRank) and not self.module.initial
+
+    @property
+    def is_convolution(self) -> bool:
+        return bool(self.update.kernel) or self.module.packing.width > 1
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(self.module.tensors[role].size_bytes for role in self.factor_roles)
+
+    @property
+    def factor_roles(self) -> list[str]:
+        return [role for role in self.module.tensors if role in ("up", "down", "mid", "gains")]
+
+    def specs(self, rank: int, dtype: DType | None) -> tuple[Spec, Spec]:
+        """Of `up` and `down`. A Tucker core goes into `down`."""
+        up, down = self.module.tensors["up"], self.module.tensors["down"]
+        columns, rows = (rank * spread for spread in self.module.packing.spread())
+        return (
+            Spec(dtype or up.dtype, (up.shape[0], columns, *[1] * (len(up.shape) - 2))),
+            Spec(dtype or down.dtype, (rows, down.shape[1], *self.update.kernel)),
+        )
+
+    def pairs(self, weight: torch.Tensor | None) -> list[Pair]:
+        """Not scaled."""
+        stored = Pair(*self.update.whole_factors(self.arithmetic))
+        if (initial := self.module.initial) and weight is not None:
+            part = Pair(*map(self.arithmetic.take, initial.part(weight, stored.rank)))
+            stored += part.times(-1 if initial.scaled else -1 / (self.scale or 1))
+        return self.module.packing.split(stored.padded(max(1, stored.rank)))
+
+    def spectrum(self) -> list[float]:
+        """For each unit of rank, the norm of the unscaled update's part that it holds."""
+        pairs = self.pairs(self.base() if self.base and self.module.initial else None)
+        squares = torch.stack([pair.singular_values().square() for pair in pairs]).sum(0)
+        values: list[float] = squares.view(-1, self.module.packing.width).sum(1).sqrt().tolist()
+        return values[: self.side]
+
+    @property
+    def working_bytes(self) -> int:
+        """Roughly, while it is reduced."""
+        dense = 4 * math.prod(self.update.shape) if self.base else 0
+        return 12 * self.update.rank * sum(self.update.shape) + dense
+
+
+def subjects_of(
+    adapter: Adapter, device: str = "cpu", bases: Mapping[Module, WeightLoader] | None = None
+) -> list[Subject]:
+    arithmetic = Arithmetic(double=True, device="cpu" if device == "mps" else device)  # no float64
+    return [
+        Subject(m, m.update, arithmetic, (bases or {}).get(m) if m.needs_base else None)
+        for m in adapter.modules
+        if isinstance(m.update, Factored)
+    ]
