@@ -59,7 +59,8 @@ def in_child(function: Callable[..., Any], *arguments: object) -> Any:
 def run(command: Command) -> Sample:
     """Run a command offline to its end. If it fails, exit with what it printed."""
     words = [str(word) for word in command]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    # An installed package has its bytecode, so let an editable one keep that too.
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         start = time.perf_counter()
         with subprocess.Popen(words, stdout=log, stderr=log, env=environment) as process:

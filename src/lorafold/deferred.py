@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["huggingface_hub", "torch"]
+__all__ = ["huggingface_hub", "regex", "torch"]
 
 
 class _Deferred:
@@ -18,7 +18,9 @@ class _Deferred:
 
 if TYPE_CHECKING:
     import huggingface_hub
+    import regex
     import torch
 else:
     huggingface_hub = _Deferred("huggingface_hub")
+    regex = _Deferred("regex")
     torch = _Deferred("torch")

@@ -67,3 +67,9 @@ def test_help_does_not_import_torch():
     command = [sys.executable, "-X", "importtime", "-m", "lorafold", "merge", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "Examples:" in done.stdout and " torch" not in done.stderr
+
+
+def test_an_interrupt_that_a_library_swallowed_still_stops_the_merge(job, cli, monkeypatch):
+    monkeypatch.setattr("lorafold.cli.terminal._signals", [2])
+    assert cli("merge", job.base, job.adapter, "-o", job.out).status == 130
+    assert not job.out.exists()

@@ -103,3 +103,11 @@ def test_the_calls_that_only_linux_has_are_optional(job, monkeypatch):
         monkeypatch.delattr(os, name, raising=False)
     lorafold.merge(job.base, job.adapter, job.out)
     plain.assert_same(load_file(job.out / "model.safetensors"), job.expected)
+
+
+def test_force_spares_files_that_were_added_to_an_earlier_output(job):
+    lorafold.merge(job.base, job.adapter, job.out)
+    (job.out / "results.json").write_text("precious")
+    with pytest.raises(OutputError, match=r"also holds results\.json"):
+        lorafold.merge(job.base, job.adapter, job.out, force=True)
+    assert (job.out / "results.json").exists()

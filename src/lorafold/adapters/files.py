@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorafold.storage.checkpoints import Checkpoint
@@ -10,13 +11,14 @@ from lorafold.storage.files import File
 from lorafold.storage.tensors import Stored
 
 PEFT_CONFIG = "adapter_config.json"
+ConfigSource = str | os.PathLike[str] | Mapping[str, object]  # a file, or its fields
 
 
 @dataclass(frozen=True)
 class Hints:
     """Facts that some trainers leave out of the adapter, as the user gives them."""
 
-    config: str | os.PathLike[str] | None = None
+    config: ConfigSource | None = None
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Generic, TypeVar
 
-import regex
-
+from lorafold.deferred import regex
 from lorafold.errors import InputError, LorafoldError
 
 MATCH_SECONDS = 1.0

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from lorafold.cli import compat, inspect, merge, resize
-from lorafold.cli.terminal import complain
+from lorafold.cli.terminal import complain, interrupt
 from lorafold.errors import LorafoldError, UsageError
 
 app = typer.Typer(
@@ -52,7 +52,8 @@ def run() -> None:
 
 def main() -> None:
     """`run`, with the settings that suit a process of its own."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
     gc.set_threshold(200_000)  # importing torch, and planning, make many objects and no garbage
     try:
         run()

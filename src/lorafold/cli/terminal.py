@@ -8,7 +8,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
 import typer
@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 _Report = TypeVar("_Report", bound="Report")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _COLOURS = {"error": "red", "warning": "yellow"}
+_signals: list[int] = []
+
+
+def interrupt(signal: int, frame: object) -> None:
+    """Is also remembered, since torch swallows an interrupt that comes during its import."""
+    _signals.append(signal)
+    raise KeyboardInterrupt
 
 
 def printable(text: str) -> str:
@@ -36,14 +43,18 @@ def complain(kind: str, message: str) -> None:
 
 
 @contextmanager
-def progress_bar(quiet: bool) -> Iterator[Progress | None]:
+def progress_bar(quiet: bool) -> Iterator[Progress]:
     """Also reports Ctrl-C, once the bar is gone."""
     try:
-        if quiet or not sys.stderr.isatty():
-            yield None
-        else:
-            with _bar() as progress:
-                yield progress
+        with nullcontext() if quiet or not sys.stderr.isatty() else _bar() as bar:
+
+            def progress(stage: str, done: int, total: int) -> None:
+                if _signals:
+                    raise KeyboardInterrupt
+                if bar:
+                    bar(stage, done, total)
+
+            yield progress
     except KeyboardInterrupt:
         complain("error", "interrupted; nothing was written")
         raise typer.Exit(130) from None
@@ -70,7 +81,7 @@ def _bar() -> Iterator[Progress]:
         if stage not in stages:
             for earlier in stages.values():
                 bar.update(earlier, visible=False)
-            stages[stage] = bar.add_task(printable(stage))
+            stages[stage] = bar.add_task(printable(stage), total=total)
         bar.update(stages[stage], completed=done, total=total, visible=True)
 
     with bar:

@@ -55,7 +55,9 @@ def write_files(
     """Returns what the tasks measured."""
     with destination.staged() as root:
         destination.check_space(arrangement.size_bytes)
-        for name in (*arrangement.plans, *arrangement.copies, *arrangement.texts):
+        names = {*arrangement.plans, *arrangement.copies, *arrangement.texts}
+        destination.check_nothing_lost(names)
+        for name in names:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
         slots: dict[str, Slot] = {}
         for name, plan in arrangement.plans.items():

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from lorafold.errors import OutputError, UnsupportedError, UsageError
-from lorafold.storage.checkpoints import INDEX_ENDING, WEIGHTS_NAMES
+from lorafold.storage.checkpoints import INDEX_ENDING, WEIGHTS_NAMES, is_model_file
 from lorafold.storage.containers import container_for
-from lorafold.wording import size_text
+from lorafold.storage.files import LocalFolder
+from lorafold.wording import size_text, some
 
 _MARKERS = frozenset({"model_index.json", "adapter_model.safetensors", "adapter_model.bin"})
 
@@ -60,6 +61,15 @@ class Destination:
                 )
         if not self.force:
             raise OutputError(f"{self.label} exists; pass --force to replace it")
+
+    def check_nothing_lost(self, names: Collection[str]) -> None:
+        """`names` are the new output's files. Of the old one's, only a model's may go."""
+        old = LocalFolder(self.path).names if self.path.is_dir() else []
+        if others := [name for name in old if name not in names and not is_model_file(name)]:
+            raise OutputError(
+                f"{self.label} also holds {some(others)}, which --force would delete; move that "
+                "away or choose another output"
+            )
 
     def check_space(self, size_bytes: int) -> None:
         with _explained(self.label):

@@ -61,6 +61,7 @@ _BLOCKS = (
     *renames("decoder.layers.{}.", "decoder.layers.{}.", _DETR),
     *renames("layers.{}.", "encoder.layers.{}.", _NOMIC),
     *renames("mlp.", "block_sparse_moe.", _MIXTRAL),
+    *renames("feed_forward.", "feed_forward.", _MIXTRAL),
     Rename("experts.gate_up_proj", "input_linear.weight"),
     Rename("experts.down_proj", "output_linear.weight"),
     Rename("block_sparse_moe.router.weight", "block_sparse_moe.router.layer.weight"),

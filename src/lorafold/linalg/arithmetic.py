@@ -29,8 +29,9 @@ class Arithmetic:
         return self.empty(*shape).zero_()
 
 
-def choose_device(name: str) -> str:
+def choose_device(device: str | torch.device) -> str:
     """`auto` is the CPU: these jobs wait for the disk, and a transfer would only add to that."""
+    name = str(device)
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
         raise UsageError(f"--device is auto, cpu, cuda, cuda:N or mps, not {name!r}")
     if name in ("auto", "cpu"):

@@ -30,6 +30,10 @@ class Selection:
             return False
         return not self._only or any(map(self._only.found_in, names))
 
+    def warnings(self, matchings: Sequence[Matching]) -> list[str]:
+        idle = self._skip and not any(matching.skipped for matching in matchings)
+        return ["--skip matches no module, so none was left out"] if idle else []
+
 
 @dataclass
 class Matching:

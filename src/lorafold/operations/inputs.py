@@ -25,7 +25,9 @@ def with_strengths(adapters: Adapters) -> list[tuple[Source, float]]:
     if isinstance(adapters, str | os.PathLike | Mapping) or is_pair:
         return [_with_strength(adapters)]
     if not isinstance(adapters, Iterable):
-        raise UsageError(f"expected an adapter or a list of adapters, not {adapters!r}")
+        raise UsageError(
+            f"expected an adapter or a list of adapters, not a {type(adapters).__name__}"
+        )
     return [_with_strength(adapter) for adapter in adapters]
 
 
@@ -40,7 +42,9 @@ def _with_strength(adapter: object) -> tuple[Source, float]:
         case str() | os.PathLike() | Mapping():
             return adapter, 1.0
         case _:
-            raise UsageError(f"expected an adapter or (adapter, strength), not {adapter!r}")
+            raise UsageError(
+                f"expected an adapter or (adapter, strength), not a {type(adapter).__name__}"
+            )
     try:
         return source, number(strength)
     except ValueError:

@@ -34,6 +34,14 @@ _ANY_WEIGHTS = re.compile(
 )
 # Subfolders whose weights are further parts of the model, such as 2_Dense, not copies of it.
 _PART_FOLDER = re.compile(r"\d+_|.*tokenizer")
+_DESCRIBING = re.compile(
+    r"(^|/)(\.[^/]*|README\.md|LICENSE\S*|(vocab|merges)\.txt|(vocab|modules|model_index)\.json"
+    r"|[^/]*(config|token|template|hyperparameters)[^/]*\.(json|ya?ml))$|\.(jinja|model)$"
+)
+
+
+def is_model_file(name: str) -> bool:
+    return bool(_ANY_WEIGHTS.search(name) or _DESCRIBING.search(name))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,14 @@ class LocalFile(File):
                 yield stream
         except OSError as error:
             raise InputError(f"cannot read {self.label}: {error.strerror or error}") from error
+
+
+class MemoryFile(File):
+    def __init__(self, label: str, data: bytes) -> None:
+        self.label, self.path, self._data = label, None, data
+
+    def open(self) -> BufferedReader:
+        return BufferedReader(BytesIO(self._data))
 
 
 class LocalFolder(Folder):

@@ -140,9 +140,12 @@ def locate(reference: Reference, access: Access) -> tuple[Folder, str | None]:
 def _cached(reference: Reference) -> Path | None:
     """What an earlier download left, for use without a connection."""
     for name in (reference.path, *(f"{reference.path}/{n}" for n in _ANCHORS)):
-        found = huggingface_hub.try_to_load_from_cache(
-            reference.repo, name.strip("/"), revision=reference.revision
-        )
+        try:
+            found = huggingface_hub.try_to_load_from_cache(
+                reference.repo, name.strip("/"), revision=reference.revision
+            )
+        except ValueError:  # not a name that the Hub allows
+            return None
         if isinstance(found, str):
             return Path(found) if name == reference.path else Path(found).parent
     return None

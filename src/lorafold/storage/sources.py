@@ -40,7 +40,10 @@ class Location:
 def locate(source: str | os.PathLike[str], access: hub.Access) -> Location:
     """A local path wins over a Hub reference of the same spelling."""
     if not isinstance(source, str | os.PathLike):
-        raise UsageError(f"expected a path, a Hub reference or a state dict, not {source!r}")
+        hint = "; pass its .state_dict()" if hasattr(source, "state_dict") else ""
+        raise UsageError(
+            f"expected a path, a Hub reference or a dict, not a {type(source).__name__}{hint}"
+        )
     text = os.fspath(source)
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib's raises for an unknown user
     if text and os.path.isdir(path):  # noqa: PTH112 - pathlib's raises for an impossible name
@@ -48,7 +51,7 @@ def locate(source: str | os.PathLike[str], access: hub.Access) -> Location:
     if os.path.isfile(path):  # noqa: PTH113
         return Location(text, LocalFolder(path.parent), path.name)
     reference = hub.Reference.parse(text) if isinstance(source, str) else None
-    if reference is None or container_for(reference.repo):
+    if reference is None or container_for(reference.repo) or os.path.isdir(reference.repo):  # noqa: PTH112
         raise InputError(f"{text or 'an empty path'}: no such file or folder")
     return Location(text, *hub.locate(reference, access))
 

@@ -13,18 +13,23 @@ from lorafold.weights.models import Model
 
 TABLE = re.compile(
     r"(^|\.)(embed_tokens|shared|wte|word_embeddings?|embeddings?|tok_embeddings|embed_in"
-    r"|tokens_embed)\.weight$"
+    r"|tokens_embed|transformer\.w)\.weight$"
 )
 _USUAL_HEAD = "lm_head"
 _HEADS = {
     "proj_out": "whisper moonshine",
     "embed_out": "gpt_neox gpt_neox_japanese",
     "output_projection": "biogpt trocr",
-    "cls.predictions.decoder": "bert big_bird ernie megatron-bert nomic_bert deberta deberta-v2",
+    "cls.predictions.decoder": "bert big_bird ernie megatron-bert nomic_bert deberta deberta-v2 "
+    "fnet roformer layoutlm",
+    "lm_loss": "xlnet",
+    "pred_layer.proj": "xlm flaubert",
+    "head": "rwkv",
+    "output": "git",
     "lm_head.decoder": "roberta xlm-roberta xlm-roberta-xl camembert mpnet longformer esm",
     "predictions.decoder": "albert",
     "vocab_projector": "distilbert",
-    "generator_lm_head": "electra",
+    "generator_lm_head": "electra convbert",
     "decoder": "modernbert modernbert-decoder",
 }
 _HEAD_BY_TYPE = {kind: head for head, kinds in _HEADS.items() for kind in kinds.split()}
@@ -66,7 +71,7 @@ def head_name(model: Model) -> str:
 def find_tie(model: Model, architecture: str) -> Tie | None:
     """From headers alone. `architecture` is the class that the result will be loaded as."""
     if not model.config:
-        return None
+        return _by_storage(model)
     head = head_name(model)
     declared = model.setting("tie_word_embeddings")
     table = _table(model)
@@ -98,9 +103,21 @@ def find_tie(model: Model, architecture: str) -> Tie | None:
     return Tie(table, tuple(dict.fromkeys(names)), flagged, splittable, biases)
 
 
+def _by_storage(model: Model) -> Tie | None:
+    """A state dict or a torch archive shows a tie as one tensor under several names."""
+    if not (table := _table(model)):
+        return None
+    names = [name for name, weight in model.weights.items() if weight.identity == table.identity]
+    ordered = tuple(dict.fromkeys([table.name, *names]))
+    return Tie(table, ordered, flagged=False, splittable=True) if len(ordered) > 1 else None
+
+
 def _table(model: Model) -> Stored | None:
     tables = [w for name, w in model.weights.items() if len(w.shape) == 2 and TABLE.search(name)]
     vocabulary = model.setting("vocab_size")
+    if not tables:  # an unlisted name; a head's would say so
+        per_token = (w for w in model.weights.values() if w.shape[:-1] == (vocabulary,))
+        tables = [w for w in per_token if "emb" in w.name.rpartition(".")[0].rpartition(".")[2]]
     return max(
         tables,
         key=lambda w: (w.shape[0] == vocabulary, "shared" in w.name, "decoder" in w.name, w.count),

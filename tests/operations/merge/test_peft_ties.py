@@ -167,3 +167,13 @@ def test_grown_tables_are_untied_only_if_they_were_trained_apart(tmp_path, out, 
         assert_untied(merged, out)
     else:
         assert_tied(merged, base, out)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_initial_factors_are_not_taken_out_of_a_saved_head_again(tmp_path, start, tied):
+    base = models.save_base(tmp_path / "base", "llama", tie_word_embeddings=tied)
+    config = models.lora(["lm_head", "q_proj"], init_lora_weights=start)
+    adapter = models.train(base, tmp_path / "lora", config)
+    lorafold.merge(base, adapter.path, tmp_path / "out")
+    models.assert_merged(tmp_path / "out", adapter)

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
-from lorafold.adapters.files import Hints
+from lorafold.adapters.files import ConfigSource, Hints
 from lorafold.adapters.reading import WEIGHTS_NAMES, read_adapter
 from lorafold.errors import MismatchError, NotAnAdapterError, UnsupportedError, UsageError
 from lorafold.layouts.blocks import Blocks, natural
 from lorafold.layouts.roles import block_and_role
 from lorafold.matching.adapters import Selection, match_adapters, require_fit
 from lorafold.operations.inputs import other_base_warning
-from lorafold.operations.inspect import spectra
 from lorafold.operations.inspect.report import Fit, InspectedModule, InspectReport, ShardSummary
-from lorafold.operations.resize.reducing import Reducer
-from lorafold.operations.resize.subjects import subjects_of
 from lorafold.storage import checkpoints
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.hub import Access, Progress
@@ -32,7 +28,7 @@ def inspect(
     *,
     base: Source | None = None,
     spectrum: bool = False,
-    config: str | os.PathLike[str] | None = None,
+    config: ConfigSource | None = None,
     fan_in_fan_out: bool | None = None,
     progress: Progress | None = None,
 ) -> InspectReport:
@@ -69,9 +65,9 @@ def inspect(
         warnings = (*report.warnings, *filter(None, [other_base_warning(adapter, model)]))
         report = replace(report, fit=_fit(adapter, model, fan_in_fan_out), warnings=warnings)
     if spectrum:
-        values = Reducer(subjects_of(adapter), progress).spectra()
-        modules, costs = spectra.with_spectra(entries, values), spectra.rank_costs(adapter, values)
-        report = replace(report, modules=tuple(modules), rank_costs=tuple(costs))
+        from lorafold.operations.inspect.spectra import with_spectra  # spares start-up time
+
+        report = with_spectra(report, adapter, entries, progress)
     return report
 
 

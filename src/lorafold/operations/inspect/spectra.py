@@ -8,12 +8,26 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.linalg.arithmetic import Arithmetic
-from lorafold.operations.inspect.report import InspectedModule, RankCost
+from lorafold.operations.inspect.report import InspectedModule, InspectReport, RankCost
 from lorafold.operations.resize.drafts import Form
+from lorafold.operations.resize.reducing import Reducer
 from lorafold.operations.resize.sizing import Sizing, Spectra, squared_loss
+from lorafold.operations.resize.subjects import subjects_of
+from lorafold.storage.hub import Progress
 
 
 def with_spectra(
+    report: InspectReport,
+    adapter: Adapter,
+    entries: Mapping[Module, InspectedModule],
+    progress: Progress | None,
+) -> InspectReport:
+    spectra = Reducer(subjects_of(adapter), progress).spectra()
+    modules, costs = _measured(entries, spectra), _rank_costs(adapter, spectra)
+    return replace(report, modules=tuple(modules), rank_costs=tuple(costs))
+
+
+def _measured(
     entries: Mapping[Module, InspectedModule], spectra: Spectra
 ) -> Iterator[InspectedModule]:
     scaled = {s.module: [abs(s.scale) * value for value in row] for s, row in spectra.items()}
@@ -33,7 +47,7 @@ def _effective_rank(values: Sequence[float]) -> float:
     return math.exp(-sum(share * math.log(share) for share in shares)) if shares else 0.0
 
 
-def rank_costs(adapter: Adapter, spectra: Spectra) -> Iterator[RankCost]:
+def _rank_costs(adapter: Adapter, spectra: Spectra) -> Iterator[RankCost]:
     """At the powers of two below the highest rank, and at that rank."""
     top, total = max(map(len, spectra.values()), default=0), squared_loss(spectra, {})
     powers = [2**power for power in range(top.bit_length())]

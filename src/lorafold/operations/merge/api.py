@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.files import Hints
+from lorafold.adapters.files import ConfigSource, Hints
 from lorafold.adapters.reading import open_adapter
 from lorafold.deferred import torch
 from lorafold.errors import NotAnAdapterError, UsageError
@@ -44,13 +44,13 @@ def merge(
     only: str | None = None,
     skip: str | None = None,
     allow_unmatched: bool = False,
-    config: str | os.PathLike[str] | None = None,
+    config: ConfigSource | None = None,
     fan_in_fan_out: bool | None = None,
     dtype: str | torch.dtype | None = None,
     rounding: str = "nearest",
     seed: int = 0,
     max_shard_size: int | str | None = None,
-    device: str = "auto",
+    device: str | torch.device = "auto",
     workers: int | None = None,
     dry_run: bool = False,
     force: bool = False,
@@ -94,14 +94,11 @@ def merge(
 
     loss = report.rounding_loss(results, narrowing)
     warnings = [*plan.warnings, *report.rounding_warnings(loss, plan, not dry_run)]
-    if (
-        destination
-        and destination.is_file
-        and plan.config_changes.keys() - {"dtype", "torch_dtype"}
-    ):
+    changed = [key for key in plan.config_changes if key not in ("dtype", "torch_dtype")]
+    if changed and (destination.is_file if destination else not dry_run):
         warnings.append(
-            f"{destination.label} loads rightly only with a changed {CONFIG} "
-            f"({', '.join(plan.config_changes)}); a folder as the output gets one"
+            f"the result loads rightly only with a changed {CONFIG} ({', '.join(changed)}); "
+            "a folder as the output gets one"
         )
     matchings = [application.matching for application in plan.applications]
     swapped = [name for name, r in plan.recipes.items() if r.is_replaced or r.overwrites]

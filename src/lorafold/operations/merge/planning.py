@@ -19,7 +19,7 @@ from lorafold.storage.tensors import Spec
 from lorafold.weights.models import Model, updated
 from lorafold.weights.quantised import refuse_quantised
 from lorafold.weights.ties import Tie
-from lorafold.wording import counted
+from lorafold.wording import counted, some
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,15 @@ def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices:
             apply_dose(recipes, dose)
 
     changes = settings.vocabulary_settings(model, recipes)
-    warnings = list(_warnings(model, applications))
+    warnings = [*_warnings(model, applications), *choices.selection.warnings(matchings)]
     if tie and settle_tie(recipes, tie, tied, model):
         if tie.flagged:
             changes = updated(changes, model.with_setting("tie_word_embeddings", False))
+        elif not model.config:
+            warnings.append(
+                f"the adapter unties {some(tied)}; load the result only into a model that keeps "
+                "them apart, as with tie_word_embeddings=False"
+            )
         else:
             warnings.append(
                 f"the adapter unties the token tables, which {model.model_type} has no setting "

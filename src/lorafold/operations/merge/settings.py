@@ -62,7 +62,7 @@ def head_warnings(
         name = _trained_class(adapter, model, [])
         if name and name != model.architecture and not added:
             yield (
-                f"{adapter.label} was trained as {name} but holds no head, and the base is "
+                f"{adapter.label} was trained as {name} but brings no head, and the base is "
                 f"{model.architecture}; loaded as {name}, the result may get an untrained head"
             )
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.files import PEFT_CONFIG, Hints
+from lorafold.adapters.files import PEFT_CONFIG, ConfigSource, Hints
 from lorafold.adapters.reading import open_adapter
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError, UsageError
@@ -42,10 +42,10 @@ def resize(
     density: float = 0.1,
     seed: int = 0,
     base: Source | None = None,
-    config: str | os.PathLike[str] | None = None,
+    config: ConfigSource | None = None,
     fan_in_fan_out: bool | None = None,
     dtype: str | torch.dtype | None = None,
-    device: str = "auto",
+    device: str | torch.device = "auto",
     workers: int | None = None,
     dry_run: bool = False,
     force: bool = False,
@@ -88,7 +88,7 @@ class Request:
     hints: Hints = Hints()
     fan_in_fan_out: bool | None = None
     dtype: str | torch.dtype | None = None
-    device: str = "auto"
+    device: str | torch.device = "auto"
     workers: int | None = None
     dry_run: bool = False
     force: bool = False

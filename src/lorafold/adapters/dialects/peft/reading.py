@@ -68,6 +68,9 @@ def read(files: AdapterFiles) -> Adapter:
         for stem, tensors in grouping.modules.items()
         for module in _modules(stem, tensors, grouping.modules, config)
     ]
+    # A weight that is saved whole has had its initial factors taken out already.
+    saved = {_WRAPPERS.sub("", key) for key in grouping.others}
+    modules = [replace(m, initial=None) if m.parameter in saved else m for m in modules]
     if not file:
         doubt = f"{files.label} comes without its {CONFIG}, which holds alpha (see also --config)"
         modules = [replace(m, scale=Scale(doubt, None, m.scale.divisor)) for m in modules]
