@@ -25,6 +25,12 @@ def test_truncation_is_optimal_however_the_factors_are_scaled(out, width, rank, 
     torch.testing.assert_close(pair.singular_values()[: len(values)], values, atol=1e-5, rtol=0)
 
 
+def test_a_high_rank_has_the_dense_singular_values():
+    pair = Pair(noise(170, 150, seed=1).double(), noise(150, 160, seed=2).double())
+    expected = torch.linalg.svdvals(pair.up @ pair.down)[:150]
+    torch.testing.assert_close(pair.singular_values(), expected)
+
+
 def test_a_small_difference_of_large_products_is_resolved():
     up, down = noise(40, 4, seed=1).double(), noise(4, 30, seed=2).double()
     pair = Pair(up + 1e-3 * noise(40, 4, seed=3), down + 1e-3 * noise(4, 30, seed=4))

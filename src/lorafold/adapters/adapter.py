@@ -11,8 +11,12 @@ from lorafold.adapters.matrices import Matrix
 from lorafold.adapters.packings import Experts, Packing
 from lorafold.adapters.updates.base import Update
 from lorafold.deferred import torch
+from lorafold.errors import MismatchError
 from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.containers import Container
+from lorafold.storage.shards import Envelope
 from lorafold.storage.tensors import Stored
+from lorafold.weights.models import Model
 from lorafold.weights.ties import TABLE
 
 
@@ -29,6 +33,12 @@ class Scale:
         if self.divisor is None:
             return 1.0
         return None if self.alpha is None else self.alpha / self.divisor
+
+    @property
+    def known(self) -> float:
+        if self.value is None:
+            raise MismatchError(f"{self.source}, so its scale is in doubt; mend the config")
+        return self.value
 
 
 class Orientation(Enum):
@@ -72,6 +82,10 @@ class Module:
     packing: Packing = Packing()
 
     @property
+    def origin(self) -> str:
+        return next(iter(self.tensors.values())).origin
+
+    @property
     def experts(self) -> int:
         """How many the factors are stacked for."""
         return self.packing.count if isinstance(self.packing, Experts) else 0
@@ -106,6 +120,7 @@ class Replacement:
     tensor: Stored
     rows: tuple[int, ...] | None = None  # that it overwrites; by default it is the whole tensor
     in_place: bool = False  # it is the base's own tensor, so whatever is tied to that follows
+    frozen: bool = False  # it should be an untrained copy of the base's
 
 
 @dataclass(frozen=True)
@@ -118,6 +133,7 @@ class Training:
     model_class: str | None = None
     keeps_ties: bool = False
     saved_modules: tuple[str, ...] = ()
+    weights_name: str | None = None  # the trainer's own file, in a folder that has several
 
 
 @dataclass(frozen=True)
@@ -129,11 +145,15 @@ class Revision:
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # new values, by key
     metadata: dict[str, str] = field(default_factory=dict)  # all of the header's, if it changes
     config: dict[str, Any] | None = None  # for adapter_config.json
-    needs_header: bool = False
+    texts: dict[str, bytes] = field(default_factory=dict)  # other files, by name
+    envelope: Envelope | None = None
+    container: Container | None = None  # if no other can hold the scales
+    warnings: tuple[str, ...] = ()
 
 
 Ranks = Mapping[Module, int]
 Reviser = Callable[["Adapter", Ranks, bool], Revision]  # the flag asks for one rank and one scale
+Binder = Callable[[Model, "Adapter"], tuple[Model, "Adapter"]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +166,8 @@ class Adapter:
     training: Training = Training()
     warnings: tuple[str, ...] = ()
     obstacle: str | None = None  # why it cannot be merged, though it can be read
+    has_one_rank: bool = False  # its trainer cannot load mixed ranks
+    bind: Binder | None = None  # settles what an adapter and its base only show together
 
     @property
     def label(self) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import File
+from lorafold.storage.sources import Source
 from lorafold.storage.tensors import Stored
 
 PEFT_CONFIG = "adapter_config.json"
@@ -19,12 +20,16 @@ class Hints:
     """Facts that some trainers leave out of the adapter, as the user gives them."""
 
     config: ConfigSource | None = None
+    fused_parts: tuple[bool, ...] | None = None
+    initial: Source | None = None
 
 
 @dataclass(frozen=True)
 class AdapterFiles:
     checkpoint: Checkpoint
     config: File | None = None
+    fused_parts: tuple[bool, ...] | None = None
+    initial: Checkpoint | None = None
 
     @property
     def label(self) -> str:

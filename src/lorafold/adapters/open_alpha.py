@@ -2,11 +2,35 @@
 
 from __future__ import annotations
 
-from lorafold.adapters.adapter import Adapter, Ranks, Revision
+import math
+from collections.abc import Iterator
+
+from lorafold.adapters.adapter import Adapter, Module, Ranks, Revision
+from lorafold.adapters.packings import Reshaped
 
 
 def keep_alpha(adapter: Adapter, ranks: Ranks, uniform: bool) -> Revision:
     """The scale will be the same alpha over the new rank; the factors make up for that."""
-    by_name = {module.name: rank / (module.rank or rank) for module, rank in ranks.items()}
+    by_name = {module.name: rank / _old_rank(module) for module, rank in ranks.items()}
     gains = {m: by_name.get(m.name.removesuffix(".bias"), 1.0) for m in adapter.modules}
-    return Revision({module: gain for module, gain in gains.items() if gain != 1})
+    gains = {module: gain for module, gain in gains.items() if gain != 1}
+    return Revision(gains, warnings=tuple(_warnings(adapter, ranks)))
+
+
+def _old_rank(module: Module) -> float:
+    return module.scale.divisor or module.rank or 1
+
+
+def _warnings(adapter: Adapter, ranks: Ranks) -> Iterator[str]:
+    if scaleless := [module for module in ranks if module.scale.divisor is None]:
+        yield f"the result is plain LoRA; use it with alpha {scaleless[0].rank} and no --initial"
+    else:
+        yield (
+            f"{adapter.label} does not hold its alpha; use the result with the same alpha as "
+            "before, and a scale of alpha / the new rank"
+        )
+    if len(set(ranks.values())) > 1:
+        yield "the ranks are mixed, which a trainer may not load; --pad writes one rank"
+    unsure = (m for m in ranks if isinstance(m.packing, Reshaped) and m.packing.kernel is None)
+    if any(math.gcd(module.rank or 0, *module.update.shape, 3 * 5 * 7) > 1 for module in unsure):
+        yield "loralib loads a convolution only at a multiple of its kernel size; pass --base"

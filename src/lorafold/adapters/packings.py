@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
+from lorafold.errors import MismatchError
+from lorafold.layouts.placement import Run
 from lorafold.linalg.factored import Pair
 
 
@@ -45,3 +47,40 @@ class Experts(Packing):
     def join(self, pairs: Sequence[Pair]) -> Pair:
         up = torch.stack([pair.up for pair in pairs], dim=2).flatten(1)
         return Pair(up, torch.cat([pair.down for pair in pairs]))
+
+
+@dataclass(frozen=True)
+class Fused(Packing):
+    """A pair for each adapted part of a fused weight. Both factors are stacked by rows."""
+
+    count: int
+    shares: tuple[int, ...] | None = None  # the rows of `up` that each part has
+    runs: tuple[tuple[Run, ...], ...] | None = None  # where each part's rows go in the weight
+    height: int | None = None  # of the weight
+
+    def spread(self) -> tuple[int, int]:
+        return 1, self.count
+
+    def split(self, stored: Pair) -> list[Pair]:
+        if self.shares is None and self.count > 1:
+            raise MismatchError(
+                "the files do not tell the rows of Q, K and V apart; keep the trainer's YAML files "
+                "beside the adapter, or pass --base and --fused-parts"
+            )
+        ups = stored.up.split(list(self.shares or [len(stored.up)]))
+        return [Pair(*pair) for pair in zip(ups, stored.down.chunk(self.count), strict=True)]
+
+    def join(self, pairs: Sequence[Pair]) -> Pair:
+        return Pair(torch.cat([pair.up for pair in pairs]), torch.cat([p.down for p in pairs]))
+
+
+@dataclass(frozen=True)
+class Reshaped(Packing):
+    """loralib's pair. For a convolution its product is the kernel only in the order of elements."""
+
+    kernel: int | None = None  # known from the base; 0 for a layer that is no convolution
+    otherwise: Packing | None = None  # if the product has fewer elements than the weight
+
+    @property
+    def width(self) -> int:
+        return self.kernel or 1

@@ -8,9 +8,12 @@ from typing import Protocol
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.dialects.diffusion import reading as diffusion
+from lorafold.adapters.dialects.mmpretrain import reading as mmpretrain
+from lorafold.adapters.dialects.native import lit_llama, litgpt, loralib, rwkv
 from lorafold.adapters.dialects.peft import reading as peft
 from lorafold.adapters.files import AdapterFiles, ConfigSource, Hints
-from lorafold.errors import NotAnAdapterError
+from lorafold.adapters.updates.difference import Difference
+from lorafold.errors import NotAnAdapterError, UsageError
 from lorafold.storage.checkpoints import Checkpoint, open_checkpoint
 from lorafold.storage.files import File, MemoryFile
 from lorafold.storage.hub import Access
@@ -22,6 +25,7 @@ WEIGHTS_NAMES = (
     "adapter_model.bin",
     "pytorch_lora_weights.safetensors",
     "pytorch_lora_weights.bin",
+    "lit_model.pth.lora",
 )
 
 
@@ -31,7 +35,8 @@ class Dialect(Protocol):
     def read(self, files: AdapterFiles) -> Adapter: ...
 
 
-DIALECTS: tuple[Dialect, ...] = (peft, diffusion)  # the first that recognises a file reads it
+# The first that recognises a file reads it.
+DIALECTS: tuple[Dialect, ...] = (peft, mmpretrain, litgpt, rwkv, lit_llama, loralib, diffusion)
 
 
 def _config_file(config: ConfigSource | None, access: Access) -> File | None:
@@ -45,10 +50,16 @@ def open_adapter(source: Source, access: Access, hints: Hints) -> Adapter:
 
 
 def read_adapter(checkpoint: Checkpoint, access: Access, hints: Hints) -> Adapter:
-    files = AdapterFiles(checkpoint, _config_file(hints.config, access))
-    for dialect in DIALECTS:
-        if dialect.recognises(files):
-            return dialect.read(files)
-    raise NotAnAdapterError(
-        f"{files.label} is not an adapter of a known kind: its tensors are {some(files.tensors)}"
-    )
+    initial = None if hints.initial is None else open_checkpoint(hints.initial, access)
+    files = AdapterFiles(checkpoint, _config_file(hints.config, access), hints.fused_parts, initial)
+    dialect = next((dialect for dialect in DIALECTS if dialect.recognises(files)), None)
+    if not dialect:
+        raise NotAnAdapterError(
+            f"{files.label} is not an adapter of a known kind; it holds {some(files.tensors)}"
+        )
+    adapter = dialect.read(files)
+    if initial and not any(isinstance(module.update, Difference) for module in adapter.modules):
+        raise UsageError(
+            f"--initial is for RWKV-PEFT's PiSSA, and {files.label} is {adapter.dialect}"
+        )
+    return adapter

@@ -25,6 +25,8 @@ def command(
         bool, o.option("--spectrum", None, "Add norms, effective ranks and each rank's error.")
     ] = False,
     config: o.Config = None,
+    fused_parts: o.FusedParts = None,
+    initial: o.Initial = None,
     fan_in_fan_out: o.FanInFanOut = None,
     plot: o.Plot = None,
     as_json: o.Json = False,
@@ -45,6 +47,8 @@ def command(
             base=base,
             spectrum=spectrum,
             config=config,
+            fused_parts=fused_parts,
+            initial=initial,
             fan_in_fan_out=fan_in_fan_out,
             progress=progress,
         )

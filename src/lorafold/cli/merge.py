@@ -6,6 +6,7 @@ from typing import Annotated
 
 import lorafold
 from lorafold.cli import options as o
+from lorafold.cli import plots
 from lorafold.cli.terminal import facts, progress_bar, show, span, table
 from lorafold.wording import counted, size_text, some
 
@@ -24,6 +25,8 @@ def command(
     skip: o.Skip = None,
     allow_unmatched: o.AllowUnmatched = False,
     config: o.Config = None,
+    fused_parts: o.FusedParts = None,
+    initial: o.Initial = None,
     fan_in_fan_out: o.FanInFanOut = None,
     dtype: o.DType = None,
     rounding: o.Rounding = "nearest",
@@ -31,6 +34,7 @@ def command(
     max_shard_size: o.MaxShardSize = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
+    plot: o.Plot = None,
     dry_run: o.DryRun = False,
     force: o.Force = False,
     as_json: o.Json = False,
@@ -46,6 +50,7 @@ def command(
       lorafold merge base style:0.8 noise:-0.3 -o merged --dtype float16
     """
     o.require_output(output, dry_run)
+    plots.check(plot)
     with progress_bar(quiet) as progress:
         report = lorafold.merge(
             base,
@@ -59,6 +64,8 @@ def command(
             skip=skip,
             allow_unmatched=allow_unmatched,
             config=config,
+            fused_parts=fused_parts,
+            initial=initial,
             fan_in_fan_out=fan_in_fan_out,
             dtype=dtype,
             rounding=rounding,
@@ -71,6 +78,7 @@ def command(
             progress=progress,
         )
     show(report, as_json, lines)
+    plots.draw("merge", report, plot)
 
 
 def lines(report: "lorafold.MergeReport") -> Iterator[str]:

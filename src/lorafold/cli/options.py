@@ -44,6 +44,13 @@ AllowUnmatched = Annotated[
 Config = Annotated[
     str | None, option("--config", "FILE", "The trainer's config, if it is not beside the adapter.")
 ]
+FusedParts = Annotated[
+    str | None,
+    option("--fused-parts", "MASK", "The adapted parts of a fused weight: 1,0,1 is Q and V."),
+]
+Initial = Annotated[
+    str | None, option("--initial", "FILE", "PiSSA's initial factors, as in init_pissa.pth.")
+]
 FanInFanOut = Annotated[
     bool | None,
     option(

@@ -32,6 +32,8 @@ def command(
         str | None, o.option("--base", "BASE", "The base model, for DoRA, PiSSA and OLoRA.")
     ] = None,
     config: o.Config = None,
+    fused_parts: o.FusedParts = None,
+    initial: o.Initial = None,
     fan_in_fan_out: o.FanInFanOut = None,
     dtype: o.DType = None,
     device: o.Device = "auto",
@@ -66,6 +68,8 @@ def command(
             seed=seed,
             base=base,
             config=config,
+            fused_parts=fused_parts,
+            initial=initial,
             fan_in_fan_out=fan_in_fan_out,
             dtype=dtype,
             device=device,

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _Report = TypeVar("_Report", bound="Report")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-_COLOURS = {"error": "red", "warning": "yellow"}
+_COLOURS = {"error": "red", "warning": "yellow", "assumed": "cyan"}
 _signals: list[int] = []
 
 

@@ -12,6 +12,7 @@ from functools import cached_property
 from lorafold.deferred import torch
 
 _NOISE = 3e-8  # singular values below this share of the factors' size are rounding
+_BAND = 64
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Pair:
 
     @cached_property
     def _grams(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.up.T @ self.up, self.down @ self.down.T
+        return _gram(self.up), _gram(self.down.T)
 
     @cached_property
     def _roots(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -72,6 +73,15 @@ class Pair:
 
     def __add__(self, other: Pair) -> Pair:
         return Pair(torch.cat([self.up, other.up], 1), torch.cat([self.down, other.down]))
+
+
+def _gram(tall: torch.Tensor) -> torch.Tensor:
+    """It is symmetric, so only the bands on and below its diagonal are computed."""
+    gram = tall.new_zeros(tall.shape[1], tall.shape[1])
+    for start in range(0, len(gram), _BAND):
+        stop = start + _BAND
+        gram[start:stop, :stop] = tall[:, start:stop].T @ tall[:, :stop]
+    return gram.tril() + gram.tril(-1).T
 
 
 def _root(gram: torch.Tensor) -> torch.Tensor:

@@ -44,6 +44,15 @@ class Matching:
     skipped: list[str] = field(default_factory=list)
 
 
+def bound(model: Model, adapters: Sequence[Adapter]) -> tuple[Model, list[Adapter]]:
+    """The base as the adapters' trainers saw it, and the adapters with what the base adds."""
+    result = []
+    for adapter in adapters:
+        model, adapter = adapter.bind(model, adapter) if adapter.bind else (model, adapter)
+        result.append(adapter)
+    return model, result
+
+
 def match_adapters(
     model: Model,
     adapters: Sequence[Adapter],

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lorafold.adapters.adapter import Module
+from lorafold.adapters.packings import Experts, Fused, Reshaped
 from lorafold.adapters.updates.base import Update
 from lorafold.errors import MismatchError, UnsupportedError
 from lorafold.layouts.placement import Placement
 from lorafold.layouts.transformers import TRANSPOSED_EXPERTS
 from lorafold.matching.experts import expert_sites, is_stack_transposed, unstack
 from lorafold.matching.fitting import fit, misfit
+from lorafold.matching.fused import unfuse
 from lorafold.matching.names import Catalogue, Site
-from lorafold.matching.orientation import Orientations
+from lorafold.matching.orientation import Orientations, may_be_table
+from lorafold.matching.reshaped import as_kernel, with_layer_type
 
 Piece = tuple[Update, tuple[Placement, ...]]
 
@@ -22,7 +25,7 @@ Piece = tuple[Update, tuple[Placement, ...]]
 @dataclass(frozen=True)
 class Match:
     module: Module
-    pieces: tuple[Piece, ...]  # one, or one for each expert
+    pieces: tuple[Piece, ...]  # one, or one for each expert or fused part
 
     @cached_property
     def targets(self) -> tuple[str, ...]:
@@ -33,33 +36,40 @@ def sites_of(module: Module, catalogue: Catalogue) -> list[Site]:
     if module.experts:
         return expert_sites(module, catalogue)
     site = catalogue.site(module.parameter)
+    if not site and isinstance(module.packing, Reshaped):  # loralib wraps a convolution
+        site = catalogue.site(f"{module.name}.conv.weight")
     return [site] if site else []
 
 
 def place(
     located: Mapping[Module, list[Site]], catalogue: Catalogue, orientations: Orientations
 ) -> Iterator[Match]:
+    located = {with_layer_type(m, sites[0], catalogue): sites for m, sites in located.items()}
     ways = {
         module: _ways(module, sites[0], catalogue, orientations)
         for module, sites in located.items()
-        if not module.experts
+        if not isinstance(module.packing, Experts | Fused)
     }
     votes = {
         found[0][0].transposed
         for module, found in ways.items()
-        if len(found) == 1 and len(orientations.options(module, found[0][0].target)) > 1
+        if len(found) == 1
+        and len(orientations.options(module, found[0][0].target)) > 1
+        and not (found[0][0].transposed and may_be_table(found[0][0].target, catalogue.specs))
     }
     owners: dict[Site, Module] = {}
     for module, sites in located.items():
-        if (
-            owner := owners.setdefault(sites[0], module)
-        ) is not module and owner.kind == module.kind:
+        owner = owners.setdefault(sites[0], module)
+        if owner is not module and owner.kind == module.kind:
             raise MismatchError(
-                f"{_origin(module)}: both {owner.name} and {module.name} change "
+                f"{module.origin}: both {owner.name} and {module.name} change "
                 f"{sites[0].targets[0]}; leave one of them out with --skip"
             )
         if module.experts:
             yield Match(module, tuple(unstack(module, sites, catalogue, orientations)))
+            continue
+        if isinstance(module.packing, Fused):
+            yield Match(module, tuple(unfuse(module, sites[0], catalogue, orientations)))
             continue
         found = ways[module]
         transposed = len(found) > 1 and orientations.settle(module, sites[0].targets[0], votes)
@@ -71,24 +81,18 @@ def _ways(
 ) -> list[tuple[Placement, ...]]:
     """The placements for each way round that fits, the plain way first."""
     update, target = module.update, site.targets[0]
+    if isinstance(module.packing, Reshaped) and module.packing.kernel:
+        return [(as_kernel(module, site, catalogue),)]
     if site.expert is None:
         options = orientations.options(module, target)
     elif site.part and orientations.model.model_type in TRANSPOSED_EXPERTS:
-        raise UnsupportedError(
-            f"{_origin(module)}: {module.name} has no rows of its own in {target}"
-        )
+        raise UnsupportedError(f"{module.origin}: {module.name} has no rows of its own in {target}")
     else:
         options = (is_stack_transposed(site, catalogue),)
     kernel = catalogue.specs[target].shape[2:]
     ways = [way for option in options if (way := fit(site, update.shape, option, catalogue))]
     if len(update.kernel) == len(kernel) and update.kernel != kernel:
-        raise misfit(
-            _origin(module), f"the kernel of {module.name}", update.kernel, site, catalogue
-        )
+        raise misfit(module.origin, f"the kernel of {module.name}", update.kernel, site, catalogue)
     if not ways:
-        raise misfit(_origin(module), module.name, update.shape, site, catalogue)
+        raise misfit(module.origin, module.name, update.shape, site, catalogue)
     return ways
-
-
-def _origin(module: Module) -> str:
-    return next(iter(module.tensors.values())).origin

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from functools import cached_property
 
 from lorafold.adapters.adapter import Module, Orientation
@@ -15,6 +16,11 @@ _WIDENING_LAYERS = ("c_attn", "c_fc")
 
 def _layer(name: str) -> str:
     return name.removesuffix(".weight").rpartition(".")[2]
+
+
+def may_be_table(name: str, weights: Container[str]) -> bool:
+    """An embedding is stored transposed whatever the linear layers are, and has no bias."""
+    return name.removesuffix("weight") + "bias" not in weights
 
 
 class Orientations:
@@ -35,6 +41,9 @@ class Orientations:
             return self.declared
         if module.orientation is Orientation.DOUBTFUL and TABLE.search(target):
             return True
+        named_so = "emb" in _layer(target) and may_be_table(target, self.model.weights)
+        if module.orientation is Orientation.DOUBTFUL and named_so:
+            raise unsettled(target, self.model)
         if (shown := self._shown_by_base(target)) is not None:
             return shown
         if len(votes) == 1 and _layer(target) not in CONV1D_LAYERS:

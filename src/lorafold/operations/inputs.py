@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.files import ConfigSource, Hints
 from lorafold.errors import InputError, UsageError
-from lorafold.matching.curves import number
+from lorafold.matching.curves import number, numbers
 from lorafold.storage.hub import Access
 from lorafold.storage.sources import Source
 from lorafold.weights.models import Model, open_model
@@ -53,13 +54,28 @@ def _with_strength(adapter: object) -> tuple[Source, float]:
         ) from None
 
 
+def hints_of(
+    config: ConfigSource | None, fused_parts: str | Iterable[int] | None, initial: Source | None
+) -> Hints:
+    mask = None if fused_parts is None else numbers(fused_parts, "--fused-parts")
+    if mask is not None and (not any(mask) or not set(mask) <= {0, 1}):
+        raise UsageError(
+            f"--fused-parts is 1 for each adapted part and 0 for the others, not {fused_parts!r}"
+        )
+    return Hints(config, None if mask is None else tuple(map(bool, mask)), initial)
+
+
+def open_base(base: Source, adapter: Adapter, access: Access) -> Model:
+    return open_model(base, access, adapter.training.weights_name)
+
+
 def open_named_base(adapter: Adapter, access: Access) -> Model:
     name, revision = adapter.training.base, adapter.training.revision
     if not name:
         raise UsageError(f"{adapter.label} does not name its base; give the base before it")
     pinned = revision and not os.path.exists(name)  # noqa: PTH110
     try:
-        return open_model(f"hf://{name}@{revision}" if pinned else name, access)
+        return open_base(f"hf://{name}@{revision}" if pinned else name, adapter, access)
     except InputError as error:
         raise InputError(
             f"{adapter.label} names the base {name}, but {error}; give the base before the adapter"

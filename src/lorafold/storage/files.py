@@ -12,6 +12,7 @@ from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import Any
 
+from lorafold.deferred import yaml
 from lorafold.errors import InputError
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -42,6 +43,16 @@ class File(ABC):
 
     def read_json(self) -> dict[str, Any]:
         return parse_json_object(self.read(), self.label)
+
+    def read_yaml(self) -> dict[str, Any]:
+        try:
+            parsed = yaml.safe_load(self.read())
+        except (yaml.YAMLError, RecursionError, ValueError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(f"{self.label} is not plain YAML: {cause}") from error
+        if not isinstance(parsed, dict):
+            raise InputError(f"{self.label} should hold a mapping, not a {type(parsed).__name__}")
+        return parsed
 
 
 class Folder(ABC):

@@ -20,6 +20,7 @@ CONFIG = "config.json"
 class Model:
     checkpoint: Checkpoint
     config: dict[str, Any]  # empty when there is none
+    is_assembled: bool = False  # a trainer's recipe has already renamed its weights
 
     @property
     def label(self) -> str:
@@ -64,13 +65,16 @@ class Model:
         return changes
 
 
-def open_model(source: Source, access: Access) -> Model:
-    return model_of(open_checkpoint(source, access))
+def open_model(source: Source, access: Access, preferred: str | None = None) -> Model:
+    names = (preferred, *WEIGHTS_NAMES) if preferred else WEIGHTS_NAMES
+    return model_of(open_checkpoint(source, access, names))
 
 
 def model_of(checkpoint: Checkpoint) -> Model:
     # A lone file owns the config beside it only under a name that loaders look for.
     owned = checkpoint.is_folder or checkpoint.shards[0].name in WEIGHTS_NAMES
+    # litgpt keeps the config of the files that it converted, which is not that of its own.
+    owned = owned and checkpoint.shards[0].name != "lit_model.pth"
     file = checkpoint.beside(CONFIG) if owned else None
     return Model(checkpoint, file.read_json() if file else {})
 

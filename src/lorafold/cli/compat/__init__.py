@@ -5,6 +5,9 @@ from importlib import import_module
 import typer
 
 SCRIPTS = {
+    "rwkv-merge": "Merge an RWKV adapter, with a schedule for alpha.",
+    "lit-llama": "lit-llama's convert_lora_weights.py.",
+    "mmpretrain": "mmpretrain's merge_lora_weight.py.",
     "low-rank-lora": "Random projection of an adapter on the Hub.",
     "kohya-resize": "kohya's resize_lora.py.",
 }

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
-from lorafold.adapters.files import ConfigSource, Hints
+from lorafold.adapters.files import ConfigSource
 from lorafold.adapters.reading import WEIGHTS_NAMES, read_adapter
 from lorafold.errors import MismatchError, NotAnAdapterError, UnsupportedError, UsageError
 from lorafold.layouts.blocks import Blocks, natural
 from lorafold.layouts.roles import block_and_role
-from lorafold.matching.adapters import Selection, match_adapters, require_fit
-from lorafold.operations.inputs import other_base_warning
+from lorafold.matching.adapters import Selection, bound, match_adapters, require_fit
+from lorafold.operations.inputs import hints_of, open_base, other_base_warning
 from lorafold.operations.inspect.report import Fit, InspectedModule, InspectReport, ShardSummary
 from lorafold.storage import checkpoints
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
-from lorafold.weights.models import Model, model_of, open_model
+from lorafold.weights.models import Model, model_of
 from lorafold.weights.quantised import quantisation, refuse_quantised
 
 
@@ -29,6 +29,8 @@ def inspect(
     base: Source | None = None,
     spectrum: bool = False,
     config: ConfigSource | None = None,
+    fused_parts: str | Iterable[int] | None = None,
+    initial: Source | None = None,
     fan_in_fan_out: bool | None = None,
     progress: Progress | None = None,
 ) -> InspectReport:
@@ -43,7 +45,7 @@ def inspect(
     names = (*WEIGHTS_NAMES, *checkpoints.WEIGHTS_NAMES)
     checkpoint = checkpoints.open_checkpoint(path, access, names)
     try:
-        adapter = read_adapter(checkpoint, access, Hints(config))
+        adapter = read_adapter(checkpoint, access, hints_of(config, fused_parts, initial))
     except NotAnAdapterError as error:
         if spectrum or base is not None:
             raise UsageError(f"--base, --spectrum and --plot need an adapter: {error}") from error
@@ -61,7 +63,7 @@ def inspect(
         warnings=tuple(_warnings(adapter, spectrum)),
     )
     if base is not None:
-        model = open_model(base, Access(download=False))
+        model = open_base(base, adapter, Access(download=False))
         warnings = (*report.warnings, *filter(None, [other_base_warning(adapter, model)]))
         report = replace(report, fit=_fit(adapter, model, fan_in_fan_out), warnings=warnings)
     if spectrum:
@@ -131,7 +133,8 @@ def _fit(adapter: Adapter, model: Model, fan_in_fan_out: bool | None) -> Fit:
     changed, unmatched, problem = set[str](), list[str](), adapter.obstacle
     try:
         refuse_quantised(model)
-        (matching,), _ = match_adapters(model, [adapter], Selection(), fan_in_fan_out)
+        model, adapters = bound(model, [adapter])
+        (matching,), _ = match_adapters(model, adapters, Selection(), fan_in_fan_out)
         changed = {name for match in matching.matches for name in match.targets}
         changed |= {swap.target for swap in matching.swaps}
         unmatched = matching.unmatched

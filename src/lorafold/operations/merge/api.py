@@ -17,7 +17,13 @@ from lorafold.execution.staging import Destination
 from lorafold.linalg.arithmetic import choose_device
 from lorafold.matching.adapters import Selection
 from lorafold.matching.schedules import Schedule
-from lorafold.operations.inputs import Adapters, open_named_base, with_strengths
+from lorafold.operations.inputs import (
+    Adapters,
+    hints_of,
+    open_base,
+    open_named_base,
+    with_strengths,
+)
 from lorafold.operations.merge import report
 from lorafold.operations.merge.planning import Choices, Plan, plan_merge
 from lorafold.operations.merge.report import MergedAdapter, MergeReport
@@ -27,7 +33,7 @@ from lorafold.storage.arrangement import Arrangement, Tensors, arrange
 from lorafold.storage.files import json_bytes
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
-from lorafold.weights.models import CONFIG, Model, open_model, updated
+from lorafold.weights.models import CONFIG, Model, updated
 from lorafold.weights.rounding import Rounding, parse_dtype
 from lorafold.wording import parse_size
 
@@ -45,6 +51,8 @@ def merge(
     skip: str | None = None,
     allow_unmatched: bool = False,
     config: ConfigSource | None = None,
+    fused_parts: str | Iterable[int] | None = None,
+    initial: Source | None = None,
     fan_in_fan_out: bool | None = None,
     dtype: str | torch.dtype | None = None,
     rounding: str = "nearest",
@@ -77,7 +85,9 @@ def merge(
         raise UsageError(f"--max-shard-size needs a folder as the output, not {destination.label}")
 
     access = Access(download=not dry_run, progress=progress)
-    model, weighted = open_inputs(base, adapters, Hints(config), access, destination)
+    model, weighted = open_inputs(
+        base, adapters, hints_of(config, fused_parts, initial), access, destination
+    )
     plan = plan_merge(model, weighted, choices)
     specs = {name: recipe.spec for name, recipe in plan.recipes.items()}
     tasks, runner = Tasks(plan.recipes, narrowing, device), Runner("Merging", progress, workers)
@@ -108,9 +118,12 @@ def merge(
         output=destination.label if destination else None,
         dry_run=dry_run,
         size_bytes=size_bytes,
+        depth_by=depth_by,
+        strength_curve=schedule.strength.points,
+        alpha_curve=schedule.alpha.points if schedule.alpha else None,
         modules=tuple(report.merged_modules(plan)),
-        replaced=tuple(name for name in swapped if name in model.weights),
-        added=tuple(name for name in plan.recipes if name not in model.weights),
+        replaced=tuple(name for name in swapped if name in plan.model.weights),
+        added=tuple(name for name in plan.recipes if name not in plan.model.weights),
         unmatched=tuple(name for matching in matchings for name in matching.unmatched),
         skipped=tuple(name for matching in matchings for name in matching.skipped),
         left_out=tuple(_left_out(plan, destination)),
@@ -127,6 +140,8 @@ def open_inputs(
 ) -> tuple[Model, Sequence[tuple[Adapter, float]]]:
     """Adapters come first, and the output is checked early, since a base may be a long download."""
     listed = with_strengths(adapters)
+    if hints.initial is not None and len(listed) > 1:
+        raise UsageError("--initial belongs to one adapter; merge that one on its own")
     try:
         weighted = [(open_adapter(s, access, hints), k) for s, k in listed or with_strengths(base)]
     except NotAnAdapterError as error:
@@ -134,9 +149,13 @@ def open_inputs(
             raise
         raise UsageError(f"{error}; give a base and then at least one adapter") from error
     paths = [path for adapter, _ in weighted for path in adapter.checkpoint.paths]
+    paths += [
+        Path(hint) for hint in (hints.initial, hints.config) if isinstance(hint, str | os.PathLike)
+    ]
     if destination and isinstance(base, str | os.PathLike):
         destination.check([*paths, Path(base)])
-    model = open_model(base, access) if listed else open_named_base(weighted[0][0], access)
+    first = weighted[0][0]
+    model = open_base(base, first, access) if listed else open_named_base(first, access)
     if destination:
         destination.check([*paths, *model.checkpoint.paths])
     return model, weighted

@@ -35,7 +35,9 @@ def apply_swaps(
     parts: dict[str, list[Swap]] = {}
     for matching in matchings:
         for swap in _with_followers(matching, model, tied):
-            if swap.placement:
+            if swap.replacement.frozen:
+                _refuse_merged(swap, model)
+            elif swap.placement:
                 _refuse_overlap(swap, parts.setdefault(swap.target, []))
                 parts[swap.target].append(swap)
             elif _takes_over(swap, wholes.get(swap.target), model.weights.get(swap.target)):
@@ -67,6 +69,16 @@ def _with_followers(matching: Matching, model: Model, tied: Sequence[str]) -> li
             taken = copies | {s.target for s in swaps if bool(s.placement) == bool(swap.placement)}
             swaps += [replace(swap, target=name) for name in tied if name not in taken]
     return swaps
+
+
+def _refuse_merged(swap: Swap, model: Model) -> None:
+    tensor, base = swap.replacement.tensor, model.weights.get(swap.target)
+    if not base or not same_values(tensor, base):
+        raise MismatchError(
+            f"{tensor.origin} holds {tensor.name} beside its factors, and not with the base's "
+            "values; eval() may have merged them already. Save only the factors, with "
+            "lora_state_dict()"
+        )
 
 
 def _takes_over(swap: Swap, earlier: Stored | None, base: Stored | None) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.errors import UnsupportedError
-from lorafold.matching.adapters import Matching, Selection, match_adapters, require_fit
+from lorafold.matching.adapters import Matching, Selection, bound, match_adapters, require_fit
 from lorafold.matching.schedules import Dose, Schedule
 from lorafold.operations.inputs import other_base_warning
 from lorafold.operations.merge import settings
+from lorafold.operations.merge.aliases import settle_aliases
 from lorafold.operations.merge.drafts import apply_dose, apply_swaps, base_recipes
 from lorafold.operations.merge.recipes import Recipe
 from lorafold.operations.merge.ties import settle_tie
@@ -60,6 +62,7 @@ def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices:
         if adapter.obstacle:
             raise UnsupportedError(adapter.obstacle)
     refuse_quantised(model)
+    model, adapters = bound(model, adapters)
     matchings, tie = match_adapters(model, adapters, choices.selection, choices.fan_in_fan_out)
     require_fit(matchings, model, choices.allow_unmatched)
     names = list(model.weights)
@@ -91,6 +94,9 @@ def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices:
                 f"the adapter unties the token tables, which {model.model_type} has no setting "
                 "for; transformers 5 loads them apart, but older releases tie them again"
             )
+    warnings += settle_aliases(recipes, model, tied)
+    if choices.schedule.alpha and not any(d.scale.divisor for a in applications for d in a.doses):
+        warnings.append("--alpha has no effect, since no module takes an alpha")
     changes = updated(changes, settings.head_settings(model, adapters, recipes))
     if choices.dtype:
         recipes = _cast(recipes, choices.dtype)
@@ -117,6 +123,11 @@ def _cast(recipes: dict[str, Recipe], dtype: DType) -> dict[str, Recipe]:
 
 
 def _warnings(model: Model, applications: Sequence[Application]) -> Iterator[str]:
+    if held := [name for name in model.weights if re.search(r"\.lora_[AB]$", name)]:
+        yield (
+            f"{model.label} itself holds factors, such as {held[0]}; if it was saved after eval(), "
+            "its weights have the update already, and the result has it twice"
+        )
     for application in applications:
         matching = application.matching
         adapter = matching.adapter

@@ -57,6 +57,9 @@ class MergeReport(Report):
     output: str | None
     dry_run: bool
     size_bytes: int
+    depth_by: str
+    strength_curve: tuple[tuple[float, float], ...]  # (depth, value) points
+    alpha_curve: tuple[tuple[float, float], ...] | None
     modules: tuple[MergedModule, ...]
     replaced: tuple[str, ...]
     added: tuple[str, ...]

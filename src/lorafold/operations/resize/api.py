@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
@@ -13,8 +14,8 @@ from lorafold.errors import UnsupportedError, UsageError
 from lorafold.execution.outputs import Runner
 from lorafold.execution.staging import Destination
 from lorafold.linalg.arithmetic import choose_device
-from lorafold.operations.bases import base_weights
-from lorafold.operations.inputs import other_base_warning
+from lorafold.operations.bases import on_base
+from lorafold.operations.inputs import hints_of, open_base, other_base_warning
 from lorafold.operations.resize import report, storing
 from lorafold.operations.resize.drafts import Form
 from lorafold.operations.resize.methods import Method
@@ -24,7 +25,6 @@ from lorafold.operations.resize.sizing import Sizing
 from lorafold.operations.resize.subjects import subjects_of
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
-from lorafold.weights.models import open_model
 from lorafold.weights.rounding import parse_dtype
 
 
@@ -43,6 +43,8 @@ def resize(
     seed: int = 0,
     base: Source | None = None,
     config: ConfigSource | None = None,
+    fused_parts: str | Iterable[int] | None = None,
+    initial: Source | None = None,
     fan_in_fan_out: bool | None = None,
     dtype: str | torch.dtype | None = None,
     device: str | torch.device = "auto",
@@ -68,7 +70,7 @@ def resize(
         Method(method, density, seed),
         pad=pad,
         base=base,
-        hints=Hints(config),
+        hints=hints_of(config, fused_parts, initial),
         fan_in_fan_out=fan_in_fan_out,
         dtype=dtype,
         device=device,
@@ -106,11 +108,13 @@ def carry_out(
     dtype, device = parse_dtype(request.dtype), choose_device(request.device)
     destination = None if output is None else Destination.of(output, request.force)
     adapter = open_adapter(source, access, request.hints)
-    dependent = _require_resizable(adapter, has_base=request.base is not None)
-    model = open_model(request.base, access) if request.base is not None and dependent else None
-    bases = base_weights(model, adapter, request.fan_in_fan_out) if model else None
+    reads_base = _require_resizable(adapter, has_base=request.base is not None)
+    model = bases = None
+    if request.base is not None:
+        model = open_base(request.base, adapter, replace(access, download=reads_base))
+        adapter, bases = on_base(model, adapter, request.fan_in_fan_out)
     reducer = Reducer(subjects_of(adapter, device, bases), progress, request.workers)
-    form = Form(adapter, dtype=dtype, pad=request.pad)
+    form = Form(adapter, dtype=dtype, pad=request.pad or adapter.has_one_rank)
     if destination:
         destination.check([*adapter.checkpoint.paths, *(model.checkpoint.paths if model else ())])
         form = replace(form, path=destination.path)

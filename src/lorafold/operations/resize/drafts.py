@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePath
 
@@ -59,7 +59,7 @@ class Form:
         keys = revision.keys.get(module) or [tensor.name for tensor in stored]
         specs = dict(zip(keys, subject.specs(rank, self.dtype), strict=True))
         same_types = all(self.dtype in (None, t.dtype) for t in module.tensors.values() if t.shape)
-        same_form = not module.initial and module not in revision.keys
+        same_form = subject.is_self_contained and module not in revision.keys
         if kept == rank == module.rank and gain == 1 and same_types and same_form:
             specs = {}
         return Slot(kept, rank, gain, self.dtype, specs)
@@ -98,7 +98,10 @@ class Draft:
         """`renewed` are the hashes, whose length is known before their values are."""
         metadata = self.metadata(renewed)
         tensors = Tensors(self.specs, metadata=metadata)
-        return arrange(self.form.adapter.checkpoint, tensors, self.form.path)
+        source = self.form.adapter.checkpoint
+        if envelope := self.revision.envelope:
+            source = replace(source, shards=(replace(source.shards[0], envelope=envelope),))
+        return arrange(source, tensors, self.form.path)
 
     def metadata(self, renewed: Mapping[str, str] | None) -> dict[str, str]:
         old = self.revision.metadata or self.form.adapter.checkpoint.metadata

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from lorafold.deferred import torch
 from lorafold.execution.outputs import Runner
 from lorafold.execution.threads import worker_count
 from lorafold.operations.resize.drafts import Draft, Form, Kept
@@ -52,7 +53,18 @@ class Reducer:
 
     def at(self, form: Form, kept: Kept, method: Method) -> Result:
         draft = form.draft(kept)
-        return Result(draft, self.each("Reducing", lambda s: reduce(s, draft.slots[s], method)))
+        # Made beforehand: among the large temporaries, they would keep freed memory from reuse.
+        specs = (item for slot in draft.slots.values() for item in slot.specs.items())
+        homes = {key: torch.empty(spec.shape, dtype=spec.dtype.native) for key, spec in specs}
+
+        def work(subject: Subject) -> Reduction:
+            reduction = reduce(subject, draft.slots[subject], method)
+            tensors = {
+                k: homes[k].copy_(t) if k in homes else t for k, t in reduction.tensors.items()
+            }
+            return replace(reduction, tensors=tensors)
+
+        return Result(draft, self.each("Reducing", work))
 
     def sized(self, form: Form, sizing: Sizing, method: Method) -> Result:
         highest = sizing.highest(self.subjects)

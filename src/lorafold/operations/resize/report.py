@@ -82,8 +82,4 @@ def warnings_of(result: Result, best: Result, sizing: Sizing) -> Iterator[str]:
             "the ranks are mixed, which PEFT loads rightly but not every runtime does; --pad "
             "writes one rank, which vLLM and llama.cpp read alike"
         )
-    if any(subject.module.scale.value is None for subject in draft.slots):
-        yield (
-            f"{adapter.label} does not hold its alpha; use the result with the same alpha as "
-            "before, and a scale of alpha / the new rank"
-        )
+    yield from draft.revision.warnings

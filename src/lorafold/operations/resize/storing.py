@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from lorafold.adapters.files import PEFT_CONFIG
 from lorafold.adapters.matrices import Matrix
 from lorafold.deferred import torch
@@ -15,7 +13,7 @@ from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.operations.resize.drafts import Draft
 from lorafold.operations.resize.reducing import Result
 from lorafold.storage import hashes
-from lorafold.storage.containers import ARCHIVE, container_for
+from lorafold.storage.containers import container_for
 from lorafold.storage.files import json_bytes
 from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import Stored
@@ -24,13 +22,17 @@ from lorafold.weights.rounding import narrowed
 
 def require_room_for_scales(draft: Draft, destination: Destination) -> None:
     label = draft.form.adapter.label
-    if draft.revision.config is not None and destination.is_file:
+    names = [*draft.revision.texts, *[PEFT_CONFIG] * (draft.revision.config is not None)]
+    if names and destination.is_file:
         raise UsageError(
-            f"{label} keeps its scale in {PEFT_CONFIG}, so the output must be a folder, "
+            f"{label} keeps its scale in {names[-1]}, so the output must be a folder, "
             f"not the file {destination.label}"
         )
-    if draft.revision.needs_header and container_for(destination.path) is ARCHIVE:
-        raise UsageError(f"{label} keeps its scale in its header; write a .safetensors file")
+    if (needed := draft.revision.container) and container_for(destination.path) not in (
+        needed,
+        None,
+    ):
+        raise UsageError(f"{label} keeps its scale where only a {needed.endings[0]} file can")
 
 
 def tensors_of(result: Result) -> dict[str, Stored]:
@@ -62,8 +64,10 @@ def store(
         return values, draft.metadata(renewed)
     arrangement = draft.arrangement(renewed)
     if not destination.is_file:
-        arrangement = replace(arrangement, copies=draft.form.adapter.checkpoint.side_files()[0])
+        arrangement.texts.update(draft.revision.texts)
         if draft.revision.config is not None:
             arrangement.texts[PEFT_CONFIG] = json_bytes(draft.revision.config)
+        others = draft.form.adapter.checkpoint.side_files()[0]
+        arrangement.copies.update({n: f for n, f in others.items() if n not in arrangement.texts})
     write_files(destination, arrangement, lambda key: copies(key, tensors[key]), runner)
     return None, draft.metadata(renewed)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.adapters.updates.base import Factored
-from lorafold.adapters.updates.low_rank import LowRank
+from lorafold.adapters.updates.difference import Difference
 from lorafold.deferred import torch
 from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.linalg.factored import Pair
@@ -41,9 +41,9 @@ class Subject:
         return math.ceil(min(self.update.shape) / self.module.packing.width)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether `up` and `down` are all that there is to its update."""
-        return isinstance(self.update, LowRank) and not self.module.initial
+    def is_self_contained(self) -> bool:
+        """Whether its stored tensors mean the same without any initial factors."""
+        return not self.module.initial and not isinstance(self.update, Difference)
 
     @property
     def is_convolution(self) -> bool:

@@ -15,6 +15,7 @@ from lorafold.adapters.dialects.diffusion.spellings import split_prefix
 from lorafold.adapters.dialects.peft.config import Config
 from lorafold.adapters.dialects.peft.revising import revised_fields, scale_fields
 from lorafold.deferred import torch
+from lorafold.storage.containers import SAFETENSORS
 from lorafold.storage.tensors import Stored
 
 _Group = dict[Module, str]  # the modules under one config, with the names that it knows them by
@@ -57,7 +58,7 @@ def revise(
     if adapter.dialect == "diffusers" and mixed and not configs and not alphas:
         fields = {prefix: _unit_scales(group, ranks) for prefix, group in groups.items()}
     revision.metadata.update(header.entry(fields))
-    return replace(revision, needs_header=bool(configs))
+    return replace(revision, container=SAFETENSORS if configs else None)
 
 
 def _nearest(like: Stored, alpha: float) -> torch.Tensor:

@@ -10,7 +10,6 @@ from typing import Any
 
 from lorafold.adapters.adapter import Adapter, Module, Ranks, Revision
 from lorafold.adapters.dialects.peft.config import Config
-from lorafold.errors import InputError
 
 _ADALORA_FIELDS = "target_r init_r tinit tfinal deltaT beta1 beta2 orth_reg_weight total_step"
 # Some releases of transformers have no `text_model` level, and diffusers drops it from the keys.
@@ -39,7 +38,7 @@ def revised_fields(
 ) -> tuple[dict[str, Any], dict[Module, float]]:
     """`names` are the modules under the config, as its patterns know them."""
     ranked = {name: module for module, name in names.items() if module in ranks}
-    scales = {name: _scale(config, name, module) for name, module in ranked.items()}
+    scales = {name: config.scale_of(name, m.rank or 0).known for name, m in ranked.items()}
     if not scales:
         return dict(config.fields), {}
     usual = Counter(filter(None, scales.values())).most_common(1) or [(1.0, 0)]
@@ -56,13 +55,6 @@ def revised_fields(
         if uniform and (owner := name.removesuffix(".bias")) in scales
     }
     return fields, {module: gain for module, gain in gains.items() if not math.isclose(gain, 1)}
-
-
-def _scale(config: Config, name: str, module: Module) -> float:
-    scale = config.scale_of(name, module.rank or 0)
-    if scale.value is None:
-        raise InputError(f"{scale.source}, so its scale is in doubt; mend the config")
-    return scale.value
 
 
 def scale_fields(modules: Mapping[str, tuple[int, float]]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Trainers that save loralib's keys, `P.lora_A` and `P.lora_B`, told apart by their modules."""

@@ -1,0 +1,18 @@
+"""What the scripts that merge have in common."""
+
+from typing import Any
+
+import lorafold
+from lorafold.cli import merge
+from lorafold.cli.terminal import complain, progress_bar, show
+
+
+def run(
+    base: str, adapter: str, output: str, assumed: str, **options: Any
+) -> "lorafold.MergeReport":
+    """Like the originals, it replaces an existing output."""
+    with progress_bar(quiet=False) as progress:
+        report = lorafold.merge(base, adapter, output, force=True, progress=progress, **options)
+    show(report, False, merge.lines)
+    complain("assumed", assumed)
+    return report

@@ -1,0 +1,58 @@
+"""The curves of a merge, and the scale that each block gets."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import lorafold
+from lorafold.cli.plots.parts import canvas, label_blocks
+from lorafold.cli.terminal import printable
+
+
+def figure(report: "lorafold.MergeReport") -> Figure:
+    result = canvas(f"Merge into {report.base}", 10, 6.5)
+    curves = {"strength": report.strength_curve, "alpha": report.alpha_curve}
+    given = {name: points for name, points in curves.items() if points}
+    grid = result.add_gridspec(2, len(given))
+    for column, (name, points) in enumerate(given.items()):
+        _curve(result.add_subplot(grid[0, column]), name, points, report)
+    _scales(result.add_subplot(grid[1, :]), report)
+    return result
+
+
+def _curve(
+    axes: Axes, name: str, points: Sequence[tuple[float, float]], report: "lorafold.MergeReport"
+) -> None:
+    knots, values = zip(*points, strict=True)
+    line, used = [0, *knots, 1], sorted({module.depth for module in report.modules})
+    axes.plot(line, np.interp(line, knots, values))
+    axes.plot(used, np.interp(used, knots, values), "k.", markersize=4, label="adapted weights")
+    axes.axhline(0, color="grey", linewidth=0.6)
+    axes.set(xlabel=f"depth, by {report.depth_by}", ylabel=f"--{name}")
+    axes.grid(alpha=0.3)
+    axes.legend()
+
+
+def _scales(axes: Axes, report: "lorafold.MergeReport") -> None:
+    """A bar is the mean of a block's modules, and its whisker their range."""
+    blocks = {b: i for i, b in enumerate(dict.fromkeys(m.block or "" for m in report.modules))}
+    width = 0.8 / len(report.adapters)
+    for index, adapter in enumerate(report.adapters):
+        scales = defaultdict(list)
+        for module in report.modules:
+            if module.adapter == index:
+                scales[blocks[module.block or ""]].append(module.scale * module.strength)
+        places = np.array(list(scales)) - 0.4 + width * (index + 0.5)
+        low, mean, high = (
+            np.array([(min(row), fmean(row), max(row)) for row in scales.values()]).reshape(-1, 3).T
+        )
+        axes.bar(places, mean, width, label=" " + printable(adapter.source[-50:]))
+        axes.vlines(places, low, high, color="black", linewidth=1)
+    label_blocks(axes, list(blocks) or [""])
+    axes.set_ylabel("strength × scale")
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)

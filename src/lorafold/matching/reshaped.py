@@ -1,0 +1,32 @@
+"""loralib's pairs, whose type of layer only the base shows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from lorafold.adapters.adapter import Module
+from lorafold.adapters.packings import Reshaped
+from lorafold.layouts.placement import Placement, Run
+from lorafold.matching.fitting import misfit
+from lorafold.matching.names import Catalogue, Site
+
+
+def with_layer_type(module: Module, site: Site, catalogue: Catalogue) -> Module:
+    """A convolution's factors have the inner size rank × kernel, but the scale alpha / rank."""
+    packing, spec = module.packing, catalogue.specs[site.targets[0]]
+    if not isinstance(packing, Reshaped):
+        return module
+    if packing.otherwise and math.prod(module.update.shape) < spec.count:
+        return replace(module, packing=packing.otherwise)
+    kernel, scale = (*spec.shape, 0, 0, 0)[2], module.scale
+    if kernel and scale.divisor:
+        scale = replace(scale, divisor=scale.divisor / kernel)
+    return replace(module, packing=Reshaped(kernel), scale=scale)
+
+
+def as_kernel(module: Module, site: Site, catalogue: Catalogue) -> Placement:
+    (rows, columns), spec = module.update.shape, catalogue.specs[site.targets[0]]
+    if rows * columns != spec.count or columns % (spec.shape[1] * spec.shape[2]):
+        raise misfit(module.origin, module.name, (rows, columns), site, catalogue)
+    return Placement(site.targets[0], (rows, columns), (Run.of(rows),), (Run.of(columns),))
