@@ -26,9 +26,11 @@ def test_truncation_is_optimal_however_the_factors_are_scaled(out, width, rank, 
 
 
 def test_a_high_rank_has_the_dense_singular_values():
-    pair = Pair(noise(170, 150, seed=1).double(), noise(150, 160, seed=2).double())
-    expected = torch.linalg.svdvals(pair.up @ pair.down)[:150]
+    pair = Pair(noise(2500, 150, seed=1), noise(150, 160, seed=2))
+    expected = torch.linalg.svdvals(pair.up.double() @ pair.down.double())[:150]
     torch.testing.assert_close(pair.singular_values(), expected)
+    lost = pair.squared_distance(pair.truncated(70))
+    assert lost == pytest.approx(expected[70:].square().sum().item())
 
 
 def test_a_small_difference_of_large_products_is_resolved():

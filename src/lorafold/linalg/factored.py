@@ -6,6 +6,7 @@ digits, which leaves more than float32 factors have, and takes a fraction of the
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,12 +14,13 @@ from lorafold.deferred import torch
 
 _NOISE = 3e-8  # singular values below this share of the factors' size are rounding
 _BAND = 64
+_CHUNK_ROWS = 1024  # of a factor, widened to float64 at a time
 
 
 @dataclass(frozen=True)
 class Pair:
-    up: torch.Tensor  # (out, rank), float64
-    down: torch.Tensor  # (rank, in), float64
+    up: torch.Tensor  # (out, rank)
+    down: torch.Tensor  # (rank, in)
 
     @property
     def rank(self) -> int:
@@ -37,7 +39,7 @@ class Pair:
         return max(0.0, (self._grams[0] * self._grams[1]).sum().item())
 
     def squared_distance(self, other: Pair) -> float:
-        cross = ((self.up.T @ other.up) * (self.down @ other.down.T)).sum().item()
+        cross = (_inner(self.up, other.up) * _inner(self.down.T, other.down.T)).sum().item()
         return max(0.0, self.squared_norm + other.squared_norm - 2 * cross)
 
     def singular_values(self) -> torch.Tensor:
@@ -53,8 +55,8 @@ class Pair:
         # This gives both factors elements of one size, as far as can be from a type's two ends.
         tilt = (max(1, len(self.up)) / max(1, self.down.shape[1])) ** 0.25
         return Pair(
-            self.up @ (of_down.T @ right[:rank].T * weights * tilt),
-            ((left[:, :rank] * weights / tilt).T @ of_up) @ self.down,
+            _mixed(self.up, of_down.T @ right[:rank].T * weights * tilt),
+            _mixed(self.down.T, of_up.T @ left[:, :rank] * weights / tilt).T,
         )
 
     def _denoised(self, values: torch.Tensor) -> torch.Tensor:
@@ -77,11 +79,30 @@ class Pair:
 
 def _gram(tall: torch.Tensor) -> torch.Tensor:
     """It is symmetric, so only the bands on and below its diagonal are computed."""
-    gram = tall.new_zeros(tall.shape[1], tall.shape[1])
-    for start in range(0, len(gram), _BAND):
-        stop = start + _BAND
-        gram[start:stop, :stop] = tall[:, start:stop].T @ tall[:, :stop]
+    gram = tall.new_zeros(tall.shape[1], tall.shape[1], dtype=torch.float64)
+    for rows in _chunks(tall):
+        for start in range(0, len(gram), _BAND):
+            stop = start + _BAND
+            gram[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
     return gram.tril() + gram.tril(-1).T
+
+
+def _inner(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    inner = first.new_zeros(first.shape[1], second.shape[1], dtype=torch.float64)
+    for ours, theirs in zip(_chunks(first), _chunks(second), strict=True):
+        inner.addmm_(ours.T, theirs)
+    return inner
+
+
+def _mixed(tall: torch.Tensor, mixer: torch.Tensor) -> torch.Tensor:
+    mixed = tall.new_empty(len(tall), mixer.shape[1])
+    for rows, out in zip(_chunks(tall), mixed.split(_CHUNK_ROWS), strict=True):
+        out.copy_(rows @ mixer)
+    return mixed
+
+
+def _chunks(tall: torch.Tensor) -> Iterator[torch.Tensor]:
+    return (rows.double() for rows in tall.split(_CHUNK_ROWS))
 
 
 def _root(gram: torch.Tensor) -> torch.Tensor:

@@ -21,12 +21,12 @@ class Alignment:
     @staticmethod
     def of(weight: torch.Tensor, old: Pair, new: Pair, axis: int, group: int) -> Alignment:
         """A slice is a row (axis 0), or `group` neighbouring columns (axis 1)."""
-        sums = old.up.new_zeros(5, weight.shape[axis])
+        sums = old.up.new_zeros(5, weight.shape[axis], dtype=torch.float64)
         step = max(1, _TILE_ELEMENTS // weight.shape[1])
         for start in range(0, len(weight), step):
             rows = slice(start, start + step)
-            w = weight[rows].to(old.up)
-            v, u = (w.addmm(pair.up[rows], pair.down) for pair in (old, new))
+            w = weight[rows].to(sums)
+            v, u = (w + pair.up[rows] @ pair.down for pair in (old, new))
             products = ((v, v), (u, u), (v, u), (w, v), (w, w))
             parts = [torch.linalg.vecdot(a, b, dim=1 - axis) for a, b in products]
             sums[:, slice(None) if axis else rows] += torch.stack(parts)

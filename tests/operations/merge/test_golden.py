@@ -55,7 +55,7 @@ def test_an_adapter_resized_to_its_own_rank_merges_alike(cli, case):
     facts = [option for option in options if not option.startswith(("--alpha", "--depth"))]
     small = "small/lit_model.pth.lora" if case["family"] == "litgpt" else "small/a.pth"
     output = "small" if case["family"] == "litgpt" else small
-    settings = ["--rank=99", "--pad", "--dtype=float64", "--base", base]
+    settings = ["--rank=99", "--pad", "--dtype=float32", "--base", base]
     done = cli("resize", adapter, "-o", output, *settings, *facts)
     assert done.status == 0, done.err
     options = ["--alpha=4" if option.startswith("--initial") else option for option in options]

@@ -41,7 +41,7 @@ class Method:
             matrix = projections.gaussian(rank, pair.rank, generator)
         else:
             matrix = projections.sparse(rank, pair.rank, self.density, generator)
-        matrix = matrix.to(pair.up.device)
+        matrix = matrix.to(pair.up)
         return Pair(pair.up @ matrix.T, matrix @ pair.down)
 
 
@@ -82,10 +82,13 @@ def _with_magnitudes(
     pairs: tuple[Pair, Pair],
 ) -> Reduction:
     alignment = Alignment.of(weight, *pairs, magnitude.axis, magnitude.group)
-    stored, old = magnitude.values.stored, magnitude.values.load(subject.arithmetic).flatten()
+    stored, old = (
+        magnitude.values.stored,
+        magnitude.values.load(subject.arithmetic).flatten().double(),
+    )
     if not tensors:
         return Reduction({}, alignment.squared_update(old), 0.0)
     new = narrowed(alignment.refitted(old), slot.dtype or stored.dtype, stored.name)
-    error = alignment.squared_error(old, subject.arithmetic.take(new))
+    error = alignment.squared_error(old, new.to(old))
     tensors = tensors | {stored.name: new.view(stored.shape)}
     return Reduction(tensors, alignment.squared_update(old), error)

@@ -91,7 +91,8 @@ class Subject:
 def subjects_of(
     adapter: Adapter, device: str = "cpu", bases: Mapping[Module, WeightLoader] | None = None
 ) -> list[Subject]:
-    arithmetic = Arithmetic(double=True, device="cpu" if device == "mps" else device)  # no float64
+    double = any(t.dtype.name == "float64" for m in adapter.modules for t in m.tensors.values())
+    arithmetic = Arithmetic(double, "cpu" if device == "mps" else device)  # mps has no float64
     return [
         Subject(m, m.update, arithmetic, (bases or {}).get(m) if m.needs_base else None)
         for m in adapter.modules
