@@ -58,11 +58,7 @@ def reduce(subject: Subject, slot: Slot, method: Method) -> Reduction:
     old = new = subject.pairs(weight)
     tensors = {}
     if slot.specs:
-        kept, rank = slot.kept * packing.width, slot.rank * packing.width
-        new = [method.lowered(pair, kept, module.name, index) for index, pair in enumerate(old)]
-        whole = packing.join([pair.times(slot.gain).padded(rank) for pair in new])
-        for (key, spec), factor in zip(slot.specs.items(), (whole.up, whole.down), strict=True):
-            tensors[key] = narrowed(factor, spec.dtype, key).view(spec.shape)
+        tensors = _lowered(old, subject, slot, method)
         up, down = (subject.arithmetic.take(t).flatten(1) for t in tensors.values())
         new = [pair.times(1 / (slot.gain or 1)) for pair in packing.split(Pair(up, down))]
     if module.magnitude and weight is not None:
@@ -71,6 +67,19 @@ def reduce(subject: Subject, slot: Slot, method: Method) -> Reduction:
     error = sum(a.squared_distance(b) for a, b in zip(old, new, strict=True) if a is not b)
     norm = sum(pair.squared_norm for pair in old)
     return Reduction(tensors, subject.scale**2 * norm, subject.scale**2 * error)
+
+
+def _lowered(
+    pairs: list[Pair], subject: Subject, slot: Slot, method: Method
+) -> dict[str, torch.Tensor]:
+    name, packing = subject.module.name, subject.module.packing
+    kept, rank = slot.kept * packing.width, slot.rank * packing.width
+    lowered = (method.lowered(pair, kept, name, index) for index, pair in enumerate(pairs))
+    whole = packing.join([pair.times(slot.gain).padded(rank) for pair in lowered])
+    return {
+        key: narrowed(factor, spec.dtype, key).view(spec.shape)
+        for (key, spec), factor in zip(slot.specs.items(), (whole.up, whole.down), strict=True)
+    }
 
 
 def _with_magnitudes(
