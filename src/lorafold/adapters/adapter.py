@@ -148,6 +148,7 @@ class Revision:
     texts: dict[str, bytes] = field(default_factory=dict)  # other files, by name
     envelope: Envelope | None = None
     container: Container | None = None  # if no other can hold the scales
+    misleading: str | None = None  # a file beside which the result would be misread
     warnings: tuple[str, ...] = ()
 
 

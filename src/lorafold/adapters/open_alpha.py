@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from lorafold.adapters.adapter import Adapter, Module, Ranks, Revision
-from lorafold.adapters.packings import Reshaped
 
 
 def keep_alpha(adapter: Adapter, ranks: Ranks, uniform: bool) -> Revision:
@@ -31,6 +29,3 @@ def _warnings(adapter: Adapter, ranks: Ranks) -> Iterator[str]:
         )
     if len(set(ranks.values())) > 1:
         yield "the ranks are mixed, which a trainer may not load; --pad writes one rank"
-    unsure = (m for m in ranks if isinstance(m.packing, Reshaped) and m.packing.kernel is None)
-    if any(math.gcd(module.rank or 0, *module.update.shape, 3 * 5 * 7) > 1 for module in unsure):
-        yield "loralib loads a convolution only at a multiple of its kernel size; pass --base"

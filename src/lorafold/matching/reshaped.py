@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Module
 from lorafold.adapters.packings import Reshaped
+from lorafold.errors import MismatchError
 from lorafold.layouts.placement import Placement, Run
 from lorafold.matching.fitting import misfit
 from lorafold.matching.names import Catalogue, Site
@@ -20,6 +21,11 @@ def with_layer_type(module: Module, site: Site, catalogue: Catalogue) -> Module:
     if packing.otherwise and math.prod(module.update.shape) < spec.count:
         return replace(module, packing=packing.otherwise)
     kernel, scale = (*spec.shape, 0, 0, 0)[2], module.scale
+    if kernel and (module.rank or 0) % kernel:
+        raise MismatchError(
+            f"{module.origin}: {module.name} has the inner size {module.rank}, where loralib has a "
+            f"multiple of the kernel size, {kernel}; if it was resized, resize it with --base"
+        )
     if kernel and scale.divisor:
         scale = replace(scale, divisor=scale.divisor / kernel)
     return replace(module, packing=Reshaped(kernel), scale=scale)

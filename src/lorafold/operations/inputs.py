@@ -38,6 +38,8 @@ def _with_strength(adapter: object) -> tuple[Source, float]:
             source, _, strength = adapter.rpartition(":")
             if re.search(r"[/\\]", strength):  # a drive, or hf://
                 return adapter, 1.0
+            if curve := re.search(r":(-?[\d.]+:-?[\d.]+(,.*)?)$", adapter):
+                strength = curve[1]
         case (source, strength):
             pass
         case str() | os.PathLike() | Mapping():

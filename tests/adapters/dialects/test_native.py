@@ -36,6 +36,8 @@ def test_rwkv_pissa_takes_its_initial_factors_out_and_is_never_taken_for_lora(tm
     plain.assert_same(lorafold.merge(base, adapter, initial=initial).tensors, expected)
     with pytest.raises(LorafoldError, match="pass --initial"):
         lorafold.merge(base, adapter, alpha=3)
+    with pytest.raises(LorafoldError, match="would pass for PiSSA"):
+        lorafold.resize(adapter, tmp_path / "small.pth", rank=3, initial=initial)
     report = lorafold.resize(adapter, rank=6, initial=initial)
     assert "alpha 6" in report.warnings[0]
     plain.assert_same(lorafold.merge(base, report.tensors, alpha=6).tensors, expected)
@@ -172,3 +174,14 @@ def test_both_names_of_a_convolution_get_the_update():
     report = lorafold.merge(base, with_loralib_keys(pairs), alpha=3)
     expected = plain.merged(base, pairs, 1)["x.weight"]
     plain.assert_same(report.tensors, dict.fromkeys(base, expected))
+
+
+def test_a_convolution_is_resized_only_with_its_base():
+    adapter = {"x.lora_A": plain.noise(9, 12), "x.lora_B": plain.noise(15, 9)}
+    base = {"x.weight": plain.noise(5, 4, 3, 3)}
+    with pytest.raises(LorafoldError, match="shapes of a convolution.*--base"):
+        lorafold.resize(adapter, rank=2)
+    assert lorafold.resize(adapter, rank=2, base=base).tensors["x.lora_A"].shape == (6, 12)
+    broken = {"x.lora_A": adapter["x.lora_A"][:2], "x.lora_B": adapter["x.lora_B"][:, :2]}
+    with pytest.raises(MismatchError, match="multiple of the kernel size, 3"):
+        lorafold.merge(base, broken, alpha=1)

@@ -157,3 +157,13 @@ def test_dora_is_measured_on_its_whole_effect_along_its_own_axis(shape):
     assert report.error < error(effect(stale), effect(old))
     merged = lorafold.merge({"blocks.0.q.weight": base}, old).tensors["blocks.0.q.weight"]
     plain.assert_same({stem: merged - base}, effect(old))
+
+
+@pytest.mark.parametrize("limit", [0.1, 0.2, 0.3, 0.5])
+def test_dora_gets_the_least_rank_within_an_error(limit):
+    weight = plain.noise(24, 20)
+    old = adapter("comfy", [weight.shape], rank=12, alpha=12.0)
+    old["diffusion_model.blocks.0.q.dora_scale"] = 4 + plain.noise(24, 1)
+    base = {"blocks.0.q.weight": weight}
+    least = next(r for r in range(1, 13) if lorafold.resize(old, rank=r, base=base).error <= limit)
+    assert lorafold.resize(old, max_error=limit, base=base).modules[0].rank == least

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.adapter import Adapter, Module
+from lorafold.adapters.packings import Reshaped
 from lorafold.adapters.files import PEFT_CONFIG, ConfigSource, Hints
 from lorafold.adapters.reading import open_adapter
 from lorafold.deferred import torch
@@ -164,4 +166,15 @@ def _require_resizable(adapter: Adapter, has_base: bool) -> bool:
             f"{adapter.label} is {'DoRA' if dependent.magnitude else dependent.kind}, whose effect "
             f"depends on the base; pass that as --base{named}"
         )
+    if not has_base and (unsure := next(filter(_may_be_convolution, adapter.modules), None)):
+        raise UnsupportedError(
+            f"{adapter.label}: {unsure.name} has the shapes of a convolution, whose rank loralib "
+            "counts in kernels; pass the base as --base, which shows its kernel"
+        )
     return dependent is not None
+
+
+def _may_be_convolution(module: Module) -> bool:
+    """Of an odd kernel. Nearly every linear layer has the shapes of an even one."""
+    is_open = isinstance(module.packing, Reshaped) and module.packing.kernel is None
+    return is_open and math.gcd(module.rank or 0, *module.update.shape, 3 * 5 * 7) > 1

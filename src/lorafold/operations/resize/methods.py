@@ -26,6 +26,8 @@ class Method:
             raise UsageError(f"--method is svd, gaussian or sparse, not {self.name!r}")
         if not 0 < self.density <= 1:
             raise UsageError(f"--density is above 0 and at most 1, not {self.density}")
+        if self.name == "svd" and self.density != Method.density:
+            raise UsageError("--density belongs to --method sparse")
 
     @property
     def is_random(self) -> bool:

@@ -18,7 +18,7 @@ from lorafold.storage.hub import Progress
 
 _Result = TypeVar("_Result")
 _WORKING_BYTES = 200_000_000  # for all threads together, unless one module alone needs more
-_ATTEMPTS = 6
+_ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,32 @@ class Reducer:
         if sizing.max_size_bytes:
             return self.at(form, budgets.within_size(sizing.max_size_bytes), method)
 
-        # The bound is on the stored factors, whose rounding shows only once they are made.
-        share = (sizing.max_error or 0) ** 2
-        allowed = share * squared_loss(spectra, {})
+        return self._within_error(form, budgets, spectra, highest, (sizing.max_error or 0) ** 2)
+
+    def _within_error(
+        self, form: Form, budgets: Budgets, spectra: Spectra, highest: Kept, share: float
+    ) -> Result:
+        """The bound is on the stored factors, whose rounding shows only once they are made.
+
+        DoRA's error is not even that of its factors, so there the search goes both ways.
+        """
+        is_rescaled = any(subject.module.magnitude for subject in self.subjects)
+        whole = squared_loss(spectra, {})
+        allowed, passed, failed, best = share * whole, 0.0, whole, None
         for attempt in range(_ATTEMPTS):
-            result = self.at(form, kept := budgets.within_loss(allowed), method)
+            result = self.at(form, kept := budgets.within_loss(allowed), Method())
             excess = result.squared_error - share * result.squared_norm
             if excess <= 0 or kept == highest:
-                return result
-            allowed = squared_loss(spectra, kept) - excess * 2**attempt
-        return self.at(form, highest, method)
+                passed, best = allowed, result
+                if not is_rescaled or excess >= 0:
+                    break
+            else:
+                failed = squared_loss(spectra, kept)
+            if not is_rescaled:
+                allowed = failed - excess * 2**attempt
+                continue
+            allowed *= share * result.squared_norm / (result.squared_error or math.inf)
+            margin = (failed - passed) / 8 if best and failed < whole else 0
+            if not passed + margin < allowed < failed - margin:
+                allowed = (passed + failed) / 2
+        return best or self.at(form, highest, Method())

@@ -76,7 +76,8 @@ def warnings_of(result: Result, best: Result, sizing: Sizing) -> Iterator[str]:
     if zero := [s.module.name for s, r in result.reductions.items() if not r.squared_norm]:
         yield f"the update of {counted(len(zero), 'module')} is zero: {some(zero)}"
     if not any(slot.specs for slot in draft.slots.values()):
-        yield "no module has a rank above the one asked for, so the factors are unchanged"
+        cause = "no lower rank meets the goal" if sizing.needs_spectra else None
+        yield f"{cause or 'no module has a rank above the one asked for'}, so the factors are unchanged"
     if draft.revision.config and len({slot.rank for slot in draft.slots.values()}) > 1:
         yield (
             "the ranks are mixed, which PEFT loads rightly but not every runtime does; --pad "

@@ -28,6 +28,11 @@ def require_room_for_scales(draft: Draft, destination: Destination) -> None:
             f"{label} keeps its scale in {names[-1]}, so the output must be a folder, "
             f"not the file {destination.label}"
         )
+    if (sign := draft.revision.misleading) and destination.path.with_name(sign).exists():
+        raise UsageError(
+            f"beside {sign}, {destination.label} would pass for PiSSA, which it no longer is; "
+            "write it to another folder"
+        )
     if (needed := draft.revision.container) and container_for(destination.path) not in (
         needed,
         None,

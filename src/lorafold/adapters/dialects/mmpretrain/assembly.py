@@ -58,7 +58,7 @@ def assemble(
         envelope=Envelope(
             {"state_dict": OrderedDict(), "meta": meta}, ("state_dict",), kept=("meta",)
         ),
-        left_out=(*first.left_out, *dropped),
+        left_out=(*first.left_out, *(name for name in dropped if name not in tensors)),
     )
     checkpoint = replace(model.checkpoint, shards=(shard,), index_name=None)
     return Model(checkpoint, {}, is_assembled=True), adapter

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.adapter import Adapter, Ranks, Revision
 from lorafold.adapters.dialects.native.pairs import Trainer, stems
 from lorafold.adapters.files import AdapterFiles
+from lorafold.adapters.open_alpha import keep_alpha
 
 _TRAINER = Trainer("rwkv", "32, or 16 by RWKV-PEFT's merge script")
 _MODULE = re.compile(r"blocks\.\d+\.(att|ffn|ffnPre)\.(key|value|receptance|output|gate)")
@@ -21,10 +22,16 @@ def recognises(files: AdapterFiles) -> bool:
 
 def read(files: AdapterFiles) -> Adapter:
     adapter = _TRAINER.read(files)
-    if files.initial or not (sign := files.checkpoint.beside(_INITIAL)):
+    if files.initial:
+        return replace(adapter, revise=_as_plain_lora)
+    if not (sign := files.checkpoint.beside(_INITIAL)):
         return adapter
     doubt = (
         f"{_INITIAL} beside {files.label} is the only sign of PiSSA; pass --initial {sign.label}, "
-        "or move the adapter away from it if it is plain LoRA"
+        "or move the adapter away from it if it is plain LoRA, as a resized one is"
     )
     return replace(adapter, obstacle=doubt)
+
+
+def _as_plain_lora(adapter: Adapter, ranks: Ranks, uniform: bool) -> Revision:
+    return replace(keep_alpha(adapter, ranks, uniform), misleading=_INITIAL)
