@@ -9,21 +9,28 @@ from typing import TYPE_CHECKING
 from lorafold.errors import LorafoldError
 
 if TYPE_CHECKING:
+    from lorafold.operations.convert.api import ConvertReport, convert
     from lorafold.operations.inspect.api import inspect
     from lorafold.operations.inspect.report import InspectReport
     from lorafold.operations.merge.api import merge
     from lorafold.operations.merge.report import MergeReport
     from lorafold.operations.resize.api import resize
     from lorafold.operations.resize.report import ResizeReport
+    from lorafold.operations.shrink.api import shrink
+    from lorafold.operations.shrink.report import ShrinkReport
 
 __all__ = [
+    "ConvertReport",
     "InspectReport",
     "LorafoldError",
     "MergeReport",
     "ResizeReport",
+    "ShrinkReport",
+    "convert",
     "inspect",
     "merge",
     "resize",
+    "shrink",
 ]
 
 if not TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["huggingface_hub", "regex", "torch", "yaml"]
+__all__ = ["huggingface_hub", "regex", "torch", "transformers", "yaml"]
 
 
 class _Deferred:
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     import huggingface_hub
     import regex
     import torch
+    import transformers
     import yaml
 else:
     huggingface_hub = _Deferred("huggingface_hub")
     regex = _Deferred("regex")
     yaml = _Deferred("yaml")
+    transformers = _Deferred("transformers")
     torch = _Deferred("torch")

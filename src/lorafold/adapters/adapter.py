@@ -168,6 +168,7 @@ class Adapter:
     warnings: tuple[str, ...] = ()
     obstacle: str | None = None  # why it cannot be merged, though it can be read
     has_one_rank: bool = False  # its trainer cannot load mixed ranks
+    bundled: tuple[str, ...] = ()  # the keys of text embeddings that come with it
     bind: Binder | None = None  # settles what an adapter and its base only show together
 
     @property

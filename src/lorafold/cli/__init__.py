@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lorafold.cli import compat, inspect, merge, resize
+from lorafold.cli import compat, convert, inspect, merge, resize, shrink
 from lorafold.cli.terminal import complain, interrupt
 from lorafold.errors import LorafoldError, UsageError
 
@@ -21,6 +21,8 @@ app = typer.Typer(
 app.command("inspect")(inspect.command)
 app.command("merge")(merge.command)
 app.command("resize")(resize.command)
+app.command("convert")(convert.command)
+app.command("shrink")(shrink.command)
 app.add_typer(compat.app, name="compat")
 
 

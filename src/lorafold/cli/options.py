@@ -86,6 +86,9 @@ Rule = Annotated[
     str | None,
     option("--rule", "NAME=P", "For each module: sv_fro=0.95, sv_ratio=10 or sv_cumulative=0.9."),
 ]
+NamingBase = Annotated[
+    str | None, option("--base", "BASE", "The base model, where names or DoRA call for it.")
+]
 Pad = Annotated[
     bool, option("--pad", None, "Write one rank and no patterns, for vLLM and llama.cpp.")
 ]

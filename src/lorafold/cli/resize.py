@@ -29,7 +29,10 @@ def command(
     ] = 0.1,
     seed: o.Seed = 0,
     base: Annotated[
-        str | None, o.option("--base", "BASE", "The base model, for DoRA, PiSSA, OLoRA and loralib's convolutions.")
+        str | None,
+        o.option(
+            "--base", "BASE", "The base model, for DoRA, PiSSA, OLoRA and loralib's convolutions."
+        ),
     ] = None,
     config: o.Config = None,
     fused_parts: o.FusedParts = None,

@@ -12,7 +12,7 @@ _STACK_WORDS = re.compile(r"(^|[._])(h|layers?|\w*blocks?|stages?)$|^$")
 # Files are often sorted by name, which puts a decoder before its encoder. Earlier is shallower.
 _STACK_ORDER = (
     "vision|visual|audio",
-    "text_encoder|text_model|cond_stage|conditioner",
+    "text_encoder|text_model|cond_stage|conditioner|^t5",
     "encoder",
     "down|input",
     "",

@@ -28,7 +28,7 @@ class Pair:
 
     @cached_property
     def _grams(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return _gram(self.up), _gram(self.down.T)
+        return gram_of(self.up), gram_of(self.down.T)
 
     @cached_property
     def _roots(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -77,7 +77,7 @@ class Pair:
         return Pair(torch.cat([self.up, other.up], 1), torch.cat([self.down, other.down]))
 
 
-def _gram(tall: torch.Tensor) -> torch.Tensor:
+def gram_of(tall: torch.Tensor) -> torch.Tensor:
     """It is symmetric, so only the bands on and below its diagonal are computed."""
     gram = tall.new_zeros(tall.shape[1], tall.shape[1], dtype=torch.float64)
     for rows in _chunks(tall):

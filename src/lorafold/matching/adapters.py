@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.patterns import Pattern
 from lorafold.errors import MismatchError, UnsupportedError, UsageError
+from lorafold.layouts.diffusion.components import address_of
+from lorafold.matching.likeness import unlike
 from lorafold.matching.modules import Match, place, sites_of
 from lorafold.matching.names import Catalogue
 from lorafold.matching.orientation import Orientations
@@ -29,6 +31,11 @@ class Selection:
         if self._skip and any(map(self._skip.found_in, names)):
             return False
         return not self._only or any(map(self._only.found_in, names))
+
+    def component_of(self, parameter: str) -> list[str]:
+        """So that `denoiser` and `text_encoder` mean the same under every trainer's prefixes."""
+        is_used = self._only or self._skip
+        return list(filter(None, [address_of(parameter).component])) if is_used else []
 
     def warnings(self, matchings: Sequence[Matching]) -> list[str]:
         idle = self._skip and not any(matching.skipped for matching in matchings)
@@ -74,13 +81,20 @@ def match_adapters(
         for module in matching.adapter.modules:
             sites = sites_of(module, catalogue)
             names = [name.removesuffix(".weight") for site in sites for name in site.targets]
-            if not selection.takes(module.name, *names):
+            if not selection.takes(module.name, *names, *selection.component_of(module.parameter)):
                 matching.skipped.append(module.name)
             elif sites:
                 located[module] = sites
             else:
                 matching.unmatched.append(module.name)
-        matching.matches += place(located, catalogue, orientations)
+        try:
+            matching.matches += place(located, catalogue, orientations)
+        except MismatchError as error:
+            if difference := unlike(matching.adapter, model):
+                raise MismatchError(
+                    f"{_of_another_kind(matching, model, difference)}: {error}"
+                ) from None
+            raise
         _refuse_codes((name for match in matching.matches for name in match.targets), catalogue)
     return matchings, tie
 
@@ -127,6 +141,9 @@ def require_fit(matchings: Sequence[Matching], model: Model, allow_unmatched: bo
     for matching in matchings:
         adapter, unmatched = matching.adapter, matching.unmatched
         placed = matching.matches if adapter.modules else matching.swaps
+        # Some names of two families agree, so not even --allow-unmatched lets this pass.
+        if unmatched and (difference := unlike(adapter, model)):
+            raise MismatchError(_of_another_kind(matching, model, difference))
         if unmatched and not placed and not matching.skipped:
             trained_on = adapter.training.base
             raise MismatchError(
@@ -143,6 +160,10 @@ def require_fit(matchings: Sequence[Matching], model: Model, allow_unmatched: bo
     if not any(matching.matches or matching.swaps for matching in matchings):
         names = [name for matching in matchings for name in matching.skipped]
         raise MismatchError(f"--only and --skip leave no module that fits; there are {some(names)}")
+
+
+def _of_another_kind(matching: Matching, model: Model, difference: str) -> str:
+    return f"{matching.adapter.label} does not fit {model.label} ({difference})"
 
 
 def _typical_name(model: Model) -> str:

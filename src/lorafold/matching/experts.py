@@ -10,8 +10,9 @@ from lorafold.errors import MismatchError, UnsupportedError
 from lorafold.layouts.placement import Placement
 from lorafold.layouts.transformers import TRANSPOSED_EXPERTS
 from lorafold.matching.fitting import fit, misfit
-from lorafold.matching.names import Catalogue, Site
+from lorafold.matching.names import Catalogue
 from lorafold.matching.orientation import Orientations, unsettled
+from lorafold.matching.sites import Site
 
 
 def expert_sites(module: Module, catalogue: Catalogue) -> list[Site]:

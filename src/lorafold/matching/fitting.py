@@ -6,7 +6,8 @@ import math
 
 from lorafold.errors import MismatchError
 from lorafold.layouts.placement import Placement, Run
-from lorafold.matching.names import Catalogue, Site
+from lorafold.matching.names import Catalogue
+from lorafold.matching.sites import Site
 from lorafold.storage.tensors import Spec
 from lorafold.wording import shape_text, some
 
@@ -23,7 +24,7 @@ def fit(
     """The placements of an (out, in) update; none if it does not fit that way round."""
     outs, ins = shape
     index, count = site.part or (0, 1)
-    placements, done = [], 0
+    placements, done, transposed = [], 0, transposed != site.transposed
     for target in site.targets:
         spec = catalogue.specs[target]
         stored = matrix_shape(spec, site.expert)
@@ -33,11 +34,12 @@ def fit(
             return ()
         if site.expert is not None and (axes != 2 or site.expert >= spec.shape[0]):
             return ()
-        rows = Run.of(height // count, done, index * height // count)
-        placements.append(
-            Placement(target, stored, (rows,), (Run.of(ins),), transposed, site.expert)
-        )
-        done += height // count
+        length, start = site.span * height // count, index * height // count
+        rows: tuple[Run, ...] = (Run.of(length, done, start),)
+        if site.swapped:
+            rows = (Run.of(length // 2, 0, length // 2), Run.of(length // 2, length // 2, 0))
+        placements.append(Placement(target, stored, rows, (Run.of(ins),), transposed, site.expert))
+        done += length
     return tuple(placements) if done == outs else ()
 
 
@@ -45,7 +47,10 @@ def misfit(
     origin: str, name: str, shape: tuple[int, ...], site: Site, catalogue: Catalogue
 ) -> MismatchError:
     targets = [f"{name} ({shape_text(catalogue.specs[name].shape)})" for name in site.targets]
+    rows, columns = matrix_shape(catalogue.specs[site.targets[0]])
+    widens = len(shape) == 2 and shape[0] == rows and shape[1] > columns
+    doubt = ", or does it widen that layer, which cannot be merged" if widens else ""
     return MismatchError(
         f"{origin}: {name} is {shape_text(shape)}, which does not fit {some(targets)} in "
-        f"{catalogue.label}; was it trained on another model?"
+        f"{catalogue.label}; was it trained on another model{doubt}?"
     )

@@ -11,8 +11,9 @@ from lorafold.adapters.updates.low_rank import LowRank
 from lorafold.errors import MismatchError
 from lorafold.layouts.placement import Placement, Run
 from lorafold.matching.fitting import matrix_shape, misfit
-from lorafold.matching.names import Catalogue, Site
+from lorafold.matching.names import Catalogue
 from lorafold.matching.orientation import Orientations
+from lorafold.matching.sites import Site
 
 
 def unfuse(

@@ -15,9 +15,10 @@ from lorafold.layouts.transformers import TRANSPOSED_EXPERTS
 from lorafold.matching.experts import expert_sites, is_stack_transposed, unstack
 from lorafold.matching.fitting import fit, misfit
 from lorafold.matching.fused import unfuse
-from lorafold.matching.names import Catalogue, Site
+from lorafold.matching.names import Catalogue
 from lorafold.matching.orientation import Orientations, may_be_table
 from lorafold.matching.reshaped import as_kernel, with_layer_type
+from lorafold.matching.sites import Site
 
 Piece = tuple[Update, tuple[Placement, ...]]
 

@@ -5,26 +5,20 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache
 
 from lorafold.errors import MismatchError
+from lorafold.layouts.diffusion.components import address_of
 from lorafold.layouts.rules import respell
 from lorafold.layouts.transformers import FUSIONS, RENAMES, TOWER_WORDS
+from lorafold.matching.components import Components
+from lorafold.matching.sites import Site
 from lorafold.storage.tensors import Spec
 from lorafold.wording import some
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
-
-
-@dataclass(frozen=True)
-class Site:
-    """The weights that a name stands for."""
-
-    targets: tuple[str, ...]  # several when the name is that of their fusion, in row order
-    part: tuple[int, int] | None = None  # (index, count), when it is one part of a fused target
-    expert: int | None = None  # when it is one expert of a stacked target
 
 
 class Catalogue:
@@ -49,7 +43,18 @@ class Catalogue:
         names = spellings(parameter)
         return self._only(parameter, names) or self._only(parameter, self._reprefixed(names))
 
+    @cached_property
+    def components(self) -> Components:
+        return Components(self.specs, self.label)
+
     def site(self, parameter: str) -> Site | None:
+        if parameter in self.specs:
+            return Site((parameter,))
+        if address_of(parameter).component:
+            return self.components.site(parameter) or self._in_transformers(parameter)
+        return self._in_transformers(parameter) or self.components.site(parameter)
+
+    def _in_transformers(self, parameter: str) -> Site | None:
         if name := self.name(parameter):
             return Site((name,))
         return next((site for name in spellings(parameter) for site in self._indirect(name)), None)

@@ -10,7 +10,8 @@ from lorafold.errors import MismatchError
 from lorafold.layouts.placement import Placement, Run
 from lorafold.matching.experts import is_stack_transposed
 from lorafold.matching.fitting import fit, matrix_shape, misfit
-from lorafold.matching.names import Catalogue, Site
+from lorafold.matching.names import Catalogue
+from lorafold.matching.sites import Site
 from lorafold.storage.tensors import Spec
 from lorafold.weights.heads import LABEL_LAYER
 from lorafold.weights.ties import TABLE

@@ -10,7 +10,8 @@ from lorafold.adapters.packings import Reshaped
 from lorafold.errors import MismatchError
 from lorafold.layouts.placement import Placement, Run
 from lorafold.matching.fitting import misfit
-from lorafold.matching.names import Catalogue, Site
+from lorafold.matching.names import Catalogue
+from lorafold.matching.sites import Site
 
 
 def with_layer_type(module: Module, site: Site, catalogue: Catalogue) -> Module:
@@ -36,3 +37,9 @@ def as_kernel(module: Module, site: Site, catalogue: Catalogue) -> Placement:
     if rows * columns != spec.count or columns % (spec.shape[1] * spec.shape[2]):
         raise misfit(module.origin, module.name, (rows, columns), site, catalogue)
     return Placement(site.targets[0], (rows, columns), (Run.of(rows),), (Run.of(columns),))
+
+
+def may_be_convolution(module: Module) -> bool:
+    """Of an odd kernel. Nearly every linear layer has the shapes of an even one."""
+    is_open = isinstance(module.packing, Reshaped) and module.packing.kernel is None
+    return is_open and math.gcd(module.rank or 0, *module.update.shape, 3 * 5 * 7) > 1

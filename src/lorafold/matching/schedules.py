@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Scale
 from lorafold.errors import MismatchError, UsageError
 from lorafold.layouts.blocks import Block, Blocks
+from lorafold.layouts.diffusion.components import ENCODERS
+from lorafold.layouts.diffusion.depths import block_names, lbw_blocks
+from lorafold.layouts.diffusion.families import Survey
 from lorafold.matching.curves import Curve, numbers
 from lorafold.matching.modules import Match
+from lorafold.storage.tensors import Spec
 from lorafold.wording import counted
+
+_ENCODERS_OWN = Block("", -1)  # stands for the weights of text encoders that are in no block
 
 
 @dataclass(frozen=True)
@@ -46,42 +52,61 @@ class Schedule:
             None if block_weights is None else numbers(block_weights, "--block-weights"),
         )
 
+    @property
+    def varies(self) -> bool:
+        curves = filter(None, [self.strength, self.alpha])
+        return bool(self.block_weights) or any(len({v for _, v in c.points}) > 1 for c in curves)
+
     def doses(
-        self, matches: Sequence[Match], strength: float, names: Sequence[str]
+        self, matches: Sequence[Match], strength: float, base: Mapping[str, Spec]
     ) -> Iterator[Dose]:
-        """By rising depth. `names` are the base's weights, and `strength` the adapter's own."""
-        blocks = Blocks(names)
-        weights = self._weights(blocks)
-        stored_at = {name: index for index, name in enumerate(names)}
+        """By rising depth. `strength` is the adapter's own."""
+        survey = Survey({name: weight.shape for name, weight in base.items()}, is_whole=True)
+        names = block_names(survey) if survey.naming else {}
+        blocks = Blocks(names.values() if names else base)
+        weights = self._weights(blocks, bool(names))
+        stored_at = {name: index for index, name in enumerate(base)}
+
+        def place(match: Match) -> str:
+            return names.get(match.targets[0], match.targets[0])
 
         def order(match: Match) -> tuple[int, int]:
-            return blocks.position(match.targets[0]), stored_at.get(match.targets[0], len(names))
+            return blocks.position(place(match)), stored_at.get(match.targets[0], len(base))
 
         ordered = sorted(matches, key=order)
         adapted = {name: i for i, name in enumerate(dict.fromkeys(map(_layer, ordered)))}
         for match in ordered:
             if not self.by_tensor:
-                depth = blocks.depth(match.targets[0])
+                depth = blocks.depth(place(match))
             else:
                 depth = adapted[_layer(match)] / (len(adapted) - 1) if len(adapted) > 1 else 0.5
-            block, scale = blocks.of(match.targets[0]), match.module.scale
+            block, scale = blocks.of(place(match)), match.module.scale
             if self.alpha and scale.divisor is not None:
                 scale = replace(scale, source="--alpha", alpha=self.alpha.at(depth))
             if scale.value is None:
                 raise MismatchError(f"{scale.source}; pass the value used in training as --alpha")
-            total = strength * self.strength.at(depth) * weights.get(block, 1.0)
+            outside = _ENCODERS_OWN if place(match).startswith(ENCODERS) else None
+            total = strength * self.strength.at(depth) * weights.get(block or outside, 1.0)
             yield Dose(match, block, depth, scale, scale.value, total)
 
-    def _weights(self, blocks: Blocks) -> dict[Block | None, float]:
-        if self.block_weights is None:
+    def _weights(self, blocks: Blocks, is_diffusion: bool) -> dict[Block | None, float]:
+        """A list is for a diffusion model's denoiser, but LBW's first number for its encoders."""
+        if (given := self.block_weights) is None:
             return {}
-        if len(self.block_weights) != len(blocks.ordered):
-            extent = f", from {blocks.ordered[0]} to {blocks.ordered[-1]}" if blocks.ordered else ""
+        encoders = [b for b in blocks.ordered if is_diffusion and b.stack.startswith(ENCODERS)]
+        listed = [block for block in blocks.ordered if block not in encoders]
+        model, named = lbw_blocks(len(given), listed) or (None, None)
+        if named:
+            own = [(block, given[0]) for block in [*encoders, _ENCODERS_OWN]]
+            return dict([*own, *zip(named, given[1:], strict=True)])
+        if len(given) != len(listed):
+            extent = f", from {listed[0]} to {listed[-1]}" if listed else ""
+            lbw = f", as an LBW list for {model} has" if model else ""
             raise MismatchError(
-                f"--block-weights has {counted(len(self.block_weights), 'number')}, but the base "
-                f"has {counted(len(blocks.ordered), 'block')}{extent}"
+                f"--block-weights has {counted(len(given), 'number')}{lbw}, but the base has "
+                f"{counted(len(listed), 'block')}{extent}"
             )
-        return dict(zip(blocks.ordered, self.block_weights, strict=True))
+        return dict(zip(listed, given, strict=True))
 
 
 def _layer(match: Match) -> str:

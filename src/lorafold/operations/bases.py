@@ -9,36 +9,40 @@ from functools import partial
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.deferred import torch
 from lorafold.linalg.arithmetic import Arithmetic
-from lorafold.matching.adapters import Selection, bound, match_adapters, require_fit
+from lorafold.matching.adapters import Matching, Selection, bound, match_adapters, require_fit
 from lorafold.operations.merge.drafts import apply_swaps, base_recipes
 from lorafold.operations.merge.edits import whole_weight
 from lorafold.weights.models import Model
 from lorafold.weights.quantised import refuse_quantised
+from lorafold.weights.ties import Tie
 
 WeightLoader = Callable[[], "torch.Tensor"]  # gives a whole weight, as (out, in)
 
 
 def on_base(
     model: Model, adapter: Adapter, fan_in_fan_out: bool | None
-) -> tuple[Adapter, dict[Module, WeightLoader]]:
-    """The adapter with what the base shows about its modules, and their weights.
-
-    Where the adapter brings its own copy of a weight, that copy is the one.
-    """
-    refuse_quantised(model)
+) -> tuple[Adapter, dict[Module, WeightLoader], dict[Module, tuple[int, ...]]]:
+    """The adapter with what the base shows about its modules, their weights, and their kernels."""
     model, adapters = bound(model, [adapter])
-    matchings, tie = match_adapters(model, adapters, Selection(), fan_in_fan_out)
-    require_fit(matchings, model, allow_unmatched=False)
+    (matching,), tie = match_adapters(model, adapters, Selection(), fan_in_fan_out)
+    require_fit([matching], model, allow_unmatched=False)
+    targets = {match.module: model.weights.get(match.targets[0]) for match in matching.matches}
+    kernels = {module: weight.shape[2:] for module, weight in targets.items() if weight}
+    return replace(adapter, modules=tuple(targets)), weight_loaders(model, matching, tie), kernels
+
+
+def weight_loaders(model: Model, matching: Matching, tie: Tie | None) -> dict[Module, WeightLoader]:
+    """Where the adapter brings its own copy of a weight, that copy is the one."""
+    refuse_quantised(model)
     recipes = base_recipes(model, tie)
-    apply_swaps(recipes, matchings, model, tie.members(model) if tie else [])
-    modules = tuple(match.module for match in matchings[0].matches)
-    return replace(adapter, modules=modules), {
+    apply_swaps(recipes, [matching], model, tie.members(model) if tie else [])
+    return {
         match.module: partial(
             whole_weight,
             update.shape,
             tuple((placement, recipes[placement.target]) for placement in placements),
             Arithmetic(),
         )
-        for match in matchings[0].matches
+        for match in matching.matches
         for update, placements in match.pieces[:1]
     }

@@ -65,7 +65,7 @@ def arrange(
             files.get(homes.get(name, last), files[last])[1].append(name)
     else:
         whole = PurePosixPath(
-            index_name.removesuffix(INDEX_ENDING) if index_name else _file_name(first, container)
+            index_name.rpartition(".index.")[0] if index_name else _file_name(first, container)
         )
         groups = _split(tensors.specs, metadata, max_shard_bytes)
         count = len(groups)

@@ -19,6 +19,7 @@ from lorafold.storage.tensors import Stored
 from lorafold.wording import some
 
 INDEX_ENDING = ".index.json"
+_ANY_INDEX = re.compile(r"\.index(\.\w+)?\.json$")  # a variant, such as fp16, comes before .json
 # In the order in which loaders prefer them; each may also be sharded behind an index.
 WEIGHTS_NAMES = (
     "model.safetensors",
@@ -40,8 +41,12 @@ _DESCRIBING = re.compile(
 )
 
 
+def is_weights_file(name: str) -> bool:
+    return bool(_ANY_WEIGHTS.search(name))
+
+
 def is_model_file(name: str) -> bool:
-    return bool(_ANY_WEIGHTS.search(name) or _DESCRIBING.search(name))
+    return is_weights_file(name) or bool(_DESCRIBING.search(name))
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ def open_checkpoint(
 def read_checkpoint(location: Location, names: tuple[str, ...]) -> Checkpoint:
     name = location.name or _weights_name(location.folder, names)
     file = replace(location, name=name).file
-    if name.endswith(INDEX_ENDING):
+    if _ANY_INDEX.search(name):
         return _read_sharded(replace(location, name=None), name, file)
     shard = read_shard(file, name)
     if not shard.tensors:
@@ -134,9 +139,11 @@ def _weights_name(folder: Folder, preferred: tuple[str, ...]) -> str:
             if folder.find(candidate):
                 return candidate
     top = [name for name in folder.names if "/" not in name and not name.startswith(".")]
-    indexes = [name for name in top if re.search(r"\.index(\.\w+)?\.json$", name)]
+    indexes = [name for name in top if _ANY_INDEX.search(name)]
     files = [name for name in top if container_for(name) and name != "training_args.bin"]
-    if len(indexes) == 1 and indexes[0].endswith(INDEX_ENDING):
+    if len({PurePosixPath(name).stem for name in files}) == 1:  # one variant in two containers
+        files = [name for name in files if container_for(name) is not ARCHIVE] or files
+    if len(indexes) == 1:
         return indexes[0]
     if any(re.search(r"-\d+-of-\d+", name) for name in files):
         raise InputError(

@@ -68,6 +68,20 @@ class Folder(ABC):
         """The file of that relative name, if there is one."""
 
 
+class SubFolder(Folder):
+    def __init__(self, parent: Folder, name: str) -> None:
+        self._parent, self._prefix = parent, f"{name}/"
+        self.label = f"{parent.label}/{name}"
+
+    @cached_property
+    def names(self) -> list[str]:
+        inside = (name for name in self._parent.names if name.startswith(self._prefix))
+        return [name.removeprefix(self._prefix) for name in inside]
+
+    def find(self, name: str) -> File | None:
+        return self._parent.find(self._prefix + name)
+
+
 class LocalFile(File):
     def __init__(self, path: Path, label: str | None = None) -> None:
         self.path: Path = path

@@ -140,6 +140,18 @@ class MemoryTensor(Stored):
             yield flat[start : min(start + step, elements.stop)].cpu().contiguous()
 
 
+@dataclass(frozen=True, eq=False)
+class Blank(Stored):
+    """Holds the place of a tensor whose values are not known yet."""
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self)
+
+    def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
+        raise AssertionError(f"{self.name} has no values")
+
+
 def scalars(tensors: Sequence[Stored]) -> list[float]:
     """Many at a time from the Hub, where each is a request of its own."""
     if all(not isinstance(tensor, FileTensor) or tensor.file.path for tensor in tensors):

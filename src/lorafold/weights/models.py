@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint, open_checkpoint
+from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
 from lorafold.storage.hub import Access
+from lorafold.storage.pipelines import open_weights
 from lorafold.storage.sources import Source
 from lorafold.storage.tensors import Stored
 
@@ -67,7 +69,7 @@ class Model:
 
 def open_model(source: Source, access: Access, preferred: str | None = None) -> Model:
     names = (preferred, *WEIGHTS_NAMES) if preferred else WEIGHTS_NAMES
-    return model_of(open_checkpoint(source, access, names))
+    return model_of(open_weights(source, access, names))
 
 
 def model_of(checkpoint: Checkpoint) -> Model:
@@ -86,3 +88,15 @@ def updated(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         nested = key.endswith("_config") and isinstance(value, dict) and result.get(key)
         result[key] = updated(result[key], value) if nested else value
     return result
+
+
+def dtype_settings(config: Mapping[str, Any], dtype: DType) -> dict[str, object]:
+    """Loaders cast to the type that the config names, in sub-configs too."""
+    changes: dict[str, object] = {}
+    for key, value in config.items():
+        if key in ("dtype", "torch_dtype") and value not in (None, dtype.name):
+            changes[key] = dtype.name
+        elif isinstance(value, dict) and key.endswith("_config"):
+            inner = dtype_settings(value, dtype)
+            changes |= {key: inner} if inner else {}
+    return changes

@@ -179,7 +179,7 @@ def test_both_names_of_a_convolution_get_the_update():
 def test_a_convolution_is_resized_only_with_its_base():
     adapter = {"x.lora_A": plain.noise(9, 12), "x.lora_B": plain.noise(15, 9)}
     base = {"x.weight": plain.noise(5, 4, 3, 3)}
-    with pytest.raises(LorafoldError, match="shapes of a convolution.*--base"):
+    with pytest.raises(LorafoldError, match=r"shapes of a convolution.*--base"):
         lorafold.resize(adapter, rank=2)
     assert lorafold.resize(adapter, rank=2, base=base).tensors["x.lora_A"].shape == (6, 12)
     broken = {"x.lora_A": adapter["x.lora_A"][:2], "x.lora_B": adapter["x.lora_B"][:, :2]}

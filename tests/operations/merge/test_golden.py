@@ -1,11 +1,15 @@
 """Tiny cases whose results were made by each trainer's own merge."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
+
+import lorafold
 
 pytestmark = pytest.mark.reference
 
@@ -17,6 +21,16 @@ NATIVE = {
     "mmpretrain": "resize targets vit",
 }
 CASES = [f"{family}-{name}" for family, names in NATIVE.items() for name in names.split()]
+DIFFUSION = {
+    "flux": "bfl-diffusers-lora bfl-dora-input bfl-kohya-lora bfl-xlabs-lora diffusers-kohya-lora "
+    "diffusers-lora",
+    "lycoris": "dora-input dora-output locon-tucker loha loha-tucker lokr lokr-dora-strength "
+    "lokr-tucker",
+    "sd15": "diffusers-kohya-locon ldm-kohya-locon",
+    "sdxl": "sgm-kohya-lbw sgm-kohya-locon",
+    "wan": "diffusers-comfy-diff",
+}
+DIFFUSION_CASES = [f"{kind}-{name}" for kind, names in DIFFUSION.items() for name in names.split()]
 
 
 @pytest.fixture
@@ -81,3 +95,68 @@ def test_the_lit_llama_script(cli, case):
 def test_the_mmpretrain_script(cli, case):
     assert cli("compat", "mmpretrain", "configs/lora.py", "epoch_1.pth", "a/b.pth").status == 0
     assert_expected(case, "a/b.pth")
+
+
+def assert_merges(cli, case, adapter=None, tolerance=1e-5):
+    base, own, *options = case["merge"]["args"]
+    expected = Path(case["merge"]["expected"])
+    out = Path("out").with_suffix(expected.suffix)
+    done = cli("merge", base, adapter or own, *options, "-o", out, "--force")
+    assert done.status == 0, done.err
+    for file in [expected] if expected.is_file() else expected.rglob("*.safetensors"):
+        actual = load_file(out / file.relative_to(expected))
+        torch.testing.assert_close(actual, load_file(file), atol=tolerance, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", DIFFUSION_CASES)
+def test_a_diffusion_merge_gives_what_upstream_gave(cli, case):
+    assert_merges(cli, case)
+
+
+@pytest.mark.parametrize("to", ["peft", "diffusers", "kohya", "comfy"])
+@pytest.mark.parametrize("name", DIFFUSION_CASES)
+def test_a_converted_adapter_merges_alike_or_is_refused_with_a_remedy(cli, case, name, to):
+    base, adapter = case["merge"]["args"][:2]
+    is_strict = to in ("peft", "diffusers")
+    has_norms = name in ("wan-diffusers-comfy-diff", "lycoris-locon-tucker")
+    if (has_norms and is_strict) or (name.startswith("sd") and to == "peft"):
+        with pytest.raises(lorafold.LorafoldError, match=r"cannot hold.*; use --to"):
+            lorafold.convert(adapter, to=to, base=base, rank=4)
+        return
+    options = {}
+    if name == "flux-bfl-dora-input" or (is_strict and re.search("loha|lokr|dora-input", name)):
+        with pytest.raises(lorafold.LorafoldError, match="pass --rank"):
+            lorafold.convert(adapter, to=to, base=base)
+        options = {"rank": 999}
+    lorafold.convert(adapter, "with-base", to=to, base=base, **options)
+    assert_merges(cli, case, "with-base")
+    try:
+        lorafold.convert(adapter, "alone", to=to, **options)
+    except lorafold.LorafoldError as error:
+        assert "--base" in str(error)
+        assert "dora" in name or (name.startswith("lycoris") and to == "comfy"), error
+    else:
+        assert_merges(cli, case, "alone")
+
+
+@pytest.mark.parametrize("name", [name for name in DIFFUSION_CASES if name.startswith("lycoris")])
+def test_lycoris_resized_to_full_rank_merges_alike(cli, case):
+    base, adapter = case["merge"]["args"][:2]
+    assert lorafold.resize(adapter, "r.safetensors", rank=999, base=base).error < 1e-5
+    assert_merges(cli, case, "r.safetensors")
+    assert all(module.norm for module in lorafold.inspect(adapter, spectrum=True).modules)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_native_adapter_converted_to_peft_merges_alike(cli, case, name):
+    base, adapter, *options = case["merge"]["args"]
+    options += ["--rank=99"] * (name == "loralib-conv")  # a grouped kernel has no thin factors
+    done = cli("convert", adapter, "--to=peft", "-o", "peft", "--base", base, *options)
+    assert done.status == 0, done.err
+    if case["family"] == "mmpretrain":  # whose base gets its prefix only from the trainer's config
+        lorafold.merge(base, adapter, "assembled.pth", strength=0)
+        base = "assembled.pth"
+    kept = [option for option in options if option.startswith("--dtype")]
+    done = cli("merge", base, "peft", "-o", "out.pth", *kept)
+    assert done.status == 0, done.err
+    assert_expected(case, "out.pth")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from lorafold.deferred import torch
-from lorafold.layouts.placement import Patch
+from lorafold.layouts.placement import Patch, as_slice
 from lorafold.linalg.arithmetic import Arithmetic
 
 Adder = Callable[[Patch, float], None]  # adds the patch's part of an update, times a scale
@@ -41,6 +41,21 @@ class Update(ABC):
         return values
 
 
+class Computed(Update):
+    """An update that is only ever formed whole, and may have any rank."""
+
+    @property
+    def rank(self) -> int:
+        return min(self.shape)
+
+    @abstractmethod
+    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
+        """A new tensor."""
+
+    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
+        return dense_adder(self.whole(arithmetic)[as_slice(outs), as_slice(ins)])
+
+
 class Factored(Update):
     """An update that is the product of two thin matrices."""
 
@@ -59,6 +74,13 @@ class Factored(Update):
 
     def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
         return product_adder(*self.factors(outs, ins, arithmetic))
+
+
+def dense_adder(values: torch.Tensor) -> Adder:
+    def add(patch: Patch, scale: float) -> None:
+        patch.values.add_(values[patch.outs, patch.ins], alpha=scale)
+
+    return add
 
 
 def product_adder(up: torch.Tensor, down: torch.Tensor) -> Adder:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lorafold.adapters.matrices import Matrix
-from lorafold.adapters.updates.base import Adder, Update
-from lorafold.layouts.placement import Patch
+from lorafold.adapters.updates.base import Adder, Update, dense_adder
 from lorafold.linalg.arithmetic import Arithmetic
 
 
@@ -19,10 +18,9 @@ class Dense(Update):
     def shape(self) -> tuple[int, int]:
         return self.values.shape
 
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return self.values.stored.shape[2:]
+
     def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
-        values = self.values.cut(outs, ins).load(arithmetic)
-
-        def add(patch: Patch, scale: float) -> None:
-            patch.values.add_(values[patch.outs, patch.ins], alpha=scale)
-
-        return add
+        return dense_adder(self.values.cut(outs, ins).load(arithmetic))

@@ -18,6 +18,7 @@ from lorafold.operations.inspect.report import Fit, InspectedModule, InspectRepo
 from lorafold.storage import checkpoints
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.hub import Access, Progress
+from lorafold.storage.pipelines import open_weights
 from lorafold.storage.sources import Source
 from lorafold.weights.models import Model, model_of
 from lorafold.weights.quantised import quantisation, refuse_quantised
@@ -43,7 +44,7 @@ def inspect(
     """
     access = Access(download=spectrum, progress=progress)
     names = (*WEIGHTS_NAMES, *checkpoints.WEIGHTS_NAMES)
-    checkpoint = checkpoints.open_checkpoint(path, access, names)
+    checkpoint = open_weights(path, access, names)
     try:
         adapter = read_adapter(checkpoint, access, hints_of(config, fused_parts, initial))
     except NotAnAdapterError as error:

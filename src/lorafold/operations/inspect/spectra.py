@@ -9,6 +9,7 @@ from dataclasses import replace
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.operations.inspect.report import InspectedModule, InspectReport, RankCost
+from lorafold.operations.resize.blanks import with_pairs
 from lorafold.operations.resize.drafts import Form
 from lorafold.operations.resize.reducing import Reducer
 from lorafold.operations.resize.sizing import Sizing, Spectra, squared_loss
@@ -22,6 +23,9 @@ def with_spectra(
     entries: Mapping[Module, InspectedModule],
     progress: Progress | None,
 ) -> InspectReport:
+    stored, adapter = adapter.modules, with_pairs(adapter, dict.fromkeys(adapter.modules, ()))
+    paired = dict(zip(stored, adapter.modules, strict=True))
+    entries = {paired[module]: entry for module, entry in entries.items()}
     spectra = Reducer(subjects_of(adapter), progress).spectra()
     modules, costs = _measured(entries, spectra), _rank_costs(adapter, spectra)
     return replace(report, modules=tuple(modules), rank_costs=tuple(costs))

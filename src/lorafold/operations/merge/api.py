@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from lorafold.adapters.adapter import Adapter
@@ -25,15 +24,13 @@ from lorafold.operations.inputs import (
     with_strengths,
 )
 from lorafold.operations.merge import report
-from lorafold.operations.merge.planning import Choices, Plan, plan_merge
+from lorafold.operations.merge.planning import Choices, plan_merge
 from lorafold.operations.merge.report import MergedAdapter, MergeReport
-from lorafold.operations.merge.side_files import side_files
+from lorafold.operations.merge.storing import Store
 from lorafold.operations.merge.tasks import Tasks
-from lorafold.storage.arrangement import Arrangement, Tensors, arrange
-from lorafold.storage.files import json_bytes
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
-from lorafold.weights.models import CONFIG, Model, updated
+from lorafold.weights.models import CONFIG, Model
 from lorafold.weights.rounding import Rounding, parse_dtype
 from lorafold.wording import parse_size
 
@@ -93,12 +90,11 @@ def merge(
     tasks, runner = Tasks(plan.recipes, narrowing, device), Runner("Merging", progress, workers)
     results: list[object] = []
     tensors, size_bytes = None, sum(spec.size_bytes for spec in specs.values())
-    adapter_files: list[str] = []
-    if destination:
-        arrangement, adapter_files = _arrange(plan, destination, max_shard_bytes)
-        size_bytes = arrangement.size_bytes
+    store = Store(plan, destination, max_shard_bytes, choices.dtype) if destination else None
+    if destination and store:
+        size_bytes = store.arrangement.size_bytes
         if not dry_run:
-            results = write_files(destination, arrangement, tasks, runner)
+            results = write_files(destination, store.arrangement, tasks, runner)
     elif not dry_run:
         results, tensors = write_memory(specs, tasks, runner)
 
@@ -110,6 +106,8 @@ def merge(
             f"the result loads rightly only with a changed {CONFIG} ({', '.join(changed)}); "
             "a folder as the output gets one"
         )
+    left_out = [*(store.left_out if store else plan.model.checkpoint.left_out(None))]
+    left_out += [n for a in plan.adapters for n in (*a.checkpoint.left_out(None), *a.bundled)]
     matchings = [application.matching for application in plan.applications]
     swapped = [name for name, r in plan.recipes.items() if r.is_replaced or r.overwrites]
     return MergeReport(
@@ -126,8 +124,8 @@ def merge(
         added=tuple(name for name in plan.recipes if name not in plan.model.weights),
         unmatched=tuple(name for matching in matchings for name in matching.unmatched),
         skipped=tuple(name for matching in matchings for name in matching.skipped),
-        left_out=tuple(_left_out(plan, destination)),
-        adapter_files=tuple(adapter_files),
+        left_out=tuple(dict.fromkeys(left_out)),
+        adapter_files=tuple(store.adapter_files if store else ()),
         config_changes=plan.config_changes,
         rounding=loss,
         warnings=tuple(dict.fromkeys(warnings)),
@@ -159,31 +157,3 @@ def open_inputs(
     if destination:
         destination.check([*paths, *model.checkpoint.paths])
     return model, weighted
-
-
-def _arrange(
-    plan: Plan, destination: Destination, max_shard_bytes: int | None
-) -> tuple[Arrangement, list[str]]:
-    model, recipes = plan.model, plan.recipes
-    tensors = Tensors(
-        {name: recipe.spec for name, recipe in recipes.items()},
-        {name for name, r in recipes.items() if r.is_copy and r.source is model.weights.get(name)},
-        {name: (r.source.identity, r.spec.dtype, r.edits) for name, r in recipes.items()},
-    )
-    arrangement = arrange(model.checkpoint, tensors, destination.path, max_shard_bytes)
-    if destination.is_file:
-        return arrangement, []
-    copies, from_adapter = side_files(model, plan.adapters)
-    texts = dict(arrangement.texts)
-    if plan.config_changes or (model.config and CONFIG not in copies):
-        texts[CONFIG] = json_bytes(updated(model.config, plan.config_changes))
-    copies = {
-        n: file for n, file in copies.items() if n not in texts and n not in arrangement.plans
-    }
-    return replace(arrangement, texts=texts, copies=copies), from_adapter
-
-
-def _left_out(plan: Plan, destination: Destination | None) -> list[str]:
-    names = plan.model.checkpoint.left_out(destination.path if destination else None)
-    names += [name for adapter in plan.adapters for name in adapter.checkpoint.left_out(None)]
-    return list(dict.fromkeys(names))

@@ -18,7 +18,7 @@ from lorafold.operations.merge.recipes import Recipe
 from lorafold.operations.merge.ties import settle_tie
 from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import Spec
-from lorafold.weights.models import Model, updated
+from lorafold.weights.models import Model, dtype_settings, updated
 from lorafold.weights.quantised import refuse_quantised
 from lorafold.weights.ties import Tie
 from lorafold.wording import counted, some
@@ -65,9 +65,8 @@ def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices:
     model, adapters = bound(model, adapters)
     matchings, tie = match_adapters(model, adapters, choices.selection, choices.fan_in_fan_out)
     require_fit(matchings, model, choices.allow_unmatched)
-    names = list(model.weights)
     applications = tuple(
-        Application(m, strength, tuple(choices.schedule.doses(m.matches, strength, names)))
+        Application(m, strength, tuple(choices.schedule.doses(m.matches, strength, model.weights)))
         for m, (_, strength) in zip(matchings, weighted, strict=True)
     )
 
@@ -100,7 +99,7 @@ def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices:
     changes = updated(changes, settings.head_settings(model, adapters, recipes))
     if choices.dtype:
         recipes = _cast(recipes, choices.dtype)
-        changes = updated(changes, settings.dtype_settings(model.config, choices.dtype))
+        changes = updated(changes, dtype_settings(model.config, choices.dtype))
     added = [name for name, r in recipes.items() if r.is_replaced and name not in model.weights]
     warnings += settings.head_warnings(model, adapters, changes, added)
     return Plan(model, applications, recipes, changes if model.config else {}, tuple(warnings))
@@ -128,9 +127,23 @@ def _warnings(model: Model, applications: Sequence[Application]) -> Iterator[str
             f"{model.label} itself holds factors, such as {held[0]}; if it was saved after eval(), "
             "its weights have the update already, and the result has it twice"
         )
+    if any(name.startswith("model_ema.") for name in model.weights):
+        yield f"{model.label} also has model_ema weights, which no adapter changes; do not use them"
     for application in applications:
         matching = application.matching
         adapter = matching.adapter
+        if adapter.bundled:
+            yield (
+                f"{adapter.label} bundles text embeddings ({some(adapter.bundled, 1)}), which have "
+                "no place in a model; load them as textual inversions"
+            )
+        tops = {name.partition(".")[0] for match in matching.matches for name in match.targets}
+        has_two = any(name.startswith("transformer_2.") for name in model.weights)
+        if has_two and tops == {"transformer"}:
+            yield (
+                f"{adapter.label} went into transformer, and not transformer_2; if it is for that "
+                "one, give its folder as the base"
+            )
         yield from adapter.warnings
         if warning := other_base_warning(adapter, model):
             yield warning

@@ -10,7 +10,6 @@ from lorafold.adapters.adapter import Adapter
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError
 from lorafold.operations.merge.recipes import Recipe
-from lorafold.storage.dtypes import DType
 from lorafold.storage.sources import in_memory
 from lorafold.weights.heads import LABEL_LAYER, label_count, label_settings, task_class
 from lorafold.weights.models import CONFIG, Model
@@ -99,15 +98,3 @@ def vocabulary_settings(model: Model, recipes: dict[str, Recipe]) -> dict[str, o
                 "adapter with save_embedding_layers=True, or merge into the resized base"
             )
     return model.with_setting("vocab_size", after)
-
-
-def dtype_settings(config: Mapping[str, Any], dtype: DType) -> dict[str, object]:
-    """Loaders cast to the type that the config names, in sub-configs too."""
-    changes: dict[str, object] = {}
-    for key, value in config.items():
-        if key in ("dtype", "torch_dtype") and value not in (None, dtype.name):
-            changes[key] = dtype.name
-        elif isinstance(value, dict) and key.endswith("_config"):
-            inner = dtype_settings(value, dtype)
-            changes |= {key: inner} if inner else {}
-    return changes

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.errors import MismatchError
 from lorafold.storage.files import File
 from lorafold.weights.models import Model
+from lorafold.weights.tokenizers import TEMPLATE, TOKENIZER, VOCABULARY
 
-_VOCABULARY = re.compile(
-    r"tokenizer\.(json|model)|vocab\.(json|txt)|(spiece|sentencepiece.*)\.model"
-)
-_TOKENIZER = re.compile(
-    _VOCABULARY.pattern + r"|(tokenizer_config|special_tokens_map|added_tokens)\.json|merges\.txt"
-)
-_TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
 # Loaders let these override the rest of a tokenizer, so the base's must not outlive its own.
 _OVERRIDING = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
 
@@ -36,16 +29,16 @@ def side_files(model: Model, adapters: Sequence[Adapter]) -> tuple[dict[str, Fil
                 f"{adapter.label} and {other.label} bring different tokenizers; merge one after "
                 "the other if the last should win"
             )
-    if any(map(_VOCABULARY.fullmatch, own)):
+    if any(map(VOCABULARY.fullmatch, own)):
         files = {name: file for name, file in files.items() if name not in _OVERRIDING}
     settings = own.get("tokenizer_config.json")
-    if any(map(_TEMPLATE.fullmatch, own)) or (settings and "chat_template" in settings.read_json()):
-        files = {name: file for name, file in files.items() if not _TEMPLATE.fullmatch(name)}
+    if any(map(TEMPLATE.fullmatch, own)) or (settings and "chat_template" in settings.read_json()):
+        files = {name: file for name, file in files.items() if not TEMPLATE.fullmatch(name)}
     return files | own, list(own)
 
 
 def _tokenizer_files(adapter: Adapter) -> dict[str, File]:
     location = adapter.checkpoint.location
     names = location.folder.names if location and adapter.checkpoint.is_folder else []
-    wanted = (name for name in names if _TOKENIZER.fullmatch(name) or _TEMPLATE.fullmatch(name))
+    wanted = (name for name in names if TOKENIZER.fullmatch(name) or TEMPLATE.fullmatch(name))
     return {name: file for name in wanted if (file := adapter.checkpoint.beside(name))}

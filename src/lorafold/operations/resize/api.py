@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter, Module
-from lorafold.adapters.packings import Reshaped
 from lorafold.adapters.files import PEFT_CONFIG, ConfigSource, Hints
 from lorafold.adapters.reading import open_adapter
 from lorafold.deferred import torch
@@ -16,9 +14,11 @@ from lorafold.errors import UnsupportedError, UsageError
 from lorafold.execution.outputs import Runner
 from lorafold.execution.staging import Destination
 from lorafold.linalg.arithmetic import choose_device
-from lorafold.operations.bases import on_base
+from lorafold.matching.reshaped import may_be_convolution
+from lorafold.operations.bases import WeightLoader, on_base
 from lorafold.operations.inputs import hints_of, open_base, other_base_warning
 from lorafold.operations.resize import report, storing
+from lorafold.operations.resize.blanks import WIDE_KINDS, with_pairs
 from lorafold.operations.resize.drafts import Form
 from lorafold.operations.resize.methods import Method
 from lorafold.operations.resize.reducing import Reducer
@@ -111,10 +111,14 @@ def carry_out(
     destination = None if output is None else Destination.of(output, request.force)
     adapter = open_adapter(source, access, request.hints)
     reads_base = _require_resizable(adapter, has_base=request.base is not None)
-    model = bases = None
+    model, checkpoint = None, adapter.checkpoint
+    loaders: dict[Module, WeightLoader] = {}
+    kernels: dict[Module, tuple[int, ...]] = {}
     if request.base is not None:
         model = open_base(request.base, adapter, replace(access, download=reads_base))
-        adapter, bases = on_base(model, adapter, request.fan_in_fan_out)
+        adapter, loaders, kernels = on_base(model, adapter, request.fan_in_fan_out)
+    stored, adapter = adapter.modules, with_pairs(adapter, kernels)
+    bases = {new: loaders[old] for old, new in zip(stored, adapter.modules, strict=True) if loaders}
     reducer = Reducer(subjects_of(adapter, device, bases), progress, request.workers)
     form = Form(adapter, dtype=dtype, pad=request.pad or adapter.has_one_rank)
     if destination:
@@ -129,7 +133,6 @@ def carry_out(
     if not request.dry_run:
         tensors, metadata = storing.store(result, destination, Runner("Writing", progress))
 
-    checkpoint = adapter.checkpoint
     owned = {tensor.name for s in reducer.subjects for tensor in s.module.tensors.values()}
     other_base = other_base_warning(adapter, model) if model else None
     left_out = checkpoint.left_out(destination.path if destination else None)
@@ -144,7 +147,7 @@ def carry_out(
         error=report.relative_error(result),
         svd_error=report.relative_error(best),
         modules=tuple(report.resized_modules(result, best)),
-        carried=tuple(key for key in checkpoint.tensors if key not in owned),
+        carried=tuple(key for key in adapter.checkpoint.tensors if key not in owned),
         left_out=tuple(name for name in left_out if name != PEFT_CONFIG),
         warnings=(*report.warnings_of(result, best, sizing), *filter(None, [other_base])),
         tensors=tensors,
@@ -157,7 +160,7 @@ def _require_resizable(adapter: Adapter, has_base: bool) -> bool:
     """Tells whether any module depends on the base."""
     if adapter.obstacle:
         raise UnsupportedError(adapter.obstacle)
-    if not subjects_of(adapter):
+    if not subjects_of(adapter) and not any(m.update.kind in WIDE_KINDS for m in adapter.modules):
         raise UnsupportedError(f"{adapter.label} has no low-rank module to resize")
     dependent = next((module for module in adapter.modules if module.needs_base), None)
     if dependent and not has_base:
@@ -166,15 +169,9 @@ def _require_resizable(adapter: Adapter, has_base: bool) -> bool:
             f"{adapter.label} is {'DoRA' if dependent.magnitude else dependent.kind}, whose effect "
             f"depends on the base; pass that as --base{named}"
         )
-    if not has_base and (unsure := next(filter(_may_be_convolution, adapter.modules), None)):
+    if not has_base and (unsure := next(filter(may_be_convolution, adapter.modules), None)):
         raise UnsupportedError(
             f"{adapter.label}: {unsure.name} has the shapes of a convolution, whose rank loralib "
             "counts in kernels; pass the base as --base, which shows its kernel"
         )
     return dependent is not None
-
-
-def _may_be_convolution(module: Module) -> bool:
-    """Of an odd kernel. Nearly every linear layer has the shapes of an even one."""
-    is_open = isinstance(module.packing, Reshaped) and module.packing.kernel is None
-    return is_open and math.gcd(module.rank or 0, *module.update.shape, 3 * 5 * 7) > 1

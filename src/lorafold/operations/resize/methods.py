@@ -57,8 +57,9 @@ class Reduction:
 def reduce(subject: Subject, slot: Slot, method: Method) -> Reduction:
     module, packing = subject.module, subject.module.packing
     weight = subject.base() if subject.base else None
-    old = new = subject.pairs(weight)
-    tensors = {}
+    needs_all = method.is_random or module.magnitude
+    old, rest = subject.leading(weight, subject.side if needs_all else slot.kept, method.seed)
+    new, tensors = old, {}
     if slot.specs:
         tensors = _lowered(old, subject, slot, method)
         up, down = (subject.arithmetic.take(t).flatten(1) for t in tensors.values())
@@ -66,8 +67,8 @@ def reduce(subject: Subject, slot: Slot, method: Method) -> Reduction:
     if module.magnitude and weight is not None:
         pairs = old[0].times(subject.scale), new[0].times(subject.scale)
         return _with_magnitudes(tensors, module.magnitude, subject, slot, weight, pairs)
-    error = sum(a.squared_distance(b) for a, b in zip(old, new, strict=True) if a is not b)
-    norm = sum(pair.squared_norm for pair in old)
+    error = rest + sum(a.squared_distance(b) for a, b in zip(old, new, strict=True) if a is not b)
+    norm = rest + sum(pair.squared_norm for pair in old)
     return Reduction(tensors, subject.scale**2 * norm, subject.scale**2 * error)
 
 

@@ -49,7 +49,7 @@ class Reducer:
         return dict(zip(self.subjects, results, strict=True))
 
     def spectra(self) -> Spectra:
-        return self.each("Analysing", Subject.spectrum)
+        return self.each("Analysing", lambda subject: subject.spectrum())
 
     def at(self, form: Form, kept: Kept, method: Method) -> Result:
         draft = form.draft(kept)
@@ -77,10 +77,18 @@ class Reducer:
         if sizing.max_size_bytes:
             return self.at(form, budgets.within_size(sizing.max_size_bytes), method)
 
-        return self._within_error(form, budgets, spectra, highest, (sizing.max_error or 0) ** 2)
+        return self._within_error(
+            form, budgets, spectra, highest, (sizing.max_error or 0) ** 2, method
+        )
 
     def _within_error(
-        self, form: Form, budgets: Budgets, spectra: Spectra, highest: Kept, share: float
+        self,
+        form: Form,
+        budgets: Budgets,
+        spectra: Spectra,
+        highest: Kept,
+        share: float,
+        method: Method,
     ) -> Result:
         """The bound is on the stored factors, whose rounding shows only once they are made.
 
@@ -90,7 +98,7 @@ class Reducer:
         whole = squared_loss(spectra, {})
         allowed, passed, failed, best = share * whole, 0.0, whole, None
         for attempt in range(_ATTEMPTS):
-            result = self.at(form, kept := budgets.within_loss(allowed), Method())
+            result = self.at(form, kept := budgets.within_loss(allowed), method)
             excess = result.squared_error - share * result.squared_norm
             if excess <= 0 or kept == highest:
                 passed, best = allowed, result
@@ -105,4 +113,4 @@ class Reducer:
             margin = (failed - passed) / 8 if best and failed < whole else 0
             if not passed + margin < allowed < failed - margin:
                 allowed = (passed + failed) / 2
-        return best or self.at(form, highest, Method())
+        return best or self.at(form, highest, method)

@@ -75,9 +75,10 @@ def warnings_of(result: Result, best: Result, sizing: Sizing) -> Iterator[str]:
         yield f"the error is above --max-error, at {error:.3g}, since the rank or type is capped"
     if zero := [s.module.name for s, r in result.reductions.items() if not r.squared_norm]:
         yield f"the update of {counted(len(zero), 'module')} is zero: {some(zero)}"
-    if not any(slot.specs for slot in draft.slots.values()):
-        cause = "no lower rank meets the goal" if sizing.needs_spectra else None
-        yield f"{cause or 'no module has a rank above the one asked for'}, so the factors are unchanged"
+    if sizing != Sizing() and not any(slot.specs for slot in draft.slots.values()):
+        cause = "no module has a rank above the one asked for"
+        cause = "no lower rank meets the goal" if sizing.needs_spectra else cause
+        yield f"{cause}, so the factors are unchanged"
     if draft.revision.config and len({slot.rank for slot in draft.slots.values()}) > 1:
         yield (
             "the ranks are mixed, which PEFT loads rightly but not every runtime does; --pad "

@@ -7,20 +7,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorafold.adapters.adapter import Adapter, Module
-from lorafold.adapters.updates.base import Factored
+from lorafold.adapters.updates.base import Factored, Update
 from lorafold.adapters.updates.difference import Difference
 from lorafold.deferred import torch
+from lorafold.linalg import dense
 from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.linalg.factored import Pair
 from lorafold.operations.bases import WeightLoader
 from lorafold.storage.dtypes import DType
-from lorafold.storage.tensors import Spec
+from lorafold.storage.tensors import Blank, Spec
+from lorafold.weights.rounding import seeded
 
 
 @dataclass(frozen=True, eq=False)
 class Subject:
     module: Module
-    update: Factored
+    update: Update
     arithmetic: Arithmetic
     base: WeightLoader | None = None
 
@@ -43,11 +45,16 @@ class Subject:
     @property
     def is_self_contained(self) -> bool:
         """Whether its stored tensors mean the same without any initial factors."""
-        return not self.module.initial and not isinstance(self.update, Difference)
+        is_blank = isinstance(self.module.tensors["up"], Blank)
+        return not (is_blank or self.module.initial or isinstance(self.update, Difference))
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return self.update.kernel or self.module.tensors["down"].shape[2:]
 
     @property
     def is_convolution(self) -> bool:
-        return bool(self.update.kernel) or self.module.packing.width > 1
+        return bool(self.kernel) or self.module.packing.width > 1
 
     @property
     def stored_bytes(self) -> int:
@@ -63,16 +70,23 @@ class Subject:
         columns, rows = (rank * spread for spread in self.module.packing.spread())
         return (
             Spec(dtype or up.dtype, (up.shape[0], columns, *[1] * (len(up.shape) - 2))),
-            Spec(dtype or down.dtype, (rows, down.shape[1], *self.update.kernel)),
+            Spec(dtype or down.dtype, (rows, down.shape[1], *self.kernel)),
         )
 
     def pairs(self, weight: torch.Tensor | None) -> list[Pair]:
         """Not scaled."""
+        assert isinstance(self.update, Factored)
         stored = Pair(*self.update.whole_factors(self.arithmetic))
         if (initial := self.module.initial) and weight is not None:
             part = Pair(*map(self.arithmetic.take, initial.part(weight, stored.rank)))
             stored += part.times(-1 if initial.scaled else -1 / (self.scale or 1))
         return self.module.packing.split(stored.padded(max(1, stored.rank)))
+
+    def leading(
+        self, weight: torch.Tensor | None, rank: int, seed: int
+    ) -> tuple[list[Pair], float]:
+        """Pairs that hold at least the best `rank` directions, and the squared norm of the rest."""
+        return self.pairs(weight), 0.0
 
     def spectrum(self) -> list[float]:
         """For each unit of rank, the norm of the unscaled update's part that it holds."""
@@ -84,8 +98,30 @@ class Subject:
     @property
     def working_bytes(self) -> int:
         """Roughly, while it is reduced."""
-        dense = 4 * math.prod(self.update.shape) if self.base else 0
-        return 12 * self.update.rank * sum(self.update.shape) + dense
+        whole = 4 * math.prod(self.update.shape) if self.base else 0
+        return 12 * (self.update.rank or 0) * sum(self.update.shape) + whole
+
+
+class WideSubject(Subject):
+    """Its update has no thin factors, and is formed whole."""
+
+    @property
+    def rank(self) -> int:
+        return self.side
+
+    def leading(
+        self, weight: torch.Tensor | None, rank: int, seed: int
+    ) -> tuple[list[Pair], float]:
+        values = self.update.whole(self.arithmetic)
+        pair = dense.leading(values, min(rank, self.side), seeded(seed, self.module.name))
+        return [pair], dense.squared_norm(values.addmm_(pair.up, pair.down, alpha=-1))
+
+    def spectrum(self) -> list[float]:
+        return dense.singular_values(self.update.whole(self.arithmetic)).tolist()
+
+    @property
+    def working_bytes(self) -> int:
+        return 8 * math.prod(self.update.shape)
 
 
 def subjects_of(
@@ -94,7 +130,8 @@ def subjects_of(
     double = any(t.dtype.name == "float64" for m in adapter.modules for t in m.tensors.values())
     arithmetic = Arithmetic(double, "cpu" if device == "mps" else device)  # mps has no float64
     return [
-        Subject(m, m.update, arithmetic, (bases or {}).get(m) if m.needs_base else None)
+        kind(m, m.update, arithmetic, (bases or {}).get(m) if m.needs_base else None)
         for m in adapter.modules
-        if isinstance(m.update, Factored)
+        for kind in [Subject if isinstance(m.update, Factored) else WideSubject]
+        if "up" in m.tensors
     ]

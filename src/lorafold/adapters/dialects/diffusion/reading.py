@@ -10,15 +10,21 @@ from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, Replacement, Scale
 from lorafold.adapters.dialects.diffusion import header, revising
-from lorafold.adapters.dialects.diffusion.spellings import FOREIGN, ROLES, TELLTALE, split_prefix
+from lorafold.adapters.dialects.diffusion.kinds import update_of
+from lorafold.adapters.dialects.diffusion.spellings import (
+    BUNDLED,
+    FOREIGN,
+    ROLES,
+    TELLTALE,
+    split_prefix,
+)
 from lorafold.adapters.dialects.peft.config import Config
 from lorafold.adapters.files import PEFT_CONFIG, AdapterFiles
-from lorafold.adapters.keys import Grouping, group_by_module, require
+from lorafold.adapters.keys import Grouping, group_by_module
 from lorafold.adapters.matrices import Matrix
-from lorafold.adapters.updates.base import Factored
+from lorafold.adapters.updates.base import Update
 from lorafold.adapters.updates.dense import Dense
-from lorafold.adapters.updates.low_rank import LowRank, misfit
-from lorafold.adapters.updates.tucker import Tucker
+from lorafold.adapters.updates.low_rank import misfit
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.storage.tensors import Stored, scalars
 
@@ -34,7 +40,8 @@ def recognises(files: AdapterFiles) -> bool:
 
 def read(files: AdapterFiles) -> Adapter:
     _refuse_foreign(files)
-    grouping = group_by_module(files.tensors, ROLES)
+    bundled = tuple(key for key in files.tensors if key.startswith(BUNDLED))
+    grouping = group_by_module({k: t for k, t in files.tensors.items() if k not in bundled}, ROLES)
     _refuse_strays(grouping)
     configs = header.read_configs(files.checkpoint.metadata, files.label)
     stored = {stem: own["alpha"] for stem, own in grouping.modules.items() if "alpha" in own}
@@ -59,6 +66,7 @@ def read(files: AdapterFiles) -> Adapter:
         tuple(replacements),
         warnings=(doubt,) if dialect == "plain" and not alphas and not configs else (),
         obstacle=next(filter(None, (config.obstacle for config in configs.values())), None),
+        bundled=bundled,
     )
 
 
@@ -66,7 +74,7 @@ def _refuse_foreign(files: AdapterFiles) -> None:
     for pattern, method in FOREIGN.items():
         if key := next(filter(re.compile(pattern).search, files.tensors), None):
             raise UnsupportedError(
-                f"{files.label} is {method}, as {key} shows, which is not a low-rank pair; "
+                f"{files.label} is {method}, as {key} shows, which lorafold does not apply; "
                 "use its trainer's own tools"
             )
 
@@ -75,7 +83,7 @@ def _refuse_strays(grouping: Grouping) -> None:
     """A tensor of an unknown role beside a module's factors may change what they mean."""
     for key, tensor in grouping.others.items():
         stem, _, ending = key.removesuffix(".weight").rpartition(".")
-        if stem in grouping.modules and "up" in grouping.modules[stem] and ending != "bias":
+        if grouping.modules.get(stem, {}).keys() - _APART and ending != "bias":
             raise UnsupportedError(f"{tensor.origin} has a tensor of an unknown kind: {key}")
 
 
@@ -97,7 +105,7 @@ def _modules(
     own = {role: tensor for role, tensor in tensors.items() if role not in _APART}
     scale = _NO_ALPHA
     if own and (own.keys() != {"alpha"} or len(tensors) == 1):
-        update = _update(own)
+        update = update_of(own)
         scale = _scale(stem, update, alpha, configs)
         magnitude = _magnitude(own, update)
         config, _ = revising.config_of(stem, configs)
@@ -113,19 +121,9 @@ def _modules(
             yield Module(name, parameter, dense, its_scale, {role: tensor}, Orientation.PLAIN)
 
 
-def _update(tensors: Mapping[str, Stored]) -> Factored:
-    up, down = require(tensors, "up", "down")
-    if core := tensors.get("mid"):
-        return Tucker.of(Matrix.of(up), core, Matrix.of(down))
-    update = LowRank.of(up, down)
-    if not update.rank:
-        raise misfit(up, down)
-    return update
-
-
-def _scale(
-    stem: str, update: Factored, alpha: float | None, configs: Mapping[str, Config]
-) -> Scale:
+def _scale(stem: str, update: Update, alpha: float | None, configs: Mapping[str, Config]) -> Scale:
+    if update.rank is None:  # LoKr with whole factors, whose alpha means nothing
+        return _NO_ALPHA
     if alpha is not None:
         return Scale("the .alpha tensors", alpha, update.rank)
     config, name = revising.config_of(stem, configs)
@@ -134,13 +132,16 @@ def _scale(
     return Scale("the lack of an alpha", update.rank, update.rank)
 
 
-def _magnitude(tensors: Mapping[str, Stored], update: Factored) -> Magnitude | None:
+def _magnitude(tensors: Mapping[str, Stored], update: Update) -> Magnitude | None:
     """Only the place of the 1s in its shape tells the axis, since many weights are square."""
     norms = tensors.get("dora_scale") or tensors.get("magnitude")
     if not norms:
         return None
     axis = int("dora_scale" in tensors and norms.count > 1 and norms.shape[0] == 1)
-    group = math.prod(update.kernel) if axis else 1
+    group = 1
+    if axis:  # LoHa and LoKr may keep a kernel flattened, so that only this count shows it
+        is_flattened = not update.kernel and len(norms.shape) > 2
+        group = update.shape[1] // norms.count if is_flattened else math.prod(update.kernel)
     if norms.count * group != update.shape[axis]:
-        raise misfit(tensors["up"], tensors["down"], norms)
+        raise misfit(*(t for role, t in tensors.items() if role != "alpha"))
     return Magnitude(Matrix.of(norms, 1), axis, group)

@@ -86,8 +86,11 @@ def _training_notes(
 ) -> dict[str, str]:
     """kohya's entries. They are only informative, but viewers show them."""
 
+    def is_wide(module: Module) -> bool:
+        return any(n > 1 for n in module.update.kernel or module.tensors["down"].shape[2:])
+
     def shared(values: Mapping[Module, float], wide: bool) -> str:
-        found = {v for m, v in values.items() if any(n > 1 for n in m.update.kernel) == wide}
+        found = {v for m, v in values.items() if is_wide(m) == wide}
         found = found or set(values.values())
         return str(found.pop()) if len(found) == 1 else "Dynamic"
 
@@ -97,4 +100,4 @@ def _training_notes(
         convolutions = {"conv_dim": shared(ranks, True), "conv_alpha": shared(alphas, True)}
         fresh = {key: convolutions.get(key, value) for key, value in arguments.items()}
         notes["ss_network_args"] = json.dumps(fresh)
-    return {key: value for key, value in notes.items() if key in metadata}
+    return {key: value for key, value in notes.items() if key in metadata and ranks}

@@ -6,6 +6,19 @@ import re
 from typing import NamedTuple
 
 _NAMED = r"(?:\.(?!weight$|bias$)[^.]+)?"  # a raw PEFT state dict has the adapter's name here
+_LYCORIS = """
+    hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1 hada_t2
+    lokr_w1 lokr_w1_a lokr_w1_b lokr_w2 lokr_w2_a lokr_w2_b lokr_t2
+"""
+_XLABS = {
+    "double": {
+        "qkv_lora1": "img_attn.qkv",
+        "proj_lora1": "img_attn.proj",
+        "qkv_lora2": "txt_attn.qkv",
+        "proj_lora2": "txt_attn.proj",
+    },
+    "single": {"qkv": "linear1_qkv", "proj": "linear2"},  # `_lora` went with the suffix
+}
 
 
 def _factor(word: str, letter: str) -> str:
@@ -26,7 +39,9 @@ ROLES = {
     "diff": r"\.diff|\.w_norm",
     "diff_b": r"\.diff_b|\.b_norm",
     "set_weight": r"\.set_weight",
+    **{role: rf"\.{role}" for role in _LYCORIS.split()},
 }
+BUNDLED = "bundle_emb."
 # What only an adapter has. A model's own layers may be called `up` and `down`.
 TELLTALE = re.compile(
     r"[._]lora(_(down|up|A|B|linear_layer)\b|\d?\.(down|up)\.)|\.(hada|lokr|oft)_"
@@ -34,8 +49,6 @@ TELLTALE = re.compile(
 )
 # Tensors that change how their module's factors are applied, and the method that each belongs to.
 FOREIGN = {
-    r"\.hada_": "LoHa",
-    r"\.lokr_": "LoKr",
     r"\.b?oft_|\.rescale$": "OFT",
     r"\.[ab][12]\.weight$": "GLoRA",
     r"\.reshape_weight$": "an adapter that widens a layer",
@@ -63,6 +76,9 @@ def split_prefix(stem: str) -> tuple[str, str, str]:
     """The dialect, the prefix, and the module's path after it."""
     prefix, found = next((p, found) for p in PREFIXES if (found := re.match(p.pattern, stem)))
     path = stem[found.end() :]
+    block, _, layer = path.partition(".processor.")
+    if name := _XLABS.get(block.partition("_blocks.")[0], {}).get(layer):
+        path = f"{block}.{name}"
     # Before PEFT, diffusers kept the factors of attention in its processor.
     path = re.sub(r"(\.attn\d?)\.processor\.(?=to_|add_)", r"\1.", path)
     path = re.sub(r"(\.self_attn)\.to_(q|k|v|out)$", r"\1.\2_proj", path)

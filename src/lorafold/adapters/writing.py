@@ -1,0 +1,36 @@
+"""The dialects that can be written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.changes import Change
+from lorafold.adapters.dialects.diffusion.writing import write_comfy, write_diffusers, write_kohya
+from lorafold.adapters.dialects.peft.writing import write_peft
+from lorafold.adapters.sheets import Sheet
+from lorafold.errors import UsageError
+from lorafold.layouts.diffusion.links import Naming
+
+
+class Target(NamedTuple):
+    name: str
+    write: Callable[[Sequence[Change], Sheet], Adapter]
+    has_original_names: Callable[[Naming], bool] = lambda _: False
+    needs_dots: bool = True
+
+
+_TARGETS = (
+    Target("peft", write_peft),
+    Target("diffusers", write_diffusers),
+    Target("kohya", write_kohya, lambda naming: not naming.kohya_keeps_diffusers_names, False),
+    Target("comfy", write_comfy, lambda _: True),
+)
+TARGETS = {target.name: target for target in _TARGETS}
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise UsageError(f"--to is one of {', '.join(TARGETS)}, not {name!r}")
+    return TARGETS[name]

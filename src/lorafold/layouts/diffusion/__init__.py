@@ -1,0 +1,1 @@
+"""Diffusion models under their original names and under those of diffusers."""

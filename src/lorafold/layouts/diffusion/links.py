@@ -1,0 +1,125 @@
+"""What a naming table says. Names are those of modules, and `{}` in them stands for a number."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+Shapes = Mapping[str, tuple[int, ...]]  # by flattened module name: (out, in), or (out,) for a bias
+
+_NUMBER = re.compile(r"(?<![^_])(?:\d+|\{\})(?![^_])")
+
+
+def flat(name: str) -> str:
+    return name.replace(".", "_")
+
+
+@dataclass(frozen=True)
+class Link:
+    """One module of the original layout, and the diffusers modules that hold its rows in order."""
+
+    original: str
+    parts: tuple[str, ...]
+    shares: tuple[int, ...]  # of the rows
+    swapped: bool = False  # the two halves of the rows are the other way round
+    transposed: bool = False
+
+    def span(self, index: int) -> range:
+        """Of one part, in shares."""
+        return range(sum(self.shares[:index]), sum(self.shares[: index + 1]))
+
+
+def links(
+    original: str,
+    diffusers: str,
+    table: Mapping[str, str],
+    swapped: bool = False,
+    transposed: bool = False,
+) -> list[Link]:
+    """Under two prefixes. `a b*4` are fused parts, of which `b` has four times the rows."""
+    made = []
+    for ours, theirs in table.items():
+        entries = [entry.partition("*") for entry in theirs.split()]
+        parts = tuple(diffusers + name for name, _, _ in entries)
+        shares = tuple(int(share or 1) for _, _, share in entries)
+        made.append(Link(original + ours, parts, shares, swapped, transposed))
+    return made
+
+
+def same(names: str) -> dict[str, str]:
+    return {name: name for name in names.split()}
+
+
+@dataclass(frozen=True, eq=False)
+class Naming:
+    """Where several links have one name, the first is the one that is written."""
+
+    title: str
+    links: list[Link]
+    component: str = "transformer"  # of a pipeline
+    t5: str = "text_encoder"  # likewise
+    kohya_keeps_diffusers_names: bool = False
+    knows_original_names: bool = True
+    kernels: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by a regex on a part
+
+    def from_original(self, module: str) -> Link | None:
+        return next((link for link, _ in self._find(self._originals, module)), None)
+
+    def from_diffusers(self, module: str) -> tuple[Link, int] | None:
+        """The link that it is a part of, and which part."""
+        return next(self._find(self._parts, module), None)
+
+    def resolve(self, module: str) -> Link | None:
+        """A module under either name, dotted or flattened, as the diffusers modules it holds."""
+        if link := self.from_original(module):
+            return link
+        if found := self.from_diffusers(module):
+            name = found[0].parts[found[1]]
+            return Link(name, (name,), (1,))
+        return None
+
+    def kernel(self, part: str) -> tuple[int, ...]:
+        return next((size for name, size in self.kernels.items() if re.search(name, part)), ())
+
+    @cached_property
+    def _originals(self) -> _Index:
+        return _index((link.original, link, 0) for link in self.links)
+
+    @cached_property
+    def _parts(self) -> _Index:
+        return _index((p, link, i) for link in self.links for i, p in enumerate(link.parts))
+
+    @staticmethod
+    def _find(index: _Index, module: str) -> Iterator[tuple[Link, int]]:
+        name = flat(module)
+        numbers = _NUMBER.findall(name)
+        for wanted, link, part in index.get(_NUMBER.sub("#", name), ()):
+            pairs = list(zip(wanted, numbers, strict=True))
+            if all(ours in ("{}", theirs) for ours, theirs in pairs):
+                free = [theirs for ours, theirs in pairs if ours == "{}"]
+                parts = tuple(name.format(*free) for name in link.parts)
+                yield replace(link, original=link.original.format(*free), parts=parts), part
+
+
+_Index = Mapping[str, list[tuple[list[str], Link, int]]]
+
+
+def _index(entries: Iterable[tuple[str, Link, int]]) -> _Index:
+    """By the name without its numbers."""
+    index = defaultdict(list)
+    for name, link, part in entries:
+        index[_NUMBER.sub("#", flat(name))].append((_NUMBER.findall(flat(name)), link, part))
+    return index
+
+
+def has(shapes: Shapes, *patterns: str) -> bool:
+    """Whether each of the regexes is found in some name."""
+    return all(any(map(re.compile(pattern).search, shapes)) for pattern in patterns)
+
+
+def usual_width(shapes: Shapes) -> int:
+    widths = [shape[1] for shape in shapes.values() if len(shape) > 1 and shape[1] > 1]
+    return max(set(widths), key=widths.count, default=0)

@@ -1,0 +1,29 @@
+"""Qwen-Image has one set of names. The table only restores their dots."""
+
+from lorafold.layouts.diffusion.links import Naming, Shapes, has, links, same
+
+WIDTHS = (3072,)
+
+_BLOCK = """
+    attn.to_q attn.to_k attn.to_v attn.to_out.0 attn.add_q_proj attn.add_k_proj attn.add_v_proj
+    attn.to_add_out attn.norm_q attn.norm_k attn.norm_added_q attn.norm_added_k img_mod.1 txt_mod.1
+    img_mlp.net.0.proj img_mlp.net.2 txt_mlp.net.0.proj txt_mlp.net.2
+"""
+_TOP = """
+    img_in txt_in txt_norm norm_out.linear proj_out time_text_embed.timestep_embedder.linear_1
+    time_text_embed.timestep_embedder.linear_2
+"""
+_NAMING = Naming(
+    "Qwen-Image",
+    links("transformer_blocks.{}.", "transformer_blocks.{}.", same(_BLOCK))
+    + links("", "", same(_TOP)),
+)
+
+
+def recognises(shapes: Shapes) -> bool:
+    """Its blocks go on where FLUX's 19 and SD3's 38 have ended."""
+    return has(shapes, r"^transformer_blocks_(\d+_(img|txt)_m(od|lp)_|59_attn_to_)")
+
+
+def naming(shapes: Shapes, is_whole: bool) -> Naming:
+    return _NAMING

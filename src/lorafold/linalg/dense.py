@@ -1,0 +1,44 @@
+"""The leading part of a matrix that has no thin factors."""
+
+from __future__ import annotations
+
+from lorafold.deferred import torch
+from lorafold.linalg.factored import Pair, gram_of
+
+_SPARE_COLUMNS = 16
+_ITERATIONS = 3
+
+
+def singular_values(matrix: torch.Tensor) -> torch.Tensor:
+    """All of them, falling."""
+    tall = matrix if len(matrix) >= matrix.shape[1] else matrix.T
+    squares: torch.Tensor = torch.linalg.eigvalsh(gram_of(tall))
+    return squares.flip(0).clamp_min(0).sqrt()
+
+
+def leading(matrix: torch.Tensor, rank: int, generator: torch.Generator) -> Pair:
+    """Exact where the rank is much of the matrix's side, and else by a randomised SVD."""
+    if len(matrix) < matrix.shape[1]:
+        turned = leading(matrix.T, rank, generator)
+        return Pair(turned.down.T, turned.up.T)
+    width = rank + max(_SPARE_COLUMNS, rank // 4)
+    if 4 * width > matrix.shape[1]:
+        basis = _main_rows(matrix, rank)
+    else:
+        basis = torch.randn(matrix.shape[1], width, generator=generator).to(matrix)
+        for _ in range(_ITERATIONS + 1):
+            basis = torch.linalg.qr(matrix.T @ torch.linalg.qr(matrix @ basis).Q).Q
+        basis = basis @ _main_rows(matrix @ basis, rank)
+    up = matrix @ basis
+    # Elements of one size in both factors, as in `Pair.truncated`.
+    sizes = up.norm(dim=0).sqrt() * (matrix.shape[1] / len(matrix)) ** 0.25
+    return Pair(up / sizes.masked_fill(sizes == 0, 1.0), (basis * sizes).T)
+
+
+def _main_rows(tall: torch.Tensor, count: int) -> torch.Tensor:
+    vectors: torch.Tensor = torch.linalg.eigh(gram_of(tall)).eigenvectors
+    return vectors[:, -count:].flip(1).to(tall)
+
+
+def squared_norm(matrix: torch.Tensor) -> float:
+    return float(matrix.norm(dim=1).double().square().sum())

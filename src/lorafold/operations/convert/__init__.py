@@ -1,0 +1,1 @@
+"""Writes an adapter in another dialect."""

@@ -1,0 +1,122 @@
+"""`lorafold.convert`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.files import ConfigSource
+from lorafold.adapters.reading import open_adapter
+from lorafold.adapters.sheets import Sheet
+from lorafold.adapters.writing import target_named
+from lorafold.deferred import torch
+from lorafold.matching.adapters import Selection
+from lorafold.matching.schedules import Schedule
+from lorafold.operations.inputs import hints_of, open_base, other_base_warning
+from lorafold.operations.resize.sizing import Sizing
+from lorafold.operations.rewriting.locating import Choices, locate_changes
+from lorafold.operations.rewriting.respelling import Respelling
+from lorafold.operations.rewriting.writing import Writer, WrittenAdapter, lost_files
+from lorafold.storage.hub import Access, Progress
+from lorafold.storage.sources import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertReport(WrittenAdapter):
+    adapter: str
+    dialect: str
+    size_before_bytes: int
+    skipped: tuple[str, ...]
+    left_out: tuple[str, ...]  # files and archive entries that the output does not have
+
+
+def convert(
+    adapter: Source,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    to: str,
+    base: Source | None = None,
+    rank: int | None = None,
+    conv_rank: int | None = None,
+    max_size: int | str | None = None,
+    max_error: float | None = None,
+    rule: str | None = None,
+    pad: bool = False,
+    alpha: float | str | None = None,
+    depth_by: str = "block",
+    only: str | None = None,
+    skip: str | None = None,
+    config: ConfigSource | None = None,
+    fused_parts: str | Iterable[int] | None = None,
+    initial: Source | None = None,
+    fan_in_fan_out: bool | None = None,
+    dtype: str | torch.dtype | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    workers: int | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> ConvertReport:
+    """Writes an adapter in the dialect `to`, with the same update.
+
+    With a size option, LoHa, LoKr and (given `base`) DoRA become plain LoRA. With no `output`, the
+    report carries the tensors, and the config or metadata that go with them. The other options are
+    those of the command line.
+
+    Raises `LorafoldError`, and then leaves no output.
+    """
+    target, sizing = target_named(to), Sizing.parse(rank, conv_rank, max_size, max_error, rule)
+    writer = Writer.of(sizing, pad, output, force, dtype, device, workers, seed, dry_run, progress)
+    schedule, selection = Schedule.parse(1.0, alpha, depth_by, None), Selection(only, skip)
+    source = open_adapter(
+        adapter, Access(progress=progress), hints_of(config, fused_parts, initial)
+    )
+    reads_base = any(module.needs_base for module in source.modules)
+    model = None if base is None else open_base(base, source, Access(reads_base, progress))
+    writer.check([*source.checkpoint.paths, *(model.checkpoint.paths if model else ())])
+
+    warnings = [
+        *source.warnings,
+        *filter(None, [other_base_warning(source, model) if model else None]),
+    ]
+    skipped, left_out = list[str](), list[str]()
+    if source.dialect == to == "peft" and _stays(source, writer, alpha, only, skip):
+        written = source
+    else:
+        choices = Choices(schedule, selection, fan_in_fan_out, writer.reduces, not writer.reduces)
+        located = locate_changes([(source, 1.0)], model, choices)
+        names = Respelling(source.label, located.survey, target, has_base=model is not None)
+        tensors = source.checkpoint.tensors
+        sheet = Sheet(
+            source.label,
+            to,
+            located.survey.naming,
+            writer.reduces,
+            source.training,
+            writer.notes(source.checkpoint.metadata),
+            {key: tensors[key] for key in source.bundled if selection.takes(key)},
+            writer.is_one_file,
+        )
+        skipped = [*located.skipped, *(key for key in source.bundled if key not in sheet.bundled)]
+        written = target.write(names.spelled(names.split(located.changes)), sheet)
+        warnings += [*names.warnings(), *located.warnings]
+        left_out = lost_files(source)
+    return ConvertReport(
+        adapter=source.label,
+        dialect=source.dialect,
+        size_before_bytes=source.checkpoint.size_bytes,
+        skipped=tuple(skipped),
+        left_out=tuple(left_out),
+        **writer.write(written, to, warnings),
+    )
+
+
+def _stays(source: Adapter, writer: Writer, *options: object) -> bool:
+    """A PEFT folder keeps its own config, which can say more than one that is written anew."""
+    is_rebased = any(m.initial or (m.magnitude and writer.reduces) for m in source.modules)
+    is_scaled = all(module.scale.value is not None for module in source.modules)
+    is_plain = is_scaled and not is_rebased and not source.obstacle
+    return is_plain and all(option is None for option in options)

@@ -1,0 +1,1 @@
+"""What convert, extract and combine share: changes of weights, written in a chosen dialect."""

@@ -1,0 +1,201 @@
+"""Turns adapters into changes of weights, through the same matching as a merge."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from lorafold.adapters.adapter import Adapter, Module, Orientation
+from lorafold.adapters.changes import Change, common_dtype, gathered
+from lorafold.adapters.dialects.diffusion.kinds import BESIDE_ANY_KIND
+from lorafold.adapters.matrices import Matrix
+from lorafold.adapters.updates.base import Update
+from lorafold.adapters.updates.dense import Dense
+from lorafold.adapters.updates.sums import Term
+from lorafold.adapters.updates.views import reshaped, transposed
+from lorafold.errors import UnsupportedError
+from lorafold.layouts.diffusion.components import DENOISER, ENCODERS, Address, address_of
+from lorafold.layouts.diffusion.families import Survey
+from lorafold.layouts.diffusion.links import flat
+from lorafold.layouts.placement import Placement, Run
+from lorafold.matching.adapters import Matching, Selection, bound, match_adapters, require_fit
+from lorafold.matching.fitting import matrix_shape
+from lorafold.matching.replacements import Swap
+from lorafold.matching.schedules import Dose, Schedule
+from lorafold.operations.bases import WeightLoader, weight_loaders
+from lorafold.operations.rewriting.effects import Rescaled, without_initial
+from lorafold.operations.rewriting.stand_ins import needs_base, stand_in
+from lorafold.storage.dtypes import DType
+from lorafold.storage.tensors import Spec
+from lorafold.weights.models import Model
+
+_DIALECTS_WITH_COMPONENTS = ("kohya", "onetrainer", "lycoris", "diffusers", "comfy")
+_TABLE = re.compile(
+    r"(^|[._])(embed_(tokens|positions|in)|shared|wte|wpe|emb|relative_attention_bias"
+    r"|(word|token|tok|position|token_type)_embeddings?)$"
+)
+_BARE = re.compile(r"(scale_shift_table|modulation|pos_embed)$")  # parameters, and not layers
+
+
+@dataclass(frozen=True)
+class Choices:
+    schedule: Schedule
+    selection: Selection
+    fan_in_fan_out: bool | None
+    reduces: bool
+    keeps_dora: bool
+
+
+@dataclass(frozen=True)
+class Located:
+    changes: list[Change]
+    survey: Survey
+    skipped: list[str]
+    warnings: list[str]
+
+
+def is_table(module: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and bool(_TABLE.search(module))
+
+
+def locate_changes(
+    weighted: Sequence[tuple[Adapter, float]], base: Model | None, choices: Choices
+) -> Located:
+    adapters = [adapter for adapter, _ in weighted]
+    for adapter in adapters:
+        _require_rewritable(adapter, base is not None, choices)
+    if base:
+        model, adapters = bound(base, adapters)
+    else:
+        model = stand_in(adapters, choices.reduces)
+    declared = choices.fan_in_fan_out if base else False
+    matchings, tie = match_adapters(model, adapters, choices.selection, declared)
+    require_fit(matchings, model, allow_unmatched=False)
+    survey = Survey({n: w.shape for n, w in model.weights.items()}, bool(base), model.label)
+    specs: dict[str, Spec] = dict.fromkeys(tie.names, tie.table) if tie else {}
+    specs |= model.weights
+
+    changes: list[Change] = []
+    for origin, (matching, (_, strength)) in enumerate(zip(matchings, weighted, strict=True)):
+        loaders = weight_loaders(model, matching, tie) if base else {}
+        own = _Changes(matching, origin, specs | {s.target: s.spec for s in matching.swaps}, survey)
+        for dose in choices.schedule.doses(matching.matches, strength, model.weights):
+            changes += own.of_dose(dose, loaders.get(dose.match.module), choices.keeps_dora)
+        changes += [own.of_swap(swap) for swap in matching.swaps if not swap.replacement.frozen]
+    warnings = choices.selection.warnings(matchings)
+    if not base and choices.schedule.varies:
+        warnings.append("with no --base, depth runs over the blocks that the adapters change")
+    skipped = [name for matching in matchings for name in matching.skipped]
+    return Located(gathered(changes), survey, skipped, warnings)
+
+
+def _require_rewritable(adapter: Adapter, has_base: bool, choices: Choices) -> None:
+    if adapter.obstacle:
+        raise UnsupportedError(adapter.obstacle)
+    for module in adapter.modules:
+        if module.experts:
+            raise UnsupportedError(
+                f"{adapter.label}: {module.name} adapts stacked experts, which only its own PEFT "
+                "config describes; merge or resize it instead"
+            )
+        if not has_base and (module.initial or (module.magnitude and not choices.keeps_dora)):
+            raise needs_base(adapter.label, f"the effect of {module.kind} depends on the base")
+    for replacement in adapter.replacements:
+        if replacement.rows is not None and choices.selection.takes(replacement.parameter):
+            raise UnsupportedError(
+                f"{adapter.label} trains single tokens of {replacement.parameter}, which only its "
+                "own PEFT config describes; merge it instead, or leave that out with --skip"
+            )
+        if replacement.frozen and not has_base:
+            raise needs_base(adapter.label, f"{replacement.parameter} may hold the update already")
+
+
+@dataclass(frozen=True)
+class _Changes:
+    matching: Matching
+    origin: int
+    specs: dict[str, Spec]
+    survey: Survey
+
+    def of_dose(
+        self, dose: Dose, weight: WeightLoader | None, keeps_dora: bool
+    ) -> Iterator[Change]:
+        module, scale = dose.match.module, dose.scale_value
+        dtype = common_dtype(
+            t.dtype for role, t in module.tensors.items() if role not in BESIDE_ANY_KIND
+        )
+        for update, placements in dose.match.pieces:
+            stored: Module | None = module
+            if weight and module.initial:
+                update = without_initial(module, scale, weight)
+            if weight and module.magnitude and not keeps_dora:
+                update, scale, stored = Rescaled(module, update, scale, weight), 1.0, None
+            for placement in placements:
+                term = Term(update, scale * dose.strength, placement.rows, stored, self.origin)
+                yield self._placed(module, term, placement, dtype, len(dose.match.targets) == 1)
+
+    def of_swap(self, swap: Swap) -> Change:
+        tensor, spec = swap.replacement.tensor, swap.spec
+        term = Term.of(Dense(Matrix.of(tensor, matrix_shape(spec)[1])))
+        term = replace(
+            term, rows=swap.placement.rows if swap.placement else term.rows, origin=self.origin
+        )
+        address = self._address(swap.replacement.parameter, swap.target, not swap.placement)
+        is_bare = not swap.replacement.parameter.endswith(("weight", "bias"))
+        bare = address.module if is_bare and not self.survey.naming else None
+        return Change(address, spec.shape, (term,), tensor.dtype, replaces=True, parameter=bare)
+
+    def _placed(
+        self, module: Module, term: Term, placement: Placement, dtype: DType, is_only: bool
+    ) -> Change:
+        spec, update = self.specs[placement.target], term.update
+        is_only = is_only and term.update.shape in (placement.shape, placement.shape[::-1])
+        address = self._address(
+            module.parameter, placement.target, is_only or module.packing.spread()[1] > 1
+        )
+        shape, table = spec.shape, is_table(address.module, spec.shape)
+        if placement.expert is not None:
+            raise UnsupportedError(
+                f"{module.origin}: {module.name} is one of stacked experts; leave out --base"
+            )
+        if placement.shape != matrix_shape(spec):
+            term = self._viewed(term, reshaped(update, matrix_shape(spec)))
+        elif placement.transposed:
+            is_embedding = module.orientation is Orientation.TRANSPOSED
+            is_like_one = (
+                "emb" in address.module.rpartition(".")[2]
+                and module.orientation is Orientation.DOUBTFUL
+            )
+            if table := table or is_embedding or is_like_one:
+                term = self._viewed(term, transposed(update))
+            else:
+                shape = shape[::-1]
+        return Change(
+            address,
+            shape,
+            (term,),
+            dtype,
+            is_table=table,
+            is_conv1d=placement.transposed and not table,
+            parameter=address.module if _BARE.search(address.module) else None,
+        )
+
+    @staticmethod
+    def _viewed(term: Term, update: Update) -> Term:
+        return replace(term, update=update, rows=(Run.of(update.shape[0]),))
+
+    def _address(self, parameter: str, target: str, is_one_to_one: bool) -> Address:
+        """A table's names where there is one, and else the adapter's own, with the base's dots."""
+        ours, theirs = (
+            address_of(parameter),
+            self.survey.addresses.get(target) or address_of(target),
+        )
+        has_components = self.matching.adapter.dialect in _DIALECTS_WITH_COMPONENTS
+        if self.survey.naming or theirs.component in ENCODERS:
+            return theirs._replace(component=theirs.component or DENOISER)
+        whole = [re.sub(r"\.(weight|bias)$", "", name) for name in (parameter, target)]
+        if not has_components:
+            return Address(DENOISER, whole[not is_one_to_one], ours.is_bias)
+        module = whole[1] if flat(whole[1]) == flat(ours.module) else theirs.module
+        return Address(ours.component or DENOISER, module, ours.is_bias)

@@ -1,0 +1,1 @@
+"""Narrows a model: its residual stream, its MLPs and its heads."""

@@ -1,0 +1,120 @@
+"""A diffusers pipeline: a folder of components, each a model or a part that goes with them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lorafold.errors import InputError
+from lorafold.storage.arrangement import Arrangement
+from lorafold.storage.checkpoints import (
+    WEIGHTS_NAMES,
+    Checkpoint,
+    is_weights_file,
+    open_checkpoint,
+    read_checkpoint,
+)
+from lorafold.storage.containers import container_for
+from lorafold.storage.files import File, Folder, LocalFolder, SubFolder
+from lorafold.storage.hub import Access
+from lorafold.storage.shards import FilePlan
+from lorafold.storage.sources import Location, Source, locate
+
+INDEX = "model_index.json"
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    label: str
+    folder: Folder
+    components: tuple[str, ...]  # those that have files
+
+    @staticmethod
+    def at(location: Location) -> Pipeline | None:
+        folder = location.folder
+        if location.name or not (index := folder.find(INDEX)):
+            return None
+        present = {name.partition("/")[0] for name in folder.names if "/" in name}
+        return Pipeline(location.label, folder, tuple(n for n in index.read_json() if n in present))
+
+    @property
+    def paths(self) -> list[Path]:
+        """What an output must never replace."""
+        if not isinstance(self.folder, LocalFolder):
+            return []
+        return [self.folder.path, *(self.folder.path / name for name in self.components)]
+
+    def component(self, name: str) -> Location:
+        if name not in self.components:
+            raise InputError(f"{self.label} has no {name}, only {', '.join(self.components)}")
+        folder = SubFolder(self.folder, name)
+        return Location(folder.label, folder, None)
+
+    def around(self, changed: Collection[str]) -> tuple[dict[str, File], list[str]]:
+        """The files outside those components, and the names of weights that belong to none.
+
+        The latter are the whole model in one file, or exports, and would keep the old weights.
+        """
+        tops = {name: name.partition("/")[0] for name in self.folder.names}
+        stale = {top for name, top in tops.items() if is_weights_file(name)} - {*self.components}
+        kept = {n: self.folder.find(n) for n, top in tops.items() if top not in {*stale, *changed}}
+        return {name: file for name, file in kept.items() if file}, sorted(stale)
+
+    def holding(self, changed: Mapping[str, Arrangement]) -> Arrangement:
+        """This pipeline, with other files for some components, whose tensors get its prefix."""
+        whole = Arrangement({}, copies=self.around(changed)[0])
+        for component, part in changed.items():
+            for name, plan in part.plans.items():
+                whole.plans[f"{component}/{name}"] = _prefixed(plan, f"{component}.")
+            whole.texts.update({f"{component}/{n}": text for n, text in part.texts.items()})
+            whole.copies.update({f"{component}/{n}": file for n, file in part.copies.items()})
+            whole.storages.update({f"{component}.{n}": s for n, s in part.storages.items()})
+        return whole
+
+
+def _prefixed(plan: FilePlan, prefix: str) -> FilePlan:
+    return replace(
+        plan,
+        offsets={prefix + name: offset for name, offset in plan.offsets.items()},
+        frame=lambda sums: plan.frame({n.removeprefix(prefix): s for n, s in sums.items()}),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholePipeline(Checkpoint):
+    """All of a pipeline's tensors, each under the name of its component."""
+
+    pipeline: Pipeline
+    components: dict[str, Checkpoint]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*super().paths, *self.pipeline.paths]
+
+
+def open_weights(source: Source, access: Access, names: tuple[str, ...]) -> Checkpoint:
+    """Like `open_checkpoint`, but a pipeline too."""
+    if isinstance(source, Mapping):
+        return open_checkpoint(source, access, names)
+    location = locate(source, access)
+    if not (pipeline := Pipeline.at(location)):
+        return read_checkpoint(location, names)
+    places = {name: pipeline.component(name) for name in pipeline.components}
+    components = {
+        name: read_checkpoint(place, WEIGHTS_NAMES)
+        for name, place in places.items()
+        if any(map(container_for, place.folder.names))
+    }
+    if not components:
+        raise InputError(f"{location.label} has a {INDEX}, but no component with weights")
+    shards = tuple(
+        replace(
+            shard,
+            name=f"{component}/{shard.name}",
+            tensors={f"{component}.{n}": t for n, t in shard.tensors.items()},
+        )
+        for component, checkpoint in components.items()
+        for shard in checkpoint.shards
+    )
+    return WholePipeline(location.label, shards, location, pipeline=pipeline, components=components)
