@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 from lorafold.errors import LorafoldError
 
 if TYPE_CHECKING:
+    from lorafold.operations.combine.api import CombineReport, combine
     from lorafold.operations.convert.api import ConvertReport, convert
+    from lorafold.operations.extract.api import ExtractReport, extract
     from lorafold.operations.inspect.api import inspect
     from lorafold.operations.inspect.report import InspectReport
     from lorafold.operations.merge.api import merge
@@ -18,19 +20,26 @@ if TYPE_CHECKING:
     from lorafold.operations.resize.report import ResizeReport
     from lorafold.operations.shrink.api import shrink
     from lorafold.operations.shrink.report import ShrinkReport
+    from lorafold.operations.verify.api import VerifyReport, verify
 
 __all__ = [
+    "CombineReport",
     "ConvertReport",
+    "ExtractReport",
     "InspectReport",
     "LorafoldError",
     "MergeReport",
     "ResizeReport",
     "ShrinkReport",
+    "VerifyReport",
+    "combine",
     "convert",
+    "extract",
     "inspect",
     "merge",
     "resize",
     "shrink",
+    "verify",
 ]
 
 if not TYPE_CHECKING:

@@ -112,6 +112,8 @@ def test_a_pipeline_loads_text_encoders_and_dora(tmp_path):
     for name, layer in pipelines.layers(unet).items():
         source[f"unet.{name}.dora_scale"] = 1 + layer.weight.flatten(1)[:, :1].detach().abs()
     source |= pipelines.adapter(encoder, "text_encoder.")[0]
+    for name, layer in pipelines.layers(encoder).items():
+        source[f"text_encoder.{name}.dora_scale"] = 1 + layer.weight[:, :1].detach().abs()
     kohya = lorafold.convert(source, to="kohya").tensors
     assert "lora_te_text_model_encoder_layers_0_mlp_fc1.alpha" in kohya
     lorafold.convert(kohya, tmp_path / "a.safetensors", to="diffusers")
@@ -124,7 +126,9 @@ def test_a_pipeline_loads_text_encoders_and_dora(tmp_path):
     plain.assert_same(actual, lorafold.merge(base, source).tensors)
     with pytest.raises(LorafoldError, match=r"several models.*--only text_encoder"):
         lorafold.convert(kohya, to="peft")
-    assert len(lorafold.convert(kohya, to="peft", only="text_encoder").modules) == 6
+    lorafold.convert(kohya, tmp_path / "peft", to="peft", only="text_encoder")
+    wrapped = peft.PeftModel.from_pretrained(randomised(type(encoder)(config)), tmp_path / "peft")
+    plain.assert_same(wrapped.merge_and_unload().state_dict(), fused(encoder))
 
 
 @pytest.mark.parametrize("kind", ["loha", "lokr", "dora"])

@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from lorafold.adapters.updates.sums import Term
+from lorafold.adapters.updates.sums import Sum, Term
 from lorafold.errors import MismatchError
 from lorafold.layouts.diffusion.components import Address
 from lorafold.layouts.diffusion.links import flat
+from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.storage.dtypes import DTYPES, DType
 from lorafold.wording import shape_text
 
@@ -21,6 +22,7 @@ class Change:
     terms: tuple[Term, ...]
     dtype: DType
     replaces: bool = False  # the terms are the new value, and not added to the old
+    is_dense: bool = False  # it is to be stored whole, whatever its terms
     is_table: bool = False  # an embedding
     is_conv1d: bool = False  # the base stores it (in, out)
     parameter: str | None = None  # its own name, if that does not end in weight or bias
@@ -51,10 +53,28 @@ def gathered(changes: Iterable[Change]) -> list[Change]:
         found[key] = replace(
             named,
             shape=max(first.shape, change.shape, key=len),
-            terms=_rejoined([*first.terms, *change.terms]),
+            terms=_rejoined([*first.terms, *_new_terms(first, change)]),
             dtype=common_dtype([first.dtype, change.dtype]),
         )
     return list(found.values())
+
+
+def _new_terms(first: Change, second: Change) -> list[Term]:
+    """Two replacements of the same rows must agree, and then count once."""
+    if not first.replaces:
+        return list(second.terms)
+    taken = {row for term in first.terms for run in term.rows for row in run.target}
+    repeated = [
+        term for term in second.terms if any(not taken.isdisjoint(r.target) for r in term.rows)
+    ]
+    if repeated:
+        ours, theirs = (Sum(c.terms, c.matrix).whole(Arithmetic()) for c in (first, second))
+        if not ours.equal(theirs):
+            raise MismatchError(
+                f"two adapters replace {first.name}, with different values; "
+                "leave it out with --skip"
+            )
+    return [term for term in second.terms if term not in repeated]
 
 
 def _rejoined(terms: Iterable[Term]) -> tuple[Term, ...]:

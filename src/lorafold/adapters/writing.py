@@ -19,15 +19,28 @@ class Target(NamedTuple):
     write: Callable[[Sequence[Change], Sheet], Adapter]
     has_original_names: Callable[[Naming], bool] = lambda _: False
     needs_dots: bool = True
+    replaces: bool = False  # it holds new values of any tensor
+    adds: bool = False  # it holds differences of any tensor
 
 
 _TARGETS = (
-    Target("peft", write_peft),
+    Target("peft", write_peft, replaces=True),
     Target("diffusers", write_diffusers),
-    Target("kohya", write_kohya, lambda naming: not naming.kohya_keeps_diffusers_names, False),
-    Target("comfy", write_comfy, lambda _: True),
+    Target(
+        "kohya",
+        write_kohya,
+        lambda naming: not naming.kohya_keeps_diffusers_names,
+        False,
+        adds=True,
+    ),
+    Target("comfy", write_comfy, lambda _: True, adds=True),
 )
 TARGETS = {target.name: target for target in _TARGETS}
+
+
+def nearest_target(dialect: str) -> Target:
+    kin = {"onetrainer": "kohya", "lycoris": "kohya", "xlabs": "comfy", "plain": "comfy"}
+    return TARGETS.get(kin.get(dialect, dialect), TARGETS["peft"])
 
 
 def target_named(name: str) -> Target:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lorafold.cli import compat, convert, inspect, merge, resize, shrink
+from lorafold.cli import combine, compat, convert, extract, inspect, merge, resize, shrink, verify
 from lorafold.cli.terminal import complain, interrupt
 from lorafold.errors import LorafoldError, UsageError
 
@@ -20,7 +20,10 @@ app = typer.Typer(
 )
 app.command("inspect")(inspect.command)
 app.command("merge")(merge.command)
+app.command("verify")(verify.command)
 app.command("resize")(resize.command)
+app.command("extract")(extract.command)
+app.command("combine")(combine.command)
 app.command("convert")(convert.command)
 app.command("shrink")(shrink.command)
 app.add_typer(compat.app, name="compat")

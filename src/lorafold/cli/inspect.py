@@ -77,7 +77,7 @@ def _facts(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
         changes = f"yes, it changes {counted(fit.weights_changed, 'weight')} of {fit.base}"
         yield "fits", changes if fit.fits else f"no: {fit.problem}"
     yield "modules", ", ".join(f"{n:,} {k}" for k, n in Counter(m.kind for m in modules).items())
-    if scaled := [module for module in modules if module.rank is not None]:
+    if scaled := [module for module in modules if module.kind != "dense"]:
         yield "rank", span(m.rank for m in scaled)
         yield "alpha", span(m.alpha for m in scaled)
         sources = some(dict.fromkeys(m.scale_source for m in scaled), 2)

@@ -92,6 +92,16 @@ NamingBase = Annotated[
 Pad = Annotated[
     bool, option("--pad", None, "Write one rank and no patterns, for vLLM and llama.cpp.")
 ]
+To = Annotated[str | None, option("--to", "DIALECT", "peft, diffusers, kohya or comfy.")]
+Calibrate = Annotated[
+    list[str] | None,
+    option("--calibrate", "TEXT", "Text or JSON Lines like the model's use. May repeat."),
+]
+Windows = Annotated[int, option("--windows", "N", "Of calibration text. Default 32.")]
+WindowTokens = Annotated[int, option("--window-tokens", "N", "In a window. Default 256.")]
+Tokenizer = Annotated[
+    str | None, option("--tokenizer", "FOLDER", "The model's tokenizer, if it has none of its own.")
+]
 Plot = Annotated[str | None, option("--plot", "FILE", "Draw the report, as .png, .svg or .pdf.")]
 DryRun = Annotated[bool, option("--dry-run", None, "Plan and report, but write nothing.")]
 Force = Annotated[bool, option("--force", None, "Replace an existing output.")]

@@ -30,10 +30,16 @@ def command(
     seed: o.Seed = 0,
     base: Annotated[
         str | None,
-        o.option(
-            "--base", "BASE", "The base model, for DoRA, PiSSA, OLoRA and loralib's convolutions."
-        ),
+        o.option("--base", "BASE", "The base model, for calibration, DoRA and the like."),
     ] = None,
+    calibrate: o.Calibrate = None,
+    evaluate: Annotated[
+        str | None,
+        o.option("--evaluate", "TEXT", "Report the KL to the unreduced adapter on this."),
+    ] = None,
+    windows: o.Windows = 32,
+    window_tokens: o.WindowTokens = 256,
+    tokenizer: o.Tokenizer = None,
     config: o.Config = None,
     fused_parts: o.FusedParts = None,
     initial: o.Initial = None,
@@ -70,6 +76,11 @@ def command(
             density=density,
             seed=seed,
             base=base,
+            calibrate=calibrate,
+            evaluate=evaluate,
+            windows=windows,
+            window_tokens=window_tokens,
+            tokenizer=tokenizer,
             config=config,
             fused_parts=fused_parts,
             initial=initial,
@@ -111,5 +122,8 @@ def _facts(report: "lorafold.ResizeReport") -> Iterator[tuple[str, str]]:
     yield "size", f"{size_text(report.size_bytes)}, from {size_text(report.size_before_bytes)}"
     best = f" by {report.method} projection; the SVD has {percent(report.svd_error)}"
     yield "error", f"{percent(report.error)} of the update{best * (report.method != 'svd')}"
+    if report.kl is not None:
+        plain = f"; the plain SVD has {report.svd_kl:.3g}" if report.svd_kl != report.kl else ""
+        yield "KL", f"{report.kl:.3g} nats a token, from the unreduced adapter{plain}"
     yield "carried", f"{counted(len(carried), 'tensor')}: {some(carried)}" if carried else ""
     yield "left out", some(report.left_out, 8)

@@ -24,26 +24,19 @@ def command(
         str | None,
         o.option("--method", "NAME", "slice, activation or rotate. Default: the best possible."),
     ] = None,
-    calibrate: Annotated[
-        list[str] | None,
-        o.option("--calibrate", "TEXT", "Text or JSON Lines like the model's use. May repeat."),
-    ] = None,
+    calibrate: o.Calibrate = None,
     evaluate: Annotated[
         str | None, o.option("--evaluate", "TEXT", "Report perplexity on this, before and after.")
     ] = None,
     no_refit: Annotated[
         bool, o.option("--no-refit", None, "Rotate without the least-squares refit.")
     ] = False,
-    windows: Annotated[int, o.option("--windows", "N", "Of calibration text. Default 32.")] = 32,
-    window_tokens: Annotated[
-        int, o.option("--window-tokens", "N", "The length of a window. Default 256.")
-    ] = 256,
+    windows: o.Windows = 32,
+    window_tokens: o.WindowTokens = 256,
     config: Annotated[
         str | None, o.option("--config", "FILE", "The model's config, if it has none of its own.")
     ] = None,
-    tokenizer: Annotated[
-        str | None, o.option("--tokenizer", "FOLDER", "Likewise its tokenizer.")
-    ] = None,
+    tokenizer: o.Tokenizer = None,
     dtype: o.DType = None,
     device: o.Device = "auto",
     workers: o.Workers = None,

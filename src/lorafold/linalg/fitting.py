@@ -5,14 +5,16 @@ from __future__ import annotations
 from lorafold.deferred import torch
 
 _DROPPED_AT_ONCE = 32
+_NOISE = 3e-4  # of a sum that was formed in float32, at most
 
 
 def damped(gram: torch.Tensor, strength: float) -> torch.Tensor:
     """Adds to the diagonal in proportion to its median, which a few huge channels do not move."""
     diagonal = gram.diagonal()
     alive = diagonal[diagonal > 0]
+    usual = alive.median().item() if len(alive) else 1.0
     result = gram.clone()
-    result.diagonal().add_(strength * (alive.median().item() if len(alive) else 1.0))
+    result.diagonal().mul_(1 + _NOISE).add_(strength * usual)
     return result
 
 

@@ -35,6 +35,13 @@ class Orientations:
         known = self._by_architecture(module, target)
         return (False, True) if known is not False or self.declared else (False,)
 
+    def is_transposed(self, target: str) -> bool:
+        """Of a linear layer, with no factors to go by."""
+        if _layer(target) not in CONV1D_LAYERS:
+            return bool(self.declared)
+        shown = self._shown_by_base(target) if self.declared is None else self.declared
+        return self.model.model_type in CONV1D_MODELS if shown is None else shown
+
     def settle(self, module: Module, target: str, votes: set[bool]) -> bool:
         """For a weight that fits both ways. `votes` are the ways that oblong ones fitted."""
         if self.declared is not None:

@@ -48,7 +48,7 @@ def swaps_for(replacement: Replacement, adapter: Adapter, catalogue: Catalogue) 
             return [Swap(replacement, p.target, catalogue.specs[p.target], p) for p in placements]
     elif _squeezed(tensor.shape) == _squeezed(spec.shape):
         return [Swap(replacement, target, spec)]
-    elif tensor.shape[1:] == spec.shape[1:] and tensor.count and _may_resize(target):
+    elif tensor.shape[1:] == spec.shape[1:] and tensor.count and may_resize(target):
         return [Swap(replacement, target, Spec(spec.dtype, tensor.shape))]
     raise misfit(tensor.origin, tensor.name, tensor.shape, site, catalogue)
 
@@ -62,7 +62,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def _may_resize(name: str) -> bool:
+def may_resize(name: str) -> bool:
     """Only a vocabulary or a set of labels can change in size."""
     if LABEL_LAYER.fullmatch(name):
         return True

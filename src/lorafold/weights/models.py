@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,11 +12,13 @@ from typing import Any
 from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
 from lorafold.storage.hub import Access
-from lorafold.storage.pipelines import open_weights
+from lorafold.storage.pipelines import WholePipeline, open_weights
 from lorafold.storage.sources import Source
 from lorafold.storage.tensors import Stored
 
 CONFIG = "config.json"
+# Tensors that hold nothing learnt, and that some releases of a library save and others do not.
+BUFFERS = re.compile(r"\.(position_ids|inv_freq|masked_bias|attn\.bias|num_batches_tracked)$")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class Model:
     @property
     def weights(self) -> dict[str, Stored]:
         return self.checkpoint.tensors
+
+    @property
+    def is_pipeline(self) -> bool:
+        return isinstance(self.checkpoint, WholePipeline)
 
     @property
     def model_type(self) -> str:

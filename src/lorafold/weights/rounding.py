@@ -54,15 +54,20 @@ class Rounding:
         return out.copy_(values)
 
 
-def _to_a_neighbour(
-    values: torch.Tensor, target: torch.finfo, generator: torch.Generator
-) -> torch.Tensor:
-    """Moves each value to one of the two that `target` has around it, unbiased."""
+def spacing(values: torch.Tensor, target: torch.finfo) -> torch.Tensor:
+    """How far apart the numbers of `target` are around each value, which has 32 or 64 bits."""
     integer, exponent_bits = (
         (torch.int64, 0x7FF << 52) if values.itemsize == 8 else (torch.int32, 0xFF << 23)
     )
     binade = (values.view(integer) & exponent_bits).view(values.dtype)
-    step = binade.clamp_(target.smallest_normal, target.max).mul_(target.eps)
+    return binade.clamp_(target.smallest_normal, target.max).mul_(target.eps)
+
+
+def _to_a_neighbour(
+    values: torch.Tensor, target: torch.finfo, generator: torch.Generator
+) -> torch.Tensor:
+    """Moves each value to one of the two that `target` has around it, unbiased."""
+    step = spacing(values, target)
     steps = values / step
     below = steps.floor()
     chance = torch.rand(values.shape, generator=generator).to(values.device)

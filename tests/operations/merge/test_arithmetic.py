@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lorafold
-from lorafold.operations.merge import recipes, tasks
+from lorafold.operations.merge import recipes
 from tests.support import plain
 
 NAME = "layers.0.proj"
@@ -28,7 +28,7 @@ def small_tiles(elements):
 def test_any_tiling_gives_the_float64_result(tmp_path_factory, shape, rank, strength, tile):
     tensors, pairs = plain.base_tensors(1, shape=shape), plain.factors([NAME], shape, rank)
     adapter = plain.save_peft(tmp_path_factory.mktemp("tiles") / "adapter", pairs)
-    with small_tiles(tile), patch.object(tasks, "TASK_BYTES", 8 * tile):
+    with small_tiles(tile), patch.object(recipes, "TASK_BYTES", 8 * tile):
         report = lorafold.merge(tensors, (adapter, strength))
     plain.assert_same(report.tensors, plain.merged(tensors, pairs, strength * plain.ALPHA / rank))
 
@@ -88,7 +88,7 @@ def test_stochastic_rounding_keeps_the_update_on_average(faint):
 
 def test_bytes_depend_on_the_seed_and_not_on_the_workers(faint):
     def result(**options):
-        with small_tiles(1000), patch.object(tasks, "TASK_BYTES", 4000):
+        with small_tiles(1000), patch.object(recipes, "TASK_BYTES", 4000):
             return lorafold.merge(*faint[:2], rounding="stochastic", **options).tensors[WEIGHT]
 
     assert torch.equal(result(workers=1), result(workers=5))

@@ -120,3 +120,19 @@ def test_only_one_block_is_ever_loaded(llama, text):
 def test_published_checkpoints_have_a_role_for_every_tensor(name, hub):
     report = lorafold.shrink(name, hidden=512, dry_run=True)
     assert (report.widths.heads, report.widths.head_dim) == (8, 64)
+
+
+@pytest.mark.parametrize("content", ["w2 w3", "w2 " * 5000])
+def test_a_text_that_shows_next_to_nothing_still_gives_a_model(content, llama, text):
+    text.write_text(content)
+    tensors = lorafold.shrink(llama, hidden=36, mlp=60, calibrate=text).tensors
+    assert all(tensor.isfinite().all() for tensor in tensors.values())
+
+
+def test_an_array_of_records_is_read_like_lines(llama, text, tmp_path):
+    first, _, rest = text.read_text().partition(" ")
+    turns = [{"from": "human", "value": rest}]
+    (path := tmp_path / "a.json").write_text(
+        json.dumps([first, {"text": None}, {"conversations": turns}], indent=1)
+    )
+    plain.assert_same(*(lorafold.shrink(llama, mlp=60, calibrate=p).tensors for p in (path, text)))

@@ -95,11 +95,12 @@ def test_bad_input_is_named_and_nothing_is_written(tensors, settings, message, t
     assert not list(tmp_path.iterdir())
 
 
-def test_a_missing_tensor_stops_calibration(llama, text):
-    state = load_file(llama / "model.safetensors")
-    del state["model.layers.1.mlp.up_proj.weight"]
-    with pytest.raises(MismatchError, match=r"lacks layers\.1\.mlp\.up_proj"):
-        lorafold.shrink(state, mlp=9, config=llama, calibrate=text)
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj", "model.norm", "lm_head"])
+def test_a_missing_tensor_is_named(name):
+    model = widths.transformer("llama", architectures=["LlamaForCausalLM"])
+    state = {key: t for key, t in model.state_dict().items() if key != f"{name}.weight"}
+    with pytest.raises(MismatchError, match=f"lacks {name.removeprefix('model.')}"):
+        lorafold.shrink(state, mlp=9, config=model.config.to_dict())
 
 
 @given(st.data(), st.sampled_from([7, 50_000, 300_000]))

@@ -24,6 +24,7 @@ class Term:
     rows: tuple[Run, ...]
     module: Module | None = None  # whose stored tensors it stands for
     origin: int = 0  # which of several adapters it comes from
+    strength: float = 1.0  # the part of its scale that the user gave
 
     @staticmethod
     def of(update: Update, scale: float = 1.0) -> Term:

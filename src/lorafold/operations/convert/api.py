@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import ConfigSource
 from lorafold.adapters.reading import open_adapter
-from lorafold.adapters.sheets import Sheet
 from lorafold.adapters.writing import target_named
 from lorafold.deferred import torch
 from lorafold.matching.adapters import Selection
 from lorafold.matching.schedules import Schedule
-from lorafold.operations.inputs import hints_of, open_base, other_base_warning
+from lorafold.operations.inputs import hints_of, open_base
 from lorafold.operations.resize.sizing import Sizing
-from lorafold.operations.rewriting.locating import Choices, locate_changes
-from lorafold.operations.rewriting.respelling import Respelling
-from lorafold.operations.rewriting.writing import Writer, WrittenAdapter, lost_files
+from lorafold.operations.rewriting.adapters import Rewritten, rewritten
+from lorafold.operations.rewriting.locating import Choices
+from lorafold.operations.rewriting.writing import Writer, WrittenAdapter
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
 
@@ -78,39 +77,18 @@ def convert(
     model = None if base is None else open_base(base, source, Access(reads_base, progress))
     writer.check([*source.checkpoint.paths, *(model.checkpoint.paths if model else ())])
 
-    warnings = [
-        *source.warnings,
-        *filter(None, [other_base_warning(source, model) if model else None]),
-    ]
-    skipped, left_out = list[str](), list[str]()
     if source.dialect == to == "peft" and _stays(source, writer, alpha, only, skip):
-        written = source
+        result = Rewritten(source)
     else:
         choices = Choices(schedule, selection, fan_in_fan_out, writer.reduces, not writer.reduces)
-        located = locate_changes([(source, 1.0)], model, choices)
-        names = Respelling(source.label, located.survey, target, has_base=model is not None)
-        tensors = source.checkpoint.tensors
-        sheet = Sheet(
-            source.label,
-            to,
-            located.survey.naming,
-            writer.reduces,
-            source.training,
-            writer.notes(source.checkpoint.metadata),
-            {key: tensors[key] for key in source.bundled if selection.takes(key)},
-            writer.is_one_file,
-        )
-        skipped = [*located.skipped, *(key for key in source.bundled if key not in sheet.bundled)]
-        written = target.write(names.spelled(names.split(located.changes)), sheet)
-        warnings += [*names.warnings(), *located.warnings]
-        left_out = lost_files(source)
+        result = rewritten([(source, 1.0)], model, choices, target, writer)
     return ConvertReport(
         adapter=source.label,
         dialect=source.dialect,
         size_before_bytes=source.checkpoint.size_bytes,
-        skipped=tuple(skipped),
-        left_out=tuple(left_out),
-        **writer.write(written, to, warnings),
+        skipped=tuple(result.skipped),
+        left_out=tuple(result.left_out),
+        **writer.write(result.adapter, to, result.warnings, result.files),
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lorafold.deferred import torch
+from lorafold.execution.tasks import TASK_BYTES, spans
 from lorafold.layouts.placement import Placement
 from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.storage.tensors import Spec, Stored
@@ -65,6 +66,13 @@ class Recipe:
         """Whole rows, under `width` and under every edit's idea of a row."""
         width = math.lcm(width, *(edit.placement.shape[1] or 1 for edit in self.edits))
         return max(1, _TILE_ELEMENTS.get(device, _DEVICE_TILE_ELEMENTS) // width) * width
+
+    def spans(self, device: str) -> Iterator[range]:
+        """The stretches that are each one task's."""
+        tile = self.tile_elements(device)
+        step = tile * max(1, TASK_BYTES // self.spec.dtype.size_bytes // tile)
+        is_one = any(edit.needs_whole for edit in self.edits)
+        return spans(self.spec.count, max(step, self.spec.count * is_one))
 
     def tiles(
         self,

@@ -8,7 +8,7 @@ from lorafold.adapters.adapter import Adapter
 from lorafold.errors import MismatchError
 from lorafold.storage.files import File
 from lorafold.weights.models import Model
-from lorafold.weights.tokenizers import TEMPLATE, TOKENIZER, VOCABULARY
+from lorafold.weights.tokenizers import TEMPLATE, VOCABULARY, tokenizer_files
 
 # Loaders let these override the rest of a tokenizer, so the base's must not outlive its own.
 _OVERRIDING = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
@@ -17,7 +17,9 @@ _OVERRIDING = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
 def side_files(model: Model, adapters: Sequence[Adapter]) -> tuple[dict[str, File], list[str]]:
     """The files to copy, and the names of those that come from an adapter."""
     files, _ = model.checkpoint.side_files()
-    owners = [(adapter, own) for adapter in adapters if (own := _tokenizer_files(adapter))]
+    owners = [
+        (adapter, own) for adapter in adapters if (own := tokenizer_files(adapter.checkpoint))
+    ]
     if not owners or not model.config:
         return files, []
     grown = [entry for entry in owners if entry[0].replacements]
@@ -35,10 +37,3 @@ def side_files(model: Model, adapters: Sequence[Adapter]) -> tuple[dict[str, Fil
     if any(map(TEMPLATE.fullmatch, own)) or (settings and "chat_template" in settings.read_json()):
         files = {name: file for name, file in files.items() if not TEMPLATE.fullmatch(name)}
     return files | own, list(own)
-
-
-def _tokenizer_files(adapter: Adapter) -> dict[str, File]:
-    location = adapter.checkpoint.location
-    names = location.folder.names if location and adapter.checkpoint.is_folder else []
-    wanted = (name for name in names if TOKENIZER.fullmatch(name) or TEMPLATE.fullmatch(name))
-    return {name: file for name in wanted if (file := adapter.checkpoint.beside(name))}

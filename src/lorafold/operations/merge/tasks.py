@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from lorafold.deferred import torch
 from lorafold.errors import InputError, LorafoldError, OutputError
 from lorafold.execution.sinks import Sink
-from lorafold.execution.tasks import TASK_BYTES, Task, copies, spans
+from lorafold.execution.tasks import Task, copies
 from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.operations.merge.recipes import Recipe, Tile
 from lorafold.storage.dtypes import DTYPES
@@ -91,11 +91,7 @@ class Tasks:
         recipe = self._recipes[name]
         if recipe.is_copy:
             return copies(name, recipe.source)
-        tile = recipe.tile_elements(self._device)
-        step = tile * max(1, TASK_BYTES // recipe.spec.dtype.size_bytes // tile)
-        if any(edit.needs_whole for edit in recipe.edits):
-            step = max(step, recipe.spec.count)
         return [
             Compute(name, recipe, span, self._rounding, self._device, self._sample_share)
-            for span in spans(recipe.spec.count, step)
+            for span in recipe.spans(self._device)
         ]

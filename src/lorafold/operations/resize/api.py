@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter, Module
@@ -19,12 +20,14 @@ from lorafold.operations.bases import WeightLoader, on_base
 from lorafold.operations.inputs import hints_of, open_base, other_base_warning
 from lorafold.operations.resize import report, storing
 from lorafold.operations.resize.blanks import WIDE_KINDS, with_pairs
+from lorafold.operations.resize.calibrating import Calibration
 from lorafold.operations.resize.drafts import Form
 from lorafold.operations.resize.methods import Method
 from lorafold.operations.resize.reducing import Reducer
 from lorafold.operations.resize.report import ResizeReport
 from lorafold.operations.resize.sizing import Sizing
 from lorafold.operations.resize.subjects import subjects_of
+from lorafold.operations.shrink.calibration.job import Settings, TextSource
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
 from lorafold.weights.rounding import parse_dtype
@@ -44,6 +47,11 @@ def resize(
     density: float = 0.1,
     seed: int = 0,
     base: Source | None = None,
+    calibrate: TextSource | Iterable[TextSource] | None = None,
+    evaluate: TextSource | None = None,
+    windows: int = 32,
+    window_tokens: int = 256,
+    tokenizer: str | os.PathLike[str] | None = None,
     config: ConfigSource | None = None,
     fused_parts: str | Iterable[int] | None = None,
     initial: Source | None = None,
@@ -79,6 +87,7 @@ def resize(
         workers=workers,
         dry_run=dry_run,
         force=force,
+        texts=Settings.parse(calibrate, evaluate, tokenizer, windows, window_tokens, device),
     )
     return carry_out(request, adapter, output, progress)
 
@@ -96,6 +105,7 @@ class Request:
     workers: int | None = None
     dry_run: bool = False
     force: bool = False
+    texts: Settings | None = None
 
 
 def carry_out(
@@ -107,6 +117,11 @@ def carry_out(
     sizing, method, access = request.sizing, request.method, Access(progress=progress)
     if method.is_random and sizing.max_error is not None:
         raise UsageError(f"--method {method.name} cannot keep to a --max-error; use svd")
+    texts = request.texts if request.texts and request.texts.paths else None
+    if texts and request.base is None:
+        raise UsageError("--calibrate and --evaluate run the model, so they need --base")
+    if texts and texts.calibrate and (method.is_random or sizing.max_error is not None):
+        raise UsageError("--calibrate goes with --method svd, and --rank, --max-size or --rule")
     dtype, device = parse_dtype(request.dtype), choose_device(request.device)
     destination = None if output is None else Destination.of(output, request.force)
     adapter = open_adapter(source, access, request.hints)
@@ -115,8 +130,13 @@ def carry_out(
     loaders: dict[Module, WeightLoader] = {}
     kernels: dict[Module, tuple[int, ...]] = {}
     if request.base is not None:
-        model = open_base(request.base, adapter, replace(access, download=reads_base))
+        model = open_base(
+            request.base, adapter, replace(access, download=reads_base or bool(texts))
+        )
         adapter, loaders, kernels = on_base(model, adapter, request.fan_in_fan_out)
+    calibration = None
+    if texts and model:
+        calibration = Calibration(model, adapter, texts, request.fan_in_fan_out, progress)
     stored, adapter = adapter.modules, with_pairs(adapter, kernels)
     bases = {new: loaders[old] for old, new in zip(stored, adapter.modules, strict=True) if loaders}
     reducer = Reducer(subjects_of(adapter, device, bases), progress, request.workers)
@@ -126,9 +146,20 @@ def carry_out(
         form = replace(form, path=destination.path)
         storing.require_room_for_scales(form.draft(sizing.highest(reducer.subjects)), destination)
 
-    result = best = reducer.sized(form, sizing, method)
-    if method.is_random:
-        best = reducer.at(form, {s: slot.kept for s, slot in result.draft.slots.items()}, Method())
+    kl = svd_kl = None
+    place = destination.path if destination else None
+    with calibration.job.started(place) if calibration else nullcontext():
+        chosen = reducer
+        if calibration and texts and texts.calibrate:
+            chosen = replace(reducer, subjects=calibration.weighted(reducer.subjects))
+        result = best = chosen.sized(form, sizing, method)
+        if method.is_random or chosen is not reducer:
+            kept = {s.module: slot.kept for s, slot in result.draft.slots.items()}
+            best = reducer.at(form, {s: kept[s.module] for s in reducer.subjects}, Method())
+        if calibration and texts and texts.evaluate:
+            kl = svd_kl = calibration.divergence(result, "Evaluating the result")
+            if best is not result:
+                svd_kl = calibration.divergence(best, "Evaluating the plain SVD")
     tensors = metadata = None
     if not request.dry_run:
         tensors, metadata = storing.store(result, destination, Runner("Writing", progress))
@@ -146,10 +177,16 @@ def carry_out(
         size_bytes=result.draft.size_bytes,
         error=report.relative_error(result),
         svd_error=report.relative_error(best),
+        kl=kl,
+        svd_kl=svd_kl,
         modules=tuple(report.resized_modules(result, best)),
         carried=tuple(key for key in adapter.checkpoint.tensors if key not in owned),
         left_out=tuple(name for name in left_out if name != PEFT_CONFIG),
-        warnings=(*report.warnings_of(result, best, sizing), *filter(None, [other_base])),
+        warnings=(
+            *report.warnings_of(result, best, sizing),
+            *filter(None, [other_base]),
+            *(calibration.job.warnings if calibration else ()),
+        ),
         tensors=tensors,
         config=result.draft.revision.config if tensors else None,
         metadata=metadata if tensors else None,

@@ -33,12 +33,12 @@ class Method:
     def is_random(self) -> bool:
         return self.name != "svd"
 
-    def lowered(self, pair: Pair, rank: int, *place: object) -> Pair:
+    def lowered(self, subject: Subject, pair: Pair, index: int, rank: int) -> Pair:
         if rank >= pair.rank:
             return pair
         if not self.is_random:
-            return pair.truncated(rank)
-        generator = seeded(self.seed, *place)
+            return subject.truncated(pair, index, rank)
+        generator = seeded(self.seed, subject.module.name, index)
         if self.name == "gaussian":
             matrix = projections.gaussian(rank, pair.rank, generator)
         else:
@@ -75,9 +75,9 @@ def reduce(subject: Subject, slot: Slot, method: Method) -> Reduction:
 def _lowered(
     pairs: list[Pair], subject: Subject, slot: Slot, method: Method
 ) -> dict[str, torch.Tensor]:
-    name, packing = subject.module.name, subject.module.packing
+    packing = subject.module.packing
     kept, rank = slot.kept * packing.width, slot.rank * packing.width
-    lowered = (method.lowered(pair, kept, name, index) for index, pair in enumerate(pairs))
+    lowered = (method.lowered(subject, pair, index, kept) for index, pair in enumerate(pairs))
     whole = packing.join([pair.times(slot.gain).padded(rank) for pair in lowered])
     return {
         key: narrowed(factor, spec.dtype, key).view(spec.shape)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lorafold.deferred import torch
+from lorafold.matching.likeness import survey_of
 from lorafold.operations.reports import Report
 from lorafold.operations.resize.methods import Reduction
 from lorafold.operations.resize.reducing import Result
@@ -40,6 +41,8 @@ class ResizeReport(Report):
     modules: tuple[ResizedModule, ...]
     carried: tuple[str, ...]  # tensors that belong to no low-rank module
     left_out: tuple[str, ...]  # files and archive entries that the output does not have
+    kl: float | None  # from the unreduced adapter, on the text of --evaluate
+    svd_kl: float | None  # likewise without calibration
     # With no output: the state dict, and the PEFT config or the header that goes with it.
     tensors: Mapping[str, torch.Tensor] | None = field(default=None, repr=False, compare=False)
     config: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
@@ -51,6 +54,7 @@ def relative_error(part: Reduction | Result) -> float:
 
 
 def resized_modules(result: Result, best: Result) -> Iterator[ResizedModule]:
+    plain = {subject.module: reduction for subject, reduction in best.reductions.items()}
     for subject, reduction in result.reductions.items():
         yield ResizedModule(
             subject.module.name,
@@ -59,14 +63,14 @@ def resized_modules(result: Result, best: Result) -> Iterator[ResizedModule]:
             result.draft.slots[subject].rank,
             math.sqrt(reduction.squared_norm),
             relative_error(reduction),
-            relative_error(best.reductions[subject]),
+            relative_error(plain[subject.module]),
         )
 
 
 def warnings_of(result: Result, best: Result, sizing: Sizing) -> Iterator[str]:
     draft, adapter, error = result.draft, result.draft.form.adapter, relative_error(result)
     yield from adapter.warnings
-    if error > 1:
+    if error > 1 and best is not result:
         yield (
             f"the result is worse than no adapter: its error is {error:.0%} of the update, where "
             f"--method svd has {relative_error(best):.0%}"
@@ -79,7 +83,8 @@ def warnings_of(result: Result, best: Result, sizing: Sizing) -> Iterator[str]:
         cause = "no module has a rank above the one asked for"
         cause = "no lower rank meets the goal" if sizing.needs_spectra else cause
         yield f"{cause}, so the factors are unchanged"
-    if draft.revision.config and len({slot.rank for slot in draft.slots.values()}) > 1:
+    is_served = draft.revision.config and not survey_of(adapter).naming
+    if is_served and len({slot.rank for slot in draft.slots.values()}) > 1:
         yield (
             "the ranks are mixed, which PEFT loads rightly but not every runtime does; --pad "
             "writes one rank, which vLLM and llama.cpp read alike"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from lorafold.adapters.files import PEFT_CONFIG
 from lorafold.adapters.matrices import Matrix
 from lorafold.deferred import torch
@@ -14,7 +16,7 @@ from lorafold.operations.resize.drafts import Draft
 from lorafold.operations.resize.reducing import Result
 from lorafold.storage import hashes
 from lorafold.storage.containers import container_for
-from lorafold.storage.files import json_bytes
+from lorafold.storage.files import File, json_bytes
 from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import Stored
 from lorafold.weights.rounding import narrowed
@@ -25,7 +27,7 @@ def require_room_for_scales(draft: Draft, destination: Destination) -> None:
     names = [*draft.revision.texts, *[PEFT_CONFIG] * (draft.revision.config is not None)]
     if names and destination.is_file:
         raise UsageError(
-            f"{label} keeps its scale in {names[-1]}, so the output must be a folder, "
+            f"the result keeps its scale in {names[-1]}, so the output must be a folder, "
             f"not the file {destination.label}"
         )
     if (sign := draft.revision.misleading) and destination.path.with_name(sign).exists():
@@ -59,7 +61,10 @@ def tensors_of(result: Result) -> dict[str, Stored]:
 
 
 def store(
-    result: Result, destination: Destination | None, runner: Runner
+    result: Result,
+    destination: Destination | None,
+    runner: Runner,
+    files: Mapping[str, File] | None = None,
 ) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
     """The tensors, if there is no destination, and the header's metadata."""
     draft, tensors = result.draft, tensors_of(result)
@@ -72,7 +77,7 @@ def store(
         arrangement.texts.update(draft.revision.texts)
         if draft.revision.config is not None:
             arrangement.texts[PEFT_CONFIG] = json_bytes(draft.revision.config)
-        others = draft.form.adapter.checkpoint.side_files()[0]
+        others = draft.form.adapter.checkpoint.side_files()[0] | dict(files or {})
         arrangement.copies.update({n: f for n, f in others.items() if n not in arrangement.texts})
     write_files(destination, arrangement, lambda key: copies(key, tensors[key]), runner)
     return None, draft.metadata(renewed)

@@ -88,10 +88,20 @@ class Subject:
         """Pairs that hold at least the best `rank` directions, and the squared norm of the rest."""
         return self.pairs(weight), 0.0
 
+    def truncated(self, pair: Pair, index: int, rank: int) -> Pair:
+        """The best of that rank for one of its pairs."""
+        return pair.truncated(rank)
+
+    def weighed(self, pair: Pair, index: int) -> Pair:
+        """A pair whose norm is the one that matters."""
+        return pair
+
     def spectrum(self) -> list[float]:
         """For each unit of rank, the norm of the unscaled update's part that it holds."""
         pairs = self.pairs(self.base() if self.base and self.module.initial else None)
-        squares = torch.stack([pair.singular_values().square() for pair in pairs]).sum(0)
+        squares = torch.stack(
+            [self.weighed(pair, i).singular_values().square() for i, pair in enumerate(pairs)]
+        ).sum(0)
         values: list[float] = squares.view(-1, self.module.packing.width).sum(1).sqrt().tolist()
         return values[: self.side]
 
@@ -100,6 +110,20 @@ class Subject:
         """Roughly, while it is reduced."""
         whole = 4 * math.prod(self.update.shape) if self.base else 0
         return 12 * (self.update.rank or 0) * sum(self.update.shape) + whole
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CalibratedSubject(Subject):
+    """Its error is that of its outputs on some data."""
+
+    roots: torch.Tensor  # for each pair, the root of the second moments of `down`'s outputs
+
+    def weighed(self, pair: Pair, index: int) -> Pair:
+        return Pair(pair.up, self.roots[index].to(pair.up))
+
+    def truncated(self, pair: Pair, index: int, rank: int) -> Pair:
+        basis = torch.linalg.qr(self.weighed(pair, index).truncated(rank).up).Q
+        return Pair(basis, basis.T @ pair.up @ pair.down).truncated(rank).padded(rank)
 
 
 class WideSubject(Subject):

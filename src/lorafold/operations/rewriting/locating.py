@@ -132,7 +132,14 @@ class _Changes:
             if weight and module.magnitude and not keeps_dora:
                 update, scale, stored = Rescaled(module, update, scale, weight), 1.0, None
             for placement in placements:
-                term = Term(update, scale * dose.strength, placement.rows, stored, self.origin)
+                term = Term(
+                    update,
+                    scale * dose.strength,
+                    placement.rows,
+                    stored,
+                    self.origin,
+                    dose.strength,
+                )
                 yield self._placed(module, term, placement, dtype, len(dose.match.targets) == 1)
 
     def of_swap(self, swap: Swap) -> Change:

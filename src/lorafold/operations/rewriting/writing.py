@@ -10,7 +10,6 @@ from typing import Any
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.dialects.diffusion import header
-from lorafold.adapters.files import PEFT_CONFIG
 from lorafold.deferred import torch
 from lorafold.execution.outputs import Runner
 from lorafold.execution.staging import Destination
@@ -25,6 +24,7 @@ from lorafold.operations.resize.report import ResizedModule
 from lorafold.operations.resize.sizing import Sizing
 from lorafold.operations.resize.subjects import subjects_of
 from lorafold.storage.dtypes import DType
+from lorafold.storage.files import File
 from lorafold.storage.hub import Progress
 from lorafold.weights.rounding import parse_dtype
 
@@ -89,7 +89,9 @@ class Writer:
         notes = as_plain(metadata) if self.reduces else metadata
         return {key: value for key, value in notes.items() if key != header.KEY}
 
-    def write(self, adapter: Adapter, to: str, warnings: Iterable[str]) -> dict[str, Any]:
+    def write(
+        self, adapter: Adapter, to: str, warnings: Iterable[str], files: Mapping[str, File] | None
+    ) -> dict[str, Any]:
         """Gives the fields of a `WrittenAdapter`."""
         destination, method = self.destination, Method(seed=self.seed)
         reducer = Reducer(subjects_of(adapter, self.device), self.progress, self.workers)
@@ -103,7 +105,9 @@ class Writer:
             result = reducer.at(form, ranks, method)
         tensors = metadata = None
         if not self.dry_run:
-            tensors, metadata = storing.store(result, destination, Runner("Writing", self.progress))
+            tensors, metadata = storing.store(
+                result, destination, Runner("Writing", self.progress), files
+            )
         owned = {tensor.name for s in reducer.subjects for tensor in s.module.tensors.values()}
         own = report.warnings_of(result, result, self.sizing)
         return {
@@ -119,10 +123,3 @@ class Writer:
             "config": result.draft.revision.config if tensors else None,
             "metadata": metadata if tensors else None,
         }
-
-
-def lost_files(adapter: Adapter) -> list[str]:
-    """What lies with an adapter's weights, and does not follow them into another dialect."""
-    checkpoint = adapter.checkpoint
-    names = [*checkpoint.left_out(Path("any.safetensors")), *checkpoint.side_files()[0]]
-    return [name for name in names if name not in (PEFT_CONFIG, "README.md")]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 
 from lorafold.adapters.files import ConfigSource
@@ -72,7 +71,7 @@ def shrink(
     architecture = subject.architecture
     old, new = architecture.widths, legal_widths(architecture, request)
     method = _method(method, architecture, settings, refit)
-    refit = refit and method == "rotate"
+    refit, turns = refit and method == "rotate", hidden is not None and method == "rotate"
 
     selection = Selection(architecture.slices(new), architecture.factors(new))
     before = {name: part.tensor for name, part in subject.parts.items()}
@@ -87,24 +86,29 @@ def shrink(
     new_config = updated(subject.model.config, changes)
     store = None
     if destination:
-        store = Store(subject, destination, new_config, new.hidden < old.hidden)
+        store = Store(subject, destination, new_config, new.hidden < old.hidden or turns)
         store.check(settings.paths)
 
     results, job = None, Job(subject, settings, progress)
+    scores: list[float | None] = [None, None]
+    if not computes and settings.paths:
+        with job.started(None):  # which tries the texts and the tokenizer
+            pass
     if computes:
         if store and not dry_run:
             store.check_space(specs)
         with ExitStack() as resources:
             if settings.paths:
                 resources.enter_context(job.started(destination.path if destination else None))
+            scores[0] = job.perplexity("Evaluating the original", before, subject.model.config)
             if method == "rotate":
-                tensors = job.rotate(new, specs, turns=hidden is not None, refit=refit)
+                tensors = job.rotate(new, specs, turns=turns, refit=refit)
             else:
                 selection = job.select(new, selection) if method == "activation" else selection
                 tensors = {n: selection.cut(p, specs[n].dtype) for n, p in subject.parts.items()}
             tied = [name for name in subject.tied if name in tensors]
             tensors |= {n: tensors[tied[0]] for n in tied if specs[n].dtype == specs[tied[0]].dtype}
-            job.evaluate(tensors, new_config)
+            scores[1] = job.perplexity("Evaluating the result", tensors, new_config)
             if store and not dry_run:
                 store.write(tensors, runner)
             elif not dry_run:
@@ -127,11 +131,15 @@ def shrink(
         size_before_bytes=sum(tensor.size_bytes for tensor in subject.model.weights.values()),
         size_bytes=sum(spec.size_bytes for spec in specs.values()),
         calibration=job.sources,
-        perplexity_before=job.perplexity_before,
-        perplexity=job.perplexity,
+        perplexity_before=scores[0],
+        perplexity=scores[1],
         config_changes=changes,
         left_out=(*subject.obsolete, *(store.left_out() if store else [])),
-        warnings=(*job.warnings, *_warnings(method, architecture)),
+        warnings=(
+            *job.warnings,
+            *_warnings(method, architecture, new == old),
+            *(store.warnings() if store else ()),
+        ),
         config=new_config,
         tensors=results,
     )
@@ -155,15 +163,13 @@ def _method(asked: str | None, architecture: Architecture, settings: Settings, r
         raise UsageError(f"--method {method} {need} --calibrate TEXT")
     if not refit and method != "rotate":
         raise UsageError(f"--no-refit belongs to --method rotate, and this is {method}")
-    if settings.paths and not find_spec("transformers"):
-        raise UnsupportedError(
-            "--calibrate and --evaluate need transformers: pip install 'lorafold[calibrate]'"
-        )
     return method
 
 
-def _warnings(method: str, architecture: Architecture) -> Iterator[str]:
-    if method == "slice":
+def _warnings(method: str, architecture: Architecture, is_same: bool) -> Iterator[str]:
+    if is_same:
+        yield "these are the sizes that the model has, so nothing is narrowed"
+    elif method == "slice":
         better = "; --calibrate TEXT keeps far more" if architecture.LANGUAGE else ""
         yield (
             "slice looks at no data, so the result is a starting point for training and not a "

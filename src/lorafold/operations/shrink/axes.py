@@ -20,6 +20,7 @@ from lorafold.storage.tensors import Stored
 from lorafold.wording import counted, shape_text, some
 
 FIXED, ROW = "-", "1"
+_NO_GUESS = "shrink does not guess from sizes how to cut a tensor"
 
 
 class Chunk(NamedTuple):
@@ -58,15 +59,17 @@ def assign_roles(
         else:
             unknown.append(name)
     if unknown:
+        wrapped = re.match(r"(_orig_mod|module)\.", unknown[0])
+        remedy = f"save it without the prefix {wrapped[0]}" if wrapped else _NO_GUESS
         raise UnsupportedError(
             f"{label} has {counted(len(unknown), 'tensor')} with no role in {architecture.name} "
-            f"({some(unknown)}); shrink does not guess from sizes how to cut a tensor"
+            f"({some(unknown)}); {remedy}"
         )
     blocks = {part.block for part in parts.values()} - {None}
     if blocks != set(range(architecture.layers)):
         raise MismatchError(
             f"{label} has {counted(len(blocks), 'block')}, but {architecture.label} says "
-            f"{architecture.layers}; is it this model's config?"
+            f"{architecture.layers}; is it the whole model, and this its config?"
         )
     sizes = architecture.slices(architecture.widths)
     for part in parts.values():

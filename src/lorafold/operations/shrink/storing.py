@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import json_bytes
 from lorafold.storage.tensors import Spec, Stored
 from lorafold.weights.models import CONFIG
+from lorafold.weights.tokenizers import tokenizer_files
 
 # What sentence-transformers puts after a model, all of which has the model's width.
 _AFTER_THE_MODEL = re.compile(r"modules\.json|\d+_[^/]*/.*")
@@ -27,7 +28,7 @@ class Store:
     subject: Subject
     destination: Destination
     config: dict[str, Any]
-    is_narrower: bool  # whether the model's own output is
+    changes_output: bool  # whether the stream that the model gives out has other channels
 
     @property
     def config_destination(self) -> Destination | None:
@@ -52,6 +53,15 @@ class Store:
         if pipeline:
             return [f"{COMPONENT}/{name}" for name in names] + pipeline.around([COMPONENT])[1]
         return names
+
+    def warnings(self) -> Iterator[str]:
+        if self._is_outgrown("modules.json") and self.subject.model.checkpoint.beside(
+            "modules.json"
+        ):
+            yield (
+                "sentence-transformers' pooling and dense layers do not fit the new stream and are "
+                "left out; add them anew, or it falls back to mean pooling"
+            )
 
     def write(self, tensors: Mapping[str, Stored], runner: Runner) -> None:
         identities = {name: tensor.identity for name, tensor in tensors.items()}
@@ -78,13 +88,16 @@ class Store:
         if self.destination.is_file:
             return arrangement
         arrangement.texts[CONFIG] = json_bytes(self.config)
-        for name, file in checkpoint.side_files()[0].items():
+        files, place = checkpoint.side_files()[0], self.subject.config_location
+        if place and not checkpoint.is_folder:  # bare weights take the tokenizer from their config
+            files = tokenizer_files(replace(checkpoint, location=replace(place, name=None)))
+        for name, file in files.items():
             if name != CONFIG and not self._is_outgrown(name):
                 arrangement.copies[name] = file
         return pipeline.holding({COMPONENT: arrangement}) if pipeline else arrangement
 
     def _is_outgrown(self, name: str) -> bool:
-        return self.is_narrower and bool(_AFTER_THE_MODEL.fullmatch(name))
+        return self.changes_output and bool(_AFTER_THE_MODEL.fullmatch(name))
 
     def _as_loaders_name_it(self, checkpoint: Checkpoint) -> Checkpoint:
         if checkpoint.is_folder or self.destination.is_file:

@@ -81,7 +81,9 @@ def _write(
         if component not in prefixes or (change.replaces and is_bias):
             raise sheet.refusal(change.name, "use --to peft, or leave it out with --skip")
         stem = prefixes[component] + spell(module)
-        is_flat = change.parameter or len(change.shape) < 2 or min(change.matrix) == 1
+        is_flat = (
+            change.is_dense or change.parameter or len(change.shape) < 2 or min(change.matrix) == 1
+        )
         dense = tuple(t for t in change.terms if is_flat or isinstance(t.update, Dense))
         if thin := tuple(term for term in change.terms if term not in dense):
             _put_module(replace(change, terms=thin), stem, sheet)

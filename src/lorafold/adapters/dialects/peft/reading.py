@@ -139,7 +139,9 @@ def _modules(
 
 def _replacement(key: str, tensor: Stored, config: Config) -> Replacement:
     if not (found := _TOKENS.search(key)):
-        return Replacement(_WRAPPERS.sub("", key), tensor, in_place=bool(_WRAPPERS.search(key)))
+        is_copy = any(f"{module}." in key for module in config.names("modules_to_save"))
+        in_place = bool(_WRAPPERS.search(key) or (config.fields and not is_copy))
+        return Replacement(_WRAPPERS.sub("", key), tensor, in_place=in_place)
     name = key[: found.start()]
     rows = config.fields.get("trainable_token_indices")
     if isinstance(rows, dict):  # a head that is tied to the table has no entry of its own

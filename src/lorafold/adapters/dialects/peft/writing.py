@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.changes import Change
@@ -11,6 +12,7 @@ from lorafold.adapters.dialects.peft import reading
 from lorafold.adapters.dialects.peft.revising import scale_fields
 from lorafold.adapters.files import PEFT_CONFIG
 from lorafold.adapters.sheets import AS_PLAIN_LORA, Sheet, own_scale
+from lorafold.layouts.diffusion.components import FIRST_ENCODER
 from lorafold.storage.files import MemoryFile, json_bytes
 from lorafold.wording import some
 
@@ -24,6 +26,8 @@ def write_peft(changes: Sequence[Change], sheet: Sheet) -> Adapter:
             f"several models ({some(components)})",
             f"use --to diffusers, or take one at a time, as with --only {components[-1]}",
         )
+    if components == [FIRST_ENCODER] and sheet.naming and sheet.naming.title != "SD3":
+        changes = [_as_clip_text_model(change) for change in changes]
     layers = [change for change in changes if not change.replaces]
     scales = put_layers(layers, sheet, reading.PREFIX, own_scale)
     if not scales:
@@ -56,27 +60,32 @@ def write_peft(changes: Sequence[Change], sheet: Sheet) -> Adapter:
     return sheet.read_as(reading.read, "adapter_model.safetensors", config)
 
 
+def _as_clip_text_model(change: Change) -> Change:
+    """In transformers 5 that class has no `text_model` level, unlike the one with a projection."""
+    module = change.address.module.removeprefix("text_model.")
+    return replace(change, address=change.address._replace(module=module))
+
+
 def put_layers(
     changes: Sequence[Change], sheet: Sheet, prefix: str, scale_of: Callable[[Change], float]
 ) -> dict[str, tuple[int, float]]:
     """Of one model, for all of whose modules a config says DoRA and biases, or for none."""
+    layers = [change for change in changes if not change.address.is_bias]
+    if odd := [change.name for change in layers if change.parameter or len(change.shape) < 2]:
+        raise sheet.refusal(f"changes of tensors that are no layers ({some(odd)})", _ELSEWHERE)
     biases = {change.address.module: change for change in changes if change.address.is_bias}
     scales, rescaled = {}, []
-    for change in changes:
+    for change in layers:
         name, scale = change.address.module, scale_of(change)
-        if change.address.is_bias:
-            continue
-        if change.parameter or len(change.shape) < 2:
-            raise sheet.refusal(
-                f"a change of {change.name}, which is no layer's matrix", _ELSEWHERE
-            )
         stem = f"{prefix}{name}.lora_"
         keys = ("embedding_A", "embedding_B") if change.is_table else ("A.weight", "B.weight")
         rank = sheet.pair(change, stem + keys[0], stem + keys[1], scale, change.is_table)
         scales[name] = rank, scale
         if (magnitudes := sheet.magnitudes(change)) is not None:
             kernel = [1] * (len(change.shape) - 2)
-            sheet.put(f"{stem}magnitude_vector", magnitudes.view(*kernel[:1], -1, *kernel))
+            # diffusers loads text encoders through transformers, which wants the parameter's name.
+            ending = ".weight" * prefix.startswith("text_encoder")
+            sheet.put(f"{stem}magnitude_vector{ending}", magnitudes.view(*kernel[:1], -1, *kernel))
             rescaled.append(name)
         if name in biases:
             sheet.whole(biases[name], f"{stem}B.bias", scale)

@@ -16,11 +16,11 @@ from lorafold.operations.shrink.architectures.vit import Vit
 ARCHITECTURES = (Llama, Gpt2, Bert, Vit, PixArt)
 
 
-def architecture_of(config: Mapping[str, Any], label: str) -> Architecture:
+def architecture_of(config: Mapping[str, Any], label: str, purpose: str) -> Architecture:
     for architecture in ARCHITECTURES:
         if architecture.recognises(config):
             return architecture(config, label)
     found = config.get("model_type") or config.get("_class_name")
     known = [name for a in ARCHITECTURES for name in a.MODEL_TYPES or [a.__name__]]
     cause = f"describes a {found}" if found else "has neither a model_type nor a _class_name"
-    raise UnsupportedError(f"{label} {cause}; shrink knows {', '.join(known)}")
+    raise UnsupportedError(f"{label} {cause}; {purpose} knows {', '.join(known)}")

@@ -6,6 +6,7 @@ The defaults suit a transformer whose heads split its width evenly, so such a on
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
@@ -64,9 +65,10 @@ class Architecture:
 
     MODEL_TYPES: ClassVar[tuple[str, ...]] = ()
     WEIGHTS_NAME = "model.safetensors"
-    PREFIX = ""  # that tensors' names have in a model with a head
+    PREFIX = ""  # a regex for what tensors' names have in a model with a head
     TENSORS: ClassVar[Mapping[str, str]]  # the notation is in `axes.py`
     OBSOLETE: ClassVar[tuple[str, ...]] = ()  # old buffers that today's loaders do not expect
+    REQUIRED: ClassVar[tuple[str, ...]] = ()  # outside the blocks
     KEYS: ClassVar[Mapping[str, str]] = {
         "hidden": "hidden_size",
         "mlp": "intermediate_size",
@@ -75,6 +77,7 @@ class Architecture:
     LAYERS = "num_hidden_layers"
     EPSILON = ("layer_norm_eps", 1e-12)  # with its default
     BIAS_AXIS = 0
+    IS_TIED = True  # unless the config says
     LANGUAGE: ClassVar[Language | None] = None
 
     def __init__(self, config: Mapping[str, Any], label: str) -> None:
@@ -147,7 +150,7 @@ class Architecture:
 
     def module_name(self, name: str) -> str:
         """A stored tensor's name in the library's model without a head."""
-        stem, dot, last = name.removeprefix(self.PREFIX).rpartition(".")
+        stem, dot, last = re.sub(f"^({self.PREFIX})", "", name).rpartition(".")
         return stem + dot + {"gamma": "weight", "beta": "bias"}.get(last, last)
 
 

@@ -13,7 +13,7 @@ _NORMS = (
 
 class Bert(Architecture):
     MODEL_TYPES = ("bert",)
-    PREFIX = "bert."
+    PREFIX = r"bert\."
     TENSORS: ClassVar = {
         "embeddings.{word,position,token_type}_embeddings": "- R",
         f"{_NORMS}.LayerNorm.weight": "R*c",
@@ -28,5 +28,6 @@ class Bert(Architecture):
         "{cls.predictions.decoder,cls.seq_relationship,classifier,qa_outputs}": "- R",
         "cls.predictions.bias": "-",
     }
+    REQUIRED = ("embeddings.position_embeddings.weight", "embeddings.LayerNorm.weight")
     OBSOLETE = ("embeddings.position_ids",)
     LANGUAGE = Language("embeddings.word_embeddings", "encoder.layer")

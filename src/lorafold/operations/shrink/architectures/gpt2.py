@@ -9,7 +9,7 @@ from lorafold.operations.shrink.architectures.base import Architecture, Language
 
 class Gpt2(Architecture):
     MODEL_TYPES = ("gpt2",)
-    PREFIX = "transformer."
+    PREFIX = r"transformer\."
     TENSORS: ClassVar = {
         "{wte,wpe}": "- R",
         "{h.#.ln_1,h.#.ln_2,ln_f}.weight": "R*c",
@@ -21,6 +21,7 @@ class Gpt2(Architecture):
         "{lm_head,score,classifier,qa_outputs,multiple_choice_head.summary}.weight": "- R",
         "{classifier,qa_outputs,multiple_choice_head.summary}.bias": "-",
     }
+    REQUIRED = ("wpe.weight", "ln_f.weight")
     OBSOLETE = ("h.#.attn.{bias,masked_bias}",)
     KEYS: ClassVar = {"hidden": "n_embd", "mlp": "n_inner", "heads": "n_head"}
     LAYERS = "n_layer"

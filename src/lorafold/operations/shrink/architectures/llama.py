@@ -18,7 +18,7 @@ from lorafold.operations.shrink.architectures.base import (
 
 class Llama(Architecture):
     MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-    PREFIX = "model."
+    PREFIX = r"model\.|transformer\."
     TENSORS: ClassVar = {
         "embed_tokens": "- R",
         "layers.#.{input,post_attention}_layernorm": "R*c",
@@ -31,12 +31,14 @@ class Llama(Architecture):
         "norm": "R*c",
         "{lm_head,score,qa_outputs}": "- R",
     }
+    REQUIRED = ("norm.weight",)
     OBSOLETE = ("layers.#.self_attn.rotary_emb.inv_freq",)
     KEYS: ClassVar = {
         **Architecture.KEYS,
         "kv_heads": "num_key_value_heads",
         "head_dim": "head_dim",
     }
+    IS_TIED = False
     EPSILON = ("rms_norm_eps", 1e-6)
     LANGUAGE = Language(
         "embed_tokens",
@@ -62,7 +64,11 @@ class Llama(Architecture):
 
     def read_widths(self) -> Widths:
         plain = super().read_widths()
-        kv_heads = self.count("num_key_value_heads", plain.heads)
+        usual = {"mistral": 8, "qwen2": 32, "qwen3": 32}.get(self.name, plain.heads)
+        kv_heads = self.count(
+            "num_key_value_heads",
+            usual if "num_key_value_heads" not in self.config else plain.heads,
+        )
         head_dim = self.count("head_dim", 128 if self.name == "qwen3" else plain.head_dim)
         return Widths(plain.hidden, plain.mlp, plain.heads, kv_heads, head_dim)
 

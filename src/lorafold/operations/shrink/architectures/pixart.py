@@ -49,6 +49,7 @@ class PixArt(Architecture):
         "scale_shift_table": "1/c+1 R",
         "proj_out": "- R*c",
     }
+    REQUIRED = ("pos_embed.proj.weight", "adaln_single.linear.weight", "proj_out.weight")
     OBSOLETE = ("caption_projection.y_embedding", "pos_embed.pos_embed")
     KEYS: ClassVar = {"heads": "num_attention_heads", "head_dim": "attention_head_dim"}
     LAYERS = "num_layers"

@@ -12,7 +12,8 @@ _NORMS += ",layers.#.layernorm_before,layers.#.layernorm_after}"
 
 class Vit(Architecture):
     MODEL_TYPES = ("vit",)
-    PREFIX = "vit."
+    PREFIX = r"vit\."
+    REQUIRED = ("embeddings.cls_token", "embeddings.position_embeddings", "layernorm.weight")
     TENSORS: ClassVar = {
         "embeddings.{cls_token,mask_token,position_embeddings}": "- - R",
         "embeddings.patch_embeddings.projection": "R - - -",

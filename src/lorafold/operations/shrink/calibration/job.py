@@ -7,16 +7,17 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from lorafold.deferred import torch, transformers
-from lorafold.errors import InputError, OutputError, UsageError
+from lorafold.errors import InputError, OutputError, UnsupportedError, UsageError
 from lorafold.linalg.arithmetic import choose_device
 from lorafold.operations.shrink.architectures.base import Widths
 from lorafold.operations.shrink.calibration import activation, texts
 from lorafold.operations.shrink.calibration.blocks import Network
-from lorafold.operations.shrink.calibration.perplexity import perplexity
+from lorafold.operations.shrink.calibration.scores import perplexity, predict
 from lorafold.operations.shrink.calibration.turning import rotated
 from lorafold.operations.shrink.cuts import Selection
 from lorafold.operations.shrink.report import CalibrationSource
@@ -61,6 +62,10 @@ class Settings:
                 raise UsageError(f"--{name} is a whole number from {least} up, not {value!r}")
         evaluated = None if evaluate is None else _text_file(evaluate)
         runs = bool(given or evaluated)
+        if runs and not find_spec("transformers"):
+            raise UnsupportedError(
+                "--calibrate and --evaluate need transformers: pip install 'lorafold[calibrate]'"
+            )
         device = "cuda" if runs and device == "auto" and torch.cuda.is_available() else device
         files = tuple(map(_text_file, given))
         return Settings(files, evaluated, tokenizer, windows, window_tokens, choose_device(device))
@@ -72,7 +77,7 @@ class Settings:
 
 def _text_file(source: TextSource) -> Path:
     if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):  # noqa: PTH113
-        raise InputError(f"{str(source)[:200]}: no such file of text")
+        raise InputError(f"{str(source)[:200]} is not a file; name each file of text")
     return Path(source)
 
 
@@ -81,8 +86,6 @@ class Job:
         self._subject, self._settings = subject, settings
         self._progress = progress or (lambda stage, done, total: None)
         self.sources: tuple[CalibrationSource, ...] = ()
-        self.perplexity_before: float | None = None
-        self.perplexity: float | None = None
         self.warnings: list[str] = []
 
     @contextmanager
@@ -96,10 +99,6 @@ class Job:
             with tempfile.TemporaryDirectory(".lorafold", ".", near) as folder, torch.no_grad():
                 self._scratch = Path(folder)
                 self._read_texts(self._tokenizer())
-                if self._evaluated:
-                    self.perplexity_before = perplexity(
-                        self._network(), self._evaluated, "Evaluating the original"
-                    )
                 yield
         except OSError as error:
             raise OutputError(f"cannot write temporary files: {error}") from error
@@ -109,8 +108,8 @@ class Job:
     def select(self, new: Widths, sliced: Selection) -> Selection:
         subject = self._subject
         return activation.select(
-            self._network(),
-            self._windows,
+            self.network(),
+            self.windows,
             subject.architecture,
             subject.parts.values(),
             new,
@@ -121,25 +120,27 @@ class Job:
         self, new: Widths, specs: Mapping[str, Spec], turns: bool, refit: bool
     ) -> dict[str, Stored]:
         return rotated(
-            self._network(), self._windows, self._subject, new, specs, turns, refit, self._scratch
+            self.network(), self.windows, self._subject, new, specs, turns, refit, self._scratch
         )
 
-    def evaluate(self, tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> None:
+    def perplexity(
+        self, stage: str, tensors: Mapping[str, Stored], config: Mapping[str, Any]
+    ) -> float | None:
         """On the values as they are stored."""
-        if self._settings.evaluate:
-            network = self._network(tensors, config)
-            self.perplexity = perplexity(network, self._evaluated, "Evaluating the result")
+        if not self._settings.evaluate:
+            return None
+        return perplexity(predict(self.network(tensors, config), self.evaluated, stage))
 
-    def _network(
+    def network(
         self, tensors: Mapping[str, Stored] | None = None, config: Mapping[str, Any] | None = None
     ) -> Network:
         subject = self._subject
         architecture, tensors = subject.architecture, tensors or subject.model.weights
         language = architecture.LANGUAGE
         assert language
-        keyed = {part.key: tensors[name] for name, part in subject.parts.items()}
+        keyed = {architecture.module_name(name): tensor for name, tensor in tensors.items()}
         if table := next((tensors[name] for name in subject.tied if name in tensors), None):
-            keyed |= dict.fromkeys([f"{language.table}.weight", "lm_head.weight"], table)
+            keyed = dict.fromkeys([f"{language.table}.weight", "lm_head.weight"], table) | keyed
         return Network(
             config or architecture.config, keyed, language, self._settings.device, self._progress
         )
@@ -183,13 +184,13 @@ class Job:
                     f"{path} gives only {counted(found[-1].numel(), 'token')} of its share of "
                     f"{count * length:,}; what calibration omits is lost, so give more text"
                 )
-        self._windows, self._evaluated = texts.batches(found), []
+        self.windows, self.evaluated = texts.batches(found), []
         if settings.evaluate:
             file = LocalFile(settings.evaluate)
-            self._evaluated = texts.batches(
+            self.evaluated = texts.batches(
                 [texts.windows_of(file, tokenizer, _EVALUATED_WINDOWS, length, spread=False)]
             )
             if any(path.samefile(settings.evaluate) for path in settings.calibrate):
                 self.warnings.append(
-                    f"{settings.evaluate} also calibrated the result, which flatters its perplexity"
+                    f"{settings.evaluate} also calibrated the result, which flatters its score"
                 )

@@ -11,18 +11,19 @@ from typing import Any
 from lorafold.deferred import torch
 from lorafold.errors import InputError
 from lorafold.storage.files import File
+from lorafold.wording import some
 
 _BATCH_TOKENS = 2048
 _CHARACTERS_PER_TOKEN = 128  # of a large file, only this many for each wanted token are read
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-_TEXT_FIELDS = (
-    ("text",),
-    ("content",),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("instruction", "input", "output"),
-    ("instruction", "output"),
-    ("question", "answer"),
+_JSON = (".jsonl", ".ndjson", ".json")
+# A record's text is that of the first group of which it has any field.
+_FIELDS = (
+    "text",
+    "messages",
+    "conversations",
+    "system instruction prompt question context input completion chosen response output answer",
+    "content",
+    "value",
 )
 
 
@@ -52,53 +53,67 @@ def batches(windows: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _beginning(file: File, tokenizer: Any, characters: int) -> str:
+    refusal = f"{file.label} is not UTF-8 text; if it is packed, unpack it"
     with file.open() as stream, closing(TextIOWrapper(stream, "utf-8-sig")) as lines:
         try:
-            if file.label.lower().endswith(_JSON_LINES):
-                return "\n\n".join(_documents(lines, file.label, tokenizer, characters))
+            if file.label.lower().endswith(_JSON):
+                return "\n\n".join(_documents(_records(lines, file.label), tokenizer, characters))
             text = lines.read(characters)
         except UnicodeDecodeError as error:
-            raise InputError(f"{file.label} is not UTF-8 text ({error.reason})") from error
+            raise InputError(refusal) from error
     if "\0" in text:
-        raise InputError(f"{file.label} is not UTF-8 text (it holds zero bytes)")
+        raise InputError(refusal)
     return text
 
 
-def _documents(lines: TextIOWrapper, label: str, tokenizer: Any, characters: int) -> Iterator[str]:
+def _records(lines: TextIOWrapper, label: str) -> Iterator[tuple[str, object]]:
+    """Of JSON Lines, or of one JSON array; each with its place."""
     for number, line in enumerate(lines, 1):
+        is_array = number == 1 and line.lstrip().startswith("[") and label.lower().endswith(".json")
+        try:
+            if is_array:
+                records = enumerate(json.loads(line + lines.read()), 1)
+                yield from ((f"{label}, record {index},", record) for index, record in records)
+            elif line.strip():
+                yield f"{label}, line {number},", json.loads(line)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(
+                f"{label}, line {number}, is not JSON; write one record on each line, or one array"
+            ) from error
+
+
+def _documents(
+    records: Iterator[tuple[str, object]], tokenizer: Any, characters: int
+) -> Iterator[str]:
+    for place, record in records:
+        if document := _text(record, place, tokenizer):
+            characters -= len(document)
+            # JSON can spell half of a surrogate pair, which no tokenizer takes.
+            yield document.encode(errors="replace").decode()
         if characters <= 0:
             return
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(
-                f"{label}, line {number}, is not JSON; JSON Lines has one record on each line"
-            ) from error
-        document = _document(record, f"{label}, line {number},", tokenizer)
-        characters -= len(document)
-        # JSON can spell half of a surrogate pair, which no tokenizer takes.
-        yield document.encode(errors="replace").decode()
 
 
-def _document(record: object, place: str, tokenizer: Any) -> str:
-    if isinstance(record, str):
-        return record
-    if not isinstance(record, dict):
-        raise InputError(f"{place} should be a string or an object, not a {type(record).__name__}")
-    for fields in _TEXT_FIELDS:
-        if all(isinstance(record.get(field), str) for field in fields):
-            return "\n".join(record[field] for field in fields if record[field])
-    match record.get("messages"):
-        case [*messages] if tokenizer.chat_template:
+def _text(record: object, place: str, tokenizer: Any) -> str:
+    match record:
+        case None | str():
+            return record or ""
+        case [{"role": _}, *_] if tokenizer.chat_template:
             try:
-                return str(tokenizer.apply_chat_template(messages, tokenize=False))
+                return str(tokenizer.apply_chat_template(record, tokenize=False))
             except Exception as error:  # a template raises what it likes
                 raise InputError(f"{place} does not fit the chat template: {error}") from error
-        case [*messages] if all(isinstance(m, dict) and "content" in m for m in messages):
-            return "\n".join(str(message["content"]) for message in messages)
-    raise InputError(
-        f'{place} has the fields {", ".join(record) or "(none)"}; name the one to read "text", '
-        'or give "messages"'
-    )
+        case list():
+            return "\n".join(filter(None, (_text(part, place, tokenizer) for part in record)))
+        case dict():
+            for group in _FIELDS:
+                if parts := [record[field] for field in group.split() if field in record]:
+                    is_chat = all(isinstance(part, list) for part in parts)
+                    return _text(
+                        [m for part in parts for m in part] if is_chat else parts, place, tokenizer
+                    )
+            raise InputError(
+                f"{place} has the fields {some(record, 8) or '(none)'}; rename the one to read to "
+                '"text"'
+            )
+    raise InputError(f"{place} holds a {type(record).__name__} where text should be")

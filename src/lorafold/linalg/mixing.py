@@ -1,0 +1,42 @@
+"""Ways to join several updates of one weight so that they interfere less than in their sum."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lorafold.deferred import torch
+
+
+def ties(updates: Sequence[torch.Tensor], weights: Sequence[float], density: float) -> torch.Tensor:
+    """Keeps each one's largest elements, elects a sign, and averages those that have it.
+
+    As in PEFT, the weights count only after the vote.
+    """
+    trimmed = [_largest(update, density) for update in updates]
+    elected = torch.where(sum(trimmed[1:], trimmed[0]) >= 0, 1, -1)
+    total, count = torch.zeros_like(trimmed[0]), torch.zeros_like(trimmed[0])
+    for update, weight in zip(trimmed, weights, strict=True):
+        agrees = update.sign() == elected
+        total.add_(update * agrees, alpha=weight)
+        count += agrees
+    return total.div_(count.clamp_min_(1))
+
+
+def _largest(update: torch.Tensor, density: float) -> torch.Tensor:
+    flat = update.flatten()
+    kept = flat.abs().topk(int(density * len(flat)), sorted=False).indices
+    return torch.zeros_like(flat).index_copy_(0, kept, flat[kept]).view(update.shape)
+
+
+def dare(
+    updates: Sequence[torch.Tensor],
+    weights: Sequence[float],
+    density: float,
+    generator: torch.Generator,
+) -> torch.Tensor:
+    """Keeps a random share of each one's elements, scaled up so that the sum is unbiased."""
+    total = torch.zeros_like(updates[0])
+    for update, weight in zip(updates, weights, strict=True):
+        kept = torch.rand(update.shape, generator=generator).to(update.device) < density
+        total.add_(update * kept, alpha=weight / density)
+    return total

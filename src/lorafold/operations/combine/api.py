@@ -1,0 +1,102 @@
+"""`lorafold.combine`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from lorafold.adapters.files import ConfigSource
+from lorafold.adapters.reading import open_adapter
+from lorafold.adapters.writing import nearest_target, target_named
+from lorafold.deferred import torch
+from lorafold.errors import UsageError
+from lorafold.matching.adapters import Selection
+from lorafold.matching.schedules import Schedule
+from lorafold.operations.combine.methods import Mixer
+from lorafold.operations.inputs import Adapters, hints_of, open_base, with_strengths
+from lorafold.operations.merge.report import MergedAdapter
+from lorafold.operations.resize.sizing import Sizing
+from lorafold.operations.rewriting.adapters import rewritten
+from lorafold.operations.rewriting.locating import Choices
+from lorafold.operations.rewriting.writing import Writer, WrittenAdapter
+from lorafold.storage.hub import Access, Progress
+from lorafold.storage.sources import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class CombineReport(WrittenAdapter):
+    adapters: tuple[MergedAdapter, ...]
+    method: str
+    skipped: tuple[str, ...]
+    left_out: tuple[str, ...]  # files and archive entries that the output does not have
+
+
+def combine(
+    adapters: Adapters,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    method: str = "sum",
+    density: float | None = None,
+    to: str | None = None,
+    base: Source | None = None,
+    rank: int | None = None,
+    conv_rank: int | None = None,
+    max_size: int | str | None = None,
+    max_error: float | None = None,
+    rule: str | None = None,
+    pad: bool = False,
+    strength: float | str = 1.0,
+    alpha: float | str | None = None,
+    depth_by: str = "block",
+    block_weights: str | Iterable[float] | None = None,
+    only: str | None = None,
+    skip: str | None = None,
+    config: ConfigSource | None = None,
+    fused_parts: str | Iterable[int] | None = None,
+    fan_in_fan_out: bool | None = None,
+    dtype: str | torch.dtype | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    workers: int | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> CombineReport:
+    """Writes one adapter that does what several do together.
+
+    `adapters` is a list, in which an entry may be `(adapter, strength)`. With no `output`, the
+    report carries the tensors, and the config or metadata that go with them. The other options are
+    those of the command line.
+
+    Raises `LorafoldError`, and then leaves no output.
+    """
+    mixer, sizing = (
+        Mixer(method, density, seed),
+        Sizing.parse(rank, conv_rank, max_size, max_error, rule),
+    )
+    writer = Writer.of(sizing, pad, output, force, dtype, device, workers, seed, dry_run, progress)
+    schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
+    access, hints = Access(progress=progress), hints_of(config, fused_parts, None)
+    weighted = [(open_adapter(s, access, hints), k) for s, k in with_strengths(adapters)]
+    if not weighted:
+        raise UsageError("give at least one adapter")
+    first, modules = weighted[0][0], [m for adapter, _ in weighted for m in adapter.modules]
+    target = nearest_target(first.dialect) if to is None else target_named(to)
+    reads_base = any(module.needs_base for module in modules)
+    model = None if base is None else open_base(base, first, Access(reads_base, progress))
+    writer.check(path for a, _ in weighted for path in a.checkpoint.paths)
+    writer.check(model.checkpoint.paths if model else ())
+    if method != "sum" and not writer.reduces:
+        highest = max((module.rank or 1 for module in modules), default=1)
+        writer = replace(writer, sizing=Sizing(highest))
+
+    choices = Choices(schedule, Selection(only, skip), fan_in_fan_out, writer.reduces, False)
+    result = rewritten(weighted, model, choices, target, writer, mixer)
+    return CombineReport(
+        adapters=tuple(MergedAdapter(a.label, a.dialect, k) for a, k in weighted),
+        method=method,
+        skipped=tuple(result.skipped),
+        left_out=tuple(result.left_out),
+        **writer.write(result.adapter, target.name, result.warnings, result.files),
+    )

@@ -1,0 +1,1 @@
+"""Makes an adapter of the difference between two models."""

@@ -1,0 +1,150 @@
+"""`lorafold.extract`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from lorafold.adapters.adapter import Training
+from lorafold.adapters.sheets import Sheet
+from lorafold.adapters.writing import target_named
+from lorafold.deferred import torch
+from lorafold.errors import MismatchError, UsageError
+from lorafold.execution.outputs import Runner
+from lorafold.layouts.diffusion.families import Survey
+from lorafold.matching.adapters import Selection
+from lorafold.operations.extract.differences import Difference, differences
+from lorafold.operations.extract.sorting import Sorting
+from lorafold.operations.resize.sizing import Sizing
+from lorafold.operations.rewriting.respelling import Respelling
+from lorafold.operations.rewriting.writing import Writer, WrittenAdapter
+from lorafold.storage.hub import Access, Progress
+from lorafold.storage.sources import Source
+from lorafold.weights.models import Model, open_model
+from lorafold.weights.quantised import refuse_quantised
+from lorafold.weights.tokenizers import tokenizer_files
+from lorafold.wording import counted, some
+
+_TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
+
+
+@dataclass(frozen=True)
+class Omission:
+    name: str
+    error: float  # the norm of its change, over that of the whole fine-tune's
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractReport(WrittenAdapter):
+    base: str
+    tuned: str
+    unchanged: int  # tensors
+    omitted: tuple[Omission, ...]  # changed tensors that the adapter does not hold
+    total_error: float  # of the whole change: low-rank, carried and omitted
+
+
+def extract(
+    base: Source,
+    tuned: Source,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    to: str | None = None,
+    rank: int | None = None,
+    conv_rank: int | None = None,
+    max_size: int | str | None = None,
+    max_error: float | None = None,
+    rule: str | None = None,
+    pad: bool = False,
+    only: str | None = None,
+    skip: str | None = None,
+    fan_in_fan_out: bool | None = None,
+    dtype: str | torch.dtype | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    workers: int | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> ExtractReport:
+    """Writes the adapter that turns `base` into `tuned`, as nearly as its size allows.
+
+    Each model may be a file, a folder, a Hub reference or a state dict. With no `output`, the
+    report carries the tensors, and the config or metadata that go with them. The other options are
+    those of the command line.
+
+    Raises `LorafoldError`, and then leaves no output.
+    """
+    sizing = Sizing.parse(rank, conv_rank, max_size, max_error, rule)
+    if sizing == Sizing():
+        raise UsageError("say how large: give --rank, --max-size, --max-error or --rule")
+    writer = Writer.of(sizing, pad, output, force, dtype, device, workers, seed, dry_run, progress)
+    asked, selection = None if to is None else target_named(to), Selection(only, skip)
+    writer.check(())
+    old, new = (open_model(source, Access(progress=progress)) for source in (base, tuned))
+    for model in (old, new):
+        refuse_quantised(model)
+        writer.check(model.checkpoint.paths)
+    target = asked or target_named(_usual_dialect(new, writer.is_one_file))
+    paired, missing = differences(old, new)
+
+    runner = Runner("Comparing", progress, workers)
+    zero = runner.map(Difference.is_zero, paired, lambda difference: difference.tuned.size_bytes)
+    if all(zero):
+        raise MismatchError(f"{new.label} has the same weights as {old.label}")
+    sorting = Sorting(new, target, selection, fan_in_fan_out)
+    sorting.sort([difference for difference, same in zip(paired, zero, strict=True) if not same])
+    if not sorting.changes:
+        names = some([difference.name for difference in sorting.omitted])
+        raise MismatchError(f"--to {target.name}, --only and --skip leave none of {names}")
+    respelling = Respelling(new.label, sorting.survey, target, has_base=True)
+    training = _training(old, new, sorting.saved_modules)
+    sheet = Sheet(new.label, target.name, sorting.survey.naming, True, training)
+    adapter = target.write(respelling.spelled(respelling.split(sorting.changes)), sheet)
+    others = [*sorting.omitted, *sorting.carried]
+    norms = runner.map(Difference.norm, others, lambda difference: difference.tuned.size_bytes)
+
+    files = tokenizer_files(new.checkpoint) if target.name == "peft" else {}
+    fields = writer.write(adapter, target.name, respelling.warnings(), files)
+    whole = math.hypot(*norms, *(module.norm for module in fields["modules"])) or 1.0
+    omitted = [Omission(d.name, n / whole) for d, n in zip(sorting.omitted, norms, strict=False)]
+    errors = [module.norm * module.error / whole for module in fields["modules"]]
+    report = ExtractReport(
+        base=old.label,
+        tuned=new.label,
+        unchanged=sum(zero),
+        omitted=tuple(omitted),
+        total_error=math.hypot(*errors, *(omission.error for omission in omitted)),
+        **fields,
+    )
+    return replace(report, warnings=(*report.warnings, *_warnings(report, missing)))
+
+
+def _usual_dialect(tuned: Model, is_one_file: bool) -> str:
+    naming = Survey({name: w.shape for name, w in tuned.weights.items()}, is_whole=True).naming
+    if naming or tuned.is_pipeline:
+        return "kohya" if is_one_file else "diffusers"
+    return "peft"
+
+
+def _training(base: Model, tuned: Model, saved_modules: Sequence[str]) -> Training:
+    task = next((task for end, task in _TASKS.items() if tuned.architecture.endswith(end)), None)
+    return Training(
+        base=base.label if base.checkpoint.is_folder else None,
+        task=task,
+        model_class=None if task else tuned.architecture or None,
+        saved_modules=tuple(dict.fromkeys(saved_modules)),
+    )
+
+
+def _warnings(report: ExtractReport, missing: Sequence[str]) -> Iterator[str]:
+    if omitted := report.omitted:
+        worst = sorted(omitted, key=lambda omission: -omission.error)
+        yield (
+            f"the adapter lacks the change of {counted(len(omitted), 'tensor')} "
+            f"({some([omission.name for omission in worst])}), which is "
+            f"{math.hypot(*(omission.error for omission in omitted)):.1%} of the whole"
+        )
+    if missing:
+        yield f"{report.tuned} lacks {some(missing)}, which the adapter leaves as in the base"

@@ -1,0 +1,1 @@
+"""Tells whether a checkpoint is a base with adapters merged in."""

@@ -1,0 +1,161 @@
+"""`lorafold.verify`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lorafold.adapters.files import ConfigSource
+from lorafold.deferred import torch
+from lorafold.execution.outputs import Runner
+from lorafold.execution.sinks import MemorySink
+from lorafold.linalg.arithmetic import choose_device
+from lorafold.matching.adapters import Selection
+from lorafold.matching.schedules import Schedule
+from lorafold.operations.inputs import Adapters, hints_of
+from lorafold.operations.merge.api import open_inputs
+from lorafold.operations.merge.edits import Add
+from lorafold.operations.merge.planning import Choices, Plan, plan_merge
+from lorafold.operations.merge.report import MergedAdapter
+from lorafold.operations.reports import Report
+from lorafold.operations.verify import judging
+from lorafold.operations.verify.evidence import Compare, Evidence
+from lorafold.operations.verify.judging import Finding
+from lorafold.operations.verify.pairing import Pairing, pair_up
+from lorafold.storage.hub import Access, Progress
+from lorafold.storage.sources import Source
+from lorafold.weights.models import open_model
+from lorafold.weights.quantised import refuse_quantised
+from lorafold.wording import some
+
+
+@dataclass(frozen=True)
+class VerifiedModule:
+    name: str
+    adapter: int  # its place in the report's list
+    status: str
+    expected_strength: float
+    strength: float  # as estimated
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyReport(Report):
+    merged: str
+    base: str
+    adapters: tuple[MergedAdapter, ...]
+    faithful: bool
+    verdict: str
+    share: float  # of all the updates that was applied: 1 when merged, 2 when merged twice
+    modules: tuple[VerifiedModule, ...]
+    not_replaced: tuple[str, ...]  # tensors that should have an adapter's values, and do not
+    changed: tuple[str, ...]  # tensors that should be the base's, and are not
+    missing: tuple[str, ...]
+    unexpected: tuple[str, ...]
+
+
+def verify(
+    merged: Source,
+    base: Source,
+    adapters: Adapters = (),
+    *,
+    strength: float | str = 1.0,
+    alpha: float | str | None = None,
+    depth_by: str = "block",
+    block_weights: str | Iterable[float] | None = None,
+    only: str | None = None,
+    skip: str | None = None,
+    allow_unmatched: bool = False,
+    config: ConfigSource | None = None,
+    fused_parts: str | Iterable[int] | None = None,
+    initial: Source | None = None,
+    fan_in_fan_out: bool | None = None,
+    device: str | torch.device = "auto",
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> VerifyReport:
+    """Tells whether `merged` is `base` with the adapters merged in, by whichever tool.
+
+    The arguments after `merged` are those of `merge`. An unfaithful merge is no error: the report's
+    `faithful` and `verdict` tell.
+
+    Raises `LorafoldError`.
+    """
+    schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
+    choices = Choices(schedule, Selection(only, skip), allow_unmatched, fan_in_fan_out)
+    access, device = Access(progress=progress), choose_device(device)
+    hints = hints_of(config, fused_parts, initial)
+    model, weighted = open_inputs(base, adapters, hints, access, None)
+    plan, actual = plan_merge(model, weighted, choices), open_model(merged, access)
+    refuse_quantised(actual)
+    pairing = pair_up(plan, actual)
+    named = [
+        (name, Compare(recipe, tensor, span, 1 + len(weighted) // 2, device))
+        for name, (recipe, tensor) in pairing.pairs.items()
+        for span in recipe.spans(device)
+    ]
+    results = Runner("Verifying", progress, workers).run([t for _, t in named], MemorySink({}))
+    sums: dict[str, Any] = {}
+    for (name, _), result in zip(named, results, strict=True):
+        sums[name] = sums[name] + result if name in sums else result
+
+    modules = list(_modules(plan, sums))
+    whole = judging.pooled([finding for _, finding in modules])
+    not_replaced, changed = _unlike(plan, pairing, sums)
+    # A model that is saved with another head has lost the base's.
+    is_recast = (
+        plan.config_changes.get("architectures") or actual.architecture != model.architecture
+    )
+    lost = [n for n in pairing.missing if is_recast and plan.recipes[n].is_copy]
+    lost = lost if not any(part.isdigit() for name in lost for part in name.split(".")) else []
+    missing = [name for name in pairing.missing if name not in lost]
+    verdict = whole.status
+    if not_replaced and verdict == judging.MERGED:
+        verdict = judging.PARTLY if modules else judging.NOT_MERGED
+    if verdict == judging.MERGED and (changed or missing or pairing.unexpected):
+        verdict = judging.OTHERS
+    warnings = [f"{actual.label} is of another class, and lacks {some(lost)}"] if lost else []
+    return VerifyReport(
+        merged=actual.label,
+        base=model.label,
+        adapters=tuple(MergedAdapter(a.label, a.dialect, k) for a, k in weighted),
+        faithful=verdict == judging.MERGED,
+        verdict=verdict,
+        share=whole.share,
+        modules=tuple(module for module, _ in modules),
+        not_replaced=tuple(not_replaced),
+        changed=tuple(changed),
+        missing=tuple(missing),
+        unexpected=tuple(pairing.unexpected),
+        warnings=tuple(warnings),
+    )
+
+
+def _modules(plan: Plan, sums: Mapping[str, Any]) -> Iterator[tuple[VerifiedModule, Finding]]:
+    found: dict[int, list[Finding]] = defaultdict(list)
+    for name, recipe in plan.recipes.items():
+        own = [Finding(judging.ALTERED, 0.0, 1e-30)] * len(recipe.updates)
+        if recipe.updates and name in sums:
+            own = judging.findings(sums[name])
+        for edit, finding in zip(recipe.updates, own, strict=True):
+            assert isinstance(edit, Add)
+            found[id(edit.update)].append(finding)
+    for index, application in enumerate(plan.applications):
+        for dose in application.doses:
+            finding = judging.pooled([f for u, _ in dose.match.pieces for f in found[id(u)]])
+            strengths = dose.strength, dose.strength * finding.share
+            yield VerifiedModule(dose.match.module.name, index, finding.status, *strengths), finding
+
+
+def _unlike(plan: Plan, pairing: Pairing, sums: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Of the tensors that no update changes: those that an adapter replaces, and the others."""
+    names = list(pairing.reshaped)
+    for name, result in sums.items():
+        outliers = result.outliers if isinstance(result, Evidence) else result
+        names += [name] if outliers and not pairing.pairs[name][0].updates else []
+    recipes = plan.recipes
+    replaced = [
+        n for n in names if n in recipes and (recipes[n].is_replaced or recipes[n].overwrites)
+    ]
+    return replaced, [name for name in names if name not in replaced]

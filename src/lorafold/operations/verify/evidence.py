@@ -1,0 +1,101 @@
+"""Compares a stretch of a checkpoint with what a merge would have made of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from lorafold.deferred import torch
+from lorafold.execution.sinks import Sink
+from lorafold.linalg.arithmetic import Arithmetic
+from lorafold.operations.merge.recipes import Recipe
+from lorafold.storage.tensors import Stored
+from lorafold.weights.rounding import spacing
+
+# Other tools may form the update from 16-bit factors, with errors of about this share of it.
+SLACK = 0.02
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Sums over elements. With S the change that the checkpoint shows, and D_i the updates:"""
+
+    outliers: torch.Tensor  # elements further from their value than rounding explains
+    moved: torch.Tensor  # <S, S>
+    allowance: torch.Tensor  # of that, as much as rounding can make
+    gram: torch.Tensor  # <D_i, D_j>
+    shown: torch.Tensor  # <S, D_i>
+    nearest: torch.Tensor  # likewise for a merge that rounds to nearest
+    variance: torch.Tensor  # of `shown`, for one that rounds at random
+
+    def __add__(self, other: Evidence) -> Evidence:
+        return Evidence(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+
+@dataclass(frozen=True)
+class Compare:
+    recipe: Recipe
+    actual: Stored
+    elements: range
+    roundings: int  # how many a tool may have made, one after the other
+    device: str
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.elements) * self.actual.dtype.size_bytes
+
+    def run(self, sink: Sink) -> Evidence | int:
+        """For a tensor that no update changes, only the count of outliers."""
+        recipe, actual = self.recipe, self.actual
+        if not recipe.edits:
+            chunks = zip(
+                actual.chunks(self.elements), recipe.source.chunks(self.elements), strict=True
+            )
+            return sum(_unlike(ours, theirs, recipe) for ours, theirs in chunks)
+        is_double = "float64" in (actual.dtype.name, recipe.source.dtype.name)
+        arithmetic = Arithmetic(is_double, self.device)
+        steps = [edit.prepare(self.elements, arithmetic) for edit in recipe.updates]
+        step, found = recipe.tile_elements(self.device), []
+        tiles = recipe.original.tiles(self.elements, arithmetic, step)
+        for tile, stored in zip(tiles, actual.chunks(self.elements, step), strict=True):
+            before, updates = tile.values.clone(), arithmetic.empty(len(steps), len(stored))
+            for apply, update in zip(steps, updates, strict=True):
+                update.copy_(tile.values)
+                if apply:
+                    apply(tile.values, tile.start)
+                torch.sub(tile.values, update, out=update)
+            found.append(self._weigh(before, tile.values, stored, updates))
+        return sum(found[1:], found[0])
+
+    def _weigh(
+        self, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor, updates: torch.Tensor
+    ) -> Evidence:
+        kind, actual, change = stored.dtype, stored.to(exact), (exact - before).abs_()
+        step = spacing(torch.maximum(exact.abs(), before.abs()), torch.finfo(kind))
+        typical = change.norm() / change.count_nonzero().clamp_min(1).sqrt()
+        limit = change.add(typical).mul_(SLACK * change.bool()).add_(step, alpha=self.roundings)
+        outliers = ((actual - exact).abs_() <= limit).logical_not_().sum()
+        start = before.to(kind).to(exact)
+        shown, nearest = (actual - start).nan_to_num_(0, 0, 0), exact.to(kind).to(exact) - start
+        sums = (
+            outliers,
+            shown.dot(shown),
+            step.dot(step) * self.roundings,
+            updates @ updates.T,
+            updates @ shown,
+            updates @ nearest,
+            updates.square() @ torch.minimum(change, step / 4).mul_(step),
+        )
+        return Evidence(*(total.cpu().double() for total in sums))
+
+
+def _unlike(actual: torch.Tensor, expected: torch.Tensor, recipe: Recipe) -> int:
+    """A cast may have gone through the base's type, and may round either way."""
+    if actual.dtype == expected.dtype and torch.equal(actual, expected):
+        return 0
+    ours, theirs = actual.double(), expected.double()
+    limit: torch.Tensor | float = 0.0
+    for kind in {actual.dtype, recipe.spec.dtype.native} - {expected.dtype}:
+        if kind.is_floating_point and kind.itemsize <= expected.itemsize:
+            limit = limit + spacing(theirs, torch.finfo(kind))
+    is_alike = (ours == theirs) | ((ours - theirs).abs() < limit) | (ours.isnan() & theirs.isnan())
+    return int(is_alike.logical_not().sum())

@@ -1,0 +1,72 @@
+"""From sums to words: what became of each update, and of the merge as a whole."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lorafold.deferred import torch
+from lorafold.operations.verify.evidence import SLACK, Evidence
+
+MERGED, NOT_MERGED, TWICE, RESCALED = "merged", "not merged", "merged twice", "another scale"
+ALTERED, INVISIBLE = "altered", "too small to tell"
+PARTLY, OTHERS = "partly merged", "other tensors changed"
+
+_CLOSE = 0.01
+_ROUGHLY = 0.1
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: str
+    share: float  # of the update that was applied
+    weight: float  # the update's squared norm
+
+
+def findings(evidence: Evidence) -> list[Finding]:
+    """For each update of one weight. Their shares are fitted together, since they may overlap."""
+    inverse, sizes = (
+        torch.linalg.pinv(evidence.gram, rtol=1e-6, hermitian=True),
+        evidence.gram.diagonal(),
+    )
+    shown, nearest = inverse @ evidence.shown, inverse @ evidence.nearest
+    explained = float(shown @ evidence.shown)
+    allowed = evidence.allowance + SLACK**2 * (explained + sizes.sum())
+    is_explained, is_clean = evidence.moved - explained <= allowed, not evidence.outliers
+    found = []
+    for share, kept, size, variance in zip(
+        shown.tolist(), nearest.tolist(), sizes.tolist(), evidence.variance.tolist(), strict=True
+    ):
+        noise = 4 * math.sqrt(variance) / size if size else 0.0
+        # Rounding to nearest loses part of a small update, and rounding at random does not.
+        is_nearest = abs(share - kept) <= _CLOSE + min(noise, _ROUGHLY) * kept
+        is_random = is_clean and evidence.moved > 0 and abs(share - 1) <= _CLOSE + min(noise, 0.5)
+        share = share / kept if kept > _ROUGHLY and (is_nearest or not is_random) else share
+        if is_clean and (not size or (kept <= _CLOSE and not evidence.moved)):
+            status, share = (INVISIBLE, 0.0) if size else (MERGED, 1.0)
+        elif not is_explained:
+            status = ALTERED
+        elif is_nearest or is_random:
+            status = MERGED
+        else:
+            near = {NOT_MERGED: abs(share), TWICE: abs(share - 2) / 2}
+            status = next((s for s, gap in near.items() if gap < _ROUGHLY / 2), RESCALED)
+        found.append(Finding(status, share, size))
+    if not is_clean and all(finding.status == MERGED for finding in found):
+        return [Finding(ALTERED, finding.share, finding.weight) for finding in found]
+    return found
+
+
+def pooled(parts: Sequence[Finding]) -> Finding:
+    """Of a module that lies in several weights, or of all modules."""
+    weight = sum(part.weight for part in parts)
+    share = sum(part.share * part.weight for part in parts) / weight if weight else 1.0
+    statuses = {part.status for part in parts if part.weight} - {INVISIBLE}
+    if len(statuses) <= 1:
+        status = statuses.pop() if statuses else INVISIBLE if weight else MERGED
+    elif ALTERED in statuses:
+        status = ALTERED
+    else:
+        status = PARTLY if {MERGED, NOT_MERGED} & statuses else RESCALED
+    return Finding(status, share, weight)

@@ -1,0 +1,43 @@
+"""Finds each tensor of a merge in a checkpoint that another tool may have saved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from lorafold.matching.fitting import matrix_shape
+from lorafold.matching.names import Catalogue
+from lorafold.operations.merge.planning import Plan
+from lorafold.operations.merge.recipes import Recipe
+from lorafold.storage.tensors import Stored
+from lorafold.weights.models import BUFFERS, Model
+from lorafold.weights.ties import find_tie
+
+
+@dataclass
+class Pairing:
+    pairs: dict[str, tuple[Recipe, Stored]] = field(default_factory=dict)
+    reshaped: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+
+
+def pair_up(plan: Plan, merged: Model) -> Pairing:
+    """A tied head counts on both sides, whether or not it is stored."""
+    recipes, stored = dict(plan.recipes), dict(merged.weights)
+    if tie := find_tie(merged, merged.architecture or plan.model.architecture):
+        stored = dict.fromkeys(tie.names, tie.table) | stored
+    implied: dict[str, Recipe] = {}
+    if (tie := find_tie(plan.model, plan.model.architecture)) and tie.table.name in recipes:
+        implied = {name: recipes[tie.table.name] for name in tie.names if name not in recipes}
+    catalogue, pairing, unused = Catalogue(stored, merged.label), Pairing(), dict(merged.weights)
+    for name, recipe in (recipes | implied).items():
+        if not (found := catalogue.name(name)):
+            pairing.missing += [] if name in implied or BUFFERS.search(name) else [name]
+            continue
+        unused.pop(found, None)
+        if matrix_shape(stored[found]) != matrix_shape(recipe.spec):
+            pairing.reshaped.append(name)
+        elif not BUFFERS.search(name) and (name not in implied or found in merged.weights):
+            pairing.pairs[name] = recipe, stored[found]
+    pairing.unexpected = [name for name in unused if not BUFFERS.search(name)]
+    return pairing

@@ -1,0 +1,45 @@
+"""Ranks that are lowered for the activations on a text."""
+
+import peft
+import pytest
+import torch
+
+import lorafold
+from tests.support import widths
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"), [("llama", ["q_proj", "down_proj", "embed_tokens"]), ("gpt2", ["c_fc"])]
+)
+def test_the_kl_is_that_in_peft_and_below_the_plain_one(kind, targets, tmp_path):
+    def build():
+        """With a few loud channels, as trained models have."""
+        model = widths.transformer(kind)
+        for name, values in model.named_parameters():
+            if values.ndim == 1 and name.endswith("weight"):
+                values.data *= torch.logspace(0.5, -1.5, 48)
+        return model
+
+    base, text = widths.saved(build(), tmp_path / "base"), tmp_path / "a.txt"
+    config = peft.LoraConfig(r=8, lora_alpha=3, target_modules=targets, init_lora_weights=False)
+    peft.get_peft_model(build(), config).save_pretrained(tmp_path / "old")
+    text.write_text(" ".join(widths.words()))
+    (unseen := tmp_path / "b.txt").write_text(" ".join(widths.words(63, seed=1)))
+    options = {"base": base, "calibrate": text, "evaluate": unseen}
+    report = lorafold.resize(tmp_path / "old", tmp_path / "new", rank=3, **options)
+    lorafold.resize(tmp_path / "old", tmp_path / "plain", rank=3)
+
+    tokens = widths.tokenizer()(unseen.read_text(), return_tensors="pt")["input_ids"]
+    old, new, plain = (
+        peft.PeftModel.from_pretrained(build(), tmp_path / name)(tokens)
+        .logits[0, :-1]
+        .double()
+        .log_softmax(1)
+        for name in ("old", "new", "plain")
+    )
+    expected = [(old.exp() * (old - other)).sum(1).mean().item() for other in (new, plain)]
+    assert [report.kl, report.svd_kl] == pytest.approx(expected, rel=1e-2)
+    assert report.kl < report.svd_kl
+    assert report.error > report.svd_error
+    limit = report.size_bytes
+    assert lorafold.resize(tmp_path / "old", max_size=limit, **options).size_bytes <= limit

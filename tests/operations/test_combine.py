@@ -1,0 +1,95 @@
+"""Several adapters as one."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+import lorafold
+from lorafold.errors import MismatchError
+from tests.support import models, pipelines, plain, widths
+
+
+@pytest.fixture
+def trained(tmp_path):
+    base = models.save_base(tmp_path / "base", "llama")
+    configs = [
+        models.lora(["q_proj", "embed_tokens"]),
+        models.lora(["q_proj", "up_proj"], r=2, use_rslora=True),
+        models.lora(["q_proj"], r=5),
+    ]
+    return base, [
+        models.train(base, tmp_path / str(i), c, seed=i).path for i, c in enumerate(configs)
+    ]
+
+
+def in_peft(base, paths):
+    model = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(base), paths[0], "0"
+    )
+    for index, path in enumerate(paths[1:], 1):
+        model.load_adapter(path, str(index))
+    model.base_model.set_adapter([str(index) for index in range(len(paths))])
+    return model.eval()
+
+
+def test_a_sum_gives_the_logits_of_its_parts_together(trained, tmp_path, cli):
+    base, paths = trained
+    assert "error    none" in cli("combine", *paths, "-o", tmp_path / "out").out
+    logits = [models.logits(in_peft(base, each)) for each in ([tmp_path / "out"], paths)]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("weights", [(0.7, 1.2, 0.4), (0.7, -0.5, 1.0)])
+def test_ties_is_that_of_peft(trained, weights, tmp_path):
+    base, paths = trained
+    model = in_peft(base, paths)
+    model.add_weighted_adapter(["0", "1", "2"], weights, "theirs", "ties_svd", density=0.4)
+    lorafold.combine(
+        list(zip(paths, weights, strict=True)), tmp_path / "o", method="ties", density=0.4
+    )
+    model.load_adapter(tmp_path / "o", "ours")
+    layer = model.base_model.model.model.layers[0].self_attn.q_proj
+    assert widths.distance(layer.get_delta_weight("ours"), layer.get_delta_weight("theirs")) < 2e-3
+
+
+def test_dare_keeps_a_seeded_share_of_the_elements_scaled_up():
+    base = {"a.weight": torch.zeros(30, 40)}
+    adapter = {
+        "unet.a.lora_A.weight": plain.noise(2, 40),
+        "unet.a.lora_B.weight": plain.noise(30, 2),
+    }
+
+    def update(**options):
+        combined = lorafold.combine(
+            [(adapter, 0.5)], method="dare", density=0.25, rank=30, **options
+        )
+        return lorafold.merge(base, combined.tensors).tensors["a.weight"]
+
+    ratios = update() / lorafold.merge(base, adapter).tensors["a.weight"]
+    assert ((ratios.abs() < 0.01) | ((ratios - 2).abs() < 0.01)).all()
+    assert (ratios > 1).float().mean() == pytest.approx(0.25, abs=0.04)
+    assert torch.equal(update(), update(workers=1))
+    assert not torch.equal(update(), update(seed=1))
+
+
+@pytest.mark.parametrize("with_base", [False, True])
+def test_dialects_curves_and_negative_strengths_act_as_in_a_merge(with_base):
+    model = pipelines.build("flux")
+    base, first = model.state_dict(), pipelines.adapter(model, "transformer.")[0]
+    second = pipelines.adapter(model, "transformer.", (4,), lambda name: "to_k" not in name, 1)[0]
+    adapters = [(lorafold.convert(second, to="kohya").tensors, -0.6), (first, 0.8)]
+    report = lorafold.combine(adapters, strength="1..0.3", base=base if with_base else None)
+    assert report.to == "kohya"
+    expected = lorafold.merge(base, adapters, strength="1..0.3").tensors
+    plain.assert_same(lorafold.merge(base, report.tensors).tensors, expected)
+
+
+def test_replacements_must_agree(job, tmp_path):
+    def replacing(name, value):
+        return plain.save_peft(tmp_path / name, job.pairs, {"norm.weight": torch.full((5,), value)})
+
+    both = lorafold.combine([replacing("a", 1.0), replacing("b", 1.0)])
+    assert both.tensors["base_model.model.norm.weight"].tolist() == [1] * 5
+    with pytest.raises(MismatchError, match=r"replace norm\.weight, with different values"):
+        lorafold.combine([tmp_path / "a", replacing("c", 2.0)])
