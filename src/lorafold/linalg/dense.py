@@ -6,7 +6,7 @@ from lorafold.deferred import torch
 from lorafold.linalg.factored import Pair, gram_of
 
 _SPARE_COLUMNS = 16
-_ITERATIONS = 3
+_ITERATIONS = 4
 
 
 def singular_values(matrix: torch.Tensor) -> torch.Tensor:
@@ -24,12 +24,14 @@ def leading(matrix: torch.Tensor, rank: int, generator: torch.Generator) -> Pair
     width = rank + max(_SPARE_COLUMNS, rank // 4)
     if 4 * width > matrix.shape[1]:
         basis = _main_rows(matrix, rank)
+        up = matrix @ basis
     else:
         basis = torch.randn(matrix.shape[1], width, generator=generator).to(matrix)
-        for _ in range(_ITERATIONS + 1):
-            basis = torch.linalg.qr(matrix.T @ torch.linalg.qr(matrix @ basis).Q).Q
-        basis = basis @ _main_rows(matrix @ basis, rank)
-    up = matrix @ basis
+        for _ in range(_ITERATIONS):
+            basis = torch.linalg.qr(matrix.T @ (matrix @ basis)).Q
+        sketch = matrix @ basis
+        turn = _main_rows(sketch, rank)
+        up, basis = sketch @ turn, basis @ turn
     # Elements of one size in both factors, as in `Pair.truncated`.
     sizes = up.norm(dim=0).sqrt() * (matrix.shape[1] / len(matrix)) ** 0.25
     return Pair(up / sizes.masked_fill(sizes == 0, 1.0), (basis * sizes).T)
