@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["huggingface_hub", "regex", "torch", "transformers", "yaml"]
+__all__ = ["gguf", "huggingface_hub", "regex", "torch", "transformers", "yaml"]
 
 
 class _Deferred:
@@ -17,12 +17,14 @@ class _Deferred:
 
 
 if TYPE_CHECKING:
+    import gguf
     import huggingface_hub
     import regex
     import torch
     import transformers
     import yaml
 else:
+    gguf = _Deferred("gguf")
     huggingface_hub = _Deferred("huggingface_hub")
     regex = _Deferred("regex")
     yaml = _Deferred("yaml")

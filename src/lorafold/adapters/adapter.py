@@ -80,6 +80,8 @@ class Module:
     magnitude: Magnitude | None = None
     initial: Initial | None = None
     packing: Packing = Packing()
+    flipped: tuple[str, ...] = ()  # those of `up` and `down` that are stored transposed
+    is_interleaved: bool = False  # if it is Q or K, its rows are in llama.cpp's order
 
     @property
     def origin(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.dialects import gguf, mlx
 from lorafold.adapters.dialects.diffusion import reading as diffusion
 from lorafold.adapters.dialects.mmpretrain import reading as mmpretrain
 from lorafold.adapters.dialects.native import lit_llama, litgpt, loralib, rwkv
@@ -26,6 +27,7 @@ WEIGHTS_NAMES = (
     "pytorch_lora_weights.safetensors",
     "pytorch_lora_weights.bin",
     "lit_model.pth.lora",
+    mlx.WEIGHTS_NAME,
 )
 
 
@@ -36,7 +38,17 @@ class Dialect(Protocol):
 
 
 # The first that recognises a file reads it.
-DIALECTS: tuple[Dialect, ...] = (peft, mmpretrain, litgpt, rwkv, lit_llama, loralib, diffusion)
+DIALECTS: tuple[Dialect, ...] = (
+    gguf,
+    mlx,
+    peft,
+    mmpretrain,
+    litgpt,
+    rwkv,
+    lit_llama,
+    loralib,
+    diffusion,
+)
 
 
 def _config_file(config: ConfigSource | None, access: Access) -> File | None:

@@ -20,9 +20,10 @@ from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
 from lorafold.storage.files import File
-from lorafold.storage.shards import Shard
+from lorafold.storage.shards import Entry, Shard
 from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import Blank, Stored
+from lorafold.weights.models import Model
 from lorafold.weights.rounding import narrowed
 
 AS_PLAIN_LORA = "pass --rank or --max-error to turn it into plain LoRA"
@@ -39,6 +40,8 @@ class Sheet:
     metadata: dict[str, str] = field(default_factory=dict)
     bundled: Mapping[str, Stored] = field(default_factory=dict)
     is_one_file: bool = False
+    base: Model | None = None
+    header: dict[str, Entry] | None = None
     tensors: dict[str, Stored] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     _updates: dict[str, Update] = field(default_factory=dict)  # by the key of `up`
@@ -54,7 +57,13 @@ class Sheet:
         )
 
     def pair(
-        self, change: Change, down: str, up: str, scale: float, is_transposed: bool = False
+        self,
+        change: Change,
+        down: str,
+        up: str,
+        scale: float,
+        is_transposed: bool = False,
+        flipped: tuple[str, ...] = (),
     ) -> int:
         """Factors whose product, times `scale`, is the change. Gives their rank."""
         terms = [replace(term, scale=term.scale / scale) for term in change.terms]
@@ -64,13 +73,17 @@ class Sheet:
             raise self.refusal(f"{change.address.module} as {kind}", AS_PLAIN_LORA)
         if is_transposed:
             update, shape = transposed(update), shape[::-1]
-        rank, dtype = update.rank or 0, self._dtype(change, terms)
-        self.put(down, Blank(dtype, (max(1, rank), *shape[1:]), down, self.label))
-        self.put(
-            up, Blank(dtype, (shape[0], max(1, rank), *[1] * (len(shape) - 2)), up, self.label)
-        )
+        rank, dtype = max(1, update.rank or 0), self._dtype(change, terms)
+        shapes = {"down": (rank, *shape[1:]), "up": (shape[0], rank, *[1] * (len(shape) - 2))}
+        for key, (role, own) in zip((down, up), shapes.items(), strict=True):
+            self.put(key, Blank(dtype, own[::-1] if role in flipped else own, key, self.label))
         self._updates[up] = update
-        return max(1, rank)
+        return rank
+
+    def refuse_dora(self, change: Change) -> None:
+        if any(term.module and term.module.magnitude for term in change.terms):
+            what = f"the DoRA of {change.address.module}"
+            raise self.refusal(what, f"with --base, {AS_PLAIN_LORA}")
 
     def whole(self, change: Change, key: str, scale: float = 1.0) -> None:
         """The change as one tensor, which `scale` will multiply."""
@@ -100,9 +113,7 @@ class Sheet:
             or sum(t.height for t in change.terms) != change.shape[0]
             or any(m.axis for _, m in owners)
         ):
-            raise self.refusal(
-                f"the DoRA of {change.address.module}", f"with --base, {AS_PLAIN_LORA}"
-            )
+            self.refuse_dora(change)
         terms = tuple(Term(Dense(magnitude.values), 1, term.rows) for term, magnitude in owners)
         dtype = common_dtype(magnitude.values.stored.dtype for _, magnitude in owners)
         return (
@@ -113,7 +124,11 @@ class Sheet:
         self, read: Callable[[AdapterFiles], Adapter], name: str, config: File | None = None
     ) -> Adapter:
         """By the dialect's own reader, so that what is written means what it is read as."""
-        shards = [Shard(name, self.tensors, metadata={"format": "pt", **self.metadata})]
+        shards = [
+            Shard(
+                name, self.tensors, metadata={"format": "pt", **self.metadata}, header=self.header
+            )
+        ]
         if self.bundled and self.is_one_file:
             raise self.refusal(
                 "bundled embeddings in its one file",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.changes import Change
+from lorafold.adapters.dialects import gguf, mlx
 from lorafold.adapters.dialects.diffusion.writing import write_comfy, write_diffusers, write_kohya
 from lorafold.adapters.dialects.peft.writing import write_peft
 from lorafold.adapters.sheets import Sheet
@@ -21,6 +22,7 @@ class Target(NamedTuple):
     needs_dots: bool = True
     replaces: bool = False  # it holds new values of any tensor
     adds: bool = False  # it holds differences of any tensor
+    needs_config: bool = False  # of the base
 
 
 _TARGETS = (
@@ -34,6 +36,8 @@ _TARGETS = (
         adds=True,
     ),
     Target("comfy", write_comfy, lambda _: True, adds=True),
+    Target("gguf", gguf.write, needs_config=True),
+    Target("mlx", mlx.write),
 )
 TARGETS = {target.name: target for target in _TARGETS}
 

@@ -12,7 +12,7 @@ from lorafold.wording import size_text, some
 
 def command(
     adapter: Annotated[str, o.argument("ADAPTER", "A file, a folder or a Hub reference.")],
-    to: Annotated[str, o.option("--to", "DIALECT", "peft, diffusers, kohya or comfy.")],
+    to: Annotated[str, o.option("--to", "DIALECT", "peft, diffusers, kohya, comfy, gguf or mlx.")],
     output: o.Output = None,
     base: o.NamingBase = None,
     rank: o.Rank = None,

@@ -97,7 +97,7 @@ def lines(report: "lorafold.MergeReport") -> Iterator[str]:
 
 
 def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
-    yield "base", report.base
+    yield "base", report.base + (f" ({report.quantisation})" if report.quantisation else "")
     for index, adapter in enumerate(report.adapters):
         modules = [module for module in report.modules if module.adapter == index]
         kinds = ", ".join(f"{n:,} {kind}" for kind, n in Counter(m.kind for m in modules).items())

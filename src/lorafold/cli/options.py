@@ -15,7 +15,12 @@ def argument(metavar: str, text: str) -> Any:
 
 Output = Annotated[
     str | None,
-    option("--output", "OUT", "A folder, or a .safetensors, .pth, .pt, .bin or .ckpt file.", "-o"),
+    option(
+        "--output",
+        "OUT",
+        "A folder, or a .safetensors, .pth, .pt, .bin, .ckpt or .gguf file.",
+        "-o",
+    ),
 ]
 Strength = Annotated[
     str,
@@ -92,7 +97,7 @@ NamingBase = Annotated[
 Pad = Annotated[
     bool, option("--pad", None, "Write one rank and no patterns, for vLLM and llama.cpp.")
 ]
-To = Annotated[str | None, option("--to", "DIALECT", "peft, diffusers, kohya or comfy.")]
+To = Annotated[str | None, option("--to", "DIALECT", "peft, diffusers, kohya, comfy, gguf or mlx.")]
 Calibrate = Annotated[
     list[str] | None,
     option("--calibrate", "TEXT", "Text or JSON Lines like the model's use. May repeat."),

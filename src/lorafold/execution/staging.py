@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorafold.errors import OutputError, UnsupportedError, UsageError
+from lorafold.errors import OutputError, UsageError
 from lorafold.storage.checkpoints import INDEX_ENDING, WEIGHTS_NAMES, is_model_file
 from lorafold.storage.containers import container_for
 from lorafold.storage.files import LocalFolder
@@ -29,8 +29,6 @@ class Destination:
     def of(output: str | os.PathLike[str], force: bool) -> Destination:
         if not isinstance(output, str | os.PathLike) or not (label := os.fspath(output)):
             raise UsageError(f"the output must be a path, not {output!r}")
-        if label.lower().endswith(".gguf"):
-            raise UnsupportedError(f"{label}: write safetensors, and convert that with llama.cpp")
         path = Path(os.path.expanduser(label))  # noqa: PTH111 - pathlib's raises for unknown users
         is_file = container_for(path) is not None
         # A link to a file is itself replaced: its target may be a blob in the Hub's cache.

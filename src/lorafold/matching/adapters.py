@@ -71,7 +71,7 @@ def match_adapters(
     absent = dict.fromkeys(tie.names, tie.table) if tie else {}
     if tie:
         absent |= {copy: model.weights[original] for copy, original in tie.biases.items()}
-    catalogue = Catalogue(absent | model.weights, model.label)
+    catalogue = Catalogue(absent | model.weights, model.label, model)
     matchings = [Matching(adapter) for adapter in adapters]
     for matching in matchings:  # first, since a module may adapt a head that is itself new
         _match_replacements(matching, catalogue, selection)

@@ -35,7 +35,7 @@ def fit(
         if site.expert is not None and (axes != 2 or site.expert >= spec.shape[0]):
             return ()
         length, start = site.span * height // count, index * height // count
-        rows: tuple[Run, ...] = (Run.of(length, done, start),)
+        rows: tuple[Run, ...] = site.rows or (Run.of(length, done, start),)
         if site.swapped:
             rows = (Run.of(length // 2, 0, length // 2), Run.of(length // 2, length // 2, 0))
         placements.append(Placement(target, stored, rows, (Run.of(ins),), transposed, site.expert))

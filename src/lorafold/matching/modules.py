@@ -9,8 +9,10 @@ from functools import cached_property
 from lorafold.adapters.adapter import Module
 from lorafold.adapters.packings import Experts, Fused, Reshaped
 from lorafold.adapters.updates.base import Update
+from lorafold.adapters.updates.sums import FactoredSum, Term
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.layouts.placement import Placement
+from lorafold.layouts.placement import Placement, Run
+from lorafold.layouts.rotary import interleaving
 from lorafold.layouts.transformers import TRANSPOSED_EXPERTS
 from lorafold.matching.experts import expert_sites, is_stack_transposed, unstack
 from lorafold.matching.fitting import fit, misfit
@@ -19,6 +21,7 @@ from lorafold.matching.names import Catalogue
 from lorafold.matching.orientation import Orientations, may_be_table
 from lorafold.matching.reshaped import as_kernel, with_layer_type
 from lorafold.matching.sites import Site
+from lorafold.weights.models import Model
 
 Piece = tuple[Update, tuple[Placement, ...]]
 
@@ -74,7 +77,18 @@ def place(
             continue
         found = ways[module]
         transposed = len(found) > 1 and orientations.settle(module, sites[0].targets[0], votes)
-        yield Match(module, ((module.update, found[transposed]),))
+        yield Match(module, ((_in_halves(module, orientations.model), found[transposed]),))
+
+
+def _in_halves(module: Module, model: Model) -> Update:
+    """With its rows in transformers' order, from which placements start."""
+    update = module.update
+    runs = interleaving(module.parameter, update.shape[0], model) if module.is_interleaved else None
+    if not runs:
+        return update
+    return FactoredSum(
+        (Term(update, 1.0, tuple(Run(new, old) for old, new in runs)),), update.shape
+    )
 
 
 def _ways(

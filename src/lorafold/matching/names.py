@@ -10,11 +10,13 @@ from functools import cached_property, lru_cache
 
 from lorafold.errors import MismatchError
 from lorafold.layouts.diffusion.components import address_of
+from lorafold.layouts.rotary import interleaving
 from lorafold.layouts.rules import respell
 from lorafold.layouts.transformers import FUSIONS, RENAMES, TOWER_WORDS
 from lorafold.matching.components import Components
 from lorafold.matching.sites import Site
 from lorafold.storage.tensors import Spec
+from lorafold.weights.models import Model
 from lorafold.wording import some
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -24,8 +26,8 @@ _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 class Catalogue:
     """The weights that adapters can reach: the base's, and those that replacements bring."""
 
-    def __init__(self, weights: Mapping[str, Spec], label: str) -> None:
-        self.label = label
+    def __init__(self, weights: Mapping[str, Spec], label: str, model: Model | None = None) -> None:
+        self.label, self._model = label, model
         self.specs: dict[str, Spec] = {}
         self.tops = {name.partition(".")[0] for name in weights}
         self._by_tail: dict[str, list[str]] = defaultdict(list)
@@ -48,6 +50,14 @@ class Catalogue:
         return Components(self.specs, self.label)
 
     def site(self, parameter: str) -> Site | None:
+        site, model = self._site(parameter), self._model
+        if not site or not model or not model.is_interleaved:
+            return site
+        return replace(
+            site, rows=interleaving(site.targets[0], self.specs[site.targets[0]].shape[0], model)
+        )
+
+    def _site(self, parameter: str) -> Site | None:
         if parameter in self.specs:
             return Site((parameter,))
         if address_of(parameter).component:

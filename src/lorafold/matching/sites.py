@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lorafold.layouts.placement import Run
+
 
 @dataclass(frozen=True)
 class Site:
@@ -13,3 +15,4 @@ class Site:
     span: int = 1  # how many of those equal parts it takes
     swapped: bool = False  # the target has the two halves of its rows the other way round
     transposed: bool = False  # likewise its axes
+    rows: tuple[Run, ...] | None = None  # the order in which it has them, if another

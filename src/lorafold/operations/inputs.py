@@ -13,7 +13,8 @@ from lorafold.errors import InputError, UsageError
 from lorafold.matching.curves import number, numbers
 from lorafold.storage.hub import Access
 from lorafold.storage.sources import Source
-from lorafold.weights.models import Model, open_model
+from lorafold.weights.models import Model
+from lorafold.weights.opening import open_model
 
 Adapters: TypeAlias = "Source | Iterable[Source | tuple[Source, float]]"
 

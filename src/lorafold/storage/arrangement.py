@@ -7,9 +7,11 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath, PurePosixPath
 
+from lorafold.errors import UnsupportedError
 from lorafold.storage import hashes
 from lorafold.storage.checkpoints import INDEX_ENDING, Checkpoint
-from lorafold.storage.containers import ARCHIVE, Container, container_for, container_of
+from lorafold.storage.containers import ARCHIVE, GGUF, Container, container_for, container_of
+from lorafold.storage.dtypes import Blocks
 from lorafold.storage.files import File, json_bytes
 from lorafold.storage.shards import Contents, FilePlan, Shard, View
 from lorafold.storage.tensors import FileTensor, Spec, Stored
@@ -51,7 +53,9 @@ def arrange(
     """Mirrors `source`, unless the output's ending or a shard size says otherwise."""
     first = source.shards[0]
     metadata = source.metadata
-    pooled = replace(first, tensors=source.tensors, metadata=metadata)
+    header = first.header and {k: e for k, e in first.header.items() if not k.startswith("split.")}
+    pooled = replace(first, tensors=source.tensors, metadata=metadata, header=header)
+    _require_fitting(source, tensors, container_for(output) or container_of(first), max_shard_bytes)
     if container := container_for(output):
         return _planned({"": (pooled, list(tensors.specs))}, container, tensors)
 
@@ -77,6 +81,27 @@ def arrange(
         homes = {name: file for file, (_, group) in files.items() for name in group}
         arrangement.texts[index_name] = _index(source, tensors.specs, homes)
     return arrangement
+
+
+def _require_fitting(
+    source: Checkpoint, tensors: Tensors, container: Container, max_shard_bytes: int | None
+) -> None:
+    """A language model's GGUF file has its own names and row order, and holds its tokenizer."""
+    if container is GGUF and not source.is_gguf:
+        raise UnsupportedError(
+            f"{source.label} is no GGUF file; write safetensors, and convert that with llama.cpp"
+        )
+    if container is GGUF and max_shard_bytes:
+        raise UnsupportedError(
+            "a GGUF file is split by llama-gguf-split, and not by --max-shard-size"
+        )
+    if source.is_gguf and container is not GGUF:
+        if any(name.startswith(("blk.", "token_embd.")) for name in tensors.specs):
+            raise UnsupportedError(
+                f"{source.label} has llama.cpp's names, so the output must be .gguf"
+            )
+        if any(isinstance(spec.dtype, Blocks) for spec in tensors.specs.values()):
+            raise UnsupportedError(f"only GGUF holds the types of {source.label}; pass --dtype")
 
 
 def _file_name(shard: Shard, container: Container) -> str:
@@ -117,6 +142,7 @@ def _planned(
             {name: tensors.specs[name] for name in names},
             {"format": "pt", **metadata} if tensors.metadata is None else tensors.metadata,
             shard.envelope,
+            header=shard.header,
         )
         if container is ARCHIVE:
             views, storages = _shared(shard, names, tensors)

@@ -12,6 +12,7 @@ from typing import Any
 from lorafold.errors import InputError
 from lorafold.storage.containers import ARCHIVE, container_for, container_of, read_shard
 from lorafold.storage.files import File, Folder, LocalFolder
+from lorafold.storage.gguf import SPLIT
 from lorafold.storage.hub import Access, is_contained
 from lorafold.storage.shards import Shard
 from lorafold.storage.sources import IN_MEMORY, Location, Source, locate, shard_in_memory
@@ -81,6 +82,15 @@ class Checkpoint:
             paths.append(self.location.folder.path)
         return paths
 
+    @property
+    def is_gguf(self) -> bool:
+        return self.shards[0].header is not None
+
+    def noted(self, key: str) -> Any:
+        """A value in a GGUF header."""
+        entry = (self.shards[0].header or {}).get(key)
+        return entry.value if entry else None
+
     def beside(self, name: str) -> File | None:
         """The file of that name in the checkpoint's folder."""
         return self.location.folder.find(name) if self.location else None
@@ -128,9 +138,25 @@ def read_checkpoint(location: Location, names: tuple[str, ...]) -> Checkpoint:
     if _ANY_INDEX.search(name):
         return _read_sharded(replace(location, name=None), name, file)
     shard = read_shard(file, name)
+    if shard.header and (count := shard.header.get("split.count")) and count.value not in (0, 1):
+        return _read_split(location, name, count.value)
     if not shard.tensors:
         raise InputError(f"{file.label} holds no tensors")
     return Checkpoint(location.label, (shard,), location)
+
+
+def _read_split(location: Location, name: str, count: object) -> Checkpoint:
+    """From any of its files."""
+    if not (found := SPLIT.search(name)) or int(found[1]) != count:
+        raise InputError(f"{location.label} is one of {count} files, but no longer named as such")
+    names = [SPLIT.sub(f"-{n:05}-of-{found[1]}", name) for n in range(1, int(found[1]) + 1)]
+    if missing := [own for own in names if not location.folder.find(own)]:
+        raise InputError(f"{location.label} lacks its other parts, {some(missing)}")
+    shards = tuple(read_shard(replace(location, name=own).file, own) for own in names)
+    checkpoint = Checkpoint(location.label, shards, location)
+    if checkpoint.noted("split.tensors.count") not in (None, len(checkpoint.tensors)):
+        raise InputError(f"{location.label}: its parts come from different saves")
+    return checkpoint
 
 
 def _weights_name(folder: Folder, preferred: tuple[str, ...]) -> str:
@@ -143,6 +169,8 @@ def _weights_name(folder: Folder, preferred: tuple[str, ...]) -> str:
     files = [name for name in top if container_for(name) and name != "training_args.bin"]
     if len({PurePosixPath(name).stem for name in files}) == 1:  # one variant in two containers
         files = [name for name in files if container_for(name) is not ARCHIVE] or files
+    if len({SPLIT.sub("", name) for name in files}) == 1 and SPLIT.search(files[0]):
+        return files[0]
     if len(indexes) == 1:
         return indexes[0]
     if any(re.search(r"-\d+-of-\d+", name) for name in files):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from lorafold.errors import InputError, UnsupportedError
-from lorafold.storage import safetensors
+from lorafold.errors import InputError
+from lorafold.storage import gguf, safetensors
 from lorafold.storage.archives import reading, writing
 from lorafold.storage.files import File
 from lorafold.storage.shards import Contents, FilePlan, Shard
@@ -36,7 +36,8 @@ ARCHIVE = Container(
     reading.read,
     writing.plan,
 )
-CONTAINERS = (SAFETENSORS, ARCHIVE)
+GGUF = Container("GGUF", (".gguf",), gguf.recognises, gguf.read, gguf.plan)
+CONTAINERS = (GGUF, SAFETENSORS, ARCHIVE)
 
 
 def container_for(name: str | PurePath) -> Container | None:
@@ -45,6 +46,8 @@ def container_for(name: str | PurePath) -> Container | None:
 
 
 def container_of(shard: Shard) -> Container:
+    if shard.header is not None:
+        return GGUF
     return SAFETENSORS if shard.envelope is None else ARCHIVE
 
 
@@ -53,10 +56,8 @@ def read_shard(file: File, name: str) -> Shard:
     for container in CONTAINERS:
         if container.recognises(head):
             return container.read(file, name)
-    if head.startswith(b"GGUF"):
-        raise UnsupportedError(f"{file.label} is a GGUF file; use the safetensors original")
     content = f"it starts with {head[:16]!r}" if head else "it is empty"
     raise InputError(
-        f"{file.label} is neither safetensors nor a torch archive ({content}); "
+        f"{file.label} is neither safetensors, GGUF nor a torch archive ({content}); "
         "download or save it again"
     )

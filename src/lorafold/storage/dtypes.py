@@ -30,6 +30,19 @@ class DType:
         return dtype
 
 
+@dataclass(frozen=True, kw_only=True)
+class Blocks(DType):
+    """One of GGUF's quantised types. A tensor of it is counted in bytes."""
+
+    number: int
+    elements: int  # in a block
+    block_bytes: int
+
+    @property
+    def native(self) -> torch.dtype:
+        return torch.uint8
+
+
 DTYPES = {
     dtype.name: dtype
     for dtype in (

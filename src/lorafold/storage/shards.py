@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorafold.storage.files import File
 from lorafold.storage.tensors import Spec, Stored
@@ -20,6 +20,13 @@ class Envelope:
     kept: tuple[str, ...] = ()  # the names of the plain values
 
 
+class Entry(NamedTuple):
+    """Of a GGUF header."""
+
+    value: object  # None for a long array
+    data: bytes  # as it is stored, with its key
+
+
 @dataclass(frozen=True)
 class Shard:
     name: str
@@ -28,6 +35,7 @@ class Shard:
     metadata: dict[str, str] = field(default_factory=dict)
     envelope: Envelope | None = None
     left_out: tuple[str, ...] = ()  # entries that are neither weights nor plain values
+    header: dict[str, Entry] | None = None  # of a GGUF file
 
     @property
     def size_bytes(self) -> int:
@@ -54,6 +62,7 @@ class Contents:
     envelope: Envelope | None = None
     views: Mapping[str, View] = field(default_factory=dict)  # honoured by archives only
     storages: Mapping[str, Spec] = field(default_factory=dict)  # those that are not a tensor
+    header: dict[str, Entry] | None = None
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,11 @@ from typing import Any
 
 from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
-from lorafold.storage.hub import Access
-from lorafold.storage.pipelines import WholePipeline, open_weights
-from lorafold.storage.sources import Source
+from lorafold.storage.pipelines import WholePipeline
 from lorafold.storage.tensors import Stored
 
 CONFIG = "config.json"
+QUANTISATION = "quantization_config"
 # Tensors that hold nothing learnt, and that some releases of a library save and others do not.
 BUFFERS = re.compile(r"\.(position_ids|inv_freq|masked_bias|attn\.bias|num_batches_tracked)$")
 
@@ -26,6 +25,8 @@ class Model:
     checkpoint: Checkpoint
     config: dict[str, Any]  # empty when there is none
     is_assembled: bool = False  # a trainer's recipe has already renamed its weights
+    packed: Model | None = None  # as it is stored, if this is what that stands for
+    is_interleaved: bool = False  # the rows of Q and K are in llama.cpp's order
 
     @property
     def label(self) -> str:
@@ -74,26 +75,26 @@ class Model:
         return changes
 
 
-def open_model(source: Source, access: Access, preferred: str | None = None) -> Model:
-    names = (preferred, *WEIGHTS_NAMES) if preferred else WEIGHTS_NAMES
-    return model_of(open_weights(source, access, names))
-
-
 def model_of(checkpoint: Checkpoint) -> Model:
     # A lone file owns the config beside it only under a name that loaders look for.
     owned = checkpoint.is_folder or checkpoint.shards[0].name in WEIGHTS_NAMES
     # litgpt keeps the config of the files that it converted, which is not that of its own.
     owned = owned and checkpoint.shards[0].name != "lit_model.pth"
     file = checkpoint.beside(CONFIG) if owned else None
+    file = None if checkpoint.is_gguf else file
     return Model(checkpoint, file.read_json() if file else {})
 
 
-def updated(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def updated(
+    config: dict[str, Any], changes: dict[str, Any], keeps_removals: bool = False
+) -> dict[str, Any]:
     """`config` with `changes`, in which a sub-config lists only what changes in it."""
     result = dict(config)
     for key, value in changes.items():
         nested = key.endswith("_config") and isinstance(value, dict) and result.get(key)
-        result[key] = updated(result[key], value) if nested else value
+        result[key] = updated(result[key], value, keeps_removals) if nested else value
+        if key == QUANTISATION and value is None and not keeps_removals:
+            del result[key]
     return result
 
 

@@ -1,24 +1,27 @@
-"""Recognises bases whose stored values are codes, to which no update can be added."""
+"""Names the packing of a quantised model, and refuses those that no codec has decoded."""
 
 import re
 
 from lorafold.errors import UnsupportedError
-from lorafold.weights.models import Model
+from lorafold.weights.codecs.base import Decoded
+from lorafold.weights.models import QUANTISATION, Model
 
 _TELLTALES = {
-    "GPTQ or AWQ": r"qweight|qzeros",
+    "NVFP4": r"weight_scale_2|weight_global_scale",
+    "GPTQ or AWQ": r"qweight|qzeros|pre_quant_scale",
     "bitsandbytes": r"absmax|SCB|bitsandbytes__\w+",
-    "scaled fp8": r"weight_scale(_inv)?|scale_weight|scaled_fp8|comfy_quant",
-    "compressed-tensors": r"weight_packed",
+    "compressed-tensors": r"weight_packed|weight_zero_point",
     "MXFP4": r"\w+_proj_blocks",
     "HQQ": r"W_q",
     "MLX": r"biases",
+    "quanto": r"_data|_scale",
+    "scaled codes": r"weight_scale(_inv)?|scale_weight|comfy_quant",
 }
 _TELLTALE = re.compile("|".join(f"({pattern})" for pattern in _TELLTALES.values()))
 
 
 def refuse_quantised(model: Model) -> None:
-    if scheme := quantisation(model):
+    if scheme := _undecoded(model):
         raise UnsupportedError(
             f"{model.label} is quantised ({scheme}); merge into the 16-bit original, "
             "then quantise the result"
@@ -26,12 +29,16 @@ def refuse_quantised(model: Model) -> None:
 
 
 def quantisation(model: Model) -> str | None:
-    if settings := model.setting("quantization_config") or model.setting("quantization"):
+    schemes = {weight.scheme for weight in model.weights.values() if isinstance(weight, Decoded)}
+    return _undecoded(model) or ", ".join(sorted(schemes)) or None
+
+
+def _undecoded(model: Model) -> str | None:
+    if settings := model.setting(QUANTISATION) or model.setting("quantization"):
         method = settings.get("quant_method") if isinstance(settings, dict) else None
         return str(method or "by its config.json")
-    for name in model.weights:
-        last = name.rpartition(".")[2]
-        if _TELLTALE.fullmatch(last):
-            scheme = next(s for s, pattern in _TELLTALES.items() if re.fullmatch(pattern, last))
+    names = {last: n for n in model.weights if _TELLTALE.fullmatch(last := n.rpartition(".")[2])}
+    for scheme, pattern in _TELLTALES.items():
+        if name := next((n for last, n in names.items() if re.fullmatch(pattern, last)), None):
             return f"{scheme}, as {name} shows"
     return None

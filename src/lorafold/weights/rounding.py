@@ -48,6 +48,9 @@ class Rounding:
         if self.mode not in ("nearest", "stochastic"):
             raise UsageError(f"--rounding is nearest or stochastic, not {self.mode!r}")
 
+    def chance(self, *place: object) -> torch.Generator | None:
+        return seeded(self.seed, *place) if self.mode == "stochastic" else None
+
     def narrow(self, values: torch.Tensor, out: torch.Tensor, *place: object) -> torch.Tensor:
         if self.mode == "stochastic" and out.itemsize < values.itemsize:
             values = _to_a_neighbour(values, torch.finfo(out.dtype), seeded(self.seed, *place))

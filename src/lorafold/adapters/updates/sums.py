@@ -37,10 +37,8 @@ class Term:
             for old, new in moves:
                 cut = slice(bisect_left(target, old.start), bisect_left(target, old.stop))
                 if kept := target[cut]:
-                    shift = new.start - old.start
-                    rows.append(
-                        Run(source[cut], range(kept.start + shift, kept.stop + shift, kept.step))
-                    )
+                    places = slice(kept.start - old.start, kept.stop - old.start, kept.step)
+                    rows.append(Run(source[cut], new[places]))
         return replace(self, rows=tuple(rows))
 
     @property

@@ -11,7 +11,7 @@ from lorafold.adapters.adapter import Training
 from lorafold.adapters.sheets import Sheet
 from lorafold.adapters.writing import target_named
 from lorafold.deferred import torch
-from lorafold.errors import MismatchError, UsageError
+from lorafold.errors import MismatchError, UnsupportedError, UsageError
 from lorafold.execution.outputs import Runner
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.matching.adapters import Selection
@@ -22,7 +22,8 @@ from lorafold.operations.rewriting.respelling import Respelling
 from lorafold.operations.rewriting.writing import Writer, WrittenAdapter
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
-from lorafold.weights.models import Model, open_model
+from lorafold.weights.models import Model
+from lorafold.weights.opening import open_model
 from lorafold.weights.quantised import refuse_quantised
 from lorafold.weights.tokenizers import tokenizer_files
 from lorafold.wording import counted, some
@@ -86,6 +87,10 @@ def extract(
     for model in (old, new):
         refuse_quantised(model)
         writer.check(model.checkpoint.paths)
+    if old.is_interleaved or new.is_interleaved:
+        raise UnsupportedError(
+            "llama.cpp reorders the rows of these models; use the safetensors ones"
+        )
     target = asked or target_named(_usual_dialect(new, writer.is_one_file))
     paired, missing = differences(old, new)
 
@@ -100,7 +105,7 @@ def extract(
         raise MismatchError(f"--to {target.name}, --only and --skip leave none of {names}")
     respelling = Respelling(new.label, sorting.survey, target, has_base=True)
     training = _training(old, new, sorting.saved_modules)
-    sheet = Sheet(new.label, target.name, sorting.survey.naming, True, training)
+    sheet = Sheet(new.label, target.name, sorting.survey.naming, True, training, base=old)
     adapter = target.write(respelling.spelled(respelling.split(sorting.changes)), sheet)
     others = [*sorting.omitted, *sorting.carried]
     norms = runner.map(Difference.norm, others, lambda difference: difference.tuned.size_bytes)

@@ -20,6 +20,7 @@ from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.pipelines import open_weights
 from lorafold.storage.sources import Source
+from lorafold.weights.codecs import decoded
 from lorafold.weights.models import Model, model_of
 from lorafold.weights.quantised import quantisation, refuse_quantised
 
@@ -50,7 +51,7 @@ def inspect(
     except NotAnAdapterError as error:
         if spectrum or base is not None:
             raise UsageError(f"--base, --spectrum and --plot need an adapter: {error}") from error
-        return _of_model(model_of(checkpoint))
+        return _of_model(decoded(model_of(checkpoint)))
 
     ordered = sorted(adapter.modules, key=lambda module: natural(module.name))
     entries = {module: _entry(module) for module in ordered}
@@ -91,8 +92,11 @@ def _of_files(checkpoint: Checkpoint, kind: str) -> InspectReport:
 
 def _of_model(model: Model) -> InspectReport:
     name = model.architecture or model.config.get("_class_name") or model.model_type
+    name = model.checkpoint.noted("general.architecture") or name
+    files = _of_files((model.packed or model).checkpoint, "model")
     return replace(
-        _of_files(model.checkpoint, "model"),
+        files,
+        parameters=_of_files(model.checkpoint, "model").parameters,
         architecture=str(name) or None,
         blocks=len(Blocks(model.weights).ordered),
         quantisation=quantisation(model),

@@ -24,6 +24,7 @@ from lorafold.operations.inputs import (
     with_strengths,
 )
 from lorafold.operations.merge import report
+from lorafold.operations.merge.encoding import as_stored
 from lorafold.operations.merge.planning import Choices, plan_merge
 from lorafold.operations.merge.report import MergedAdapter, MergeReport
 from lorafold.operations.merge.storing import Store
@@ -31,6 +32,7 @@ from lorafold.operations.merge.tasks import Tasks
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
 from lorafold.weights.models import CONFIG, Model
+from lorafold.weights.quantised import quantisation
 from lorafold.weights.rounding import Rounding, parse_dtype
 from lorafold.wording import parse_size
 
@@ -85,8 +87,8 @@ def merge(
     model, weighted = open_inputs(
         base, adapters, hints_of(config, fused_parts, initial), access, destination
     )
-    plan = plan_merge(model, weighted, choices)
-    specs = {name: recipe.spec for name, recipe in plan.recipes.items()}
+    plan, retyped = as_stored(plan_merge(model, weighted, choices), choices.dtype)
+    specs = {name: recipe.stored for name, recipe in plan.recipes.items()}
     tasks, runner = Tasks(plan.recipes, narrowing, device), Runner("Merging", progress, workers)
     results: list[object] = []
     tensors, size_bytes = None, sum(spec.size_bytes for spec in specs.values())
@@ -127,6 +129,8 @@ def merge(
         left_out=tuple(dict.fromkeys(left_out)),
         adapter_files=tuple(store.adapter_files if store else ()),
         config_changes=plan.config_changes,
+        quantisation=quantisation(model),
+        retyped=tuple(retyped),
         rounding=loss,
         warnings=tuple(dict.fromkeys(warnings)),
         tensors=tensors,

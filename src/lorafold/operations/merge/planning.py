@@ -62,6 +62,13 @@ def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices:
         if adapter.obstacle:
             raise UnsupportedError(adapter.obstacle)
     refuse_quantised(model)
+    name = model.checkpoint.noted("general.architecture")
+    is_unmapped = not model.config and any(key.startswith("blk.") for key in model.weights)
+    if model.checkpoint.is_gguf and is_unmapped and any(a.dialect != "gguf" for a in adapters):
+        raise UnsupportedError(
+            f"{model.label} is a {name}, for which llama.cpp may have changed more than names; "
+            "merge into the safetensors original, or convert the adapter with llama.cpp first"
+        )
     model, adapters = bound(model, adapters)
     matchings, tie = match_adapters(model, adapters, choices.selection, choices.fan_in_fan_out)
     require_fit(matchings, model, choices.allow_unmatched)

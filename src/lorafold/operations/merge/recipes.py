@@ -13,6 +13,7 @@ from lorafold.execution.tasks import TASK_BYTES, spans
 from lorafold.layouts.placement import Placement
 from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.storage.tensors import Spec, Stored
+from lorafold.weights.codecs.base import Encoder
 
 # Small enough that a tile stays in a core's cache from its read to its write.
 _TILE_ELEMENTS = {"cpu": 2**19}
@@ -48,6 +49,13 @@ class Recipe:
     is_replaced: bool = False  # the source comes from an adapter
     overwrites: tuple[Edit, ...] = ()
     updates: tuple[Edit, ...] = ()
+    encoder: Encoder | None = None  # if it is stored as codes
+    outputs: tuple[str, ...] = ()  # the names of those codes and their scales
+    follows: str | None = None  # the codes with which this scale is written
+
+    @property
+    def stored(self) -> Spec:
+        return self.encoder.specs[0] if self.encoder else self.spec
 
     @property
     def edits(self) -> tuple[Edit, ...]:
@@ -56,7 +64,8 @@ class Recipe:
     @property
     def is_copy(self) -> bool:
         unchecked = self.is_replaced and self.source.dtype.is_float
-        return self.source.dtype == self.spec.dtype and not self.edits and not unchecked
+        is_made = self.edits or self.encoder or self.follows or unchecked
+        return self.source.dtype == self.spec.dtype and not is_made
 
     @property
     def original(self) -> Recipe:
@@ -64,7 +73,11 @@ class Recipe:
 
     def tile_elements(self, device: str, width: int = 1) -> int:
         """Whole rows, under `width` and under every edit's idea of a row."""
-        width = math.lcm(width, *(edit.placement.shape[1] or 1 for edit in self.edits))
+        width = math.lcm(
+            width,
+            self.encoder.unit if self.encoder else 1,
+            *(edit.placement.shape[1] or 1 for edit in self.edits),
+        )
         return max(1, _TILE_ELEMENTS.get(device, _DEVICE_TILE_ELEMENTS) // width) * width
 
     def spans(self, device: str) -> Iterator[range]:
@@ -72,6 +85,7 @@ class Recipe:
         tile = self.tile_elements(device)
         step = tile * max(1, TASK_BYTES // self.spec.dtype.size_bytes // tile)
         is_one = any(edit.needs_whole for edit in self.edits)
+        is_one = is_one or bool(self.encoder and self.encoder.is_one_task)
         return spans(self.spec.count, max(step, self.spec.count * is_one))
 
     def tiles(

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from lorafold.deferred import torch
+from lorafold.operations.merge.encoding import Retyped
 from lorafold.operations.merge.planning import Plan
 from lorafold.operations.reports import Report
 from lorafold.weights.rounding import Rounding, Survival
@@ -68,6 +69,8 @@ class MergeReport(Report):
     left_out: tuple[str, ...]  # files and archive entries that the output does not have
     adapter_files: tuple[str, ...]  # tokenizer files that were taken from an adapter
     config_changes: Mapping[str, object]
+    quantisation: str | None  # of the base
+    retyped: tuple[Retyped, ...]  # changed tensors whose type could not be written
     rounding: RoundingLoss | None  # None in a dry run, or when no weight was meant to move
     tensors: Mapping[str, torch.Tensor] | None = field(default=None, repr=False, compare=False)
 
@@ -101,7 +104,7 @@ def rounding_loss(results: list[object], rounding: Rounding) -> RoundingLoss | N
 
 
 def rounding_warnings(loss: RoundingLoss | None, plan: Plan, ran: bool) -> Iterator[str]:
-    types = {recipe.spec.dtype.name for recipe in plan.recipes.values() if recipe.updates}
+    types = {recipe.stored.dtype.name for recipe in plan.recipes.values() if recipe.updates}
     if loss is None:
         if ran and not any(r.is_replaced or r.overwrites for r in plan.recipes.values()):
             yield "no weight changed: the strength is 0, or the adapter is untrained"
@@ -109,6 +112,8 @@ def rounding_warnings(loss: RoundingLoss | None, plan: Plan, ran: bool) -> Itera
         remedies = ["--dtype float32 keeps all of it"]
         if "bfloat16" in types:
             remedies.append("--dtype float16 keeps most of it at the same size")
+        elif not types <= {"float16", "float32"}:
+            remedies.append("--dtype float16 keeps most of it")
         if loss.mode == "nearest" and loss.kept < _LOW_SHARE_KEPT:
             remedies.append("--rounding stochastic keeps it on average, with more noise")
         yield (

@@ -78,7 +78,7 @@ def vocabulary_settings(model: Model, recipes: dict[str, Recipe]) -> dict[str, o
     if not resized:
         return {}
     leader, (before, after) = next(iter(resized.items()))
-    if model.config and model.setting("vocab_size") != before:
+    if model.config and not model.checkpoint.is_gguf and model.setting("vocab_size") != before:
         raise MismatchError(
             f"the adapter gives {leader} {after} rows instead of {before}, which is not the "
             f"vocab_size of {model.label}; was it trained on another model?"

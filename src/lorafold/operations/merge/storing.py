@@ -16,7 +16,7 @@ from lorafold.storage.dtypes import DType
 from lorafold.storage.files import File, json_bytes
 from lorafold.storage.pipelines import WholePipeline
 from lorafold.storage.tensors import Stored
-from lorafold.weights.models import CONFIG, Model, dtype_settings, model_of, updated
+from lorafold.weights.models import CONFIG, QUANTISATION, Model, dtype_settings, model_of, updated
 
 _Value = TypeVar("_Value")
 
@@ -64,6 +64,8 @@ class Store:
             tensors, model = _tensors(recipes, before), model_of(checkpoint)
             if len(tensors.unchanged) < len(recipes) or self._max_shard_bytes:
                 changes = dtype_settings(model.config, dtype) if dtype else {}
+                if len(recipes) < len(before):  # its scales are gone
+                    changes |= {QUANTISATION: None} if QUANTISATION in model.config else {}
                 copies = checkpoint.side_files()[0]
                 changed[component] = self._of_model(model, tensors, changes, copies)
                 names = checkpoint.left_out(self._destination.path)
@@ -79,7 +81,10 @@ def _within(component: str, named: Mapping[str, _Value]) -> dict[str, _Value]:
 
 def _tensors(recipes: Mapping[str, Recipe], before: Mapping[str, Stored]) -> Tensors:
     return Tensors(
-        {name: recipe.spec for name, recipe in recipes.items()},
+        {name: recipe.stored for name, recipe in recipes.items()},
         {name for name, r in recipes.items() if r.is_copy and r.source is before.get(name)},
-        {name: (r.source.identity, r.spec.dtype, r.edits) for name, r in recipes.items()},
+        {
+            name: (r.source.identity, r.spec.dtype, r.edits, r.follows)
+            for name, r in recipes.items()
+        },
     )

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
 from lorafold.errors import InputError, LorafoldError, OutputError
 from lorafold.execution.sinks import Sink
 from lorafold.execution.tasks import Task, copies
-from lorafold.linalg.arithmetic import Arithmetic
+from lorafold.linalg.arithmetic import Arithmetic, all_finite
 from lorafold.operations.merge.recipes import Recipe, Tile
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.tensors import bytes_of
+from lorafold.weights.codecs.base import ScaleTooSmallError
 from lorafold.weights.rounding import Rounding, Survival, measure_survival, seeded
 
 _MEASURED_ELEMENTS = 2**25  # of a larger job, about this many are sampled
@@ -74,6 +76,46 @@ class Compute:
             )
 
 
+class Encode(Compute):
+    """For a weight that goes back into codes and scales."""
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.elements) * self.recipe.stored.size_bytes // self.recipe.spec.count
+
+    def run(self, sink: Sink) -> Survival:
+        doublings = 0
+        while True:  # one scale for a whole tensor seldom has to grow, so it is tried as it is
+            try:
+                return self._encode(sink, doublings)
+            except ScaleTooSmallError as error:
+                doublings += error.args[0]
+
+    def _encode(self, sink: Sink, doublings: int) -> Survival:
+        recipe, encoder, survival = self.recipe, self.recipe.encoder, Survival()
+        assert encoder
+        step, arithmetic = recipe.tile_elements(self.device), Arithmetic(device=self.device)
+        (sampled, weight), starts = self._sample(step), encoder.offsets(self.elements.start)
+        with ExitStack() as stack:
+            writers = [
+                stack.enter_context(sink.open(*place))
+                for place in zip(recipe.outputs, starts, strict=True)
+            ]
+            for tile in recipe.tiles(self.elements, arithmetic, step, sampled.__contains__):
+                if not all_finite(tile.values):
+                    raise _not_finite(recipe)
+                chance = self.rounding.chance(self.name, tile.start)
+                encoded = encoder.encode(
+                    tile.values, tile.start, chance, tile.before is not None, doublings
+                )
+                if tile.before is not None and encoded.values is not None:
+                    survival += measure_survival(tile.before, tile.values, encoded.values, weight)
+                for writer, stored in zip(writers, encoded.stored, strict=True):
+                    if stored is not None:
+                        writer.write(bytes_of(stored.cpu()))
+        return survival
+
+
 def _not_finite(recipe: Recipe) -> LorafoldError:
     return InputError(
         f"{recipe.source.origin}: {recipe.source.name} holds NaN or infinite values; "
@@ -89,9 +131,12 @@ class Tasks:
 
     def __call__(self, name: str) -> list[Task]:
         recipe = self._recipes[name]
+        if recipe.follows:
+            return []
         if recipe.is_copy:
             return copies(name, recipe.source)
+        kind = Encode if recipe.encoder else Compute
         return [
-            Compute(name, recipe, span, self._rounding, self._device, self._sample_share)
+            kind(name, recipe, span, self._rounding, self._device, self._sample_share)
             for span in recipe.spans(self._device)
         ]

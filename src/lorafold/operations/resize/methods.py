@@ -62,7 +62,9 @@ def reduce(subject: Subject, slot: Slot, method: Method) -> Reduction:
     new, tensors = old, {}
     if slot.specs:
         tensors = _lowered(old, subject, slot, method)
-        up, down = (subject.arithmetic.take(t).flatten(1) for t in tensors.values())
+        up, down = subject.as_stored(
+            *(subject.arithmetic.take(t).flatten(1) for t in tensors.values())
+        )
         new = [pair.times(1 / (slot.gain or 1)) for pair in packing.split(Pair(up, down))]
     if module.magnitude and weight is not None:
         pairs = old[0].times(subject.scale), new[0].times(subject.scale)
@@ -81,7 +83,9 @@ def _lowered(
     whole = packing.join([pair.times(slot.gain).padded(rank) for pair in lowered])
     return {
         key: narrowed(factor, spec.dtype, key).view(spec.shape)
-        for (key, spec), factor in zip(slot.specs.items(), (whole.up, whole.down), strict=True)
+        for (key, spec), factor in zip(
+            slot.specs.items(), subject.as_stored(whole.up, whole.down), strict=True
+        )
     }
 
 

@@ -83,7 +83,9 @@ def warnings_of(result: Result, best: Result, sizing: Sizing) -> Iterator[str]:
         cause = "no module has a rank above the one asked for"
         cause = "no lower rank meets the goal" if sizing.needs_spectra else cause
         yield f"{cause}, so the factors are unchanged"
-    is_served = draft.revision.config and not survey_of(adapter).naming
+    is_served = (
+        adapter.dialect == "peft" and draft.revision.config and not survey_of(adapter).naming
+    )
     if is_served and len({slot.rank for slot in draft.slots.values()}) > 1:
         yield (
             "the ranks are mixed, which PEFT loads rightly but not every runtime does; --pad "

@@ -68,10 +68,25 @@ class Subject:
         """Of `up` and `down`. A Tucker core goes into `down`."""
         up, down = self.module.tensors["up"], self.module.tensors["down"]
         columns, rows = (rank * spread for spread in self.module.packing.spread())
+        if flipped := self.module.flipped:
+            shapes = {"up": (self.update.shape[0], columns), "down": (rows, self.update.shape[1])}
+            first, second = (
+                Spec(
+                    dtype or self.module.tensors[role].dtype,
+                    shape[::-1] if role in flipped else shape,
+                )
+                for role, shape in shapes.items()
+            )
+            return first, second
         return (
             Spec(dtype or up.dtype, (up.shape[0], columns, *[1] * (len(up.shape) - 2))),
             Spec(dtype or down.dtype, (rows, down.shape[1], *self.kernel)),
         )
+
+    def as_stored(self, up: torch.Tensor, down: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """And back again."""
+        flipped = self.module.flipped
+        return up.T if "up" in flipped else up, down.T if "down" in flipped else down
 
     def pairs(self, weight: torch.Tensor | None) -> list[Pair]:
         """Not scaled."""

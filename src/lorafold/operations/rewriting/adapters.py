@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
@@ -10,12 +11,13 @@ from lorafold.adapters.changes import Change
 from lorafold.adapters.files import PEFT_CONFIG
 from lorafold.adapters.sheets import Sheet
 from lorafold.adapters.writing import Target
-from lorafold.errors import MismatchError
-from lorafold.operations.inputs import other_base_warning
+from lorafold.errors import InputError, MismatchError
+from lorafold.operations.inputs import open_named_base, other_base_warning
 from lorafold.operations.rewriting.locating import Choices, locate_changes
 from lorafold.operations.rewriting.respelling import Respelling
 from lorafold.operations.rewriting.writing import Writer
 from lorafold.storage.files import File
+from lorafold.storage.hub import Access
 from lorafold.storage.tensors import Stored, same_values
 from lorafold.weights.models import Model
 from lorafold.weights.tokenizers import tokenizer_files
@@ -40,6 +42,9 @@ def rewritten(
 ) -> Rewritten:
     adapters = [adapter for adapter, _ in weighted]
     first, label = adapters[0], " + ".join(adapter.label for adapter in adapters)
+    if not model and target.needs_config and first.training.base:
+        with suppress(InputError):  # the writer then asks for --base
+            model = open_named_base(first, Access(any(m.needs_base for m in first.modules)))
     located = locate_changes(weighted, model, choices)
     names = Respelling(label, located.survey, target, has_base=model is not None)
     bundled = _bundled(adapters)
@@ -53,6 +58,7 @@ def rewritten(
         writer.notes(first.checkpoint.metadata) if len(adapters) == 1 else {},
         {key: tensor for key, tensor in bundled.items() if choices.selection.takes(key)},
         writer.is_one_file,
+        model,
     )
     skipped = [*located.skipped, *(key for key in bundled if key not in sheet.bundled)]
     adapter = target.write(names.spelled([mix(c) for c in names.split(located.changes)]), sheet)

@@ -66,7 +66,9 @@ def locate_changes(
     for adapter in adapters:
         _require_rewritable(adapter, base is not None, choices)
     if base:
-        model, adapters = bound(base, adapters)
+        if base.is_interleaved and any(m.needs_base for a in adapters for m in a.modules):
+            raise needs_base(adapters[0].label, f"{base.label} has its rows in another order")
+        model, adapters = bound(replace(base, is_interleaved=False), adapters)
     else:
         model = stand_in(adapters, choices.reduces)
     declared = choices.fan_in_fan_out if base else False

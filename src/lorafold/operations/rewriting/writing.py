@@ -96,7 +96,12 @@ class Writer:
         destination, method = self.destination, Method(seed=self.seed)
         reducer = Reducer(subjects_of(adapter, self.device), self.progress, self.workers)
         ranks = {subject: max(1, subject.rank) for subject in reducer.subjects}
-        form = Form(adapter, destination.path if destination else Form.path, self.dtype, self.pad)
+        form = Form(
+            adapter,
+            destination.path if destination else Form.path,
+            self.dtype,
+            self.pad or adapter.has_one_rank,
+        )
         if destination:
             storing.require_room_for_scales(form.draft(ranks), destination)
         if self.reduces and ranks:

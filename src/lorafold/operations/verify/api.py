@@ -9,6 +9,7 @@ from typing import Any
 
 from lorafold.adapters.files import ConfigSource
 from lorafold.deferred import torch
+from lorafold.errors import UnsupportedError
 from lorafold.execution.outputs import Runner
 from lorafold.execution.sinks import MemorySink
 from lorafold.linalg.arithmetic import choose_device
@@ -26,8 +27,8 @@ from lorafold.operations.verify.judging import Finding
 from lorafold.operations.verify.pairing import Pairing, pair_up
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
-from lorafold.weights.models import open_model
-from lorafold.weights.quantised import refuse_quantised
+from lorafold.weights.opening import open_model
+from lorafold.weights.quantised import quantisation
 from lorafold.wording import some
 
 
@@ -88,7 +89,11 @@ def verify(
     hints = hints_of(config, fused_parts, initial)
     model, weighted = open_inputs(base, adapters, hints, access, None)
     plan, actual = plan_merge(model, weighted, choices), open_model(merged, access)
-    refuse_quantised(actual)
+    if (scheme := quantisation(actual)) or actual.is_interleaved != model.is_interleaved:
+        raise UnsupportedError(
+            f"{actual.label} is {scheme or 'laid out unlike its base'}, which verify cannot allow "
+            "for; the report of `lorafold merge` tells how much of an update quantisation keeps"
+        )
     pairing = pair_up(plan, actual)
     named = [
         (name, Compare(recipe, tensor, span, 1 + len(weighted) // 2, device))

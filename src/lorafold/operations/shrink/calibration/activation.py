@@ -70,6 +70,7 @@ class _Scores:
         read, written = part.roles(self._out_axis + 1), part.roles(self._out_axis)
         if read in (["H"], ["M"]):
             reach = self._modules[name].weight.square().sum(self._out_axis).cpu()
+            reach = reach if read == ["H"] else reach.sign()  # for units, weighing by it did worse
             self.units[read[0], part.block] += _activity(given) * reach
         pairs = self._pairs[part.block]
         for index, (role, chunk) in enumerate(

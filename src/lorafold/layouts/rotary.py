@@ -1,0 +1,29 @@
+"""RoPE pairs a head's channels: transformers the two halves, and llama.cpp often neighbours."""
+
+from __future__ import annotations
+
+from lorafold.errors import MismatchError
+from lorafold.layouts.placement import Run
+from lorafold.weights.llama_cpp import heads_key
+from lorafold.weights.models import Model
+
+
+def interleaving(name: str, height: int, model: Model) -> tuple[Run, ...] | None:
+    """From transformers' rows to llama.cpp's. None for a tensor that is neither Q nor K."""
+    if not (key := heads_key(name)):
+        return None
+    heads = model.setting(key) or model.setting("num_attention_heads")
+    if type(heads) is not int or heads < 1 or height % (2 * heads):
+        raise MismatchError(
+            f"the order of the rows of {name} depends on its heads, which {model.label} does not "
+            "show; the base (--base) must be a GGUF file, or have its config.json"
+        )
+    size = height // heads
+    return tuple(
+        Run(
+            range(start + half * size // 2, start + (half + 1) * size // 2),
+            range(start + half, start + size, 2),
+        )
+        for start in range(0, height, size)
+        for half in (0, 1)
+    )

@@ -1,0 +1,95 @@
+"""How llama.cpp names a language model's weights, and which of them it reorders.
+
+Its converter changes more than names for many architectures, so only those listed are mapped.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lorafold.storage.checkpoints import Checkpoint
+
+_TOP = {"token_embd": "model.embed_tokens", "output": "lm_head"}
+_LAYERS = {
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+_NORMS = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+}
+_FUSED = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
+_ROTATED = re.compile(r"\.self_attn\.([qk])_proj\.(weight|bias)$")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    model_types: tuple[str, ...]
+    is_interleaved: bool = False  # RoPE's pairs are neighbours in the rows of Q and K
+    block: Mapping[str, str] = field(default_factory=lambda: _LAYERS | _NORMS)
+
+    @property
+    def _top(self) -> dict[str, str]:
+        return _TOP | ({"output_norm": "model.norm"} if "attn_norm" in self.block else {})
+
+    def in_transformers(self, name: str) -> str | None:
+        found = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)(\.weight|\.bias)", name)
+        if not found or not (module := (self.block if found[1] else self._top).get(found[2])):
+            return None
+        return (f"model.layers.{found[1]}." if found[1] else "") + module + found[3]
+
+    def in_gguf(self, name: str) -> str | None:
+        found = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+)(\.weight|\.bias)", name)
+        table = self.block if found and found[1] else self._top
+        if not found or not (own := [key for key, value in table.items() if value == found[2]]):
+            return None
+        return (f"blk.{found[1]}." if found[1] else "") + own[0] + found[3]
+
+    def config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        heads = checkpoint.noted(f"{self.name}.attention.head_count")
+        return {
+            "model_type": self.model_types[0],
+            "num_attention_heads": heads,
+            "num_key_value_heads": checkpoint.noted(f"{self.name}.attention.head_count_kv")
+            or heads,
+            "tie_word_embeddings": "output.weight" not in checkpoint.tensors,
+        }
+
+
+_ARCHITECTURES = (
+    Architecture("llama", ("llama", "mistral", "mixtral"), is_interleaved=True),
+    Architecture("granite", ("granite",), is_interleaved=True),
+    Architecture("smollm3", ("smollm3",), is_interleaved=True),
+    Architecture("qwen2", ("qwen2",)),
+    Architecture("qwen2moe", ("qwen2_moe",)),
+    Architecture("qwen3", ("qwen3",)),
+    Architecture("qwen3moe", ("qwen3_moe",)),
+    Architecture("phi3", ("phi3",), block=_LAYERS | _NORMS | _FUSED),
+    # Gemma's norms are stored plus one, and OLMo's lie elsewhere, so theirs are not mapped.
+    Architecture("gemma", ("gemma",), block=_LAYERS),
+    Architecture("gemma2", ("gemma2",), block=_LAYERS),
+    Architecture("gemma3", ("gemma3_text", "gemma3"), block=_LAYERS),
+    Architecture("olmo2", ("olmo2",), block=_LAYERS),
+)
+ARCHITECTURES: dict[object, Architecture] = {a.name: a for a in _ARCHITECTURES}
+
+
+def architecture_for(model_type: str) -> Architecture | None:
+    return next((a for a in _ARCHITECTURES if model_type in a.model_types), None)
+
+
+def heads_key(name: str) -> str | None:
+    """For a tensor whose rows RoPE pairs, the config's key that counts its heads."""
+    found = _ROTATED.search(name)
+    return {"q": "num_attention_heads", "k": "num_key_value_heads"}[found[1]] if found else None

@@ -1,0 +1,164 @@
+"""GGUF bases and adapters, against the gguf package and against merging before converting."""
+
+import peft
+import pytest
+import torch
+
+import lorafold
+from lorafold.errors import LorafoldError
+from tests.support import pipelines, plain, quantised, widths
+from tests.support.quantised import Type
+
+TARGETS = ["q_proj", "k_proj", "down_proj"]
+
+
+def build(kind="llama", **settings):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    return widths.transformer(kind, num_key_value_heads=2, **sizes | settings)
+
+
+def adapted(folder, model, targets=TARGETS, **options):
+    """The adapter's folder, and the state that PEFT merges it to."""
+    options |= {"r": 4, "lora_alpha": 3, "rank_pattern": {"k_proj": 2}, "init_lora_weights": False}
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, **options))
+    wrapped.save_pretrained(folder, save_embedding_layers=False)
+    return folder, wrapped.merge_and_unload().state_dict()
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_merging_and_converting_commute(kind, use_dora, tmp_path):
+    base = quantised.save_model(tmp_path / "base.gguf", build(kind), architecture=kind)
+    adapter, state = adapted(tmp_path / "a", model := build(kind), use_dora=use_dora)
+    lorafold.merge(base, adapter, out := tmp_path / "out.gguf")
+    plain.assert_same(quantised.read(out)[0], quantised.in_gguf(state, model.config, kind))
+    assert quantised.fields(out) == quantised.fields(base)
+
+
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0, Type.Q5_1, Type.F16, Type.BF16], ids=str)
+def test_a_type_stays_and_other_tensors_keep_their_bytes(kind, tmp_path):
+    base = quantised.save_model(tmp_path / "base.gguf", build(), kind)
+    adapter, _ = adapted(tmp_path / "a", build())
+    lorafold.merge(base, adapter, exact := tmp_path / "exact.gguf", dtype="float32")
+    report = lorafold.merge(base, adapter, out := tmp_path / "out.gguf")
+    again = quantised.write(tmp_path / "again.gguf", quantised.read(exact)[0], "llama", kind)
+    for name, stored in quantised.read(out)[1].items():
+        is_touched = name.split(".")[-2] in ("attn_q", "attn_k", "ffn_down")
+        assert stored == quantised.read(again if is_touched else base)[1][name]
+    assert quantised.fields(exact)["general.file_type"] == 0
+    assert report.rounding.kept == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0], ids=str)
+def test_a_tiny_update_is_lost_or_kept_on_average(kind, tmp_path):
+    base = quantised.write(tmp_path / "b.gguf", {"a.weight": plain.noise(512, 512)}, "flux", kind)
+    adapter = plain.save_peft(tmp_path / "a", plain.factors(["a"], (512, 512)))
+    strength = {Type.Q8_0: 3e-4, Type.Q4_0: 5e-3}[kind]
+    nearest, random = (
+        lorafold.merge(base, (adapter, strength), rounding=mode)
+        for mode in ("nearest", "stochastic")
+    )
+    assert nearest.rounding.kept < 0.3
+    assert "--rounding stochastic" in nearest.warnings[-1]
+    assert random.rounding.kept == pytest.approx(1, abs=0.1)
+
+
+def test_a_type_that_cannot_be_encoded_becomes_q8_0(tmp_path):
+    blocks = torch.randint(256, (6, 144), dtype=torch.uint8, generator=torch.manual_seed(0))
+    blocks[:, :4] = torch.tensor([0.01, 0.02]).half().view(torch.uint8)
+    base = quantised.write(
+        tmp_path / "b.gguf", {"a.weight": blocks, "b.weight": blocks}, "flux", Type.Q4_K
+    )
+    pairs = plain.factors(["a"], (6, 256))
+    report = lorafold.merge(base, plain.save_peft(tmp_path / "a", pairs), tmp_path / "o.gguf")
+    values, stored = quantised.read(report.output)
+    assert [kind for kind, _ in stored.values()] == [Type.Q8_0, Type.Q4_K]
+    plain.assert_same(values, plain.merged(quantised.read(base)[0], pairs), 0.06)
+    assert report.retyped[0].size_change_bytes == 6 * (8 * 34 - 144)
+    assert "became Q8_0, which adds 768 B" in report.warnings[0]
+
+
+def test_split_files_stay_split_or_become_one_and_a_tied_head_comes_apart(tmp_path):
+    model = build(tie_word_embeddings=True)
+    quantised.save_model(tmp_path / "m.gguf", model, split_max_tensors=8)
+    parts, table = sorted(tmp_path.glob("m-*.gguf")), model.lm_head.weight.detach().clone()
+    pairs = plain.factors(["lm_head"], table.shape)
+    adapter = plain.save_peft(tmp_path / "a", pairs)
+    expected = quantised.read(*parts)[0]
+    expected["output.weight"] = plain.merged({"lm_head.weight": table}, pairs)["lm_head.weight"]
+    lorafold.merge(parts[1], adapter, tmp_path / "out")
+    plain.assert_same(
+        quantised.read(*(tmp_path / "out" / part.name for part in parts))[0], expected
+    )
+    assert quantised.fields(tmp_path / "out" / parts[0].name)["split.tensors.count"] == len(
+        expected
+    )
+    lorafold.merge(tmp_path / "out", (adapter, 0), tmp_path / "one.gguf")
+    plain.assert_same(quantised.read(tmp_path / "one.gguf")[0], expected)
+    assert "split.count" not in quantised.fields(tmp_path / "one.gguf")
+    parts[2].unlink()
+    with pytest.raises(LorafoldError, match="lacks its other parts"):
+        lorafold.inspect(parts[0])
+
+
+def test_a_diffusion_model_with_reshaped_tensors_takes_any_dialect(tmp_path):
+    name = "double_blocks.0.img_attn.qkv.weight"
+    base = quantised.write(
+        tmp_path / "b.gguf",
+        {name: plain.noise(3, 256)},
+        "flux",
+        Type.Q8_0,
+        lambda writer: writer.add_array(f"comfy.gguf.orig_shape.{name}", [48, 16]),
+    )
+    source, updates = pipelines.adapter(
+        pipelines.build("flux"),
+        "transformer.",
+        chosen=lambda n: n == "transformer_blocks.0.attn.to_k",
+    )
+    expected = quantised.read(base)[0][name].view(48, 16)
+    expected[16:32] += next(iter(updates.values()))
+    plain.assert_same(lorafold.merge(base, source, dtype="float32").tensors, {name: expected})
+    lorafold.merge(base, source, tmp_path / "o.gguf")
+    plain.assert_same(quantised.read(tmp_path / "o.gguf")[0], {name: expected.view(3, 256)}, 0.02)
+    with pytest.raises(LorafoldError, match="pass --dtype"):
+        lorafold.merge(base, source, tmp_path / "o.safetensors")
+
+
+def test_an_adapter_in_gguf_has_the_same_update_everywhere(tmp_path):
+    build().save_pretrained(folder := tmp_path / "base")
+    base = quantised.save_model(tmp_path / "base.gguf", model := build())
+    adapter, state = adapted(tmp_path / "a", build(), [*TARGETS, "embed_tokens"], use_rslora=True)
+    lorafold.convert(adapter, ours := tmp_path / "a.gguf", to="gguf", base=base)
+    factors, alpha = quantised.read(ours)[0], quantised.fields(ours)["adapter.lora.alpha"]
+    expected = quantised.in_gguf(state, model.config)
+    for name, weight in quantised.read(base)[0].items():
+        if f"{name}.lora_a" in factors:
+            a, b = factors[f"{name}.lora_a"], factors[f"{name}.lora_b"]
+            weight += alpha / b.shape[1] * (a @ b.T if "embd" in name else b @ a)
+        torch.testing.assert_close(weight, expected[name])
+
+    lorafold.merge(base, ours, tmp_path / "out.gguf")
+    plain.assert_same(quantised.read(tmp_path / "out.gguf")[0], expected)
+    lorafold.resize(ours, tmp_path / "padded.gguf", pad=True)
+    lorafold.convert(tmp_path / "padded.gguf", tmp_path / "back", to="peft", base=folder)
+    for source in (ours, tmp_path / "back"):
+        plain.assert_same(lorafold.merge(folder, source).tensors, state)
+    with pytest.raises(LorafoldError, match="--base"):
+        lorafold.convert(ours, to="peft")
+
+
+def test_what_cannot_be_right_is_refused(tmp_path):
+    adapter, _ = adapted(tmp_path / "a", build())
+    unknown = quantised.write(
+        tmp_path / "u.gguf", {"blk.0.attn_q.weight": plain.noise(32, 64)}, "olmo"
+    )
+    with pytest.raises(LorafoldError, match="is a olmo"):
+        lorafold.merge(unknown, adapter)
+    base = quantised.save_model(tmp_path / "base.gguf", build())
+    with pytest.raises(LorafoldError, match=r"must be \.gguf"):
+        lorafold.merge(base, adapter, tmp_path / "o.safetensors")
+    data = base.read_bytes()
+    for length in (10, 300, len(data) - 100):
+        base.write_bytes(data[:length])
+        with pytest.raises(LorafoldError, match="damaged"):
+            lorafold.merge(base, adapter)
