@@ -49,6 +49,7 @@ CASES = {
     "rank256": [Job(LARGE, Lora(rank=256))],
     "dora": [Job(LARGE, Lora(dora=True))],
     "float16": [Job(replace(LARGE, dtype="float16"), Lora())],
+    "30gb": [Job(replace(LARGE, layers=68), Lora())],
     "many": [
         Job(Llama(hidden=64, mlp=64, layers=layers, vocabulary=256), Lora(rank=4), dry_run=True)
         for layers in (333, 3333)  # 3,000 and 30,000 tensors

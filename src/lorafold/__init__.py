@@ -1,4 +1,4 @@
-"""Merge, resize and inspect LoRA adapters, file to file, in flat memory.
+"""Merge, resize, extract and convert LoRA adapters, file to file, in flat memory.
 
 Only the names in `__all__` are public.
 """

@@ -12,7 +12,7 @@ from lorafold.cli.terminal import complain, interrupt
 from lorafold.errors import LorafoldError, UsageError
 
 app = typer.Typer(
-    help="Merge, resize and inspect LoRA adapters, file to file, in flat memory.",
+    help="Merge, resize, extract and convert LoRA adapters, file to file, in flat memory.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,

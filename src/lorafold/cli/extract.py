@@ -28,6 +28,8 @@ def command(
     seed: o.Seed = 0,
     device: o.Device = "auto",
     workers: o.Workers = None,
+    resume: o.Resume = False,
+    ray: o.Ray = None,
     dry_run: o.DryRun = False,
     force: o.Force = False,
     as_json: o.Json = False,
@@ -41,7 +43,7 @@ def command(
       lorafold extract sdxl.safetensors mine.safetensors -o lora.safetensors --max-size 100MB
     """
     o.require_output(output, dry_run)
-    with progress_bar(quiet) as progress:
+    with progress_bar(quiet, resume) as progress:
         report = lorafold.extract(
             base,
             tuned,
@@ -60,6 +62,8 @@ def command(
             seed=seed,
             device=device,
             workers=workers,
+            resume=resume,
+            ray=ray,
             dry_run=dry_run,
             force=force,
             progress=progress,

@@ -34,6 +34,8 @@ def command(
     max_shard_size: o.MaxShardSize = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
+    resume: o.Resume = False,
+    ray: o.Ray = None,
     plot: o.Plot = None,
     dry_run: o.DryRun = False,
     force: o.Force = False,
@@ -51,7 +53,7 @@ def command(
     """
     o.require_output(output, dry_run)
     plots.check(plot)
-    with progress_bar(quiet) as progress:
+    with progress_bar(quiet, resume) as progress:
         report = lorafold.merge(
             base,
             adapters or (),
@@ -73,6 +75,8 @@ def command(
             max_shard_size=max_shard_size,
             device=device,
             workers=workers,
+            resume=resume,
+            ray=ray,
             dry_run=dry_run,
             force=force,
             progress=progress,

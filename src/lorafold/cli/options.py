@@ -108,6 +108,12 @@ Tokenizer = Annotated[
     str | None, option("--tokenizer", "FOLDER", "The model's tokenizer, if it has none of its own.")
 ]
 Plot = Annotated[str | None, option("--plot", "FILE", "Draw the report, as .png, .svg or .pdf.")]
+Resume = Annotated[
+    bool, option("--resume", None, "Keep an interrupted run's work, and go on from it.")
+]
+Ray = Annotated[
+    str | None, option("--ray", "WHERE", "Run on Ray: local, auto, or a cluster's address.")
+]
 DryRun = Annotated[bool, option("--dry-run", None, "Plan and report, but write nothing.")]
 Force = Annotated[bool, option("--force", None, "Replace an existing output.")]
 Json = Annotated[bool, option("--json", None, "Print the report as one JSON object.")]

@@ -43,7 +43,7 @@ def complain(kind: str, message: str) -> None:
 
 
 @contextmanager
-def progress_bar(quiet: bool) -> Iterator[Progress]:
+def progress_bar(quiet: bool, resumes: bool = False) -> Iterator[Progress]:
     """Also reports Ctrl-C, once the bar is gone."""
     try:
         with nullcontext() if quiet or not sys.stderr.isatty() else _bar() as bar:
@@ -56,7 +56,9 @@ def progress_bar(quiet: bool) -> Iterator[Progress]:
 
             yield progress
     except KeyboardInterrupt:
-        complain("error", "interrupted; nothing was written")
+        complain(
+            "error", f"interrupted; {'run it again to go on' if resumes else 'nothing was written'}"
+        )
         raise typer.Exit(130) from None
 
 

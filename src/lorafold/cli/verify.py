@@ -33,6 +33,7 @@ def command(
     fan_in_fan_out: o.FanInFanOut = None,
     device: o.Device = "auto",
     workers: o.Workers = None,
+    ray: o.Ray = None,
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
@@ -60,6 +61,7 @@ def command(
             fan_in_fan_out=fan_in_fan_out,
             device=device,
             workers=workers,
+            ray=ray,
             progress=progress,
         )
     show(report, as_json, _lines)

@@ -2,79 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from operator import attrgetter
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 from lorafold.deferred import torch
-from lorafold.execution.sinks import FileSink, MemorySink, Sink, Slot, checksums
+from lorafold.errors import OutputError
+from lorafold.execution.journal import LAID_OUT, Journal, Record, flush
+from lorafold.execution.runner import Memo, Runner
+from lorafold.execution.sinks import FileSink, MemorySink, Slot, Written, checksums
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import Task, copies, needs_torch
-from lorafold.execution.threads import run_all
 from lorafold.storage.arrangement import Arrangement
-from lorafold.storage.hub import Progress
-from lorafold.storage.tensors import Spec
+from lorafold.storage.dtypes import DTYPES
+from lorafold.storage.tensors import FileTensor, Spec, Stored
+from lorafold.weights.rounding import Survival
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 TaskMaker = Callable[[str], Sequence[Task]]  # the tasks that write the tensor of that name
 
 
+class _Placed(NamedTuple):
+    """A task with the few slots that it writes to, which is all that another node needs."""
+
+    task: Task
+    slots: dict[str, Slot]
+
+
+class _Done(NamedTuple):
+    measured: object
+    written: list[Written]
+    paths: set[Path]
+
+
 @dataclass(frozen=True)
-class Runner:
-    stage: str
-    progress: Progress | None = None
-    workers: int | None = None
+class _Work:
+    sink: FileSink
 
-    def run(self, tasks: Sequence[Task], sink: Sink) -> list[object]:
-        return self.map(lambda task: task.run(sink), tasks, attrgetter("size_bytes"), needs_torch)
+    def __call__(self, placed: _Placed) -> _Done:
+        own = self.sink.with_slots(placed.slots)
+        return _Done(
+            placed.task.run(own), own.written, {slot.path for slot in placed.slots.values()}
+        )
 
-    def map(
-        self,
-        work: Callable[[_Item], _Result],
-        items: Sequence[_Item],
-        size_bytes: Callable[[_Item], int],
-        needs_torch: Callable[[_Item], bool] = lambda _: True,
-    ) -> list[_Result]:
-        total, done = sum(map(size_bytes, items)), 0
-
-        def finished(item: _Item | None, _: object) -> None:
-            nonlocal done
-            done += size_bytes(item) if item else 0
-            if self.progress:
-                self.progress(self.stage, done, total)
-
-        finished(None, None)
-        return run_all(work, items, self.workers, finished, needs_torch)
+    def settle(self, results: Iterable[_Done]) -> None:
+        """Before another node may open them."""
+        for path in {path for done in results for path in done.paths}:
+            flush(path)
 
 
 def write_files(
     destination: Destination, arrangement: Arrangement, tasks_for: TaskMaker, runner: Runner
 ) -> list[object]:
     """Returns what the tasks measured."""
+    sizes = {name: plan.size_bytes for name, plan in arrangement.plans.items()}
+    sizes |= {name: file.size_bytes for name, file in arrangement.copies.items()}
     with destination.staged() as root:
-        destination.check_space(arrangement.size_bytes)
-        names = {*arrangement.plans, *arrangement.copies, *arrangement.texts}
-        destination.check_nothing_lost(names)
-        for name in names:
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
+        journal = runner.journal
+        resumes = bool(journal and journal.get(LAID_OUT))
+        destination.check_space(arrangement.size_bytes - (_taken(root, sizes) if resumes else 0))
+        destination.check_nothing_lost({*sizes, *arrangement.texts})
+        if runner.cluster:
+            runner.cluster.require_writable(root.parent)
+        if not resumes:
+            _lay_out(root, sizes, arrangement.texts, journal)
+
         slots: dict[str, Slot] = {}
         for name, plan in arrangement.plans.items():
-            with (root / name).open("wb") as stream:
-                stream.truncate(plan.size_bytes)
             slots |= {n: Slot(root / name, at, plan.checksummed) for n, at in plan.offsets.items()}
+        wholes: dict[str, Stored] = dict(arrangement.storages)
         for name, file in arrangement.copies.items():
-            (root / name).write_bytes(b"")
-            with FileSink({name: Slot(root / name, 0, False)}).open(name, 0) as writer:
-                writer.copy(file, range(file.size_bytes))
-
-        storages, sink = arrangement.storages, FileSink(slots)
-        groups = [copies(n, storages[n]) if n in storages else tasks_for(n) for n in slots]
-        results = runner.run([task for group in groups for task in group], sink)
+            key = f"the file {name}"
+            wholes[key] = FileTensor(DTYPES["uint8"], (sizes[name],), name, file.label, file, 0)
+            slots[key] = Slot(root / name, 0, False)
+        groups = [copies(n, wholes[n]) if n in wholes else tasks_for(n) for n in slots]
+        placed = [_Placed(t, {n: slots[n] for n in t.outputs}) for group in groups for t in group]
+        results = runner.map(
+            _Work(FileSink({})),
+            placed,
+            lambda item: item.task.size_bytes,
+            lambda item: needs_torch(item.task),
+            memo=Memo([str(index) for index in range(len(placed))], _dump, _load),
+            lanes=_lanes(placed) if runner.cluster else None,
+        )
 
         # Headers come last, so that what a killed run leaves behind opens in no loader.
-        crcs = checksums(sink.written)
+        crcs = checksums(written for done in results for written in done.written)
         for name, plan in arrangement.plans.items():
             with (root / name).open("r+b") as stream:
                 for offset_bytes, data in plan.frame(crcs):
@@ -82,7 +95,7 @@ def write_files(
                     stream.write(data)
         for name, text in arrangement.texts.items():
             (root / name).write_bytes(text)
-    return results
+    return [done.measured for done in results]
 
 
 def write_memory(
@@ -90,3 +103,50 @@ def write_memory(
 ) -> tuple[list[object], dict[str, torch.Tensor]]:
     sink = MemorySink(specs)
     return runner.run([task for name in specs for task in tasks_for(name)], sink), sink.tensors
+
+
+def _lay_out(
+    root: Path, sizes: Mapping[str, int], texts: Iterable[str], journal: Journal | None
+) -> None:
+    for name in (*sizes, *texts):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+    for name, size_bytes in sizes.items():
+        with (root / name).open("wb") as stream:
+            stream.truncate(size_bytes)
+    if journal:
+        journal.add(LAID_OUT, Record(None, paths=[root / name for name in sizes]))
+
+
+def _taken(root: Path, sizes: Mapping[str, int]) -> int:
+    """The room that an interrupted run's files have on the disk already."""
+    paths = {root / name: size_bytes for name, size_bytes in sizes.items()}
+    if not root.exists():  # it was cut off just after its last step
+        raise OutputError(f"the interrupted run had finished; delete {root.parent} to run again")
+    if not all(path.is_file() and path.stat().st_size == size for path, size in paths.items()):
+        raise OutputError(
+            f"cannot resume, since files in {root} were changed; delete {root.parent}"
+        )
+    return sum(512 * getattr(path.stat(), "st_blocks", size // 512) for path, size in paths.items())
+
+
+def _lanes(placed: Sequence[_Placed]) -> list[Path]:
+    """One for each file, or for files that some task writes together, as codes and scales."""
+    leaders: dict[Path, Path] = {}
+
+    def leader(path: Path) -> Path:
+        return path if leaders.setdefault(path, path) == path else leader(leaders[path])
+
+    for item in placed:
+        first, *others = (leader(slot.path) for slot in item.slots.values())
+        leaders |= dict.fromkeys(others, first)
+    return [leader(next(iter(item.slots.values())).path) for item in placed]
+
+
+def _dump(done: _Done) -> Record:
+    measured = astuple(done.measured) if isinstance(done.measured, Survival) else None
+    return Record([measured, done.written], paths=done.paths)
+
+
+def _load(record: Record) -> _Done:
+    measured, written = record.value
+    return _Done(measured and Survival(*measured), [Written(*entry) for entry in written], set())

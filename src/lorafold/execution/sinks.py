@@ -102,6 +102,12 @@ class FileSink(Sink):
         self.written: list[Written] = []
         self._unwritten: deque[tuple[Path, int, int]] = deque()
 
+    def with_slots(self, slots: Mapping[str, Slot]) -> FileSink:
+        """One that notes its own writes, but takes its turn in releasing pages."""
+        own = FileSink(slots)
+        own._unwritten = self._unwritten
+        return own
+
     @contextmanager
     def open(self, name: str, start_bytes: int) -> Iterator[Writer]:
         slot = self.slots[name]

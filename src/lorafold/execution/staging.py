@@ -6,10 +6,11 @@ import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorafold.errors import OutputError, UsageError
+from lorafold.execution.journal import LAID_OUT, Identity, Journal, flush
 from lorafold.storage.checkpoints import INDEX_ENDING, WEIGHTS_NAMES, is_model_file
 from lorafold.storage.containers import container_for
 from lorafold.storage.files import LocalFolder
@@ -24,6 +25,8 @@ class Destination:
     path: Path  # absolute, with links followed
     is_file: bool
     force: bool
+    is_claimed: bool = False
+    journal: Journal | None = None
 
     @staticmethod
     def of(output: str | os.PathLike[str], force: bool) -> Destination:
@@ -80,12 +83,15 @@ class Destination:
             )
 
     @contextmanager
-    def staged(self) -> Iterator[Path]:
-        """The path to write to, which takes the output's place if the block succeeds."""
+    def claimed(self, identity: Identity | None = None) -> Iterator[Destination]:
+        """Keeps other runs away. With an `identity`, a failed run leaves its work for the next."""
         from filelock import FileLock, Timeout
 
-        work = self.path.with_name(f".{self.path.name}.lorafold")
-        new, old, lock = work / "new", work / "old", FileLock(work / "lock", timeout=0)
+        if self.is_claimed:
+            yield self
+            return
+        work, journal = self._work, None
+        lock, keeps = FileLock(work / "lock", timeout=0), identity is not None
         with _explained(self.label):
             made = [parent for parent in work.parents if not parent.exists()]
             work.mkdir(parents=True, exist_ok=True)
@@ -94,32 +100,58 @@ class Destination:
             except Timeout:
                 raise OutputError(f"another run is writing {self.label}; wait for it") from None
             try:
-                self._tidy(new, old)
-                self.check()
-                yield new
-                _flush_tree(new)
-                self.check()
-                if self.path.is_dir():
-                    self.path.rename(old)
-                new.replace(self.path)
-                _flush(self.path.parent)
+                self._tidy(keeps)
+                journal = Journal(work / "journal", identity, self.label) if identity else None
+                yield replace(self, is_claimed=True, journal=journal)
+                keeps = False
             finally:
-                self._tidy(new, old)
+                if keeps and journal:
+                    keeps = not journal.is_empty
+                    with suppress(OSError):
+                        journal.flush()
+                self._tidy(keeps)
+                with suppress(OSError):  # while it is held, so that no one locks a file that goes
+                    Path(lock.lock_file).unlink()
                 lock.release()
                 with suppress(OSError):
-                    Path(lock.lock_file).unlink(missing_ok=True)
                     for folder in (work, *made):
                         folder.rmdir()
 
-    def _tidy(self, new: Path, old: Path) -> None:
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """The path to write to, which takes the output's place if the block succeeds."""
+        new = self._work / "new"
+        with self.claimed(), _explained(self.label):
+            self.check()
+            if not (self.journal and self.journal.get(LAID_OUT)):
+                _remove(new)
+            yield new
+            _flush_tree(new)
+            self.check()
+            if self.path.is_dir():
+                self.path.rename(self._work / "old")
+            new.replace(self.path)
+            flush(self.path.parent)
+
+    @property
+    def _work(self) -> Path:
+        return self.path.with_name(f".{self.path.name}.lorafold")
+
+    def _tidy(self, keeps_progress: bool) -> None:
         """Clears up after this run or a killed one, putting back an output that was moved aside."""
+        old = self._work / "old"
         if old.exists() and not self.path.exists():
             old.rename(self.path)
-        for path in (new, old):
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)
-            else:
-                path.unlink(missing_ok=True)
+        _remove(old)
+        for name in () if keeps_progress else ("journal", "new"):
+            _remove(self._work / name)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _holds_only_a_model(folder: Path) -> bool:
@@ -137,18 +169,7 @@ def _holds_only_a_model(folder: Path) -> bool:
 
 def _flush_tree(root: Path) -> None:
     for path in (*root.rglob("*"), root) if root.is_dir() else (root,):
-        _flush(path)
-
-
-def _flush(path: Path) -> None:
-    is_folder = path.is_dir()
-    # Windows, and some network file systems, cannot flush a folder.
-    with suppress(*[OSError] * is_folder):
-        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        flush(path)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,6 +16,10 @@ class Task(Protocol):
     @property
     def size_bytes(self) -> int: ...
 
+    @property
+    def outputs(self) -> Sequence[str]:
+        """The tensors that it writes to."""
+
     def run(self, sink: Sink) -> object:
         """Returns what it measured, if anything."""
 
@@ -25,6 +29,10 @@ class Copy:
     name: str
     source: Stored
     elements: range
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        return (self.name,)
 
     @property
     def size_bytes(self) -> int:

@@ -44,10 +44,10 @@ def run_all(
     work: Callable[[_Item], _Result],
     items: Sequence[_Item],
     workers: int | None,
-    finished: Callable[[_Item, _Result], None],
+    finished: Callable[[int, _Result], None],
     needs_torch: Callable[[_Item], bool] = lambda _: True,
-) -> list[_Result]:
-    """Results in order. `finished` is called on this thread; any failure stops all the work.
+) -> None:
+    """`finished` gets each item's place and result, on this thread. A failure stops all work.
 
     What needs no torch starts at once, and keeps the disk busy while torch is imported.
     """
@@ -68,7 +68,6 @@ def run_all(
         with torch.inference_mode():
             serve(chain(heavy, light))
 
-    results: dict[int, _Result] = {}
     count = worker_count(workers)
     with ExitStack() as settings, ThreadPoolExecutor(count + 1) as pool:
         try:
@@ -79,8 +78,6 @@ def run_all(
             for _ in items:
                 if isinstance(outcome := outcomes.get(), BaseException):
                     raise outcome
-                index, results[index] = outcome
-                finished(items[index], results[index])
+                finished(*outcome)
         finally:
             stop.set()
-    return [results[index] for index in range(len(items))]

@@ -87,6 +87,10 @@ class LocalFile(File):
         self.path: Path = path
         self.label = label or str(path)
 
+    def __reduce__(self) -> tuple[type[LocalFile], tuple[Path, str]]:
+        """Another node has another working folder."""
+        return LocalFile, (self.path.absolute(), self.label)
+
     @contextmanager
     def open(self) -> Iterator[BufferedReader]:
         try:

@@ -95,6 +95,10 @@ class HubFile(File):
         with remote, _explained(self.label, OSError):
             yield remote
 
+    def __reduce__(self) -> tuple[type[LocalFile], tuple[Path, str]]:
+        """Another node reads this one's copy."""
+        return LocalFile, (self.path or self._download(), self.label)
+
     def _download(self) -> Path:
         repository = self._repository
         progress, stage = repository.access.progress, f"Downloading {self._name}"

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from lorafold.adapters.adapter import Training
 from lorafold.adapters.sheets import Sheet
 from lorafold.adapters.writing import target_named
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError, UnsupportedError, UsageError
-from lorafold.execution.outputs import Runner
+from lorafold.execution.cluster import connected
+from lorafold.execution.journal import Identity, Record, files_of
+from lorafold.execution.runner import Memo, Runner
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.matching.adapters import Selection
 from lorafold.operations.extract.differences import Difference, differences
@@ -28,6 +32,7 @@ from lorafold.weights.quantised import refuse_quantised
 from lorafold.weights.tokenizers import tokenizer_files
 from lorafold.wording import counted, some
 
+_Value = TypeVar("_Value")
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
 
 
@@ -65,6 +70,8 @@ def extract(
     seed: int = 0,
     device: str | torch.device = "auto",
     workers: int | None = None,
+    resume: bool = False,
+    ray: str | None = None,
     dry_run: bool = False,
     force: bool = False,
     progress: Progress | None = None,
@@ -93,12 +100,51 @@ def extract(
         )
     target = asked or target_named(_usual_dialect(new, writer.is_one_file))
     paired, missing = differences(old, new)
+    if resume and not writer.destination and not dry_run:
+        raise UsageError("--resume needs an output on the disk")
+    paths = (
+        files_of([old.checkpoint, new.checkpoint], "--ray" if ray else "--resume")
+        if ray or resume
+        else []
+    )
+    facts = (
+        sizing,
+        pad,
+        target.name,
+        only,
+        skip,
+        fan_in_fan_out,
+        writer.dtype,
+        seed,
+        writer.device,
+    )
+    identity = Identity.of([*facts, paths, old.config, new.config], paths) if resume else None
+    place = writer.destination
+    with (
+        place.claimed(identity) if place and not dry_run else nullcontext(place) as own,
+        connected(ray, paths, workers) as cluster,
+    ):
+        writer = replace(writer, destination=own, cluster=cluster)
+        report = _extracted(old, Sorting(new, target, selection, fan_in_fan_out), paired, writer)
+    return replace(report, warnings=(*report.warnings, *_warnings(report, missing)))
 
-    runner = Runner("Comparing", progress, workers)
-    zero = runner.map(Difference.is_zero, paired, lambda difference: difference.tuned.size_bytes)
+
+def _extracted(
+    old: Model, sorting: Sorting, paired: Sequence[Difference], writer: Writer
+) -> ExtractReport:
+    new, target = sorting.tuned, sorting.target
+    runner = Runner("Comparing", writer.progress, writer.workers, writer.cluster, writer.journal)
+
+    def measured(
+        measure: Callable[[Difference], _Value], items: Sequence[Difference]
+    ) -> list[_Value]:
+        keys = [f"{measure.__name__} {item.name}" for item in items]
+        memo = Memo[_Value](keys, Record, lambda record: record.value)
+        return runner.map(measure, items, lambda item: item.tuned.size_bytes, memo=memo)
+
+    zero = measured(Difference.is_zero, paired)
     if all(zero):
         raise MismatchError(f"{new.label} has the same weights as {old.label}")
-    sorting = Sorting(new, target, selection, fan_in_fan_out)
     sorting.sort([difference for difference, same in zip(paired, zero, strict=True) if not same])
     if not sorting.changes:
         names = some([difference.name for difference in sorting.omitted])
@@ -108,14 +154,14 @@ def extract(
     sheet = Sheet(new.label, target.name, sorting.survey.naming, True, training, base=old)
     adapter = target.write(respelling.spelled(respelling.split(sorting.changes)), sheet)
     others = [*sorting.omitted, *sorting.carried]
-    norms = runner.map(Difference.norm, others, lambda difference: difference.tuned.size_bytes)
+    norms = measured(Difference.norm, others)
 
     files = tokenizer_files(new.checkpoint) if target.name == "peft" else {}
     fields = writer.write(adapter, target.name, respelling.warnings(), files)
     whole = math.hypot(*norms, *(module.norm for module in fields["modules"])) or 1.0
     omitted = [Omission(d.name, n / whole) for d, n in zip(sorting.omitted, norms, strict=False)]
     errors = [module.norm * module.error / whole for module in fields["modules"]]
-    report = ExtractReport(
+    return ExtractReport(
         base=old.label,
         tuned=new.label,
         unchanged=sum(zero),
@@ -123,7 +169,6 @@ def extract(
         total_error=math.hypot(*errors, *(omission.error for omission in omitted)),
         **fields,
     )
-    return replace(report, warnings=(*report.warnings, *_warnings(report, missing)))
 
 
 def _usual_dialect(tuned: Model, is_one_file: bool) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from lorafold.adapters.adapter import Adapter
@@ -11,7 +12,10 @@ from lorafold.adapters.files import ConfigSource, Hints
 from lorafold.adapters.reading import open_adapter
 from lorafold.deferred import torch
 from lorafold.errors import NotAnAdapterError, UsageError
-from lorafold.execution.outputs import Runner, write_files, write_memory
+from lorafold.execution.cluster import connected
+from lorafold.execution.journal import Identity, files_of
+from lorafold.execution.outputs import write_files, write_memory
+from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
 from lorafold.linalg.arithmetic import choose_device
 from lorafold.matching.adapters import Selection
@@ -25,6 +29,7 @@ from lorafold.operations.inputs import (
 )
 from lorafold.operations.merge import report
 from lorafold.operations.merge.encoding import as_stored
+from lorafold.operations.merge.identity import described
 from lorafold.operations.merge.planning import Choices, plan_merge
 from lorafold.operations.merge.report import MergedAdapter, MergeReport
 from lorafold.operations.merge.storing import Store
@@ -59,6 +64,8 @@ def merge(
     max_shard_size: int | str | None = None,
     device: str | torch.device = "auto",
     workers: int | None = None,
+    resume: bool = False,
+    ray: str | None = None,
     dry_run: bool = False,
     force: bool = False,
     progress: Progress | None = None,
@@ -83,6 +90,9 @@ def merge(
     if max_shard_bytes and destination and destination.is_file:
         raise UsageError(f"--max-shard-size needs a folder as the output, not {destination.label}")
 
+    if (resume or ray) and not destination and not dry_run:
+        raise UsageError("--resume and --ray need an output on the disk")
+
     access = Access(download=not dry_run, progress=progress)
     model, weighted = open_inputs(
         base, adapters, hints_of(config, fused_parts, initial), access, destination
@@ -96,7 +106,19 @@ def merge(
     if destination and store:
         size_bytes = store.arrangement.size_bytes
         if not dry_run:
-            results = write_files(destination, store.arrangement, tasks, runner)
+            inputs = [model.checkpoint, *(a.checkpoint for a in plan.adapters)]
+            paths = files_of(inputs, "--ray" if ray else "--resume") if ray or resume else []
+            paths += (
+                [Path(initial)]
+                if paths and isinstance(initial, str | os.PathLike) and Path(initial).is_file()
+                else []
+            )
+            paths += [f.path for f in store.arrangement.copies.values() if paths and f.path]
+            facts = (narrowing, device, *described(plan, store.arrangement)) if resume else ()
+            identity = Identity.of(facts, paths) if resume else None
+            with destination.claimed(identity) as own, connected(ray, paths, workers) as cluster:
+                runner = replace(runner, cluster=cluster, journal=own.journal)
+                results = write_files(own, store.arrangement, tasks, runner)
     elif not dry_run:
         results, tensors = write_memory(specs, tasks, runner)
 

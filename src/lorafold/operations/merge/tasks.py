@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -29,6 +29,10 @@ class Compute:
     rounding: Rounding
     device: str
     sample_share: float
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        return self.recipe.outputs or (self.name,)
 
     @property
     def size_bytes(self) -> int:

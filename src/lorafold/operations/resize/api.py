@@ -12,7 +12,7 @@ from lorafold.adapters.files import PEFT_CONFIG, ConfigSource, Hints
 from lorafold.adapters.reading import open_adapter
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError, UsageError
-from lorafold.execution.outputs import Runner
+from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
 from lorafold.linalg.arithmetic import choose_device
 from lorafold.matching.reshaped import may_be_convolution

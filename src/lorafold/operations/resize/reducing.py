@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from lorafold.deferred import torch
-from lorafold.execution.outputs import Runner
+from lorafold.execution.cluster import Cluster
+from lorafold.execution.journal import Journal, Record
+from lorafold.execution.runner import Memo, Runner
 from lorafold.execution.threads import worker_count
-from lorafold.operations.resize.drafts import Draft, Form, Kept
+from lorafold.operations.resize.drafts import Draft, Form, Kept, Slot
 from lorafold.operations.resize.methods import Method, Reduction, reduce
 from lorafold.operations.resize.sizing import Budgets, Sizing, Spectra, squared_loss
 from lorafold.operations.resize.subjects import Subject
 from lorafold.storage.hub import Progress
 
-_Result = TypeVar("_Result")
 _WORKING_BYTES = 200_000_000  # for all threads together, unless one module alone needs more
 _ATTEMPTS = 8
 
@@ -40,16 +40,13 @@ class Reducer:
     subjects: Sequence[Subject]
     progress: Progress | None = None
     workers: int | None = None
-
-    def each(self, stage: str, work: Callable[[Subject], _Result]) -> dict[Subject, _Result]:
-        largest = max((subject.working_bytes for subject in self.subjects), default=0)
-        workers = min(worker_count(self.workers), max(1, _WORKING_BYTES // max(1, largest)))
-        runner = Runner(stage, self.progress, self.workers or workers)
-        results = runner.map(work, self.subjects, lambda subject: subject.stored_bytes)
-        return dict(zip(self.subjects, results, strict=True))
+    cluster: Cluster | None = None
+    journal: Journal | None = None
 
     def spectra(self) -> Spectra:
-        return self.each("Analysing", lambda subject: subject.spectrum())
+        memo = Memo([f"spectrum {s.module.name}" for s in self.subjects], Record, _value)
+        found = self._runner("Analysing").map(_spectrum, self.subjects, _size, memo=memo)
+        return dict(zip(self.subjects, found, strict=True))
 
     def at(self, form: Form, kept: Kept, method: Method) -> Result:
         draft = form.draft(kept)
@@ -57,14 +54,23 @@ class Reducer:
         specs = (item for slot in draft.slots.values() for item in slot.specs.items())
         homes = {key: torch.empty(spec.shape, dtype=spec.dtype.native) for key, spec in specs}
 
-        def work(subject: Subject) -> Reduction:
-            reduction = reduce(subject, draft.slots[subject], method)
+        def keep(reduction: Reduction) -> Reduction:
             tensors = {
                 k: homes[k].copy_(t) if k in homes else t for k, t in reduction.tensors.items()
             }
             return replace(reduction, tensors=tensors)
 
-        return Result(draft, self.each("Reducing", work))
+        jobs = [(subject, draft.slots[subject], method) for subject in self.subjects]
+        keys = [f"{s.module.name} {slot.kept} {slot.rank} {slot.gain}" for s, slot, _ in jobs]
+        found = self._runner("Reducing").map(
+            _reduce, jobs, lambda job: _size(job[0]), memo=Memo(keys, _dump, _load), keep=keep
+        )
+        return Result(draft, dict(zip(self.subjects, found, strict=True)))
+
+    def _runner(self, stage: str) -> Runner:
+        largest = max((subject.working_bytes for subject in self.subjects), default=0)
+        workers = min(worker_count(self.workers), max(1, _WORKING_BYTES // max(1, largest)))
+        return Runner(stage, self.progress, self.workers or workers, self.cluster, self.journal)
 
     def sized(self, form: Form, sizing: Sizing, method: Method) -> Result:
         highest = sizing.highest(self.subjects)
@@ -114,3 +120,27 @@ class Reducer:
             if not passed + margin < allowed < failed - margin:
                 allowed = (passed + failed) / 2
         return best or self.at(form, highest, method)
+
+
+def _size(subject: Subject) -> int:
+    return subject.stored_bytes
+
+
+def _spectrum(subject: Subject) -> list[float]:
+    return subject.spectrum()
+
+
+def _reduce(job: tuple[Subject, Slot, Method]) -> Reduction:
+    return reduce(*job)
+
+
+def _value(record: Record) -> list[float]:
+    return list(record.value)
+
+
+def _dump(reduction: Reduction) -> Record:
+    return Record([reduction.squared_norm, reduction.squared_error], reduction.tensors)
+
+
+def _load(record: Record) -> Reduction:
+    return Reduction(dict(record.tensors), *record.value)

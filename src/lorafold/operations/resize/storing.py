@@ -8,7 +8,8 @@ from lorafold.adapters.files import PEFT_CONFIG
 from lorafold.adapters.matrices import Matrix
 from lorafold.deferred import torch
 from lorafold.errors import UsageError
-from lorafold.execution.outputs import Runner, write_files, write_memory
+from lorafold.execution.outputs import write_files, write_memory
+from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import copies
 from lorafold.linalg.arithmetic import Arithmetic

@@ -11,7 +11,9 @@ from typing import Any
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.dialects.diffusion import header
 from lorafold.deferred import torch
-from lorafold.execution.outputs import Runner
+from lorafold.execution.cluster import Cluster
+from lorafold.execution.journal import Journal
+from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
 from lorafold.linalg.arithmetic import choose_device
 from lorafold.operations.reports import Report
@@ -54,6 +56,7 @@ class Writer:
     seed: int
     dry_run: bool
     progress: Progress | None
+    cluster: Cluster | None = None
 
     @staticmethod
     def of(
@@ -80,6 +83,10 @@ class Writer:
     def is_one_file(self) -> bool:
         return bool(self.destination and self.destination.is_file)
 
+    @property
+    def journal(self) -> Journal | None:
+        return self.destination.journal if self.destination else None
+
     def check(self, inputs: Iterable[Path]) -> None:
         if self.destination:
             self.destination.check(inputs)
@@ -94,7 +101,8 @@ class Writer:
     ) -> dict[str, Any]:
         """Gives the fields of a `WrittenAdapter`."""
         destination, method = self.destination, Method(seed=self.seed)
-        reducer = Reducer(subjects_of(adapter, self.device), self.progress, self.workers)
+        subjects = subjects_of(adapter, self.device)
+        reducer = Reducer(subjects, self.progress, self.workers, self.cluster, self.journal)
         ranks = {subject: max(1, subject.rank) for subject in reducer.subjects}
         form = Form(
             adapter,

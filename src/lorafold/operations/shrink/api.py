@@ -10,7 +10,8 @@ from pathlib import Path
 from lorafold.adapters.files import ConfigSource
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError, UsageError
-from lorafold.execution.outputs import Runner, write_memory
+from lorafold.execution.outputs import write_memory
+from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import copies
 from lorafold.execution.threads import worker_count

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lorafold.execution.outputs import Runner, write_files
+from lorafold.execution.outputs import write_files
+from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import copies
 from lorafold.operations.shrink.subjects import COMPONENT, Subject

@@ -10,8 +10,9 @@ from typing import Any
 from lorafold.adapters.files import ConfigSource
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
-from lorafold.execution.outputs import Runner
-from lorafold.execution.sinks import MemorySink
+from lorafold.execution.cluster import connected
+from lorafold.execution.journal import files_of
+from lorafold.execution.runner import Runner
 from lorafold.linalg.arithmetic import choose_device
 from lorafold.matching.adapters import Selection
 from lorafold.matching.schedules import Schedule
@@ -74,6 +75,7 @@ def verify(
     fan_in_fan_out: bool | None = None,
     device: str | torch.device = "auto",
     workers: int | None = None,
+    ray: str | None = None,
     progress: Progress | None = None,
 ) -> VerifyReport:
     """Tells whether `merged` is `base` with the adapters merged in, by whichever tool.
@@ -100,7 +102,10 @@ def verify(
         for name, (recipe, tensor) in pairing.pairs.items()
         for span in recipe.spans(device)
     ]
-    results = Runner("Verifying", progress, workers).run([t for _, t in named], MemorySink({}))
+    inputs = [actual.checkpoint, model.checkpoint, *(a.checkpoint for a in plan.adapters)]
+    with connected(ray, files_of(inputs, "--ray") if ray else [], workers) as cluster:
+        runner = Runner("Verifying", progress, workers, cluster)
+        results = runner.map(Compare.run, [task for _, task in named], lambda task: task.size_bytes)
     sums: dict[str, Any] = {}
     for (name, _), result in zip(named, results, strict=True):
         sums[name] = sums[name] + result if name in sums else result

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 
 from lorafold.deferred import torch
-from lorafold.execution.sinks import Sink
 from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.operations.merge.recipes import Recipe
 from lorafold.storage.tensors import Stored
@@ -43,7 +42,7 @@ class Compare:
     def size_bytes(self) -> int:
         return len(self.elements) * self.actual.dtype.size_bytes
 
-    def run(self, sink: Sink) -> Evidence | int:
+    def run(self) -> Evidence | int:
         """For a tensor that no update changes, only the count of outliers."""
         recipe, actual = self.recipe, self.actual
         if not recipe.edits:

@@ -1,0 +1,147 @@
+"""Notes the work that is safely on the disk, so that an interrupted run can go on.
+
+The file has one JSON value a line: first what the run is, and then one `[key, value, tensors]` for
+each piece of work, where `tensors` names a file beside it, or is null.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lorafold.deferred import torch
+from lorafold.errors import OutputError, UsageError
+from lorafold.storage.checkpoints import Checkpoint
+from lorafold.wording import some
+
+VERSION = 1
+LAID_OUT = "laid out"  # the key under which the output's files have their sizes
+_FLUSH_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All that decides the output's bytes."""
+
+    plan: str
+    inputs: dict[str, list[int]]  # each file's size and time of change
+
+    @staticmethod
+    def of(plan: Iterable[object], inputs: Iterable[Path]) -> Identity:
+        from importlib.metadata import version
+
+        digest = hashlib.sha256(f"{version('lorafold')} {version('torch')}".encode())
+        for part in plan:
+            digest.update(ascii(part).encode())
+        states = {str(path.resolve()): path.stat() for path in inputs}
+        return Identity(
+            digest.hexdigest(), {n: [s.st_size, s.st_mtime_ns] for n, s in states.items()}
+        )
+
+
+def files_of(checkpoints: Iterable[Checkpoint], option: str) -> list[Path]:
+    """The weights files, for an option that cannot do without them."""
+    files = [shard.file for checkpoint in checkpoints for shard in checkpoint.shards]
+    if not all(file and file.path for file in files):
+        raise UsageError(f"{option} needs inputs that are files, and not state dicts")
+    return [file.path.resolve() for file in files if file and file.path]
+
+
+@dataclass(frozen=True)
+class Record:
+    value: Any  # plain JSON
+    tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    paths: Iterable[Path] = ()  # the files that the work wrote to
+
+
+class Journal:
+    def __init__(self, folder: Path, identity: Identity, label: str) -> None:
+        self._folder, self._path = folder, folder / "journal.jsonl"
+        self._done: dict[str, tuple[Any, str | None]] = {}
+        self._pending: list[str] = []
+        self._unflushed: set[Path] = set()
+        self._flushed_at = time.monotonic()
+        head = {"version": VERSION, "plan": identity.plan, "inputs": identity.inputs}
+        lines = self._read()
+        if len(lines) > 1:
+            self._require_same(lines[0], head, label)
+            self._done = {key: (value, file) for key, value, file in lines[1:]}
+            return
+        folder.mkdir(exist_ok=True)
+        self._path.write_text(json.dumps(head) + "\n")
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._done
+
+    def get(self, key: str) -> Record | None:
+        if key not in self._done:
+            return None
+        value, file = self._done[key]
+        return Record(value, torch.load(self._folder / file, weights_only=True) if file else {})
+
+    def add(self, key: str, record: Record) -> None:
+        file = f"{hashlib.sha256(ascii(key).encode()).hexdigest()}.pt" if record.tensors else None
+        if file:
+            torch.save(dict(record.tensors), self._folder / file)
+            self._unflushed.add(self._folder / file)
+        self._unflushed.update(record.paths)
+        self._pending.append(json.dumps([key, record.value, file]) + "\n")
+        self._done[key] = record.value, file
+        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        """The work reaches the disk before the lines that tell of it."""
+        for path in (*self._unflushed, *{path.parent for path in self._unflushed}):
+            flush(path)
+        lines, self._pending, self._unflushed = self._pending, [], set()
+        with self._path.open("a") as stream:
+            stream.writelines(lines)
+        flush(self._path)
+        self._flushed_at = time.monotonic()
+
+    def _read(self) -> list[Any]:
+        """Up to a line that a crash has torn, which is cut off."""
+        lines, size_bytes = list[Any](), 0
+        with suppress(FileNotFoundError), self._path.open("r+b") as stream:
+            with suppress(ValueError):
+                for line in stream:
+                    entry = json.loads(line if line.endswith(b"\n") else b"")
+                    if lines and (not isinstance(entry, list) or len(entry) != 3):
+                        break
+                    lines.append(entry)
+                    size_bytes += len(line)
+            stream.truncate(size_bytes)
+        return lines
+
+    def _require_same(self, old: Any, new: dict[str, Any], label: str) -> None:
+        if old == new:
+            return
+        cause = "it had other options, or another release of lorafold or torch"
+        if not isinstance(old, dict) or old.get("version") != VERSION:
+            cause = "its journal is of another version"
+        elif changed := [n for n, state in new["inputs"].items() if old["inputs"].get(n) != state]:
+            cause = f"{some(changed)} changed since"
+        raise OutputError(
+            f"cannot resume the interrupted run to {label}: {cause}; repeat that run's command, "
+            f"or delete {self._folder.parent} to start again"
+        )
+
+
+def flush(path: Path) -> None:
+    is_folder = path.is_dir()
+    # Windows, and some network file systems, cannot flush a folder.
+    with suppress(*[OSError] * is_folder):
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

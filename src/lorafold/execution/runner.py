@@ -1,0 +1,76 @@
+"""Runs a stage's work, on threads or on Ray, except for what a journal has as done."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from lorafold.execution.cluster import Cluster
+from lorafold.execution.journal import Journal, Record
+from lorafold.execution.sinks import Sink
+from lorafold.execution.tasks import Task, needs_torch
+from lorafold.execution.threads import run_all
+from lorafold.storage.hub import Progress
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Memo(Generic[_Result]):
+    """How a stage's results go into a journal, and come back."""
+
+    keys: Sequence[str]  # one for each item
+    dump: Callable[[_Result], Record]
+    load: Callable[[Record], _Result]
+
+
+@dataclass(frozen=True)
+class Runner:
+    stage: str
+    progress: Progress | None = None
+    workers: int | None = None
+    cluster: Cluster | None = None
+    journal: Journal | None = None
+
+    def run(self, tasks: Sequence[Task], sink: Sink) -> list[object]:
+        return self.map(lambda task: task.run(sink), tasks, lambda t: t.size_bytes, needs_torch)
+
+    def map(
+        self,
+        work: Callable[[_Item], _Result],
+        items: Sequence[_Item],
+        size_bytes: Callable[[_Item], int],
+        needs_torch: Callable[[_Item], bool] = lambda _: True,
+        *,
+        memo: Memo[_Result] | None = None,
+        lanes: Sequence[Hashable] | None = None,
+        keep: Callable[[_Result], _Result] = lambda result: result,
+    ) -> list[_Result]:
+        """Results in order, each passed through `keep` on this thread."""
+        sizes, results, journal = list(map(size_bytes, items)), dict[int, _Result](), self.journal
+        for index, key in enumerate(memo.keys) if memo and journal else ():
+            if memo and journal and (record := journal.get(key)):
+                results[index] = keep(memo.load(record))
+        pending = [index for index in range(len(items)) if index not in results]
+        total, done = sum(sizes), sum(sizes[index] for index in results)
+
+        def finished(place: int, result: _Result) -> None:
+            nonlocal done
+            index = pending[place]
+            if memo and journal:
+                journal.add(memo.keys[index], memo.dump(result))
+            results[index], done = keep(result), done + sizes[index]
+            if self.progress:
+                self.progress(self.stage, done, total)
+
+        if self.progress:
+            self.progress(self.stage, done, total)
+        left = [items[index] for index in pending]
+        if self.cluster:
+            own = lanes and [lanes[index] for index in pending]
+            self.cluster.run_all(work, left, [sizes[index] for index in pending], own, finished)
+        else:
+            run_all(work, left, self.workers, finished, needs_torch)
+        return [results[index] for index in range(len(items))]
