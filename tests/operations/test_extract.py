@@ -108,3 +108,30 @@ def test_models_that_do_not_go_together_are_refused(change, words):
     tuned = {name: tensor.bfloat16() for name, tensor in base.items()} | change
     with pytest.raises(MismatchError, match=words):
         lorafold.extract(base, tuned, rank=2)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+@pytest.mark.parametrize("route", [["comfy"], ["peft", "comfy"]], ids=str)
+def test_a_tied_head_follows_its_table_in_any_dialect(kind, route, tmp_path):
+    model, base, tuned = saved_pair(tmp_path, kind, everything, tie_word_embeddings=True)
+    model.save_pretrained(tuned)
+    adapter = lorafold.extract(base, tuned, tmp_path / "a", rank=48, to=route[0]).output
+    if route[1:] and kind == "llama":  # BERT's new biases are more than ComfyUI's dialect holds
+        adapter = lorafold.convert(adapter, tmp_path / "b", to=route[1], base=base).output
+    lorafold.merge(base, adapter, tmp_path / "merged")
+    merged = widths.loaded(model, tmp_path / "merged")
+    assert widths.distance(widths.outputs(merged), widths.outputs(model)) < 1e-4
+    if route[0] == "peft":
+        wrapped = peft.PeftModel.from_pretrained(type(model).from_pretrained(base), tmp_path / "a")
+        assert widths.distance(widths.outputs(wrapped), widths.outputs(model)) < 1e-4
+
+
+def test_what_an_adapter_cannot_hold_or_peft_cannot_find_is_named(tmp_path):
+    def stretch(model):
+        everything(model)
+        model.config.rope_parameters["rope_theta"] *= 4
+
+    _, base, tuned = saved_pair(tmp_path, "llama", stretch)
+    assert "differ in rope_theta," in lorafold.extract(base, tuned, rank=3).warnings[-1]
+    models = ({"layers.0.experts.1.w1.weight": plain.noise(4, 5, seed=n)} for n in (0, 1))
+    assert "renames layers.0.experts" in lorafold.extract(*models, rank=3).warnings[-1]

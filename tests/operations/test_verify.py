@@ -103,3 +103,26 @@ def test_a_merge_that_spilled_into_a_tied_head_is_not_faithful(tmp_path):
         merged, {n: t for n, t in models.read_tensors(merged).items() if "lm_head" not in n}
     )
     assert lorafold.verify(merged, base, adapter).changed == ("lm_head.weight",)
+
+
+def test_a_merge_that_was_widened_afterwards_is_faithful(case):
+    base, adapter = case
+    merged = {name: t.float() for name, t in lorafold.merge(base, adapter).tensors.items()}
+    assert lorafold.verify(merged, base, adapter).faithful
+    assert not lorafold.verify(
+        {name: t.float() for name, t in base.items()}, base, adapter
+    ).faithful
+
+
+def test_two_checkpoints_of_one_run_are_judged_together(tmp_path):
+    base, pairs = (
+        plain.base_tensors(dtype=torch.bfloat16, shape=(90, 70)),
+        plain.factors(NAMES, (90, 70)),
+    )
+    later = {
+        name: tuple(t + plain.noise(*t.shape) / 500 for t in pair) for name, pair in pairs.items()
+    }
+    adapters = [(plain.save_peft(tmp_path / str(i), p), 0.1) for i, p in enumerate((pairs, later))]
+    halfway = lorafold.merge(base, adapters[0]).tensors
+    assert lorafold.verify(lorafold.merge(halfway, adapters[1]).tensors, base, adapters).faithful
+    assert not lorafold.verify(halfway, base, adapters).faithful

@@ -4,6 +4,8 @@ Adapters keep the names that were in memory when they were trained, which differ
 Rules spell out whole paths, since a tail such as `self_attn.q_proj` fits several towers.
 """
 
+import re
+
 from lorafold.layouts.rules import Fusion, Rename, renames
 
 _TOWERS = (
@@ -81,6 +83,12 @@ FUSIONS = (
     Fusion("experts.{}.gate_up_proj", ("experts.{}.gate_proj", "experts.{}.up_proj")),
     Fusion("encoder.layers.{}.attn.Wqkv", tuple(f"layers.{{}}.self_attn.{p}_proj" for p in "qkv")),
     Fusion("mlp.weights_in", ("mlp.gate_proj", "mlp.up_proj")),
+)
+
+# Names on disk that surely are not those in memory.
+RENAMED_ON_LOADING = re.compile(
+    r"^(embed_out|language_model|visual|vision_tower|multi_modal_projector)\.|block_sparse_moe"
+    r"|\.experts\.\d|attention\.attention\.|conv_encoder|^swin\.|Norm\.(gamma|beta)"
 )
 
 # Leading segments that tell one tower from another, and so are never dropped from a name.

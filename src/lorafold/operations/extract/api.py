@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from lorafold.adapters.adapter import Training
+from lorafold.adapters.dialects.peft.reading import PREFIX
 from lorafold.adapters.sheets import Sheet
 from lorafold.adapters.writing import target_named
 from lorafold.deferred import torch
@@ -18,8 +19,9 @@ from lorafold.execution.cluster import connected
 from lorafold.execution.journal import Identity, Record, files_of
 from lorafold.execution.runner import Memo, Runner
 from lorafold.layouts.diffusion.families import Survey
+from lorafold.layouts.transformers import RENAMED_ON_LOADING
 from lorafold.matching.adapters import Selection
-from lorafold.operations.extract.differences import Difference, differences
+from lorafold.operations.extract.differences import Difference, changed_settings, differences
 from lorafold.operations.extract.sorting import Sorting
 from lorafold.operations.resize.sizing import Sizing
 from lorafold.operations.rewriting.respelling import Respelling
@@ -126,7 +128,7 @@ def extract(
     ):
         writer = replace(writer, destination=own, cluster=cluster)
         report = _extracted(old, Sorting(new, target, selection, fan_in_fan_out), paired, writer)
-    return replace(report, warnings=(*report.warnings, *_warnings(report, missing)))
+    return replace(report, warnings=(*report.warnings, *_warnings(report, missing, old, new)))
 
 
 def _extracted(
@@ -188,7 +190,21 @@ def _training(base: Model, tuned: Model, saved_modules: Sequence[str]) -> Traini
     )
 
 
-def _warnings(report: ExtractReport, missing: Sequence[str]) -> Iterator[str]:
+def _warnings(
+    report: ExtractReport, missing: Sequence[str], base: Model, tuned: Model
+) -> Iterator[str]:
+    names = [module.name for module in report.modules]
+    names += [key.removeprefix(PREFIX) for key in report.carried]
+    if report.to == "peft" and (renamed := list(filter(RENAMED_ON_LOADING.search, names))):
+        yield (
+            f"transformers 5 renames {some(renamed)} on loading, so PEFT would fail or apply only "
+            "a part of this adapter; `lorafold merge` applies all of it"
+        )
+    if changed := changed_settings(base.config, tuned.config):
+        yield (
+            f"the two configs differ in {some(changed, 8)}, which no adapter holds; use the "
+            "fine-tune's settings with it"
+        )
     if omitted := report.omitted:
         worst = sorted(omitted, key=lambda omission: -omission.error)
         yield (

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from lorafold.adapters.matrices import Matrix
 from lorafold.adapters.updates.base import Computed
@@ -25,6 +26,10 @@ from lorafold.weights.ties import find_tie
 from lorafold.wording import counted, shape_text, some
 
 _NEW_HEAD = re.compile(r"(^|\.)(pooler|pre_classifier|classifier)\.")
+# Settings that change no output, or that a merge sets by itself.
+_NO_MATTER = re.compile(
+    r"^_|dtype|version|token_id|cache|drop|label|vocab_size|tie_word|architectures"
+)
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
@@ -115,3 +120,25 @@ def differences(base: Model, tuned: Model) -> tuple[list[Difference], list[str]]
                 f"({some(names)}); is one a fine-tune of the other?"
             )
     return found, missing
+
+
+def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Of those that both have, since releases differ in what they write, and where."""
+
+    def flat(config: Mapping[str, Any]) -> dict[str, Any]:
+        rope = config.get("rope_parameters") or config.get("rope_scaling")
+        rope = rope if isinstance(rope, dict) else {}
+        own = {
+            key: value
+            for key, value in config.items()
+            if not key.startswith("rope_") or key == "rope_theta"
+        }
+        return own | rope | {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
+
+    old, new, changed = flat(old), flat(new), []
+    for key in [key for key in new if key in old and not _NO_MATTER.search(key)]:
+        if isinstance(old[key], dict) and isinstance(new[key], dict):
+            changed += changed_settings(old[key], new[key])
+        elif old[key] != new[key]:
+            changed.append(key)
+    return changed

@@ -12,7 +12,7 @@ from lorafold.adapters.updates.dense import Dense
 from lorafold.adapters.updates.sums import Term
 from lorafold.adapters.updates.views import transposed
 from lorafold.adapters.writing import Target
-from lorafold.layouts.diffusion.components import DENOISER, ENCODERS, OTHER, Address
+from lorafold.layouts.diffusion.components import DENOISER, ENCODERS, OTHER, Address, address_of
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.matching.adapters import Selection
 from lorafold.matching.orientation import Orientations
@@ -63,7 +63,17 @@ class Sorting:
         for difference in self.carried:
             change = self._value(difference.name)
             added = replace(change, terms=(Term.of(difference),), replaces=False, is_dense=True)
-            self.changes.append(change if difference.is_new else added)
+            own = change if difference.is_new else added
+            for name in (difference.name, *self._unstored_twins(difference.name)):
+                self.changes.append(replace(own, address=self._address(name)))
+
+    def _unstored_twins(self, name: str) -> list[str]:
+        """A tied head is not in the files, but has to change with its table."""
+        if not (tie := find_tie(self.tuned, self.tuned.architecture)):
+            return []
+        twins = [copy for copy, original in tie.biases.items() if original == name]
+        twins += tie.names if name == tie.table.name else ()
+        return [twin for twin in twins if twin not in self.tuned.weights]
 
     def _save_modules(self) -> None:
         """PEFT copies a module whole. A layer's bias and a tied table are changed in place."""
@@ -74,10 +84,11 @@ class Sorting:
         members: dict[str, list[str]] = {}
         for name in weights:
             members.setdefault(name.rpartition(".")[0], []).append(name)
-        parents = {module.rpartition(".")[0] for module in members}
+        parents = {module[:end] for module in members for end, c in enumerate(module) if c == "."}
         for name in list(names):
             module, address = name.rpartition(".")[0], self._address(name)
             is_plain = all(n.endswith((".weight", ".bias")) for n in members[module])
+            is_plain = is_plain and f"{module}.weight" in weights
             is_apart = address.module not in adapted and not (len(tied) > 1 and name in tied)
             if is_plain and is_apart and module not in parents and not self.survey.naming:
                 self.saved_modules.append(address.module)
@@ -85,7 +96,7 @@ class Sorting:
         self.changes += map(self._value, dict.fromkeys(names))
 
     def _address(self, name: str) -> Address:
-        address = self.survey.addresses[name]
+        address = self.survey.addresses.get(name) or address_of(name)
         has_components = self.survey.naming or self.tuned.is_pipeline
         if has_components or address.component in ENCODERS:
             return address._replace(component=address.component or DENOISER)

@@ -34,7 +34,7 @@ def apply_swaps(
     wholes: dict[str, Stored] = {}
     parts: dict[str, list[Swap]] = {}
     for matching in matchings:
-        for swap in _with_followers(matching, model, tied):
+        for swap in with_followers(matching, model, tied):
             if swap.replacement.frozen:
                 _refuse_merged(swap, model)
             elif swap.placement:
@@ -57,7 +57,7 @@ def apply_swaps(
         recipes[target] = replace(recipes[target], overwrites=tuple(edits))
 
 
-def _with_followers(matching: Matching, model: Model, tied: Sequence[str]) -> list[Swap]:
+def with_followers(matching: Matching, model: Model, tied: Sequence[str]) -> list[Swap]:
     """What is done to the base's own table, rather than to a copy, is done under all its names."""
     swaps = list(matching.swaps)
     own = [swap for swap in swaps if swap.target in tied]

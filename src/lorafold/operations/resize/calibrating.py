@@ -29,7 +29,7 @@ from lorafold.storage.shards import Shard
 from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored
 from lorafold.weights.models import CONFIG, Model, updated
 
-_RIDGE = 1e-3  # the share of plain weight error that is mixed in, for what the text never shows
+_RIDGE = 0.03  # the share of plain weight error that is mixed in, for what the text never shows
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class Calibration:
         self._reference: Prediction | None = None
 
     def weighted(self, subjects: Sequence[Subject]) -> list[Subject]:
-        """Each token counts by the inverse size of the layer's output, so errors are relative."""
+        """Relative to the usual size of each layer's output, so that layers can be compared."""
         if any(isinstance(subject, WideSubject) for subject in subjects):
             raise UnsupportedError("--calibrate needs plain LoRA; resize to a high rank first")
         network, (application,) = self._network(self._plan), self._plan.applications
@@ -85,11 +85,11 @@ class Calibration:
             return downs[subject]
 
         def see(name: str, given: torch.Tensor, made: torch.Tensor) -> None:
-            subject, sizes = by_layer[name], made.flatten(0, -2).norm(dim=1).clamp_min(1e-20)
+            subject, size = by_layer[name], made.norm(dim=-1).median().clamp_min(1e-20)
             if given.is_floating_point():
-                inner = down(subject) @ given.flatten(0, -2).T / sizes
+                inner = down(subject) @ given.flatten(0, -2).T / size
             else:
-                inner = down(subject)[:, :, given.flatten()] / sizes
+                inner = down(subject)[:, :, given.flatten()] / size
             sums[subject] = sums.get(subject, 0) + (inner @ inner.mT).cpu().double()
 
         layers = {n: m for n, m in network.model.named_modules() if n in by_layer}

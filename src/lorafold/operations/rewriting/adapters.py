@@ -45,16 +45,17 @@ def rewritten(
     if not model and target.needs_config and first.training.base:
         with suppress(InputError):  # the writer then asks for --base
             model = open_named_base(first, Access(any(m.needs_base for m in first.modules)))
-    located = locate_changes(weighted, model, choices)
+    located = locate_changes(weighted, model, replace(choices, keeps_ties=target.replaces))
     names = Respelling(label, located.survey, target, has_base=model is not None)
     bundled = _bundled(adapters)
+    owner = next((adapter for adapter in adapters if adapter.replacements), first)  # of any head
     saved = [name for adapter in adapters for name in adapter.training.saved_modules]
     sheet = Sheet(
         label,
         target.name,
         located.survey.naming,
         writer.reduces,
-        replace(first.training, saved_modules=tuple(dict.fromkeys(saved))),
+        replace(owner.training, saved_modules=tuple(dict.fromkeys(saved))),
         writer.notes(first.checkpoint.metadata) if len(adapters) == 1 else {},
         {key: tensor for key, tensor in bundled.items() if choices.selection.takes(key)},
         writer.is_one_file,
@@ -67,7 +68,6 @@ def rewritten(
     warnings += filter(None, (other_base_warning(a, model) for a in adapters if model))
     if len(bases := {a.training.base.rpartition("/")[2] for a in adapters if a.training.base}) > 1:
         warnings.append(f"the adapters name different bases: {', '.join(sorted(bases))}")
-    owner = next((adapter for adapter in adapters if adapter.replacements), first)
     files = tokenizer_files(owner.checkpoint) if target.name == "peft" else {}
     beside = [name for a in adapters for name in a.checkpoint.left_out(None)]
     beside += [name for a in adapters for name in a.checkpoint.side_files()[0]]

@@ -24,11 +24,13 @@ from lorafold.matching.fitting import matrix_shape
 from lorafold.matching.replacements import Swap
 from lorafold.matching.schedules import Dose, Schedule
 from lorafold.operations.bases import WeightLoader, weight_loaders
+from lorafold.operations.merge.drafts import with_followers
 from lorafold.operations.rewriting.effects import Rescaled, without_initial
 from lorafold.operations.rewriting.stand_ins import needs_base, stand_in
 from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import Spec
 from lorafold.weights.models import Model
+from lorafold.weights.ties import TABLE
 
 _DIALECTS_WITH_COMPONENTS = ("kohya", "onetrainer", "lycoris", "diffusers", "comfy")
 _TABLE = re.compile(
@@ -45,6 +47,7 @@ class Choices:
     fan_in_fan_out: bool | None
     reduces: bool
     keeps_dora: bool
+    keeps_ties: bool = False  # whether the target changes a tied table under all its names
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,10 @@ def locate_changes(
         own = _Changes(matching, origin, specs | {s.target: s.spec for s in matching.swaps}, survey)
         for dose in choices.schedule.doses(matching.matches, strength, model.weights):
             changes += own.of_dose(dose, loaders.get(dose.match.module), choices.keeps_dora)
-        changes += [own.of_swap(swap) for swap in matching.swaps if not swap.replacement.frozen]
+        swaps = matching.swaps
+        if swaps and tie and not choices.keeps_ties:
+            swaps = with_followers(matching, model, tie.members(model))
+        changes += [own.of_swap(swap) for swap in swaps if not swap.replacement.frozen]
     warnings = choices.selection.warnings(matchings)
     if not base and choices.schedule.varies:
         warnings.append("with no --base, depth runs over the blocks that the adapters change")
@@ -109,6 +115,9 @@ def _require_rewritable(adapter: Adapter, has_base: bool, choices: Choices) -> N
                 f"{adapter.label} trains single tokens of {replacement.parameter}, which only its "
                 "own PEFT config describes; merge it instead, or leave that out with --skip"
             )
+        may_be_tied = replacement.in_place and TABLE.search(replacement.parameter)
+        if may_be_tied and not has_base and not choices.keeps_ties:
+            raise needs_base(adapter.label, f"a head may be tied to {replacement.parameter}")
         if replacement.frozen and not has_base:
             raise needs_base(adapter.label, f"{replacement.parameter} may hold the update already")
 
@@ -150,7 +159,8 @@ class _Changes:
         term = replace(
             term, rows=swap.placement.rows if swap.placement else term.rows, origin=self.origin
         )
-        address = self._address(swap.replacement.parameter, swap.target, not swap.placement)
+        name = swap.replacement.parameter if swap in self.matching.swaps else swap.target
+        address = self._address(name, swap.target, not swap.placement)
         is_bare = not swap.replacement.parameter.endswith(("weight", "bias"))
         bare = address.module if is_bare and not self.survey.naming else None
         return Change(address, spec.shape, (term,), tensor.dtype, replaces=True, parameter=bare)

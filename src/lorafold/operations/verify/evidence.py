@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from lorafold.deferred import torch
 from lorafold.linalg.arithmetic import Arithmetic
@@ -25,6 +25,16 @@ class Evidence:
     shown: torch.Tensor  # <S, D_i>
     nearest: torch.Tensor  # likewise for a merge that rounds to nearest
     variance: torch.Tensor  # of `shown`, for one that rounds at random
+
+    def as_one(self) -> Evidence:
+        """For the sum of the updates."""
+        return replace(
+            self,
+            gram=self.gram.sum().view(1, 1),
+            shown=self.shown.sum().view(1),
+            nearest=self.nearest.sum().view(1),
+            variance=self.variance.sqrt().sum().square().view(1),
+        )
 
     def __add__(self, other: Evidence) -> Evidence:
         return Evidence(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
@@ -69,7 +79,13 @@ class Compare:
         self, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor, updates: torch.Tensor
     ) -> Evidence:
         kind, actual, change = stored.dtype, stored.to(exact), (exact - before).abs_()
-        step = spacing(torch.maximum(exact.abs(), before.abs()), torch.finfo(kind))
+        sizes, narrow = torch.maximum(exact.abs(), before.abs()), self.recipe.spec.dtype.native
+        step = spacing(sizes, torch.finfo(kind))
+        is_finer = torch.finfo(kind).eps < torch.finfo(narrow).eps
+        if is_finer and torch.equal(
+            stored.to(narrow).to(kind), stored
+        ):  # it was widened afterwards
+            kind, step = narrow, step.add_(spacing(sizes, torch.finfo(narrow)))
         typical = change.norm() / change.count_nonzero().clamp_min(1).sqrt()
         limit = change.add(typical).mul_(SLACK * change.bool()).add_(step, alpha=self.roundings)
         outliers = ((actual - exact).abs_() <= limit).logical_not_().sum()

@@ -34,6 +34,12 @@ def findings(evidence: Evidence) -> list[Finding]:
     explained = float(shown @ evidence.shown)
     allowed = evidence.allowance + SLACK**2 * (explained + sizes.sum())
     is_explained, is_clean = evidence.moved - explained <= allowed, not evidence.outliers
+    # Updates that are nearly parallel cannot be told apart, so their sum is judged instead.
+    overlap = inverse.diagonal() * sizes
+    if is_clean and len(sizes) > 1 and ((overlap[sizes > 0] - 1).abs() > 0.5).any():
+        (whole,) = findings(evidence.as_one())
+        if whole.status == MERGED:
+            return [Finding(MERGED, whole.share, size) for size in sizes.tolist()]
     found = []
     for share, kept, size, variance in zip(
         shown.tolist(), nearest.tolist(), sizes.tolist(), evidence.variance.tolist(), strict=True
