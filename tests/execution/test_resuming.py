@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import time
 
@@ -127,3 +128,45 @@ def test_fifty_kills_each_resume_to_the_same_output(sharded, tmp_path):
                     pass
             lorafold.merge(**options)
         assert contents(out) == expected
+
+
+def test_two_adapters_that_change_places_are_another_plan(sharded, tmp_path):
+    first = sharded["adapters"]
+    second = shutil.copytree(first, tmp_path / "second")
+    options = {"base": sharded["base"], "output": tmp_path / "out", "resume": True}
+    with pytest.raises(KeyboardInterrupt):
+        lorafold.merge(adapters=[first, (second, 0.5)], **options, progress=stop_at(0.5))
+    with pytest.raises(OutputError, match="cannot resume"):
+        lorafold.merge(adapters=[second, (first, 0.5)], **options)
+
+
+def test_leftovers_outlive_a_mistyped_run_and_may_be_disturbed(sharded, tmp_path):
+    lorafold.merge(**sharded, output=tmp_path / "whole")
+    options, staged = (
+        sharded | {"output": tmp_path / "out", "force": True},
+        tmp_path / ".out.lorafold/new",
+    )
+    for disturb in (lambda: (staged / ".DS_Store").touch(), lambda: shutil.rmtree(staged)):
+        with pytest.raises(KeyboardInterrupt):
+            lorafold.merge(**options, resume=True, progress=stop_at(0.5))
+        with pytest.raises(lorafold.LorafoldError, match="--ray is"):
+            lorafold.merge(**options, ray="")
+        assert staged.exists()
+        disturb()
+        lorafold.merge(**options, resume=True)
+        assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_an_extraction_gets_over_a_refusal_and_damaged_records(sharded, tmp_path):
+    models = sharded["base"], lorafold.merge(**sharded, output=tmp_path / "tuned").output
+    lorafold.extract(*models, tmp_path / "whole", rank=2)
+    with pytest.raises(OutputError, match="even at rank 1"):
+        lorafold.extract(*models, tmp_path / "out", max_size=10, resume=True)
+    with pytest.raises(KeyboardInterrupt):
+        lorafold.extract(
+            *models, tmp_path / "out", rank=2, resume=True, progress=stop_at(0.5, "Reducing")
+        )
+    for length, file in enumerate(tmp_path.glob(".out.lorafold/journal/*.pt")):
+        file.write_bytes(file.read_bytes()[: 100 * length])
+    lorafold.extract(*models, tmp_path / "out", rank=2, resume=True)
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")

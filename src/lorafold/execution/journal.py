@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 from lorafold.deferred import torch
@@ -38,9 +39,10 @@ class Identity:
         from importlib.metadata import version
 
         digest = hashlib.sha256(f"{version('lorafold')} {version('torch')}".encode())
-        for part in plan:
+        paths = [path.resolve() for path in inputs]
+        for part in (*plan, paths):  # in order, since two adapters may be alike in all else
             digest.update(ascii(part).encode())
-        states = {str(path.resolve()): path.stat() for path in inputs}
+        states = {str(path): path.stat() for path in paths}
         return Identity(
             digest.hexdigest(), {n: [s.st_size, s.st_mtime_ns] for n, s in states.items()}
         )
@@ -65,6 +67,7 @@ class Journal:
     def __init__(self, folder: Path, identity: Identity, label: str) -> None:
         self._folder, self._path = folder, folder / "journal.jsonl"
         self._done: dict[str, tuple[Any, str | None]] = {}
+        self.is_writing = False  # whether this run has got as far as its output
         self._pending: list[str] = []
         self._unflushed: set[Path] = set()
         self._flushed_at = time.monotonic()
@@ -85,7 +88,10 @@ class Journal:
         if key not in self._done:
             return None
         value, file = self._done[key]
-        return Record(value, torch.load(self._folder / file, weights_only=True) if file else {})
+        try:
+            return Record(value, torch.load(self._folder / file, weights_only=True) if file else {})
+        except (OSError, EOFError, RuntimeError, UnpicklingError):  # it is done again
+            return None
 
     def add(self, key: str, record: Record) -> None:
         file = f"{hashlib.sha256(ascii(key).encode()).hexdigest()}.pt" if record.tensors else None
@@ -129,7 +135,7 @@ class Journal:
         if not isinstance(old, dict) or old.get("version") != VERSION:
             cause = "its journal is of another version"
         elif changed := [n for n, state in new["inputs"].items() if old["inputs"].get(n) != state]:
-            cause = f"{some(changed)} changed since"
+            cause = f"{some(changed)} changed since, or was not its input"
         raise OutputError(
             f"cannot resume the interrupted run to {label}: {cause}; repeat that run's command, "
             f"or delete {self._folder.parent} to start again"

@@ -66,6 +66,8 @@ def write_files(
             runner.cluster.require_writable(root.parent)
         if not resumes:
             _lay_out(root, sizes, arrangement.texts, journal)
+        for stray in {p for p in root.rglob("*") if p.is_file()} - {root / name for name in sizes}:
+            stray.unlink()
 
         slots: dict[str, Slot] = {}
         for name, plan in arrangement.plans.items():
@@ -120,8 +122,6 @@ def _lay_out(
 def _taken(root: Path, sizes: Mapping[str, int]) -> int:
     """The room that an interrupted run's files have on the disk already."""
     paths = {root / name: size_bytes for name, size_bytes in sizes.items()}
-    if not root.exists():  # it was cut off just after its last step
-        raise OutputError(f"the interrupted run had finished; delete {root.parent} to run again")
     if not all(path.is_file() and path.stat().st_size == size for path, size in paths.items()):
         raise OutputError(
             f"cannot resume, since files in {root} were changed; delete {root.parent}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -52,7 +53,8 @@ class Runner:
         sizes, results, journal = list(map(size_bytes, items)), dict[int, _Result](), self.journal
         for index, key in enumerate(memo.keys) if memo and journal else ():
             if memo and journal and (record := journal.get(key)):
-                results[index] = keep(memo.load(record))
+                with suppress(TypeError, ValueError):  # a damaged record is done again
+                    results[index] = keep(memo.load(record))
         pending = [index for index in range(len(items)) if index not in results]
         total, done = sum(sizes), sum(sizes[index] for index in results)
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lorafold.errors import OutputError, UsageError
+from lorafold.errors import LorafoldError, OutputError, UsageError
 from lorafold.execution.journal import LAID_OUT, Identity, Journal, flush
 from lorafold.storage.checkpoints import INDEX_ENDING, WEIGHTS_NAMES, is_model_file
 from lorafold.storage.containers import container_for
@@ -91,7 +91,7 @@ class Destination:
             yield self
             return
         work, journal = self._work, None
-        lock, keeps = FileLock(work / "lock", timeout=0), identity is not None
+        lock = FileLock(work / "lock", timeout=0)
         with _explained(self.label):
             made = [parent for parent in work.parents if not parent.exists()]
             work.mkdir(parents=True, exist_ok=True)
@@ -99,17 +99,25 @@ class Destination:
                 lock.acquire()
             except Timeout:
                 raise OutputError(f"another run is writing {self.label}; wait for it") from None
+            keeps, is_first = True, False
             try:
                 self._tidy(keeps)
-                journal = Journal(work / "journal", identity, self.label) if identity else None
+                journal = self._journal(identity) if identity else None
+                is_first = bool(journal and journal.is_empty)
                 yield replace(self, is_claimed=True, journal=journal)
                 keeps = False
+            except LorafoldError as error:
+                # A refusal would only come again, and its journal would block the mended command.
+                keeps = not (
+                    is_first and journal and not journal.is_writing and not error.__cause__
+                )
+                raise
             finally:
                 if keeps and journal:
                     keeps = not journal.is_empty
                     with suppress(OSError):
                         journal.flush()
-                self._tidy(keeps)
+                self._tidy(keeps and (work / "journal").exists())
                 with suppress(OSError):  # while it is held, so that no one locks a file that goes
                     Path(lock.lock_file).unlink()
                 lock.release()
@@ -123,6 +131,10 @@ class Destination:
         new = self._work / "new"
         with self.claimed(), _explained(self.label):
             self.check()
+            if self.journal:
+                self.journal.is_writing = True
+            else:  # only now, so that a mistyped command costs no interrupted run its work
+                _remove(self._work / "journal")
             if not (self.journal and self.journal.get(LAID_OUT)):
                 _remove(new)
             yield new
@@ -132,6 +144,14 @@ class Destination:
                 self.path.rename(self._work / "old")
             new.replace(self.path)
             flush(self.path.parent)
+
+    def _journal(self, identity: Identity) -> Journal:
+        folder = self._work / "journal"
+        journal = Journal(folder, identity, self.label)
+        if journal.get(LAID_OUT) and not (self._work / "new").exists():  # moved, or deleted
+            _remove(folder)
+            return Journal(folder, identity, self.label)
+        return journal
 
     @property
     def _work(self) -> Path:
