@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from lorafold.adapters.adapter import Adapter
@@ -13,7 +14,7 @@ from lorafold.adapters.reading import open_adapter
 from lorafold.deferred import torch
 from lorafold.errors import NotAnAdapterError, UsageError
 from lorafold.execution.cluster import connected
-from lorafold.execution.journal import Identity, files_of
+from lorafold.execution.journal import Identity
 from lorafold.execution.outputs import write_files, write_memory
 from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
@@ -29,7 +30,7 @@ from lorafold.operations.inputs import (
 )
 from lorafold.operations.merge import report
 from lorafold.operations.merge.encoding import as_stored
-from lorafold.operations.merge.identity import described
+from lorafold.operations.merge.identity import described, input_files
 from lorafold.operations.merge.planning import Choices, plan_merge
 from lorafold.operations.merge.report import MergedAdapter, MergeReport
 from lorafold.operations.merge.storing import Store
@@ -106,15 +107,9 @@ def merge(
     if destination and store:
         size_bytes = store.arrangement.size_bytes
         if not dry_run:
-            inputs = [model.checkpoint, *(a.checkpoint for a in plan.adapters)]
-            paths = files_of(inputs, "--ray" if ray else "--resume") if ray or resume else []
-            paths += (
-                [Path(initial)]
-                if paths and isinstance(initial, str | os.PathLike) and Path(initial).is_file()
-                else []
-            )
-            paths += [f.path for f in store.arrangement.copies.values() if paths and f.path]
-            facts = (narrowing, device, *described(plan, store.arrangement)) if resume else ()
+            option = "--ray" if ray else "--resume"
+            paths = input_files(plan, store.arrangement, initial, option) if ray or resume else []
+            facts = chain([narrowing, device], described(plan, store.arrangement))
             identity = Identity.of(facts, paths) if resume else None
             with destination.claimed(identity) as own, connected(ray, paths, workers) as cluster:
                 runner = replace(runner, cluster=cluster, journal=own.journal)
