@@ -53,7 +53,7 @@ DAMAGE = {
     "cut in the data": (WHOLE[:-1], "truncated"),
     "trailing bytes": (WHOLE + b"\0", "too long"),
     "a Git LFS pointer": (b"version https://git-lfs.github.com/spec/v1\noid", "git lfs pull"),
-    "a web page": (b"<!DOCTYPE html><html>", "neither safetensors nor"),
+    "a web page": (b"<!DOCTYPE html><html>", "neither safetensors, GGUF nor"),
     "not JSON": (framed(b"{nope"), "not valid JSON"),
     "a huge header": (b"\xff" * 8 + b"{}", "its header claims"),
     "overlap": (framed({"a": entry(0, 4), "b": entry(2, 6)}, bytes(6)), "does not start where"),

@@ -95,10 +95,11 @@ def test_bytes_depend_on_the_seed_and_not_on_the_workers(faint):
     assert not torch.equal(result(seed=1), result(seed=2))
 
 
-def test_progress_rises_to_the_size_of_the_weights(job):
+def test_progress_rises_to_the_size_of_the_weights_and_side_files(job):
     calls = []
     lorafold.merge(job.base, job.adapter, job.out, progress=lambda *call: calls.append(call))
     total = sum(tensor.nbytes for tensor in job.tensors.values())
+    total += (job.base / "config.json").stat().st_size
     assert calls == sorted(calls) and calls[-1] == ("Merging", total, total)
 
 

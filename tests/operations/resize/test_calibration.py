@@ -21,10 +21,12 @@ def test_the_kl_is_that_in_peft_and_below_the_plain_one(kind, targets, tmp_path)
         return model
 
     base, text = widths.saved(build(), tmp_path / "base"), tmp_path / "a.txt"
-    config = peft.LoraConfig(r=8, lora_alpha=3, target_modules=targets, init_lora_weights=False)
+    config = peft.LoraConfig(r=8, lora_alpha=0.3, target_modules=targets, init_lora_weights=False)
     peft.get_peft_model(build(), config).save_pretrained(tmp_path / "old")
-    text.write_text(" ".join(widths.words()))
-    (unseen := tmp_path / "b.txt").write_text(" ".join(widths.words(63, seed=1)))
+    text.write_text(" ".join(word[:2] for word in widths.words()))  # a few words, as in one domain
+    (unseen := tmp_path / "b.txt").write_text(
+        " ".join(word[:2] for word in widths.words(63, seed=1))
+    )
     options = {"base": base, "calibrate": text, "evaluate": unseen}
     report = lorafold.resize(tmp_path / "old", tmp_path / "new", rank=3, **options)
     lorafold.resize(tmp_path / "old", tmp_path / "plain", rank=3)
