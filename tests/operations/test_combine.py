@@ -93,3 +93,14 @@ def test_replacements_must_agree(job, tmp_path):
     assert both.tensors["base_model.model.norm.weight"].tolist() == [1] * 5
     with pytest.raises(MismatchError, match=r"replace norm\.weight, with different values"):
         lorafold.combine([tmp_path / "a", replacing("c", 2.0)])
+
+
+def test_a_curve_over_names_that_show_no_blocks_asks_for_the_base():
+    pair = {"lora_down.weight": plain.noise(2, 6), "lora_up.weight": plain.noise(8, 2)}
+    adapter = {f"lora_unet_layers_{n}_q.{role}": t for n in range(3) for role, t in pair.items()}
+    with pytest.raises(lorafold.LorafoldError, match=r"do not show its blocks.*--base"):
+        lorafold.combine([adapter], strength="1..0")
+    base = {f"layers.{n}.q.weight": torch.zeros(8, 6) for n in range(3)}
+    combined = lorafold.combine([adapter], strength="1..0", base=base).tensors
+    expected = lorafold.merge(base, adapter, strength="1..0").tensors
+    plain.assert_same(lorafold.merge(base, combined).tensors, expected)

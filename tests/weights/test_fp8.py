@@ -107,6 +107,8 @@ def test_a_plain_cast_stays_one_and_never_overflows(kind, job):
         ({"weight_scale": torch.ones(()), "weight_scale_2": torch.ones(())}, "NVFP4"),
         ({"weight_scale": torch.ones(8, 1, dtype=torch.uint8)}, "MXFP8"),
         ({"weight_scale": torch.ones(3, 5)}, "does not tile"),
+        ({"scale": torch.ones(1, 1)}, r"x\.scale beside the fp8"),
+        ({"weight_scales": torch.ones(8)}, r"x\.weight_scales beside the fp8"),
         ({"qweight": torch.ones(2, dtype=torch.int32)}, "GPTQ or AWQ"),
     ],
 )

@@ -85,7 +85,11 @@ def locate_changes(
     for origin, (matching, (_, strength)) in enumerate(zip(matchings, weighted, strict=True)):
         loaders = weight_loaders(model, matching, tie) if base else {}
         own = _Changes(matching, origin, specs | {s.target: s.spec for s in matching.swaps}, survey)
-        for dose in choices.schedule.doses(matching.matches, strength, model.weights):
+        doses = list(choices.schedule.doses(matching.matches, strength, model.weights))
+        needs_blocks = choices.schedule.varies and not choices.schedule.by_tensor
+        if needs_blocks and not base and doses and not any(dose.block for dose in doses):
+            raise needs_base(matching.adapter.label, "its names do not show its blocks")
+        for dose in doses:
             changes += own.of_dose(dose, loaders.get(dose.match.module), choices.keeps_dora)
         swaps = matching.swaps
         if swaps and tie and not choices.keeps_ties:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
@@ -154,7 +154,20 @@ def find(model: Model) -> Found:
         }
     if found.weights:
         found.companions |= set(filter(_OF_ACTIVATIONS.search, tensors))
+        _refuse_unknown_scales(found, tensors)
     return found
+
+
+def _refuse_unknown_scales(found: Found, tensors: Mapping[str, Stored]) -> None:
+    """Codes whose scale has another name would pass for a plain cast."""
+    for name, tensor in tensors.items():
+        module, _, last = name.rpartition(".")
+        codes = found.weights.get(f"{module}.weight")
+        if codes and len(codes.parts) == 1 and "scale" in last and name not in found.companions:
+            raise UnsupportedError(
+                f"{tensor.origin} has {name} beside the fp8 {codes.name}, in a scheme that is not "
+                "known; merge into the 16-bit original"
+            )
 
 
 def _block(codes: Stored, scale: Stored, model: Model) -> tuple[int, int]:
