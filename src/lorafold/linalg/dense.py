@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lorafold.deferred import torch
 from lorafold.linalg.factored import Pair, gram_of
+from lorafold.linalg.fitting import top_directions
 
 _SPARE_COLUMNS = 16
 _ITERATIONS = 4
@@ -38,8 +39,7 @@ def leading(matrix: torch.Tensor, rank: int, generator: torch.Generator) -> Pair
 
 
 def _main_rows(tall: torch.Tensor, count: int) -> torch.Tensor:
-    vectors: torch.Tensor = torch.linalg.eigh(gram_of(tall)).eigenvectors
-    return vectors[:, -count:].flip(1).to(tall)
+    return top_directions(gram_of(tall), count).to(tall)
 
 
 def squared_norm(matrix: torch.Tensor) -> float:

@@ -33,7 +33,7 @@ class _Holder(NamedTuple):
 class Components:
     def __init__(self, weights: Mapping[str, Spec], label: str) -> None:
         self._label = label
-        self.survey = survey = Survey({n: w.shape for n, w in weights.items()}, True, label)
+        self.survey = survey = Survey.of(weights, label)
         self._named: dict[Address, list[str]] = defaultdict(list)
         self._holders: dict[Address, _Holder] = {}
         for name, address in survey.addresses.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from lorafold.adapters.adapter import Adapter, Module
+from lorafold.adapters.dialects.diffusion.kinds import WIDE_KINDS
 from lorafold.errors import UnsupportedError
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.weights.models import Model
@@ -18,7 +19,7 @@ def survey_of(adapter: Adapter) -> Survey:
 def kernel_of(module: Module, survey: Survey) -> tuple[int, ...]:
     """LoHa and LoKr may store a convolution flattened, so that only a table knows its kernel."""
     update, address = module.update, survey.addresses[module.parameter]
-    if update.kernel or update.kind not in ("loha", "lokr"):
+    if update.kernel or update.kind not in WIDE_KINDS:
         return update.kernel
     naming = survey.naming_of(address)
     link = naming.resolve(address.module) if naming else None
@@ -35,7 +36,7 @@ def unlike(adapter: Adapter, model: Model) -> str | None:
     """None unless they look like different kinds of model."""
     own = survey_of(adapter)
     ours = [naming.title for naming in ([own.naming] if own.naming else own.candidates)]
-    base = Survey({n: w.shape for n, w in model.weights.items()}, True, model.label).naming
+    base = Survey.of(model.weights, model.label).naming
     theirs = base.title if base else model.model_type or model.config.get("_class_name")
     is_vague = any(title.startswith(("SD UNet", "SD1.5 or")) for title in [*ours, str(theirs)])
     if theirs in ours or not theirs or (not base and not own.naming):

@@ -61,7 +61,7 @@ class Schedule:
         self, matches: Sequence[Match], strength: float, base: Mapping[str, Spec]
     ) -> Iterator[Dose]:
         """By rising depth. `strength` is the adapter's own."""
-        survey = Survey({name: weight.shape for name, weight in base.items()}, is_whole=True)
+        survey = Survey.of(base)
         names = block_names(survey) if survey.naming else {}
         blocks = Blocks(names.values() if names else base)
         weights = self._weights(blocks, bool(names))

@@ -21,6 +21,7 @@ from lorafold.layouts.diffusion.components import (
     address_of,
 )
 from lorafold.layouts.diffusion.links import Naming, Shapes, flat, usual_width
+from lorafold.storage.tensors import Spec
 
 
 class Family(Protocol):
@@ -62,6 +63,10 @@ class Survey:
                 matrix = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else shape
                 if not is_bias or flat(module) not in self.shapes:
                     self.shapes[flat(module)] = matrix[: 2 - is_bias]
+
+    @staticmethod
+    def of(weights: Mapping[str, Spec], label: str = "", is_whole: bool = True) -> Survey:
+        return Survey({name: weight.shape for name, weight in weights.items()}, is_whole, label)
 
     @cached_property
     def candidates(self) -> list[Naming]:

@@ -120,7 +120,7 @@ def extract(
         seed,
         writer.device,
     )
-    identity = Identity.of([*facts, paths, old.config, new.config], paths) if resume else None
+    identity = Identity.of([*facts, old.config, new.config], paths) if resume else None
     place = writer.destination
     with (
         place.claimed(identity) if place and not dry_run else nullcontext(place) as own,
@@ -174,7 +174,7 @@ def _extracted(
 
 
 def _usual_dialect(tuned: Model, is_one_file: bool) -> str:
-    naming = Survey({name: w.shape for name, w in tuned.weights.items()}, is_whole=True).naming
+    naming = Survey.of(tuned.weights).naming
     if naming or tuned.is_pipeline:
         return "kohya" if is_one_file else "diffusers"
     return "peft"

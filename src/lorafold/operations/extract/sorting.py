@@ -37,8 +37,8 @@ class Sorting:
     saved_modules: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        weights = self.tuned.weights
-        self.survey = Survey({n: w.shape for n, w in weights.items()}, True, self.tuned.label)
+        self.survey = Survey.of(self.tuned.weights, self.tuned.label)
+        self._tie = find_tie(self.tuned, self.tuned.architecture)
         self._orientations = Orientations(self.tuned, self.fan_in_fan_out)
 
     def sort(self, changed: Sequence[Difference]) -> None:
@@ -69,7 +69,7 @@ class Sorting:
 
     def _unstored_twins(self, name: str) -> list[str]:
         """A tied head is not in the files, but has to change with its table."""
-        if not (tie := find_tie(self.tuned, self.tuned.architecture)):
+        if not (tie := self._tie):
             return []
         twins = [copy for copy, original in tie.biases.items() if original == name]
         twins += tie.names if name == tie.table.name else ()
@@ -77,7 +77,7 @@ class Sorting:
 
     def _save_modules(self) -> None:
         """PEFT copies a module whole. A layer's bias and a tied table are changed in place."""
-        weights, tie = self.tuned.weights, find_tie(self.tuned, self.tuned.architecture)
+        weights, tie = self.tuned.weights, self._tie
         tied = tie.members(self.tuned) if tie else []
         adapted = {change.address.module for change in self.changes}
         names = [d.name for d in self.carried if d.name not in tied[1:] or tied[0] not in weights]

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter, Module
+from lorafold.adapters.dialects.diffusion.kinds import WIDE_KINDS
 from lorafold.adapters.files import PEFT_CONFIG, ConfigSource, Hints
 from lorafold.adapters.reading import open_adapter
 from lorafold.deferred import torch
@@ -19,7 +20,7 @@ from lorafold.matching.reshaped import may_be_convolution
 from lorafold.operations.bases import WeightLoader, on_base
 from lorafold.operations.inputs import hints_of, open_base, other_base_warning
 from lorafold.operations.resize import report, storing
-from lorafold.operations.resize.blanks import WIDE_KINDS, with_pairs
+from lorafold.operations.resize.blanks import with_pairs
 from lorafold.operations.resize.calibrating import Calibration
 from lorafold.operations.resize.drafts import Form
 from lorafold.operations.resize.methods import Method

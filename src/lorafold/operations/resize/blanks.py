@@ -10,13 +10,11 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.adapters.changes import common_dtype
-from lorafold.adapters.dialects.diffusion.kinds import BESIDE_ANY_KIND
+from lorafold.adapters.dialects.diffusion.kinds import BESIDE_ANY_KIND, WIDE_KINDS
 from lorafold.deferred import torch
 from lorafold.matching.likeness import kernel_of, survey_of
 from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import Blank, Stored
-
-WIDE_KINDS = ("loha", "lokr")
 
 
 def with_pairs(adapter: Adapter, kernels: Mapping[Module, tuple[int, ...]]) -> Adapter:

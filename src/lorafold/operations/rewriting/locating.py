@@ -77,7 +77,7 @@ def locate_changes(
     declared = choices.fan_in_fan_out if base else False
     matchings, tie = match_adapters(model, adapters, choices.selection, declared)
     require_fit(matchings, model, allow_unmatched=False)
-    survey = Survey({n: w.shape for n, w in model.weights.items()}, bool(base), model.label)
+    survey = Survey.of(model.weights, model.label, is_whole=bool(base))
     specs: dict[str, Spec] = dict.fromkeys(tie.names, tie.table) if tie else {}
     specs |= model.weights
 

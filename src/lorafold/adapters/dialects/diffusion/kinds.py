@@ -17,6 +17,7 @@ from lorafold.storage.tensors import Stored
 from lorafold.wording import some
 
 _Tensors = Mapping[str, Stored]
+WIDE_KINDS = (Hadamard.kind, Kronecker.kind)  # which have no thin factors
 BESIDE_ANY_KIND = ("alpha", "dora_scale", "magnitude")
 
 

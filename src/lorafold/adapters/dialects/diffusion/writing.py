@@ -8,7 +8,7 @@ from dataclasses import replace
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.changes import Change
 from lorafold.adapters.dialects.diffusion import reading
-from lorafold.adapters.dialects.diffusion.kinds import BESIDE_ANY_KIND
+from lorafold.adapters.dialects.diffusion.kinds import BESIDE_ANY_KIND, WIDE_KINDS
 from lorafold.adapters.dialects.peft.writing import put_layers
 from lorafold.adapters.sheets import AS_PLAIN_LORA, Sheet, own_scale
 from lorafold.adapters.updates.dense import Dense
@@ -22,7 +22,7 @@ from lorafold.layouts.diffusion.components import (
 )
 from lorafold.layouts.diffusion.links import flat
 
-_KEPT_WHOLE = ("tucker", "loha", "lokr")
+_KEPT_WHOLE = ("tucker", *WIDE_KINDS)
 _ENDINGS = {"up": "lora_up.weight", "down": "lora_down.weight", "mid": "lora_mid.weight"}
 
 
