@@ -63,3 +63,12 @@ def cli(capsys, monkeypatch):
         return SimpleNamespace(status=ended.value.code, out=printed.out, err=printed.err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def clean_run(tmp_path_factory):
+    """A folder of inputs for every command, and the tensors that the commands make of them."""
+    from tests.support import commands
+
+    inputs = commands.save_inputs(tmp_path_factory.mktemp("inputs"))
+    return inputs, commands.run_all(inputs, tmp_path_factory.mktemp("outputs"))

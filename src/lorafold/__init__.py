@@ -11,13 +11,13 @@ from lorafold.errors import LorafoldError
 if TYPE_CHECKING:
     from lorafold.operations.combine.api import CombineReport, combine
     from lorafold.operations.convert.api import ConvertReport, convert
-    from lorafold.operations.extract.api import ExtractReport, extract
+    from lorafold.operations.extract.api import extract
+    from lorafold.operations.extract.report import ExtractReport
     from lorafold.operations.inspect.api import inspect
     from lorafold.operations.inspect.report import InspectReport
     from lorafold.operations.merge.api import merge
     from lorafold.operations.merge.report import MergeReport
-    from lorafold.operations.resize.api import resize
-    from lorafold.operations.resize.report import ResizeReport
+    from lorafold.operations.resize.api import ResizeReport, resize
     from lorafold.operations.shrink.api import shrink
     from lorafold.operations.shrink.report import ShrinkReport
     from lorafold.operations.verify.api import VerifyReport, verify

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["gguf", "huggingface_hub", "regex", "torch", "transformers", "yaml"]
+__all__ = ["gguf", "huggingface_hub", "numpy", "regex", "torch", "transformers", "yaml"]
 
 
 class _Deferred:
@@ -19,6 +19,7 @@ class _Deferred:
 if TYPE_CHECKING:
     import gguf
     import huggingface_hub
+    import numpy
     import regex
     import torch
     import transformers
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 else:
     gguf = _Deferred("gguf")
     huggingface_hub = _Deferred("huggingface_hub")
+    numpy = _Deferred("numpy")
     regex = _Deferred("regex")
     yaml = _Deferred("yaml")
     transformers = _Deferred("transformers")

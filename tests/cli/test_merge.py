@@ -70,6 +70,33 @@ def test_help_does_not_import_torch():
 
 
 def test_an_interrupt_that_a_library_swallowed_still_stops_the_merge(job, cli, monkeypatch):
-    monkeypatch.setattr("lorafold.cli.terminal._signals", [2])
+    monkeypatch.setattr("lorafold.cli.progress._signals", [2])
     assert cli("merge", job.base, job.adapter, "-o", job.out).status == 130
     assert not job.out.exists()
+
+
+def test_selections_add_up_and_other_repeats_get_a_warning(job, cli):
+    options = "--skip layers.0 --skip=layers.1 --alpha 1 --alpha 2 --dry-run --json".split()
+    done = cli("merge", job.base, job.adapter, *options)
+    assert [module["name"] for module in json.loads(done.out)["modules"]] == ["layers.2.proj"]
+    assert done.err == "warning: --alpha is repeated, and only the last one counts\n"
+
+
+def test_a_curve_is_shown_in_its_direction(job, cli):
+    assert (
+        "1 at 0, 0.5 at 1"
+        in cli("merge", job.base, job.adapter, "--dry-run", "--strength", "1..0.5").out
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("base adapter 0.5 -o out", "ADAPTER:0.5"),
+        ("adapter base -o out", "the base comes first"),
+        ("base adapter -o out.safetensor", "writes no .safetensor file"),
+    ],
+)
+def test_a_slip_gets_a_hint(job, cli, monkeypatch, line, hint):
+    monkeypatch.chdir(job.base.parent)
+    assert hint in cli("merge", *line.split()).err

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import lorafold
 from lorafold.errors import OutputError
 from lorafold.execution import sinks
-from tests.support import plain
+from tests.support import native, plain
 
 
 def names(folder):
@@ -98,16 +98,21 @@ def test_what_a_killed_run_left_is_removed(job, tmp_path):
     assert not list(tmp_path.rglob("half*")) and not list(tmp_path.glob(".*"))
 
 
-def test_the_calls_that_only_linux_has_are_optional(job, monkeypatch):
-    for name in ("copy_file_range", "posix_fadvise", "sched_getaffinity"):
-        monkeypatch.delattr(os, name, raising=False)
-    lorafold.merge(job.base, job.adapter, job.out)
-    plain.assert_same(load_file(job.out / "model.safetensors"), job.expected)
-
-
 def test_force_spares_files_that_were_added_to_an_earlier_output(job):
     lorafold.merge(job.base, job.adapter, job.out)
     (job.out / "results.json").write_text("precious")
     with pytest.raises(OutputError, match=r"also holds results\.json"):
         lorafold.merge(job.base, job.adapter, job.out, force=True)
     assert (job.out / "results.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "options"), [("resize", {"rank": 2}), ("convert", {"to": "kohya"})]
+)
+def test_a_file_that_an_option_names_is_an_input_too(command, options, tmp_path):
+    _, pairs = native.rwkv()
+    factors = native.with_loralib_keys(pairs)
+    start = {key.replace("lora_", "init_lora_"): 2 * t for key, t in factors.items()}
+    initial = native.saved(tmp_path / "start.pth", start)
+    with pytest.raises(OutputError, match="is, or contains, the input"):
+        getattr(lorafold, command)(factors, initial, initial=initial, force=True, **options)

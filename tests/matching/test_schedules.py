@@ -69,3 +69,12 @@ def test_modules_outside_blocks_are_at_the_ends(job, tmp_path):
 def test_a_block_list_of_the_wrong_length_is_refused(job):
     with pytest.raises(MismatchError, match="2 numbers, but the base has 3 blocks"):
         lorafold.merge(job.base, job.adapter, block_weights="1,1")
+
+
+def test_an_alpha_for_one_adapter_is_not_given_to_another_unnoticed(job):
+    bare = {
+        f"layers.0.proj.lora_{n}": t for n, t in zip("BA", job.pairs["layers.0.proj"], strict=True)
+    }
+    for alpha, count in ((32, 1), (plain.ALPHA, 0)):
+        warnings = lorafold.merge(job.base, [bare, job.adapter], alpha=alpha).warnings
+        assert sum("also replaces the alpha" in warning for warning in warnings) == count

@@ -1,13 +1,14 @@
 """Several adapters as one."""
 
 import peft
+import peft.utils.merge_utils
 import pytest
 import torch
 import transformers
 
 import lorafold
 from lorafold.errors import MismatchError
-from tests.support import models, pipelines, plain, widths
+from tests.support import models, pipelines, plain, single_files, widths
 
 
 @pytest.fixture
@@ -104,3 +105,50 @@ def test_a_curve_over_names_that_show_no_blocks_asks_for_the_base():
     combined = lorafold.combine([adapter], strength="1..0", base=base).tensors
     expected = lorafold.merge(base, adapter, strength="1..0").tensors
     plain.assert_same(lorafold.merge(base, combined).tensors, expected)
+
+
+@pytest.mark.parametrize("other", ["unet", "wan", "language"])
+def test_adapters_for_different_models_are_refused(other, job):
+    flux, _ = pipelines.adapter(pipelines.build("flux"), "transformer.")
+    if other != "language":
+        job.adapter, _ = pipelines.adapter(pipelines.build(other), "diffusion_model.")
+    with pytest.raises(lorafold.LorafoldError, match="is for FLUX, and"):
+        lorafold.combine([flux, job.adapter])
+
+
+def test_dare_has_the_mean_and_the_spread_of_peft():
+    pairs = [single_files.adapter(shapes=[(200, 150)], alpha=4.0, seed=seed) for seed in (0, 5)]
+    updates = [next(iter(single_files.updates(pair).values())) for pair in pairs]
+    report = lorafold.combine(
+        [(pairs[0], 0.7), (pairs[1], -1)], method="dare", density=0.3, rank=150
+    )
+    (ours,) = single_files.updates(report.tensors).values()
+    torch.manual_seed(0)
+    theirs = peft.utils.merge_utils.dare_linear(updates, torch.tensor([0.7, -1]), 0.3)
+    exact = 0.7 * updates[0] - updates[1]
+    for measure in (lambda m: (m * exact).sum(), lambda m: (m - exact).norm()):
+        assert measure(ours).item() == pytest.approx(measure(theirs).item(), rel=0.06)
+
+
+def test_a_unet_that_cannot_be_sdxl_is_not_combined_with_one():
+    def pair(name, width):
+        roles = {"lora_up": torch.ones(width, 2), "lora_down": torch.ones(2, width)}
+        return {f"lora_unet_{name}.{role}.weight": factor for role, factor in roles.items()}
+
+    older = pair("down_blocks_0_attentions_0_transformer_blocks_0_attn1_to_q", 320)
+    newer = pair("input_blocks_4_1_transformer_blocks_1_attn1_to_q", 640)
+    with pytest.raises(lorafold.LorafoldError, match=r"SD1\.5 or SD2, and .* SDXL"):
+        lorafold.combine([older, newer])
+
+
+def test_an_adapter_less_itself_is_zero_and_has_no_error():
+    adapter = single_files.adapter(shapes=[(40 + n, 30) for n in range(20)], alpha=3.0)
+    report = lorafold.combine([adapter, (adapter, -1)])
+    assert report.error == 0 and not any(module.norm for module in report.modules)
+
+
+def test_adapters_with_no_blocks_in_common_get_a_warning(job, tmp_path):
+    for name, count in (("layers.1.other", 0), ("blocks.0.att.key", 1)):
+        other = plain.save_peft(tmp_path / name, plain.factors([name]))
+        warnings = lorafold.combine([job.adapter, other]).warnings
+        assert sum("share no stack" in warning for warning in warnings) == count

@@ -233,3 +233,24 @@ def test_peft_loads_a_native_adapter_with_its_trained_tensors(tmp_path):
     plain.assert_same(merged.state_dict(), expected)
     with pytest.raises(LorafoldError, match="--alpha"):
         lorafold.convert(adapter, to="peft", fused_parts="1,0,1")
+
+
+@pytest.mark.parametrize("to", ["kohya", "comfy"])
+def test_two_transformers_never_share_a_prefix(to):
+    model = pipelines.build("wan")
+    first, _ = pipelines.adapter(model, "transformer.", chosen=lambda name: "blocks.0" in name)
+    second, _ = pipelines.adapter(model, "transformer_2.", chosen=lambda name: "blocks.1" in name)
+    with pytest.raises(lorafold.LorafoldError, match="two transformers"):
+        lorafold.convert(first | second, to=to)
+    parts = [lorafold.convert(first | second, to=to, only=n) for n in ("denoiser", "transformer_2")]
+    assert [len(part.tensors) for part in parts] == [len(first), len(second)]
+    assert ["low-noise" in "".join(part.warnings) for part in parts] == [False, True]
+
+
+def test_a_peft_folder_that_stays_one_is_checked_and_names_what_it_drops(job):
+    (job.adapter / "optimizer.pt").touch()
+    assert lorafold.convert(job.adapter, job.out, to="peft", base=job.base).left_out == (
+        "optimizer.pt",
+    )
+    with pytest.raises(lorafold.LorafoldError, match="nothing in"):
+        lorafold.convert(job.adapter, to="peft", base={"other.weight": torch.ones(2, 2)})

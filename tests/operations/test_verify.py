@@ -46,7 +46,7 @@ def test_either_rounding_is_faithful(case, rounding):
         lorafold.merge(base, adapter, rounding=rounding).tensors, base, adapter
     )
     assert report.faithful
-    assert report.share == pytest.approx(1, abs=0.1)
+    assert report.applied == pytest.approx(1, abs=0.1)
 
 
 def test_each_damage_has_its_verdict(case):
@@ -126,3 +126,18 @@ def test_two_checkpoints_of_one_run_are_judged_together(tmp_path):
     halfway = lorafold.merge(base, adapters[0]).tensors
     assert lorafold.verify(lorafold.merge(halfway, adapters[1]).tensors, base, adapters).faithful
     assert not lorafold.verify(halfway, base, adapters).faithful
+
+
+def test_a_faithful_merge_that_rounding_thinned_says_so():
+    base, up, down = (
+        {"p.weight": plain.noise(90, 80).bfloat16()},
+        plain.noise(90, 2),
+        plain.noise(2, 80),
+    )
+    adapter = {"p.lora_up.weight": up / 2000, "p.lora_down.weight": down}
+    merged = lorafold.merge(base, adapter)
+    report = lorafold.verify(merged.tensors, base, adapter)
+    assert report and report.kept == pytest.approx(merged.rounding.kept, rel=1e-3)
+    assert "survived the rounding" in report.warnings[0] and not lorafold.verify(
+        base, base, adapter
+    )

@@ -6,7 +6,7 @@ import pytest
 
 import lorafold
 from lorafold.errors import InputError, UsageError
-from tests.support import models
+from tests.support import models, plain
 
 INDEX = "model.safetensors.index.json"
 
@@ -101,3 +101,14 @@ def test_an_incomplete_base_is_refused(sharded, damage, cause):
     with pytest.raises(InputError, match=cause):
         lorafold.merge(base, adapter.path, out)
     assert not out.exists()
+
+
+def test_a_chat_template_that_the_output_lacks_is_named(job, tmp_path):
+    (job.adapter / "chat_template.jinja").write_text("{{ messages }}")
+    assert lorafold.merge(job.base, job.adapter, job.out).left_out == ()
+    report = lorafold.merge(job.base, job.adapter, tmp_path / "out.safetensors")
+    assert report.left_out == (str(job.adapter / "chat_template.jinja"),)
+    other = plain.save_peft(tmp_path / "other", job.pairs)
+    (other / "chat_template.jinja").write_text("another")
+    report = lorafold.merge(job.base, [job.adapter, other], job.out, force=True)
+    assert report.left_out == (str(other / "chat_template.jinja"),)

@@ -93,7 +93,7 @@ def test_a_lost_update_is_reported_and_random_rounding_keeps_it(case):
 
 @pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_a_plain_cast_stays_one_and_never_overflows(kind, job):
-    base = {name: tensor.to(kind) for name, tensor in job.tensors.items()}
+    base = {name: t.to(kind) for name, t in job.tensors.items() if t.is_floating_point()}
     expected = plain.merged({name: tensor.float() for name, tensor in base.items()}, job.pairs)
     for name, tensor in lorafold.merge(base, job.adapter).tensors.items():
         assert torch.equal(tensor.float(), expected[name].to(kind).float())

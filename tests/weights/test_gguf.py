@@ -1,5 +1,6 @@
 """GGUF bases and adapters, against the gguf package and against merging before converting."""
 
+import gguf
 import peft
 import pytest
 import torch
@@ -162,3 +163,35 @@ def test_what_cannot_be_right_is_refused(tmp_path):
         base.write_bytes(data[:length])
         with pytest.raises(LorafoldError, match="damaged"):
             lorafold.merge(base, adapter)
+
+
+def test_an_adapter_for_another_architecture_is_refused(tmp_path):
+    build().save_pretrained(tmp_path / "llama")
+    build("qwen2").save_pretrained(tmp_path / "qwen2")
+    packed = quantised.save_model(tmp_path / "qwen2.gguf", build("qwen2"), architecture="qwen2")
+    adapter, _ = adapted(tmp_path / "a", build())
+    lorafold.convert(adapter, tmp_path / "a.gguf", to="gguf", base=tmp_path / "llama")
+    for base in (tmp_path / "qwen2", packed):
+        with pytest.raises(LorafoldError, match=r"is for a llama, but .* is a qwen2"):
+            lorafold.merge(base, tmp_path / "a.gguf")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0, Type.Q4_K], ids=str)
+def test_a_damaged_block_is_refused_by_name_and_nothing_else_is_said(kind, tmp_path):
+    elements, size_bytes = gguf.GGML_QUANT_SIZES[kind]
+    infinities = torch.full((4, 256 // elements * size_bytes // 2), torch.inf).half()
+    stored = {"a.weight": infinities.view(torch.uint8)}
+    base = quantised.write(tmp_path / "b.gguf", stored, "flux", kind)
+    with pytest.raises(LorafoldError, match=r"a\.weight holds NaN or infinite"):
+        lorafold.merge(base, plain.save_peft(tmp_path / "a", plain.factors(["a"], (4, 256))))
+
+
+def test_a_projection_without_rows_fits_no_adapter(tmp_path):
+    empty = {"blk.0.attn_k.weight": torch.zeros(0, 32)}
+    base = quantised.write(
+        tmp_path / "b.gguf", empty, "llama", Type.F32, lambda w: w.add_head_count(2)
+    )
+    pairs = plain.factors(["model.layers.0.self_attn.k_proj"], (16, 32))
+    with pytest.raises(LorafoldError, match="k_proj"):
+        lorafold.merge(base, plain.save_peft(tmp_path / "a", pairs))

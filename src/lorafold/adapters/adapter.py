@@ -11,7 +11,9 @@ from lorafold.adapters.matrices import Matrix
 from lorafold.adapters.packings import Experts, Packing
 from lorafold.adapters.updates.base import Update
 from lorafold.deferred import torch
-from lorafold.errors import MismatchError
+from lorafold.errors import MismatchError, UnsupportedError
+from lorafold.linalg.arithmetic import Arithmetic
+from lorafold.linalg.factored import Pair
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.containers import Container
 from lorafold.storage.shards import Envelope
@@ -67,6 +69,11 @@ class Initial:
     kind: str
     part: Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]
     scaled: bool  # whether it was taken out times the module's scale
+
+    def factors(self, weight: torch.Tensor, rank: int, scale: float, sums: Arithmetic) -> Pair:
+        """In the units of an update that `scale` will multiply."""
+        part = Pair(*map(sums.take, self.part(weight, rank)))
+        return part if self.scaled else part.times(1 / (scale or 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,3 +183,11 @@ class Adapter:
     @property
     def label(self) -> str:
         return self.checkpoint.label
+
+    @property
+    def needs_base(self) -> bool:
+        return any(module.needs_base for module in self.modules)
+
+    def require_usable(self) -> None:
+        if self.obstacle:
+            raise UnsupportedError(self.obstacle)

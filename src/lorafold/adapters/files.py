@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import File
-from lorafold.storage.sources import Source
+from lorafold.storage.sources import Source, local_path
 from lorafold.storage.tensors import Stored
 
 PEFT_CONFIG = "adapter_config.json"
@@ -22,6 +23,14 @@ class Hints:
     config: ConfigSource | None = None
     fused_parts: tuple[bool, ...] | None = None
     initial: Source | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        """What an output must never replace."""
+        named = (
+            hint for hint in (self.config, self.initial) if isinstance(hint, str | os.PathLike)
+        )
+        return [local_path(os.fspath(hint)) for hint in named]
 
 
 @dataclass(frozen=True)

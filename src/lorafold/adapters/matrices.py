@@ -54,10 +54,7 @@ class Matrix:
         if values.numel():
             self._fill(values)
         if not all_finite(values):
-            raise InputError(
-                f"{self.stored.origin}: {self.stored.name} holds NaN or infinite values; "
-                "training diverged or the file is damaged, so use an earlier checkpoint"
-            )
+            raise not_finite(self.stored)
         return values.T if self.transposed else values
 
     def _fill(self, values: torch.Tensor) -> None:
@@ -74,3 +71,10 @@ class Matrix:
             self.stored.chunks(span, step * width), values.split(step), strict=True
         ):
             out.copy_(chunk.view(-1, width)[:, as_slice(columns)])
+
+
+def not_finite(stored: Stored) -> InputError:
+    return InputError(
+        f"{stored.origin}: {stored.name} holds NaN or infinite values; "
+        "training diverged or the file is damaged, so use an earlier checkpoint"
+    )

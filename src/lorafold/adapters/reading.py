@@ -13,11 +13,12 @@ from lorafold.adapters.dialects.mmpretrain import reading as mmpretrain
 from lorafold.adapters.dialects.native import lit_llama, litgpt, loralib, rwkv
 from lorafold.adapters.dialects.peft import reading as peft
 from lorafold.adapters.files import AdapterFiles, ConfigSource, Hints
-from lorafold.adapters.updates.difference import Difference
+from lorafold.adapters.updates.less_initial import LessInitial
 from lorafold.errors import NotAnAdapterError, UsageError
-from lorafold.storage.checkpoints import Checkpoint, open_checkpoint
+from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import File, MemoryFile
 from lorafold.storage.hub import Access
+from lorafold.storage.opening import open_checkpoint
 from lorafold.storage.sources import Source, locate
 from lorafold.wording import some
 
@@ -70,7 +71,7 @@ def read_adapter(checkpoint: Checkpoint, access: Access, hints: Hints) -> Adapte
             f"{files.label} is not an adapter of a known kind; it holds {some(files.tensors)}"
         )
     adapter = dialect.read(files)
-    if initial and not any(isinstance(module.update, Difference) for module in adapter.modules):
+    if initial and not any(isinstance(module.update, LessInitial) for module in adapter.modules):
         raise UsageError(
             f"--initial is for RWKV-PEFT's PiSSA, and {files.label} is {adapter.dialect}"
         )

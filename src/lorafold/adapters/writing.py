@@ -20,7 +20,9 @@ class Target(NamedTuple):
     write: Callable[[Sequence[Change], Sheet], Adapter]
     has_original_names: Callable[[Naming], bool] = lambda _: False
     needs_dots: bool = True
-    replaces: bool = False  # it holds new values of any tensor
+    replaces: bool = (
+        False  # it holds new values of any tensor, and the tokenizer that goes with them
+    )
     adds: bool = False  # it holds differences of any tensor
     needs_config: bool = False  # of the base
 

@@ -3,29 +3,25 @@
 import gc
 import signal
 import sys
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
 
 from lorafold.cli import combine, compat, convert, extract, inspect, merge, resize, shrink, verify
-from lorafold.cli.terminal import complain, interrupt
+from lorafold.cli.options import Command
+from lorafold.cli.progress import interrupt
+from lorafold.cli.terminal import complain
 from lorafold.errors import LorafoldError, UsageError
 
 app = typer.Typer(
-    help="Merge, resize, extract and convert LoRA adapters, file to file, in flat memory.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("inspect")(inspect.command)
-app.command("merge")(merge.command)
-app.command("verify")(verify.command)
-app.command("resize")(resize.command)
-app.command("extract")(extract.command)
-app.command("combine")(combine.command)
-app.command("convert")(convert.command)
-app.command("shrink")(shrink.command)
+for _module in (inspect, merge, verify, resize, extract, combine, convert, shrink):
+    app.command(_module.__name__.rpartition(".")[2], cls=Command)(_module.command)
 app.add_typer(compat.app, name="compat")
 
 
@@ -43,7 +39,13 @@ def _options(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version)
     ] = False,
 ) -> None:
-    pass
+    """Merge, resize, extract and convert LoRA adapters, and narrow models.
+
+    \b
+    Examples:
+      lorafold merge HuggingFaceTB/SmolLM2-135M my-adapter -o merged
+      lorafold resize --help
+    """
 
 
 def run() -> None:
@@ -59,6 +61,8 @@ def main() -> None:
     """`run`, with the settings that suit a process of its own."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
+    if isinstance(sys.stdout, TextIOWrapper):  # a pipe on Windows cannot take every name
+        sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(200_000)  # importing torch, and planning, make many objects and no garbage
     try:
         run()

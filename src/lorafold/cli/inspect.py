@@ -1,37 +1,27 @@
 """lorafold inspect"""
 
 import math
-import textwrap
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from statistics import fmean
-from typing import Annotated
+from typing import Annotated, Any
 
 import lorafold
 from lorafold.cli import options as o
-from lorafold.cli import plots
-from lorafold.cli.terminal import facts, percent, progress_bar, show, span, table
+from lorafold.cli.running import perform
+from lorafold.cli.terminal import facts, percent, span, table
 from lorafold.wording import counted, shape_text, size_text, some
 
 _METADATA_LINES = 12
 
 
-def command(
-    path: Annotated[str, o.argument("PATH", "A file, a folder or a Hub reference.")],
-    base: Annotated[
-        str | None, o.option("--base", "BASE", "Say whether the adapter fits this model.")
-    ] = None,
-    spectrum: Annotated[
-        bool, o.option("--spectrum", None, "Add norms, effective ranks and each rank's error.")
-    ] = False,
-    config: o.Config = None,
-    fused_parts: o.FusedParts = None,
-    initial: o.Initial = None,
-    fan_in_fan_out: o.FanInFanOut = None,
-    plot: o.Plot = None,
-    as_json: o.Json = False,
-    quiet: o.Quiet = False,
-) -> None:
+@o.taking(
+    f"base spectrum {o.HINTS} plot",
+    base=o.option("--base", "BASE", "Say whether the adapter fits this model."),
+    spectrum=o.switch("--spectrum", "Add norms, effective ranks and each rank's error."),
+)
+def command(path: Annotated[str, o.argument("PATH", o.SOURCE)], **options: Any) -> None:
     """Describe an adapter or a model, from its headers.
 
     \b
@@ -39,21 +29,9 @@ def command(
       lorafold inspect my-adapter --base HuggingFaceTB/SmolLM2-135M
       lorafold inspect style.safetensors --spectrum --plot style.png
     """
-    plots.check(plot)
-    spectrum = spectrum or plot is not None
-    with progress_bar(quiet or not spectrum) as progress:
-        report = lorafold.inspect(
-            path,
-            base=base,
-            spectrum=spectrum,
-            config=config,
-            fused_parts=fused_parts,
-            initial=initial,
-            fan_in_fan_out=fan_in_fan_out,
-            progress=progress,
-        )
-    show(report, as_json, lines)
-    plots.draw("inspect", report, plot)
+    spectrum = bool(options["spectrum"] or options["plot"])
+    options |= {"spectrum": spectrum, "quiet": options["quiet"] or not spectrum}
+    perform(partial(lorafold.inspect, path), options, lines, "inspect")
 
 
 def lines(report: "lorafold.InspectReport") -> Iterator[str]:
@@ -95,7 +73,7 @@ def _facts(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
 
 def _metadata(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
     entries = [f"{key}: {value}" for key, value in sorted(report.metadata.items())]
-    lines = [textwrap.shorten(entry[:200], 64, placeholder="...") for entry in entries]
+    lines = [entry if len(entry) <= 64 else f"{entry[:61]}..." for entry in entries]
     if len(lines) > _METADATA_LINES:
         lines[_METADATA_LINES:] = [f"and {len(lines) - _METADATA_LINES} more, which --json has"]
     return (("" if index else "metadata", line) for index, line in enumerate(lines))

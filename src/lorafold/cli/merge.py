@@ -2,45 +2,26 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 import lorafold
 from lorafold.cli import options as o
-from lorafold.cli import plots
-from lorafold.cli.terminal import facts, progress_bar, show, span, table
+from lorafold.cli.running import perform
+from lorafold.cli.terminal import facts, span, table
 from lorafold.wording import counted, size_text, some
 
 
+@o.taking(
+    f"output {o.SCHEDULE} only skip allow_unmatched {o.HINTS} dtype rounding seed max_shard_size "
+    "device workers resume ray plot dry_run force"
+)
 def command(
-    base: Annotated[str, o.argument("BASE", "A file, a folder or a Hub reference.")],
+    base: Annotated[str, o.argument("BASE", o.SOURCE)],
     adapters: Annotated[
         list[str] | None, o.argument("ADAPTER[:STRENGTH]...", "Likewise; applied in order.")
     ] = None,
-    output: o.Output = None,
-    strength: o.Strength = "1",
-    alpha: o.Alpha = None,
-    depth_by: o.DepthBy = "block",
-    block_weights: o.BlockWeights = None,
-    only: o.Only = None,
-    skip: o.Skip = None,
-    allow_unmatched: o.AllowUnmatched = False,
-    config: o.Config = None,
-    fused_parts: o.FusedParts = None,
-    initial: o.Initial = None,
-    fan_in_fan_out: o.FanInFanOut = None,
-    dtype: o.DType = None,
-    rounding: o.Rounding = "nearest",
-    seed: o.Seed = 0,
-    max_shard_size: o.MaxShardSize = None,
-    device: o.Device = "auto",
-    workers: o.Workers = None,
-    resume: o.Resume = False,
-    ray: o.Ray = None,
-    plot: o.Plot = None,
-    dry_run: o.DryRun = False,
-    force: o.Force = False,
-    as_json: o.Json = False,
-    quiet: o.Quiet = False,
+    **options: Any,
 ) -> None:
     """Fold adapters into a base model.
 
@@ -49,40 +30,9 @@ def command(
     \b
     Examples:
       lorafold merge HuggingFaceTB/SmolLM2-135M my-adapter -o merged
-      lorafold merge base style:0.8 noise:-0.3 -o merged --dtype float16
+      lorafold merge base code:0.8 maths:-0.3 -o merged --dtype float16
     """
-    o.require_output(output, dry_run)
-    plots.check(plot)
-    with progress_bar(quiet, resume) as progress:
-        report = lorafold.merge(
-            base,
-            adapters or (),
-            output,
-            strength=strength,
-            alpha=alpha,
-            depth_by=depth_by,
-            block_weights=block_weights,
-            only=only,
-            skip=skip,
-            allow_unmatched=allow_unmatched,
-            config=config,
-            fused_parts=fused_parts,
-            initial=initial,
-            fan_in_fan_out=fan_in_fan_out,
-            dtype=dtype,
-            rounding=rounding,
-            seed=seed,
-            max_shard_size=max_shard_size,
-            device=device,
-            workers=workers,
-            resume=resume,
-            ray=ray,
-            dry_run=dry_run,
-            force=force,
-            progress=progress,
-        )
-    show(report, as_json, lines)
-    plots.draw("merge", report, plot)
+    perform(partial(lorafold.merge, base, adapters or ()), options, lines, "merge")
 
 
 def lines(report: "lorafold.MergeReport") -> Iterator[str]:
@@ -94,9 +44,10 @@ def lines(report: "lorafold.MergeReport") -> Iterator[str]:
         )
         yield ""
     verb = "Would merge" if report.dry_run else "Merged"
-    place = f"into {report.output}" if report.output else "in all"
+    size = size_text(report.size_bytes)
+    place = f"into {report.output} ({size})" if report.output else f"({size} of tensors)"
     modules = counted(len(report.modules), "module")
-    yield f"{verb} {modules} {place} ({size_text(report.size_bytes)})"
+    yield f"{verb} {modules} {place}"
     yield from facts(_facts(report))
 
 
@@ -116,6 +67,9 @@ def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
             scale = span(module.scale for module in scaled) + (detail and f" ({detail})")
             yield "  scale", f"{scale}, from {sources}"
             yield "  strength", span(module.strength for module in modules)
+    for name, points in (("strength", report.strength_curve), ("alpha", report.alpha_curve or ())):
+        course = ", ".join(f"{value:g} at {depth:g}" for depth, value in points)
+        yield "curve", f"{name} by depth: {course}" if points[1:] else ""
     for label, names in (("replaced", report.replaced), ("added", report.added)):
         yield label, f"{counted(len(names), 'tensor')}: {some(names)}" if names else ""
     yield "skipped", some(report.skipped)

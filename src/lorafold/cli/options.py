@@ -1,125 +1,166 @@
-"""Options that mean the same on every command that has them."""
+"""Shared options, under the names of the library's arguments. Defaults are the library's."""
 
-from typing import Annotated, Any
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperCommand
+
+from lorafold.cli.terminal import complain
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
 
 
-def option(name: str, metavar: str | None, text: str, *more_names: str) -> Any:
-    return typer.Option(name, *more_names, metavar=metavar, help=text, show_default=False)
+class Command(TyperCommand):
+    """Shows arguments as they are typed, where typer would add braces and Python's types."""
+
+    @property
+    def _arguments(self) -> list[Any]:
+        return [entry for entry in self.params if entry.param_type_name == "argument"]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A repeated option could be taken to give each adapter a value of its own."""
+        typed = [word.partition("=")[0] for word in args]
+        for entry in self.params:
+            if (
+                not entry.multiple
+                and sum(map(typed.count, entry.opts)) > 1
+                and entry not in self._arguments
+            ):
+                complain("warning", f"{entry.opts[0]} is repeated, and only the last one counts")
+        return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*(entry.metavar for entry in self._arguments), "[OPTIONS]"]
+
+    def format_help_text(self, ctx: Any, formatter: Any) -> None:
+        super().format_help_text(ctx, formatter)
+        with formatter.section("Arguments"):
+            formatter.write_dl([(entry.metavar, entry.help) for entry in self._arguments])
 
 
 def argument(metavar: str, text: str) -> Any:
-    return typer.Argument(metavar=metavar, help=text, show_default=False)
+    return typer.Argument(metavar=metavar, help=text, hidden=True)
 
 
-Output = Annotated[
-    str | None,
-    option(
-        "--output",
-        "OUT",
-        "A folder, or a .safetensors, .pth, .pt, .bin, .ckpt or .gguf file.",
-        "-o",
+def option(flags: str, metavar: str, text: str, kind: Any = str, words: str = "") -> Any:
+    """`words` are what the shell offers. Without them, it offers paths."""
+
+    def complete(incomplete: str) -> list[str]:
+        return [word for word in words.split() if word.startswith(incomplete)]
+
+    settings = typer.Option(
+        *flags.split(),
+        metavar=metavar or None,
+        help=text,
+        show_default=False,
+        autocompletion=complete if words else None,
+    )
+    return Annotated[kind | None, settings]
+
+
+def switch(flags: str, text: str) -> Any:
+    return option(flags, "", text, bool)
+
+
+def taking(names: str, **own: Any) -> Callable[[_Command], _Command]:
+    """Gives a command those options, which it gets as `**options`. `own` are its own meanings."""
+
+    def decorate(command: _Command) -> _Command:
+        *arguments, rest = inspect.signature(command).parameters.values()
+        options = [
+            rest.replace(name=name, kind=rest.KEYWORD_ONLY, default=None, annotation=described)
+            for name in f"{names} json quiet".split()
+            for described in [own.get(name) or _OPTIONS[name]]
+        ]
+        vars(command)["__signature__"] = inspect.Signature([*arguments, *options])
+        return command
+
+    return decorate
+
+
+SCHEDULE = "strength alpha depth_by block_weights"
+SIZES = "rank conv_rank max_size max_error rule pad"
+HINTS = "config fused_parts initial fan_in_fan_out"
+TEXTS = "calibrate evaluate windows window_tokens tokenizer"
+SOURCE = "A file, a folder or a Hub reference."
+DIALECTS = "peft diffusers kohya comfy gguf mlx"
+
+_OPTIONS = {
+    "output": option(
+        "--output -o", "OUT", "A folder, or a .safetensors, .pth, .pt, .bin, .ckpt or .gguf file."
     ),
-]
-Strength = Annotated[
-    str,
-    option(
+    "to": option("--to", "DIALECT", "peft, diffusers, kohya, comfy, gguf or mlx.", words=DIALECTS),
+    "base": option("--base", "BASE", "The base model, where names or DoRA call for it."),
+    "strength": option(
         "--strength",
         "CURVE",
         "Multiplies each adapter's own strength: 0.8, a line over depth (1..0.5), or depth:value "
         "points (0:1,0.5:2,1:0). Default 1.",
     ),
-]
-Alpha = Annotated[str | None, option("--alpha", "CURVE", "Supplies or overrides alpha.")]
-DepthBy = Annotated[
-    str,
-    option(
-        "--depth-by", "block|tensor", "What a curve's depth counts. Default: the base's blocks."
+    "alpha": option("--alpha", "CURVE", "Supplies or overrides alpha."),
+    "depth_by": option(
+        "--depth-by", "UNIT", "What depth counts: block (default) or tensor.", words="block tensor"
     ),
-]
-BlockWeights = Annotated[
-    str | None, option("--block-weights", "LIST", "One multiplier for each block of the base.")
-]
-Only = Annotated[str | None, option("--only", "REGEX", "Use only the modules that match.")]
-Skip = Annotated[str | None, option("--skip", "REGEX", "Leave out the modules that match.")]
-AllowUnmatched = Annotated[
-    bool, option("--allow-unmatched", None, "Go on without tensors that have no place in the base.")
-]
-Config = Annotated[
-    str | None, option("--config", "FILE", "The trainer's config, if it is not beside the adapter.")
-]
-FusedParts = Annotated[
-    str | None,
-    option("--fused-parts", "MASK", "The adapted parts of a fused weight: 1,0,1 is Q and V."),
-]
-Initial = Annotated[
-    str | None, option("--initial", "FILE", "PiSSA's initial factors, as in init_pissa.pth.")
-]
-FanInFanOut = Annotated[
-    bool | None,
-    option(
+    "block_weights": option("--block-weights", "LIST", "A multiplier for each block of the base."),
+    "only": option("--only", "REGEX", "Use only the modules that match. May repeat.", list[str]),
+    "skip": option("--skip", "REGEX", "Skip the modules that match. May repeat.", list[str]),
+    "allow_unmatched": switch(
+        "--allow-unmatched", "Go on without tensors that have no place in the base."
+    ),
+    "config": option("--config", "FILE", "The trainer's config, if it is not beside the adapter."),
+    "fused_parts": option(
+        "--fused-parts", "MASK", "The adapted parts of a fused weight: 1,0,1 is Q and V."
+    ),
+    "initial": option("--initial", "FILE", "PiSSA's initial factors, as in init_pissa.pth."),
+    "fan_in_fan_out": switch(
         "--fan-in-fan-out/--no-fan-in-fan-out",
-        None,
         "Whether square weights are stored (in, out), where the files do not show it.",
     ),
-]
-DType = Annotated[
-    str | None,
-    option("--dtype", "TYPE", "float32, bfloat16, float16 or float64. Default: each tensor's own."),
-]
-Rounding = Annotated[
-    str, option("--rounding", "MODE", "nearest (default), or stochastic, which is unbiased.")
-]
-Seed = Annotated[int, option("--seed", "N", "Of all random choices. Default 0.")]
-MaxShardSize = Annotated[
-    str | None, option("--max-shard-size", "SIZE", "Reshard into files of at most, say, 5GB.")
-]
-Device = Annotated[str, option("--device", "DEVICE", "auto (default), cpu, cuda[:N] or mps.")]
-Workers = Annotated[int | None, option("--workers", "N", "Threads. Default: one a core, up to 8.")]
-Rank = Annotated[int | None, option("--rank", "N", "The highest rank of any module.")]
-ConvRank = Annotated[
-    int | None, option("--conv-rank", "N", "Likewise for convolutions. Default: --rank.")
-]
-MaxSize = Annotated[
-    str | None, option("--max-size", "SIZE", "The least error within a file of, say, 20MB.")
-]
-MaxError = Annotated[
-    float | None, option("--max-error", "SHARE", "The smallest file within an error of, say, 0.05.")
-]
-Rule = Annotated[
-    str | None,
-    option("--rule", "NAME=P", "For each module: sv_fro=0.95, sv_ratio=10 or sv_cumulative=0.9."),
-]
-NamingBase = Annotated[
-    str | None, option("--base", "BASE", "The base model, where names or DoRA call for it.")
-]
-Pad = Annotated[
-    bool, option("--pad", None, "Write one rank and no patterns, for vLLM and llama.cpp.")
-]
-To = Annotated[str | None, option("--to", "DIALECT", "peft, diffusers, kohya, comfy, gguf or mlx.")]
-Calibrate = Annotated[
-    list[str] | None,
-    option("--calibrate", "TEXT", "Text or JSON Lines like the model's use. May repeat."),
-]
-Windows = Annotated[int, option("--windows", "N", "Of calibration text. Default 32.")]
-WindowTokens = Annotated[int, option("--window-tokens", "N", "In a window. Default 256.")]
-Tokenizer = Annotated[
-    str | None, option("--tokenizer", "FOLDER", "The model's tokenizer, if it has none of its own.")
-]
-Plot = Annotated[str | None, option("--plot", "FILE", "Draw the report, as .png, .svg or .pdf.")]
-Resume = Annotated[
-    bool, option("--resume", None, "Keep an interrupted run's work, and go on from it.")
-]
-Ray = Annotated[
-    str | None, option("--ray", "WHERE", "Run on Ray: local, auto, or a cluster's address.")
-]
-DryRun = Annotated[bool, option("--dry-run", None, "Plan and report, but write nothing.")]
-Force = Annotated[bool, option("--force", None, "Replace an existing output.")]
-Json = Annotated[bool, option("--json", None, "Print the report as one JSON object.")]
-Quiet = Annotated[bool, option("--quiet", None, "Show no progress.", "-q")]
-
-
-def require_output(output: str | None, dry_run: bool) -> None:
-    if output is None and not dry_run:
-        raise typer.BadParameter("name the output, or pass --dry-run", param_hint="-o")
+    "rank": option("--rank", "N", "The highest rank of any module.", int),
+    "conv_rank": option("--conv-rank", "N", "Likewise for convolutions. Default: --rank.", int),
+    "max_size": option("--max-size", "SIZE", "The least error within a file of, say, 20MB."),
+    "max_error": option(
+        "--max-error", "SHARE", "The smallest file within an error of, say, 0.05.", float
+    ),
+    "rule": option(
+        "--rule", "NAME=P", "For each module: sv_fro=0.95, sv_ratio=10 or sv_cumulative=0.9."
+    ),
+    "pad": switch("--pad", "Write one rank and no patterns, for vLLM and llama.cpp."),
+    "calibrate": option(
+        "--calibrate", "TEXT", "Text or JSON Lines like the model's use. May repeat.", list[str]
+    ),
+    "windows": option("--windows", "N", "Windows of calibration text. Default 32.", int),
+    "window_tokens": option("--window-tokens", "N", "Tokens in a window. Default 256.", int),
+    "tokenizer": option("--tokenizer", "FOLDER", "The tokenizer, if the model has none."),
+    "dtype": option(
+        "--dtype",
+        "TYPE",
+        "float32, bfloat16, float16 or float64. Default: each tensor's own.",
+        words="float32 bfloat16 float16 float64",
+    ),
+    "rounding": option(
+        "--rounding",
+        "MODE",
+        "nearest (default), or stochastic, which is unbiased.",
+        words="nearest stochastic",
+    ),
+    "seed": option("--seed", "N", "The seed of all random choices. Default 0.", int),
+    "max_shard_size": option(
+        "--max-shard-size", "SIZE", "Reshard into files of at most, say, 5GB."
+    ),
+    "device": option(
+        "--device", "DEVICE", "auto (default), cpu, cuda[:N] or mps.", words="auto cpu cuda mps"
+    ),
+    "workers": option("--workers", "N", "Threads. Default: one a core, up to 8.", int),
+    "resume": switch("--resume", "Keep an interrupted run's work, and go on from it."),
+    "ray": option(
+        "--ray", "WHERE", "Run on Ray: local, auto, or a cluster's address.", words="local auto"
+    ),
+    "plot": option("--plot", "FILE", "Draw the report, as .png, .svg or .pdf."),
+    "dry_run": switch("--dry-run", "Plan and report, but write nothing."),
+    "force": switch("--force", "Replace an existing output."),
+    "json": switch("--json", "Print the report as one JSON object."),
+    "quiet": switch("--quiet -q", "Show no progress."),
+}

@@ -1,4 +1,4 @@
-"""Shows an adapter that convert, extract or combine has written."""
+"""Shows an adapter that resize, convert, extract or combine has written."""
 
 from __future__ import annotations
 
@@ -9,38 +9,46 @@ from lorafold.cli.terminal import facts, percent, span, table
 from lorafold.wording import counted, size_text, some
 
 if TYPE_CHECKING:
-    from lorafold.operations.rewriting.writing import WrittenAdapter
+    from lorafold.operations.writing import WrittenAdapter
 
 _WORST = 5
 _EXACT = 1e-6  # float32's own rounding
 
 
-def lines(
-    report: WrittenAdapter,
-    verbs: tuple[str, str],
-    before: Iterable[tuple[str, str]],
-    after: Iterable[tuple[str, str]],
+def errors(report: WrittenAdapter, every_module: bool = False) -> Iterator[str]:
+    modules = report.modules
+    if report.error < _EXACT and not every_module:
+        return
+    every_module = every_module or report.dry_run or len(modules) <= 2 * _WORST
+    shown = modules if every_module else sorted(modules, key=lambda m: -m.error)[:_WORST]
+    title = "module" if every_module else f"the {_WORST} largest errors (--json has all)"
+    header = [title, "rank", "error", *["SVD's"] * any(m.svd_error != m.error for m in modules)]
+    rows = ((m.name, m.rank, percent(m.error), percent(m.svd_error)) for m in shown)
+    yield from table(header, (row[: len(header)] for row in rows))
+    yield ""
+
+
+def summary(
+    report: WrittenAdapter, verbs: tuple[str, str], dialect: str, **own: str | Iterable[str]
 ) -> Iterator[str]:
-    """`verbs` are for a run and for a dry run, and the facts go around those that all have."""
-    modules, carried, is_exact = report.modules, report.carried, report.error < _EXACT
-    if not is_exact:
-        every = report.dry_run or len(modules) <= 2 * _WORST
-        shown = modules if every else sorted(modules, key=lambda m: -m.error)[:_WORST]
-        title = "module" if every else f"the {_WORST} largest errors (--json has all)"
-        yield from table(
-            (title, "rank", "error"), ((m.name, m.rank, percent(m.error)) for m in shown)
-        )
-        yield ""
+    """`verbs` are for a run and a dry run. `own` facts come first, or replace the usual ones."""
+    modules, carried = report.modules, report.carried
     into = f" into {report.output}" if report.output else ""
-    yield f"{verbs[report.dry_run]}{into} ({report.to})"
-    ranks = f"{len(modules):,} of rank {span(module.rank for module in modules)}"
+    yield f"{verbs[report.dry_run]} {counted(len(modules), 'module')}{into} ({dialect})"
+    usual = {
+        "rank": span(module.rank for module in modules),
+        "size": size_text(report.size_bytes),
+        "error": error_text(report),
+        "carried": f"{counted(len(carried), 'tensor')}: {some(carried)}" if carried else "",
+        "left_out": some(report.left_out, 8),
+    }
+    found = {label: text for label, text in own.items() if label not in usual} | usual | own
     yield from facts(
-        [
-            *before,
-            ("modules", ranks if modules else ""),
-            ("size", size_text(report.size_bytes)),
-            ("error", "none" if is_exact else f"{percent(report.error)} of the update"),
-            ("carried", f"{counted(len(carried), 'tensor')}: {some(carried)}" if carried else ""),
-            *after,
-        ]
+        (label.replace("_", " "), text)
+        for label, texts in found.items()
+        for text in ([texts] if isinstance(texts, str) else texts)
     )
+
+
+def error_text(report: WrittenAdapter) -> str:
+    return "none" if report.error < _EXACT else f"{percent(report.error)} of the update"

@@ -120,10 +120,8 @@ class Cluster:
         finished: Callable[[int, Any], None],
     ) -> None:
         """The batches of a lane run one after the other, so its files have one writer at a time."""
-        ray, remote = (
-            self._ray,
-            self._ray.remote(num_cpus=self._threads, max_retries=_RETRIES)(_run_batch),
-        )
+        ray = self._ray
+        remote = self._ray.remote(num_cpus=self._threads, max_retries=_RETRIES)(_run_batch)
         waiting = deque(
             _queues(sizes, lanes, min(BATCH_BYTES, sum(sizes) // (4 * self._slots) + 1))
         )

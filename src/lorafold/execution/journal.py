@@ -18,8 +18,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 from lorafold.deferred import torch
-from lorafold.errors import OutputError, UsageError
-from lorafold.storage.checkpoints import Checkpoint
+from lorafold.errors import OutputError
 from lorafold.wording import some
 
 VERSION = 1
@@ -46,14 +45,6 @@ class Identity:
         return Identity(
             digest.hexdigest(), {n: [s.st_size, s.st_mtime_ns] for n, s in states.items()}
         )
-
-
-def files_of(checkpoints: Iterable[Checkpoint], option: str) -> list[Path]:
-    """The weights files, for an option that cannot do without them."""
-    files = [shard.file for checkpoint in checkpoints for shard in checkpoint.shards]
-    if not all(file and file.path for file in files):
-        raise UsageError(f"{option} needs inputs that are files, and not state dicts")
-    return [file.path.resolve() for file in files if file and file.path]
 
 
 @dataclass(frozen=True)

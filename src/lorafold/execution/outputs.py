@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +13,10 @@ from lorafold.execution.journal import LAID_OUT, Journal, Record, flush
 from lorafold.execution.runner import Memo, Runner
 from lorafold.execution.sinks import FileSink, MemorySink, Slot, Written, checksums
 from lorafold.execution.staging import Destination
-from lorafold.execution.tasks import Task, copies, needs_torch
+from lorafold.execution.tasks import Measured, Task, copies, needs_torch
 from lorafold.storage.arrangement import Arrangement
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.tensors import FileTensor, Spec, Stored
-from lorafold.weights.rounding import Survival
 
 TaskMaker = Callable[[str], Sequence[Task]]  # the tasks that write the tensor of that name
 
@@ -30,7 +29,7 @@ class _Placed(NamedTuple):
 
 
 class _Done(NamedTuple):
-    measured: object
+    measured: Measured
     written: list[Written]
     paths: set[Path]
 
@@ -53,10 +52,11 @@ class _Work:
 
 def write_files(
     destination: Destination, arrangement: Arrangement, tasks_for: TaskMaker, runner: Runner
-) -> list[object]:
+) -> list[Measured]:
     """Returns what the tasks measured."""
     sizes = {name: plan.size_bytes for name, plan in arrangement.plans.items()}
-    sizes |= {name: file.size_bytes for name, file in arrangement.copies.items()}
+    copied = {name: file.unmarked() for name, file in arrangement.copies.items()}
+    sizes |= {name: file.size_bytes for name, file in copied.items()}
     with destination.staged() as root:
         journal = runner.journal
         resumes = bool(journal and journal.get(LAID_OUT))
@@ -73,7 +73,7 @@ def write_files(
         for name, plan in arrangement.plans.items():
             slots |= {n: Slot(root / name, at, plan.checksummed) for n, at in plan.offsets.items()}
         wholes: dict[str, Stored] = dict(arrangement.storages)
-        for name, file in arrangement.copies.items():
+        for name, file in copied.items():
             key = f"the file {name}"
             wholes[key] = FileTensor(DTYPES["uint8"], (sizes[name],), name, file.label, file, 0)
             slots[key] = Slot(root / name, 0, False)
@@ -102,9 +102,11 @@ def write_files(
 
 def write_memory(
     specs: Mapping[str, Spec], tasks_for: TaskMaker, runner: Runner
-) -> tuple[list[object], dict[str, torch.Tensor]]:
+) -> tuple[list[Measured], dict[str, torch.Tensor]]:
     sink = MemorySink(specs)
-    return runner.run([task for name in specs for task in tasks_for(name)], sink), sink.tensors
+    tasks = [task for name in specs for task in tasks_for(name)]
+    measured = runner.map(lambda task: task.run(sink), tasks, lambda t: t.size_bytes, needs_torch)
+    return measured, sink.tensors
 
 
 def _lay_out(
@@ -143,10 +145,9 @@ def _lanes(placed: Sequence[_Placed]) -> list[Path]:
 
 
 def _dump(done: _Done) -> Record:
-    measured = astuple(done.measured) if isinstance(done.measured, Survival) else None
-    return Record([measured, done.written], paths=done.paths)
+    return Record([done.measured, done.written], paths=done.paths)
 
 
 def _load(record: Record) -> _Done:
     measured, written = record.value
-    return _Done(measured and Survival(*measured), [Written(*entry) for entry in written], set())
+    return _Done(measured, [Written(*entry) for entry in written], set())

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from lorafold.execution.cluster import Cluster
 from lorafold.execution.journal import Journal, Record
-from lorafold.execution.sinks import Sink
-from lorafold.execution.tasks import Task, needs_torch
 from lorafold.execution.threads import run_all
 from lorafold.storage.hub import Progress
 
@@ -29,14 +27,14 @@ class Memo(Generic[_Result]):
 
 @dataclass(frozen=True)
 class Runner:
-    stage: str
     progress: Progress | None = None
     workers: int | None = None
     cluster: Cluster | None = None
     journal: Journal | None = None
+    stage: str = ""  # for `progress`
 
-    def run(self, tasks: Sequence[Task], sink: Sink) -> list[object]:
-        return self.map(lambda task: task.run(sink), tasks, lambda t: t.size_bytes, needs_torch)
+    def at(self, stage: str) -> Runner:
+        return replace(self, stage=stage)
 
     def map(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,8 +15,10 @@ from lorafold.execution.journal import LAID_OUT, Identity, Journal, flush
 from lorafold.storage.checkpoints import INDEX_ENDING, WEIGHTS_NAMES, is_model_file
 from lorafold.storage.containers import container_for
 from lorafold.storage.files import LocalFolder
+from lorafold.storage.sources import local_path
 from lorafold.wording import size_text, some
 
+_NO_FOLDER = re.compile(r"\.(saf\w*ten\w*|onnx|ggml|h5|npz)", re.IGNORECASE)  # meant as a file
 _MARKERS = frozenset({"model_index.json", "adapter_model.safetensors", "adapter_model.bin"})
 
 
@@ -32,8 +35,13 @@ class Destination:
     def of(output: str | os.PathLike[str], force: bool) -> Destination:
         if not isinstance(output, str | os.PathLike) or not (label := os.fspath(output)):
             raise UsageError(f"the output must be a path, not {output!r}")
-        path = Path(os.path.expanduser(label))  # noqa: PTH111 - pathlib's raises for unknown users
+        path = local_path(label)
         is_file = container_for(path) is not None
+        if not is_file and not label.endswith(("/", os.sep)) and _NO_FOLDER.fullmatch(path.suffix):
+            raise UsageError(
+                f"lorafold writes no {path.suffix} file; end the output in .safetensors, .pth or "
+                ".gguf, or in / for a folder"
+            )
         # A link to a file is itself replaced: its target may be a blob in the Hub's cache.
         with _explained(label):
             path = path.parent.resolve() / path.name if is_file else path.resolve()

@@ -11,6 +11,8 @@ from lorafold.storage.tensors import FileTensor, Stored, bytes_of
 
 TASK_BYTES = 2**25
 
+Measured = Sequence[float] | None
+
 
 class Task(Protocol):
     @property
@@ -20,8 +22,8 @@ class Task(Protocol):
     def outputs(self) -> Sequence[str]:
         """The tensors that it writes to."""
 
-    def run(self, sink: Sink) -> object:
-        """Returns what it measured, if anything."""
+    def run(self, sink: Sink) -> Measured:
+        """Returns the numbers that it measured, if any."""
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from lorafold.weights.models import Model
 
 
 def interleaving(name: str, height: int, model: Model) -> tuple[Run, ...] | None:
-    """From transformers' rows to llama.cpp's. None for a tensor that is neither Q nor K."""
-    if not (key := heads_key(name)):
+    """From transformers' rows to llama.cpp's. None unless a tensor has rows of Q or K."""
+    if not height or not (key := heads_key(name)):
         return None
     heads = model.setting(key) or model.setting("num_attention_heads")
     if type(heads) is not int or heads < 1 or height % (2 * heads):

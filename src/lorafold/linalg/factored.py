@@ -36,7 +36,10 @@ class Pair:
 
     @property
     def squared_norm(self) -> float:
-        return max(0.0, (self._grams[0] * self._grams[1]).sum().item())
+        """0 where the parts cancel, as those of an adapter less itself do."""
+        products = self._grams[0] * self._grams[1]
+        total, parts = products.sum().item(), products.trace().item()
+        return total if total > _NOISE**2 * parts else 0.0
 
     def squared_distance(self, other: Pair) -> float:
         cross = (_inner(self.up, other.up) * _inner(self.down.T, other.down.T)).sum().item()
@@ -77,12 +80,13 @@ class Pair:
         return Pair(torch.cat([self.up, other.up], 1), torch.cat([self.down, other.down]))
 
 
-def gram_of(tall: torch.Tensor) -> torch.Tensor:
+def gram_of(tall: torch.Tensor, widened: bool = True) -> torch.Tensor:
     """It is symmetric, so only the bands on and below its diagonal are computed."""
-    gram = tall.new_zeros(tall.shape[1], tall.shape[1], dtype=torch.float64)
-    for rows in _chunks(tall):
-        for start in range(0, len(gram), _BAND):
-            stop = start + _BAND
+    dtype, band = (torch.float64, _BAND) if widened else (tall.dtype, 3 * _BAND)
+    gram = tall.new_zeros(tall.shape[1], tall.shape[1], dtype=dtype)
+    for rows in _chunks(tall) if widened else [tall]:
+        for start in range(0, len(gram), band):
+            stop = start + band
             gram[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
     return gram.tril() + gram.tril(-1).T
 

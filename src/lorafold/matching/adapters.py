@@ -6,40 +6,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.patterns import Pattern
-from lorafold.errors import MismatchError, UnsupportedError, UsageError
-from lorafold.layouts.diffusion.components import address_of
+from lorafold.errors import MismatchError, UnsupportedError
 from lorafold.matching.likeness import unlike
 from lorafold.matching.modules import Match, place, sites_of
 from lorafold.matching.names import Catalogue
 from lorafold.matching.orientation import Orientations
 from lorafold.matching.replacements import Swap, swaps_for
+from lorafold.matching.selection import Selection
 from lorafold.weights.heads import LABEL_LAYER
 from lorafold.weights.models import Model
 from lorafold.weights.ties import Tie, find_tie, has_language_head
 from lorafold.wording import counted, some
-
-
-class Selection:
-    """--only and --skip, searched for in a module's name and in the names of its targets."""
-
-    def __init__(self, only: str | None = None, skip: str | None = None) -> None:
-        self._only = None if only is None else Pattern(only, "--only", UsageError)
-        self._skip = None if skip is None else Pattern(skip, "--skip", UsageError)
-
-    def takes(self, *names: str) -> bool:
-        if self._skip and any(map(self._skip.found_in, names)):
-            return False
-        return not self._only or any(map(self._only.found_in, names))
-
-    def component_of(self, parameter: str) -> list[str]:
-        """So that `denoiser` and `text_encoder` mean the same under every trainer's prefixes."""
-        is_used = self._only or self._skip
-        return list(filter(None, [address_of(parameter).component])) if is_used else []
-
-    def warnings(self, matchings: Sequence[Matching]) -> list[str]:
-        idle = self._skip and not any(matching.skipped for matching in matchings)
-        return ["--skip matches no module, so none was left out"] if idle else []
 
 
 @dataclass

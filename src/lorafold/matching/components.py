@@ -70,10 +70,8 @@ class Components:
         if len(holders) < len(link.parts):
             return None
         first, targets = holders[0], tuple(dict.fromkeys(holder.name for holder in holders))
-        swapped, transposed = (
-            link.swapped != first.link.swapped,
-            link.transposed != first.link.transposed,
-        )
+        swapped = link.swapped != first.link.swapped
+        transposed = link.transposed != first.link.transposed
         start, stop = first.link.span(first.part).start, first.link.span(holders[-1].part).stop
         total = sum(first.link.shares)
         if stop - start == total:

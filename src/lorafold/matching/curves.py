@@ -6,6 +6,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from lorafold.errors import UsageError
 
@@ -33,7 +34,7 @@ class Curve:
                 "block to the last (1..0.5), or depth:value points (0:1,0.5:2,1:0)"
             ) from None
         depths = [depth for depth, _ in points]
-        if repeated := [depth for depth in depths if depths.count(depth) > 1]:
+        if repeated := [depth for depth, after in pairwise(depths) if depth == after]:
             raise UsageError(f"{option} {text!r} gives the depth {repeated[0]:g} twice")
         if depths[0] < 0 or depths[-1] > 1:
             raise UsageError(f"{option} {text!r}: depths run from 0 (first block) to 1 (last)")

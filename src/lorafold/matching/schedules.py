@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from lorafold.adapters.adapter import Scale
+from lorafold.adapters.adapter import Adapter, Scale
 from lorafold.errors import MismatchError, UsageError
 from lorafold.layouts.blocks import Block, Blocks
 from lorafold.layouts.diffusion.components import ENCODERS
@@ -56,6 +56,18 @@ class Schedule:
     def varies(self) -> bool:
         curves = filter(None, [self.strength, self.alpha])
         return bool(self.block_weights) or any(len({v for _, v in c.points}) > 1 for c in curves)
+
+    def warnings(self, adapters: Sequence[Adapter]) -> Iterator[str]:
+        """An alpha that one adapter needs also goes to the others."""
+        scales = {a: [m.scale for m in a.modules if m.scale.divisor] for a in adapters}
+        if self.alpha and any(s.alpha is None for own in scales.values() for s in own):
+            given = {value for _, value in self.alpha.points}
+            for adapter, own in scales.items():
+                if any(s.alpha is not None and {s.alpha} != given for s in own):
+                    yield (
+                        f"--alpha also replaces the alpha that {adapter.label} records; to keep "
+                        "that, first convert the adapter that has none, with --alpha"
+                    )
 
     def doses(
         self, matches: Sequence[Match], strength: float, base: Mapping[str, Spec]

@@ -1,24 +1,25 @@
-"""Reads the arguments that name adapters, and finds the base that an adapter names."""
+"""Reads the arguments that name adapters and their base."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.bases import open_base, open_named_base
 from lorafold.adapters.files import ConfigSource, Hints
-from lorafold.errors import InputError, UsageError
+from lorafold.adapters.reading import open_adapter
+from lorafold.errors import NotAnAdapterError, UsageError
+from lorafold.execution.staging import Destination
 from lorafold.matching.curves import number, numbers
 from lorafold.storage.hub import Access
 from lorafold.storage.sources import Source
 from lorafold.weights.models import Model
-from lorafold.weights.opening import open_model
 
 Adapters: TypeAlias = "Source | Iterable[Source | tuple[Source, float]]"
-
-_QUANTISED_COPY = re.compile(r"(-unsloth)?-(bnb-\dbit|gptq|awq|fp8|[48]bit)$")
 
 
 def with_strengths(adapters: Adapters) -> list[tuple[Source, float]]:
@@ -35,12 +36,14 @@ def with_strengths(adapters: Adapters) -> list[tuple[Source, float]]:
 
 def _with_strength(adapter: object) -> tuple[Source, float]:
     match adapter:
-        case str() if ":" in adapter and not os.path.exists(adapter):  # noqa: PTH110
+        case str() if ":" in adapter and not os.path.exists(adapter):
             source, _, strength = adapter.rpartition(":")
             if re.search(r"[/\\]", strength):  # a drive, or hf://
                 return adapter, 1.0
             if curve := re.search(r":(-?[\d.]+:-?[\d.]+(,.*)?)$", adapter):
                 strength = curve[1]
+        case str() if re.fullmatch(r"-?\d*\.?\d+", adapter) and not os.path.exists(adapter):
+            raise UsageError(f"{adapter} is no adapter; a strength is written ADAPTER:{adapter}")
         case (source, strength):
             pass
         case str() | os.PathLike() | Mapping():
@@ -68,40 +71,25 @@ def hints_of(
     return Hints(config, None if mask is None else tuple(map(bool, mask)), initial)
 
 
-def open_base(base: Source, adapter: Adapter, access: Access) -> Model:
-    return open_model(base, access, adapter.training.weights_name)
-
-
-def open_named_base(adapter: Adapter, access: Access) -> Model:
-    name, revision = adapter.training.base, adapter.training.revision
-    if not name:
-        raise UsageError(f"{adapter.label} does not name its base; give the base before it")
-    pinned = revision and not os.path.exists(name)  # noqa: PTH110
+def open_inputs(
+    base: Source, adapters: Adapters, hints: Hints, access: Access, destination: Destination | None
+) -> tuple[Model, Sequence[tuple[Adapter, float]]]:
+    """Adapters come first, and the output is checked early, since a base may be a long download."""
+    listed = with_strengths(adapters)
+    if hints.initial is not None and len(listed) > 1:
+        raise UsageError("--initial belongs to one adapter; merge that one on its own")
     try:
-        return open_base(f"hf://{name}@{revision}" if pinned else name, adapter, access)
-    except InputError as error:
-        raise InputError(
-            f"{adapter.label} names the base {name}, but {error}; give the base before the adapter"
-        ) from error
-
-
-def other_base_warning(adapter: Adapter, model: Model) -> str | None:
-    """Mirrors and renamed organisations keep a model's own name, so only that is compared."""
-    trained_on, location = adapter.training.base, model.checkpoint.location
-    if not trained_on or not location:
-        return None
-    paths = [model.label, *(str(path.absolute()) for path in model.checkpoint.paths)]
-    known = {part for path in paths for part in _parts(path)}
-    known.add(_parts(str(model.config.get("_name_or_path") or "/"))[-1])
-    parts = _parts(trained_on)
-    own_name = parts[-3] if parts[-2:-1] == ["snapshots"] and len(parts) > 2 else parts[-1]
-    if _QUANTISED_COPY.sub("", own_name) in known:
-        return None
-    return (
-        f"{adapter.label} was trained on {trained_on}, and this base is {model.label}; "
-        "the result is right only if the two hold the same weights"
-    )
-
-
-def _parts(name: str) -> list[str]:
-    return re.split(r"[/\\@]|--", name.lower().rstrip("/\\"))
+        weighted = [(open_adapter(s, access, hints), k) for s, k in listed or with_strengths(base)]
+    except NotAnAdapterError as error:
+        if listed:
+            raise NotAnAdapterError(f"{error}; the base comes first, then adapters") from error
+        raise UsageError(f"{error}; give a base and then at least one adapter") from error
+    paths = [path for adapter, _ in weighted for path in adapter.checkpoint.paths]
+    paths += hints.paths
+    if destination and isinstance(base, str | os.PathLike):
+        destination.check([*paths, Path(base)])
+    first = weighted[0][0]
+    model = open_base(base, first, access) if listed else open_named_base(first, access)
+    if destination:
+        destination.check([*paths, *model.checkpoint.paths])
+    return model, weighted

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from math import isfinite
 from typing import Any
+
+from lorafold.adapters.adapter import Adapter
 
 VERSION = 1  # of the JSON. Fields may be added within a version, but never changed or removed.
 
@@ -18,6 +20,22 @@ class Report:
     def as_dict(self) -> dict[str, Any]:
         """The report as `--json` prints it: without any result in memory."""
         return {f.name: _plain(getattr(self, f.name)) for f in fields(self) if f.repr}
+
+
+@dataclass(frozen=True)
+class UsedAdapter:
+    source: str
+    dialect: str
+    strength: float
+
+    @staticmethod
+    def all_of(weighted: Iterable[tuple[Adapter, float]]) -> tuple[UsedAdapter, ...]:
+        return tuple(UsedAdapter(a.label, a.dialect, strength) for a, strength in weighted)
+
+
+def unreported() -> Any:
+    """A field for a result in memory, which JSON, `repr` and `==` leave out."""
+    return field(default=None, repr=False, compare=False)
 
 
 def _plain(value: object) -> Any:

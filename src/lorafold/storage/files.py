@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
@@ -12,6 +13,7 @@ from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import Any
 
+from lorafold import limits
 from lorafold.deferred import yaml
 from lorafold.errors import InputError
 
@@ -41,13 +43,27 @@ class File(ABC):
             )
         return data
 
+    def read_within(self, limit_bytes: int) -> bytes:
+        limits.require_within(limit_bytes, self.size_bytes, self.label, "bytes")
+        return self.read(self.size_bytes)
+
     def read_json(self) -> dict[str, Any]:
-        return parse_json_object(self.read(), self.label)
+        return parse_json_object(self.read_within(limits.HEADER_BYTES), self.label)
+
+    def unmarked(self) -> File:
+        """JSON without a byte-order mark, which the loaders of models refuse."""
+        if not self.label.lower().endswith(".json") or self.read(len(BOM_UTF8)) != BOM_UTF8:
+            return self
+        return MemoryFile(self.label, self.read_within(limits.HEADER_BYTES)[len(BOM_UTF8) :])
 
     def read_yaml(self) -> dict[str, Any]:
         try:
-            parsed = yaml.safe_load(self.read())
-        except (yaml.YAMLError, RecursionError, ValueError) as error:
+            nodes = yaml.compose(self.read_within(limits.CONFIG_BYTES), yaml.SafeLoader)
+            limits.Budget(self.label).spend_on(nodes, lambda node: getattr(node, "value", node))
+            parsed = nodes and yaml.SafeLoader("").construct_document(nodes)
+        except InputError:
+            raise
+        except Exception as error:  # a tag's constructor raises what its type does
             cause = " ".join(str(error).split())
             raise InputError(f"{self.label} is not plain YAML: {cause}") from error
         if not isinstance(parsed, dict):
@@ -128,7 +144,8 @@ class LocalFolder(Folder):
 
     def find(self, name: str) -> File | None:
         path = self.path / name
-        return LocalFile(path) if path.is_file() or path.is_symlink() else None
+        is_there = os.path.isfile(path) or os.path.islink(path)
+        return LocalFile(path) if is_there else None
 
 
 def _leads_back(link: Path, root: Path) -> bool:
@@ -148,12 +165,17 @@ def parse_json_object(text: str | bytes, label: str) -> dict[str, Any]:
             entries[key] = value
         return entries
 
+    commas = text.count(",") if isinstance(text, str) else text.count(b",")
+    limits.require_within(limits.JSON_VALUES, commas, label, "values")
     try:
         parsed = json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{label} is not valid JSON: {error}") from error
     if not isinstance(parsed, dict):
         raise InputError(f"{label} should hold a JSON object, not a {type(parsed).__name__}")
+    budget = limits.Budget(label)
+    budget.earn(len(text))
+    budget.spend_on(parsed)
     return parsed
 
 

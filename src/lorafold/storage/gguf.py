@@ -14,6 +14,7 @@ from functools import cache
 from io import BufferedReader
 from typing import Any
 
+from lorafold import limits
 from lorafold.deferred import gguf
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.storage.dtypes import DTYPES, Blocks, DType
@@ -58,9 +59,13 @@ def entry(key: str, value: str | float, kind: int | None = None) -> Entry:
 class _Reader:
     stream: BufferedReader
     file: File
+    taken_bytes: int = 0
 
     def take(self, size_bytes: int) -> bytes:
-        data = self.stream.read(size_bytes) if size_bytes <= self.file.size_bytes else b""
+        self.taken_bytes += size_bytes
+        if limits.HEADER_BYTES < self.taken_bytes <= self.file.size_bytes:
+            raise limits.exceeded(limits.HEADER_BYTES, self.file.label, "bytes of header")
+        data = self.stream.read(size_bytes) if self.taken_bytes <= self.file.size_bytes else b""
         if len(data) != size_bytes:
             raise _damaged(self.file, "it ends inside its header")
         return data
@@ -91,7 +96,7 @@ class _Reader:
         start, key = self.stream.tell(), self.text()
         value, size_bytes = self.value(self.number("I")), self.stream.tell() - start
         self.stream.seek(start)
-        return key, Entry(value, self.take(size_bytes))
+        return key, Entry(value, self.stream.read(size_bytes))
 
     def tensor(self) -> tuple[str, DType, tuple[int, ...], int]:
         name, axes = self.text(), self.number("I")
@@ -100,6 +105,7 @@ class _Reader:
         shape, number = [self.number("Q") for _ in range(axes)][::-1], self.number("I")
         if not (dtype := dtype_of(number)):
             raise UnsupportedError(f"{self.file.label}: {name} has the unknown GGUF type {number}")
+        limits.require_tensor(name, shape, math.prod(shape), self.file.label)
         if isinstance(dtype, Blocks):
             if not shape or shape[-1] % dtype.elements or not all(shape):
                 raise _damaged(self.file, f"the rows of {name} are no whole blocks")
@@ -114,11 +120,12 @@ def read(file: File, name: str) -> Shard:
         _, version, count, entries = struct.unpack("<4sIQQ", reader.take(24))
         if version not in (2, _VERSION):
             raise UnsupportedError(f"{file.label} is big-endian GGUF, or of the version {version}")
+        limits.require_within(limits.TENSORS, max(count, entries), file.label, "tensors or keys")
         header = dict(reader.entry() for _ in range(entries))
         listed = [reader.tensor() for _ in range(count)]
         start = stream.tell()
     alignment = _alignment(header)
-    if alignment not in [2**power for power in range(21)]:
+    if type(alignment) is not int or alignment not in [2**power for power in range(21)]:
         raise _damaged(file, f"its alignment is {alignment!r}")
     start += -start % alignment
     tensors: dict[str, Stored] = {}

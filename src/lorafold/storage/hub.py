@@ -87,8 +87,8 @@ class HubFile(File):
             with LocalFile(self.path, self.label).open() as stream:
                 yield stream
             return
-        revision = quote(repository.revision or "main", safe="")
         with _explained(self.label):
+            revision = quote(repository.revision or "main", safe="")
             remote = huggingface_hub.HfFileSystem().open(
                 f"{repository.name}@{revision}/{self._name}", block_size=_RANGE_BYTES
             )

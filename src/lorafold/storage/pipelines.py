@@ -8,16 +8,11 @@ from pathlib import Path
 
 from lorafold.errors import InputError
 from lorafold.storage.arrangement import Arrangement
-from lorafold.storage.checkpoints import (
-    WEIGHTS_NAMES,
-    Checkpoint,
-    is_weights_file,
-    open_checkpoint,
-    read_checkpoint,
-)
+from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint, is_weights_file
 from lorafold.storage.containers import container_for
 from lorafold.storage.files import File, Folder, LocalFolder, SubFolder
 from lorafold.storage.hub import Access
+from lorafold.storage.opening import open_checkpoint, read_checkpoint
 from lorafold.storage.shards import FilePlan
 from lorafold.storage.sources import Location, Source, locate
 

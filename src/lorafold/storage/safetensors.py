@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from lorafold import limits
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.files import File, parse_json_object
 from lorafold.storage.shards import Contents, FilePlan, Shard
 from lorafold.storage.tensors import FileTensor
 
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LENGTH_BYTES = 8
 _BY_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
 
@@ -24,9 +24,12 @@ def read(file: File, name: str) -> Shard:
     """Checks that the tensors tile the file exactly, and reads none of their values."""
     with file.open() as stream:
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
-        if length > min(MAX_HEADER_BYTES, file.size_bytes - _LENGTH_BYTES):
+        if length > file.size_bytes - _LENGTH_BYTES:
             raise _damaged(file, f"its header claims {length:,} of its {file.size_bytes:,} bytes")
-        header = parse_json_object(stream.read(length), f"the header of {file.label}")
+        limits.require_within(limits.HEADER_BYTES, length, file.label, "bytes of header")
+        text = stream.read(length)
+    limits.require_within(limits.TENSORS, text.count(b'"data_offsets"'), file.label, "tensors")
+    header = parse_json_object(text, f"the header of {file.label}")
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise _damaged(file, "its metadata is not a map of strings")
@@ -50,6 +53,7 @@ def _tensor(file: File, name: str, entry: Any, data_start: int) -> FileTensor:
                 raise UnsupportedError(f"{file.label}: {name} has the unknown type {code}")
             if all(type(length) is int and 0 <= length < 2**48 for length in shape):
                 dtype = _BY_CODE[code]
+                limits.require_tensor(name, shape, (stop - start) // dtype.size_bytes, file.label)
                 tensor = FileTensor(dtype, tuple(shape), name, file.label, file, data_start + start)
                 if tensor.size_bytes == stop - start:
                     return tensor

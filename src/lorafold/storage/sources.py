@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from lorafold.storage.tensors import MemoryTensor, Stored
 Source: TypeAlias = "str | os.PathLike[str] | Mapping[str, torch.Tensor]"
 
 IN_MEMORY = "the state dict"
+_IN_NO_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,21 @@ def locate(source: str | os.PathLike[str], access: hub.Access) -> Location:
             f"expected a path, a Hub reference or a dict, not a {type(source).__name__}{hint}"
         )
     text = os.fspath(source)
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib's raises for an unknown user
-    if text and os.path.isdir(path):  # noqa: PTH112 - pathlib's raises for an impossible name
+    path = local_path(text)
+    if text and os.path.isdir(path):
         return Location(text, LocalFolder(path), None)
-    if os.path.isfile(path):  # noqa: PTH113
+    if os.path.isfile(path):
         return Location(text, LocalFolder(path.parent), path.name)
     reference = hub.Reference.parse(text) if isinstance(source, str) else None
-    if reference is None or container_for(reference.repo) or os.path.isdir(reference.repo):  # noqa: PTH112
+    if reference is None or container_for(reference.repo) or os.path.isdir(reference.repo):
         raise InputError(f"{text or 'an empty path'}: no such file or folder")
     return Location(text, *hub.locate(reference, access))
+
+
+def local_path(text: str) -> Path:
+    if _IN_NO_PATH.search(text):
+        raise UsageError(f"{text[:200]!r} cannot be the name of a file")
+    return Path(os.path.expanduser(text))
 
 
 def shard_in_memory(state: Mapping[str, torch.Tensor]) -> Shard:

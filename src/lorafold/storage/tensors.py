@@ -162,6 +162,18 @@ def scalars(tensors: Sequence[Stored]) -> list[float]:
         return list(pool.map(lambda tensor: tensor.scalar(), tensors))
 
 
+def row_tiles(
+    tensor: Stored, elements: int, rows: range | None = None
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each tile with its first row. It is valid until the next one is taken."""
+    rows = range(tensor.shape[0]) if rows is None else rows
+    width = tensor.count // tensor.shape[0]
+    step = max(1, elements // width)
+    chunks = tensor.chunks(range(rows.start * width, rows.stop * width), step * width)
+    for start, chunk in zip(rows[::step], chunks, strict=True):
+        yield start, chunk.view(-1, *tensor.shape[1:])
+
+
 def bytes_of(flat: torch.Tensor) -> memoryview:
     """The memory of a flat, dense CPU tensor, not copied."""
     return flat.view(torch.uint8).numpy().data

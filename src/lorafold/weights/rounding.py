@@ -10,6 +10,7 @@ from lorafold.deferred import torch
 from lorafold.errors import OutputError, UsageError
 from lorafold.storage.dtypes import DTYPES, DType
 
+LOW_SHARE_KEPT = 0.9  # below which a report warns
 _OUTPUT_TYPES = ("float64", "float32", "bfloat16", "float16")
 _SHORT_NAMES = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -86,7 +87,7 @@ class Survival:
     missed: float = 0.0  # <shown - meant, shown - meant>
     moved: float = 0.0  # elements that were meant to move
     stuck: float = 0.0  # those of them that did not
-    sampled: int = 0
+    sampled: float = 0
 
     def __add__(self, other: Survival) -> Survival:
         return Survival(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

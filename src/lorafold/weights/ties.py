@@ -91,10 +91,8 @@ def find_tie(model: Model, architecture: str) -> Tie | None:
             or bool(_WITH_USUAL_HEAD.search(architecture))
         )
         names.append(head)
-        copy, original = (
-            head.removesuffix("weight") + "bias",
-            head.replace("decoder.weight", "bias"),
-        )
+        copy = head.removesuffix("weight") + "bias"
+        original = head.replace("decoder.weight", "bias")
         if original != head and original in model.weights and copy not in model.weights:
             biases[copy] = original
     if len(set(names)) == 1:

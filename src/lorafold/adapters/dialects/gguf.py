@@ -14,17 +14,19 @@ from lorafold.adapters.matrices import Matrix
 from lorafold.adapters.sheets import Sheet, own_scale
 from lorafold.adapters.updates.low_rank import LowRank, misfit
 from lorafold.adapters.updates.sums import sum_of
-from lorafold.errors import InputError, UnsupportedError
+from lorafold.errors import InputError, MismatchError, UnsupportedError
 from lorafold.layouts.rotary import interleaving
 from lorafold.storage.containers import GGUF
 from lorafold.storage.gguf import entry
 from lorafold.weights import llama_cpp
 from lorafold.weights.codecs import ggml
+from lorafold.weights.models import Model
 from lorafold.weights.ties import find_tie
 from lorafold.wording import some
 
 _ROLES = {"down": r"\.lora_a", "up": r"\.lora_b"}
 _ALPHA, _TABLE = "adapter.lora.alpha", "token_embd.weight"
+_ARCHITECTURE = "general.architecture"
 _MERGE_IT = "merge the adapter instead, or leave it out with --skip"
 
 
@@ -43,7 +45,7 @@ def read(files: AdapterFiles) -> Adapter:
         )
     if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
         raise InputError(f"{files.label}: {_ALPHA} should be a finite number, not {alpha!r}")
-    architecture = llama_cpp.ARCHITECTURES.get(checkpoint.noted("general.architecture"))
+    architecture = llama_cpp.ARCHITECTURES.get(checkpoint.noted(_ARCHITECTURE))
     power = 0.5 if checkpoint.noted("adapter.lora.use_rslora") else 1.0
     modules = []
     for stem, own in grouping.modules.items():
@@ -77,7 +79,23 @@ def read(files: AdapterFiles) -> Adapter:
         obstacle=f"{files.label} is aLoRA, which acts on only some tokens"
         if is_activated
         else None,
+        bind=_require_architecture,
     )
+
+
+def _require_architecture(model: Model, adapter: Adapter) -> tuple[Model, Adapter]:
+    """Architectures share names and shapes, but not the order of rows."""
+    ours, known = (
+        adapter.checkpoint.noted(_ARCHITECTURE),
+        llama_cpp.architecture_for(model.model_type),
+    )
+    theirs = model.checkpoint.noted(_ARCHITECTURE) or (known and known.name)
+    if ours and theirs and ours != theirs:
+        raise MismatchError(
+            f"{adapter.label} is for a {ours}, but {model.label} is a {theirs}; was it trained on "
+            "another model?"
+        )
+    return model, adapter
 
 
 def _revise(power: float, adapter: Adapter, ranks: Ranks, uniform: bool) -> Revision:
@@ -119,7 +137,7 @@ def write(changes: Sequence[Change], sheet: Sheet) -> Adapter:
             ("down",) * change.is_table,
         )
     fields = {
-        "general.architecture": architecture.name,
+        _ARCHITECTURE: architecture.name,
         "general.type": "adapter",
         "adapter.type": "lora",
     }

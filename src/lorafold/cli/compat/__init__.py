@@ -13,7 +13,8 @@ SCRIPTS = {
 }
 
 app = typer.Typer(
-    help="Run with the flags of a script that lorafold replaces.",
+    help="Run with the flags of a script that lorafold replaces.\n\n\b\nExample:\n"
+    "  lorafold compat kohya-resize --model style.safetensors --save_to b.pt",
     no_args_is_help=True,
     rich_markup_mode=None,
 )

@@ -1,11 +1,17 @@
 """Resizes an adapter to the ranks that kohya's resize_lora.py chooses, replacing any old output."""
 
+from lorafold.adapters.files import Hints
+from lorafold.adapters.reading import open_adapter
 from lorafold.cli import resize
 from lorafold.cli.compat.flags import Parser
-from lorafold.cli.terminal import progress_bar, show
-from lorafold.operations.resize import rules
-from lorafold.operations.resize.api import Request, carry_out
-from lorafold.operations.resize.sizing import Sizing
+from lorafold.cli.progress import progress_bar
+from lorafold.cli.terminal import show
+from lorafold.operations.resize.api import resize_opened
+from lorafold.operations.writing import Writer
+from lorafold.reducing import rules
+from lorafold.reducing.methods import Method
+from lorafold.reducing.sizing import Sizing
+from lorafold.storage.hub import Access
 
 _TYPES = {"float": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -17,9 +23,15 @@ def main(arguments: list[str]) -> None:
     parser.flag("save_to", "the file to write", required=True)
     parser.flag("new_rank", "the rank, or its cap under a method (default 4)", type=int, default=4)
     parser.flag("new_conv_rank", "likewise for convolutions (default: new_rank)", type=int)
-    parser.flag("dynamic_method", "a rule for each module's rank", choices=rules.NAMES)
+    parser.flag("dynamic_method", ", ".join(rules.NAMES), choices=rules.NAMES, metavar="RULE")
     parser.flag("dynamic_param", "the rule's parameter", type=float)
-    parser.flag("save_precision", "the type (default float)", choices=_TYPES, default="float")
+    parser.flag(
+        "save_precision",
+        "float (default), fp16 or bf16",
+        choices=_TYPES,
+        default="float",
+        metavar="TYPE",
+    )
     parser.flag("device", "cpu (default) or cuda", default="auto")
     parser.switch("verbose", "list the error of every module")
     flags = parser.parse_args(arguments)
@@ -29,7 +41,9 @@ def main(arguments: list[str]) -> None:
             parser.error("--dynamic_method needs --dynamic_param")
         criterion = rules.Least.parse(f"{flags.dynamic_method}={flags.dynamic_param}")
     sizing = Sizing(flags.new_rank, flags.new_conv_rank, rule=rules.Kohya(criterion))
-    request = Request(sizing, dtype=_TYPES[flags.save_precision], device=flags.device, force=True)
     with progress_bar(quiet=False) as progress:
-        report = carry_out(request, flags.model, flags.save_to, progress)
+        dtype = _TYPES[flags.save_precision]
+        writer = Writer.of(sizing, flags.save_to, dtype, flags.device, progress, force=True)
+        adapter = open_adapter(flags.model, Access(progress=progress), Hints())
+        report = resize_opened(adapter, writer, Method())
     show(report, False, lambda report: resize.lines(report, every_module=flags.verbose))

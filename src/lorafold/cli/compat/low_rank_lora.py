@@ -3,7 +3,8 @@
 import lorafold
 from lorafold.cli import resize
 from lorafold.cli.compat.flags import Parser
-from lorafold.cli.terminal import progress_bar, show
+from lorafold.cli.progress import progress_bar
+from lorafold.cli.terminal import show
 
 
 def main(arguments: list[str]) -> None:

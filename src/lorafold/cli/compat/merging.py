@@ -4,7 +4,8 @@ from typing import Any
 
 import lorafold
 from lorafold.cli import merge
-from lorafold.cli.terminal import complain, progress_bar, show
+from lorafold.cli.progress import progress_bar
+from lorafold.cli.terminal import complain, show
 
 
 def run(

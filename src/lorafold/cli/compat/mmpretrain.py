@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("src", help="the checkpoint with the factors")
     parser.add_argument("dst", help="the .pth file to write")
     flags = parser.parse_args(arguments)
-    if not flags.dst.endswith(".pth"):
+    if not flags.dst.lower().endswith(".pth"):
         parser.error("dst must end in .pth")
     adapter = lorafold.inspect(flags.src, config=flags.cfg)
     if adapter.dialect != "mmpretrain":

@@ -1,5 +1,6 @@
-"""Pictures of reports. Each command's module here has `figure(report)`."""
+"""Pictures of reports. A module here has `figure(report)`."""
 
+import os
 from importlib import import_module
 from pathlib import Path
 
@@ -14,15 +15,15 @@ def check(path: str | None) -> None:
         raise UsageError(f"--plot names a {', '.join(_ENDINGS)} file, not {path!r}")
 
 
-def draw(command: str, report: object, path: str | None) -> None:
+def draw(module: str, report: object, path: str | None) -> None:
     if path is None:
         return
     import matplotlib
 
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):  # names are not TeX
-        figure = import_module(f"{__name__}.{command}").figure(report)
+        figure = import_module(f"{__name__}.{module}").figure(report)
         try:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path, dpi=130)
+            (place := Path(os.path.expanduser(path))).parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(place, dpi=130)
         except OSError as error:
             raise OutputError(f"cannot write {path}: {error.strerror or error}") from error

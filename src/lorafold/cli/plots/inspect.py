@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -41,7 +42,12 @@ def _spectra(axes: Axes, report: "lorafold.InspectReport") -> None:
     axes.set(xlabel="component", ylabel="singular value / the module's first", ylim=(0, 1.02))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if roles:
-        axes.legend(fontsize=7, loc="upper right", title="median by role", title_fontsize=7)
+        above: dict[str, Any] = {
+            "loc": "lower center",
+            "bbox_to_anchor": (0.5, 1),
+            "frameon": False,
+        }
+        axes.legend(fontsize=7, ncols=3, title="median by role", title_fontsize=7, **above)
 
 
 def _costs(axes: Axes, report: "lorafold.InspectReport") -> None:

@@ -64,6 +64,12 @@ class Naming:
     kohya_keeps_diffusers_names: bool = False
     knows_original_names: bool = True
     kernels: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by a regex on a part
+    models: tuple[str, ...] = ()  # that a vague title stands for
+
+    def may_be(self, other: Naming) -> bool:
+        """Whether one model could have both. Names and shapes may leave several open."""
+        ours, theirs = (n.models or (n.title,) for n in (self, other))
+        return not set(ours).isdisjoint(theirs)
 
     def from_original(self, module: str) -> Link | None:
         return next((link for link, _ in self._find(self._originals, module)), None)

@@ -34,6 +34,7 @@ _TOP = {
 }
 _KERNELS = {r"conv(1|2|_in|_out|)$": (3, 3), "conv_shortcut$": (1, 1)}
 _BY_TEXT_WIDTH = {768: "SD1.5", 1024: "SD2", 1280: "SDXL", 2048: "SDXL"}
+_VAGUE_TITLES = {"SD1.5 or SD2": ("SD1.5", "SD2"), "SD UNet": ("SD1.5", "SD2", "SDXL")}
 _LDM = r"^((in|out)put_blocks_\d+|middle_block)_\d_(op$|conv$|skip_|proj_|transformer_|\w+_layers)"
 
 
@@ -64,6 +65,7 @@ def naming(shapes: Shapes, is_whole: bool) -> Naming:
         kohya_keeps_diffusers_names=title != "SDXL" or not resnets,
         knows_original_names=bool(resnets),
         kernels=kernels,
+        models=_VAGUE_TITLES.get(title, ()),
     )
 
 

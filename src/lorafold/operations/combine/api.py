@@ -6,30 +6,31 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from lorafold.adapters.bases import open_base
 from lorafold.adapters.files import ConfigSource
 from lorafold.adapters.reading import open_adapter
 from lorafold.adapters.writing import nearest_target, target_named
 from lorafold.deferred import torch
 from lorafold.errors import UsageError
-from lorafold.matching.adapters import Selection
 from lorafold.matching.schedules import Schedule
+from lorafold.matching.selection import Patterns, Selection
 from lorafold.operations.combine.methods import Mixer
-from lorafold.operations.inputs import Adapters, hints_of, open_base, with_strengths
-from lorafold.operations.merge.report import MergedAdapter
-from lorafold.operations.resize.sizing import Sizing
-from lorafold.operations.rewriting.adapters import rewritten
-from lorafold.operations.rewriting.locating import Choices
-from lorafold.operations.rewriting.writing import Writer, WrittenAdapter
+from lorafold.operations.inputs import Adapters, hints_of, with_strengths
+from lorafold.operations.reports import UsedAdapter
+from lorafold.operations.writing import Writer, WrittenAdapter
+from lorafold.reducing.sizing import Sizing
+from lorafold.rewriting.adapters import rewritten
+from lorafold.rewriting.locating import Choices
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
 
 
 @dataclass(frozen=True, kw_only=True)
 class CombineReport(WrittenAdapter):
-    adapters: tuple[MergedAdapter, ...]
+    adapters: tuple[UsedAdapter, ...]
     method: str
+    to: str
     skipped: tuple[str, ...]
-    left_out: tuple[str, ...]  # files and archive entries that the output does not have
 
 
 def combine(
@@ -50,8 +51,8 @@ def combine(
     alpha: float | str | None = None,
     depth_by: str = "block",
     block_weights: str | Iterable[float] | None = None,
-    only: str | None = None,
-    skip: str | None = None,
+    only: Patterns = None,
+    skip: Patterns = None,
     config: ConfigSource | None = None,
     fused_parts: str | Iterable[int] | None = None,
     fan_in_fan_out: bool | None = None,
@@ -71,11 +72,20 @@ def combine(
 
     Raises `LorafoldError`, and then leaves no output.
     """
-    mixer, sizing = (
-        Mixer(method, density, seed),
-        Sizing.parse(rank, conv_rank, max_size, max_error, rule),
+    mixer = Mixer(method, density, seed)
+    sizing = Sizing.parse(rank, conv_rank, max_size, max_error, rule)
+    writer = Writer.of(
+        sizing,
+        output,
+        dtype,
+        device,
+        progress,
+        force=force,
+        workers=workers,
+        pad=pad,
+        seed=seed,
+        dry_run=dry_run,
     )
-    writer = Writer.of(sizing, pad, output, force, dtype, device, workers, seed, dry_run, progress)
     schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
     access, hints = Access(progress=progress), hints_of(config, fused_parts, None)
     weighted = [(open_adapter(s, access, hints), k) for s, k in with_strengths(adapters)]
@@ -85,18 +95,20 @@ def combine(
     target = nearest_target(first.dialect) if to is None else target_named(to)
     reads_base = any(module.needs_base for module in modules)
     model = None if base is None else open_base(base, first, Access(reads_base, progress))
-    writer.check(path for a, _ in weighted for path in a.checkpoint.paths)
+    writer.check([*hints.paths, *(path for a, _ in weighted for path in a.checkpoint.paths)])
     writer.check(model.checkpoint.paths if model else ())
     if method != "sum" and not writer.reduces:
         highest = max((module.rank or 1 for module in modules), default=1)
         writer = replace(writer, sizing=Sizing(highest))
 
-    choices = Choices(schedule, Selection(only, skip), fan_in_fan_out, writer.reduces, False)
-    result = rewritten(weighted, model, choices, target, writer, mixer)
+    choices = Choices(
+        schedule, Selection(only, skip), fan_in_fan_out, writer.reduces, writer.is_one_file
+    )
+    result = rewritten(weighted, model, choices, target, mixer)
     return CombineReport(
-        adapters=tuple(MergedAdapter(a.label, a.dialect, k) for a, k in weighted),
+        adapters=UsedAdapter.all_of(weighted),
         method=method,
         skipped=tuple(result.skipped),
-        left_out=tuple(result.left_out),
-        **writer.write(result.adapter, target.name, result.warnings, result.files),
+        to=target.name,
+        **writer.write(result),
     )

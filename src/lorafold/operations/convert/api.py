@@ -7,17 +7,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.bases import open_base
 from lorafold.adapters.files import ConfigSource
 from lorafold.adapters.reading import open_adapter
 from lorafold.adapters.writing import target_named
 from lorafold.deferred import torch
-from lorafold.matching.adapters import Selection
+from lorafold.folding.bases import require_fitting
 from lorafold.matching.schedules import Schedule
-from lorafold.operations.inputs import hints_of, open_base
-from lorafold.operations.resize.sizing import Sizing
-from lorafold.operations.rewriting.adapters import Rewritten, rewritten
-from lorafold.operations.rewriting.locating import Choices
-from lorafold.operations.rewriting.writing import Writer, WrittenAdapter
+from lorafold.matching.selection import Patterns, Selection
+from lorafold.operations.inputs import hints_of
+from lorafold.operations.writing import Writer, WrittenAdapter
+from lorafold.reducing.sizing import Sizing
+from lorafold.rewriting.adapters import Rewritten, rewritten
+from lorafold.rewriting.locating import Choices
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
 
@@ -26,9 +28,9 @@ from lorafold.storage.sources import Source
 class ConvertReport(WrittenAdapter):
     adapter: str
     dialect: str
+    to: str
     size_before_bytes: int
     skipped: tuple[str, ...]
-    left_out: tuple[str, ...]  # files and archive entries that the output does not have
 
 
 def convert(
@@ -45,8 +47,8 @@ def convert(
     pad: bool = False,
     alpha: float | str | None = None,
     depth_by: str = "block",
-    only: str | None = None,
-    skip: str | None = None,
+    only: Patterns = None,
+    skip: Patterns = None,
     config: ConfigSource | None = None,
     fused_parts: str | Iterable[int] | None = None,
     initial: Source | None = None,
@@ -68,27 +70,47 @@ def convert(
     Raises `LorafoldError`, and then leaves no output.
     """
     target, sizing = target_named(to), Sizing.parse(rank, conv_rank, max_size, max_error, rule)
-    writer = Writer.of(sizing, pad, output, force, dtype, device, workers, seed, dry_run, progress)
-    schedule, selection = Schedule.parse(1.0, alpha, depth_by, None), Selection(only, skip)
-    source = open_adapter(
-        adapter, Access(progress=progress), hints_of(config, fused_parts, initial)
+    writer = Writer.of(
+        sizing,
+        output,
+        dtype,
+        device,
+        progress,
+        force=force,
+        workers=workers,
+        pad=pad,
+        seed=seed,
+        dry_run=dry_run,
     )
-    reads_base = any(module.needs_base for module in source.modules)
-    model = None if base is None else open_base(base, source, Access(reads_base, progress))
-    writer.check([*source.checkpoint.paths, *(model.checkpoint.paths if model else ())])
+    schedule, selection = Schedule.parse(1.0, alpha, depth_by, None), Selection(only, skip)
+    hints = hints_of(config, fused_parts, initial)
+    source = open_adapter(adapter, Access(progress=progress), hints)
+    model = None if base is None else open_base(base, source, Access(source.needs_base, progress))
+    writer.check(
+        [*hints.paths, *source.checkpoint.paths, *(model.checkpoint.paths if model else ())]
+    )
 
     if source.dialect == to == "peft" and _stays(source, writer, alpha, only, skip):
-        result = Rewritten(source)
+        if model:
+            require_fitting(model, source, fan_in_fan_out)
+        result = Rewritten(source, left_out=writer.left_out(source))
     else:
-        choices = Choices(schedule, selection, fan_in_fan_out, writer.reduces, not writer.reduces)
-        result = rewritten([(source, 1.0)], model, choices, target, writer)
+        choices = Choices(
+            schedule,
+            selection,
+            fan_in_fan_out,
+            writer.reduces,
+            writer.is_one_file,
+            keeps_dora=not writer.reduces,
+        )
+        result = rewritten([(source, 1.0)], model, choices, target)
     return ConvertReport(
         adapter=source.label,
         dialect=source.dialect,
+        to=to,
         size_before_bytes=source.checkpoint.size_bytes,
         skipped=tuple(result.skipped),
-        left_out=tuple(result.left_out),
-        **writer.write(result.adapter, to, result.warnings, result.files),
+        **writer.write(result),
     )
 
 

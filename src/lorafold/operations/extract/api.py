@@ -4,53 +4,37 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from lorafold.adapters.adapter import Training
-from lorafold.adapters.dialects.peft.reading import PREFIX
 from lorafold.adapters.sheets import Sheet
 from lorafold.adapters.writing import target_named
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError, UnsupportedError, UsageError
-from lorafold.execution.cluster import connected
-from lorafold.execution.journal import Identity, Record, files_of
-from lorafold.execution.runner import Memo, Runner
+from lorafold.execution.journal import Record
+from lorafold.execution.runner import Memo
+from lorafold.execution.runs import Run
 from lorafold.layouts.diffusion.families import Survey
-from lorafold.layouts.transformers import RENAMED_ON_LOADING
-from lorafold.matching.adapters import Selection
-from lorafold.operations.extract.differences import Difference, changed_settings, differences
+from lorafold.matching.selection import Patterns, Selection
+from lorafold.operations.extract.differences import Difference, differences
+from lorafold.operations.extract.report import ExtractReport, Omission, warnings_of
 from lorafold.operations.extract.sorting import Sorting
-from lorafold.operations.resize.sizing import Sizing
-from lorafold.operations.rewriting.respelling import Respelling
-from lorafold.operations.rewriting.writing import Writer, WrittenAdapter
+from lorafold.operations.writing import Writer
+from lorafold.reducing.sizing import Sizing
+from lorafold.rewriting.adapters import Rewritten
+from lorafold.rewriting.respelling import Respelling
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
 from lorafold.weights.models import Model
 from lorafold.weights.opening import open_model
 from lorafold.weights.quantised import refuse_quantised
 from lorafold.weights.tokenizers import tokenizer_files
-from lorafold.wording import counted, some
+from lorafold.wording import some
 
 _Value = TypeVar("_Value")
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
-
-
-@dataclass(frozen=True)
-class Omission:
-    name: str
-    error: float  # the norm of its change, over that of the whole fine-tune's
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExtractReport(WrittenAdapter):
-    base: str
-    tuned: str
-    unchanged: int  # tensors
-    omitted: tuple[Omission, ...]  # changed tensors that the adapter does not hold
-    total_error: float  # of the whole change: low-rank, carried and omitted
 
 
 def extract(
@@ -65,8 +49,8 @@ def extract(
     max_error: float | None = None,
     rule: str | None = None,
     pad: bool = False,
-    only: str | None = None,
-    skip: str | None = None,
+    only: Patterns = None,
+    skip: Patterns = None,
     fan_in_fan_out: bool | None = None,
     dtype: str | torch.dtype | None = None,
     seed: int = 0,
@@ -89,7 +73,18 @@ def extract(
     sizing = Sizing.parse(rank, conv_rank, max_size, max_error, rule)
     if sizing == Sizing():
         raise UsageError("say how large: give --rank, --max-size, --max-error or --rule")
-    writer = Writer.of(sizing, pad, output, force, dtype, device, workers, seed, dry_run, progress)
+    writer = Writer.of(
+        sizing,
+        output,
+        dtype,
+        device,
+        progress,
+        force=force,
+        workers=workers,
+        pad=pad,
+        seed=seed,
+        dry_run=dry_run,
+    )
     asked, selection = None if to is None else target_named(to), Selection(only, skip)
     writer.check(())
     old, new = (open_model(source, Access(progress=progress)) for source in (base, tuned))
@@ -104,38 +99,22 @@ def extract(
     paired, missing = differences(old, new)
     if resume and not writer.destination and not dry_run:
         raise UsageError("--resume needs an output on the disk")
-    paths = (
-        files_of([old.checkpoint, new.checkpoint], "--ray" if ray else "--resume")
-        if ray or resume
-        else []
-    )
-    facts = (
-        sizing,
-        pad,
-        target.name,
-        only,
-        skip,
-        fan_in_fan_out,
-        writer.dtype,
-        seed,
-        writer.device,
-    )
-    identity = Identity.of([*facts, old.config, new.config], paths) if resume else None
-    place = writer.destination
-    with (
-        place.claimed(identity) if place and not dry_run else nullcontext(place) as own,
-        connected(ray, paths, workers) as cluster,
-    ):
-        writer = replace(writer, destination=own, cluster=cluster)
+    plan = [sizing, pad, target.name, only, skip, fan_in_fan_out, writer.dtype, seed, writer.device]
+    with Run(writer.runner, ray, resume).started(
+        [old.checkpoint, new.checkpoint],
+        None if dry_run else writer.destination,
+        [*plan, old.config, new.config],
+    ) as (runner, claimed):
+        writer = replace(writer, destination=claimed or writer.destination, runner=runner)
         report = _extracted(old, Sorting(new, target, selection, fan_in_fan_out), paired, writer)
-    return replace(report, warnings=(*report.warnings, *_warnings(report, missing, old, new)))
+    return replace(report, warnings=(*report.warnings, *warnings_of(report, missing, old, new)))
 
 
 def _extracted(
     old: Model, sorting: Sorting, paired: Sequence[Difference], writer: Writer
 ) -> ExtractReport:
     new, target = sorting.tuned, sorting.target
-    runner = Runner("Comparing", writer.progress, writer.workers, writer.cluster, writer.journal)
+    runner = writer.runner.at("Comparing")
 
     def measured(
         measure: Callable[[Difference], _Value], items: Sequence[Difference]
@@ -158,15 +137,17 @@ def _extracted(
     others = [*sorting.omitted, *sorting.carried]
     norms = measured(Difference.norm, others)
 
-    files = tokenizer_files(new.checkpoint) if target.name == "peft" else {}
-    fields = writer.write(adapter, target.name, respelling.warnings(), files)
+    files = tokenizer_files(new.checkpoint) if target.replaces else {}
+    left_out = new.checkpoint.left_out(None)
+    fields = writer.write(Rewritten(adapter, list(respelling.warnings()), (), left_out, files))
     whole = math.hypot(*norms, *(module.norm for module in fields["modules"])) or 1.0
     omitted = [Omission(d.name, n / whole) for d, n in zip(sorting.omitted, norms, strict=False)]
     errors = [module.norm * module.error / whole for module in fields["modules"]]
     return ExtractReport(
         base=old.label,
         tuned=new.label,
-        unchanged=sum(zero),
+        to=target.name,
+        unchanged_tensors=sum(zero),
         omitted=tuple(omitted),
         total_error=math.hypot(*errors, *(omission.error for omission in omitted)),
         **fields,
@@ -188,29 +169,3 @@ def _training(base: Model, tuned: Model, saved_modules: Sequence[str]) -> Traini
         model_class=None if task else tuned.architecture or None,
         saved_modules=tuple(dict.fromkeys(saved_modules)),
     )
-
-
-def _warnings(
-    report: ExtractReport, missing: Sequence[str], base: Model, tuned: Model
-) -> Iterator[str]:
-    names = [module.name for module in report.modules]
-    names += [key.removeprefix(PREFIX) for key in report.carried]
-    if report.to == "peft" and (renamed := list(filter(RENAMED_ON_LOADING.search, names))):
-        yield (
-            f"transformers 5 renames {some(renamed)} on loading, so PEFT would fail or apply only "
-            "a part of this adapter; `lorafold merge` applies all of it"
-        )
-    if changed := changed_settings(base.config, tuned.config):
-        yield (
-            f"the two configs differ in {some(changed, 8)}, which no adapter holds; use the "
-            "fine-tune's settings with it"
-        )
-    if omitted := report.omitted:
-        worst = sorted(omitted, key=lambda omission: -omission.error)
-        yield (
-            f"the adapter lacks the change of {counted(len(omitted), 'tensor')} "
-            f"({some([omission.name for omission in worst])}), which is "
-            f"{math.hypot(*(omission.error for omission in omitted)):.1%} of the whole"
-        )
-    if missing:
-        yield f"{report.tuned} lacks {some(missing)}, which the adapter leaves as in the base"

@@ -12,13 +12,13 @@ from lorafold.adapters.matrices import Matrix
 from lorafold.adapters.updates.base import Computed
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError
+from lorafold.folding.drafts import base_recipes
+from lorafold.folding.edits import Inputs, whole_weight
 from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.matching.fitting import fit, matrix_shape
 from lorafold.matching.names import Catalogue
 from lorafold.matching.replacements import may_resize
 from lorafold.matching.sites import Site
-from lorafold.operations.merge.drafts import base_recipes
-from lorafold.operations.merge.edits import Inputs, whole_weight
 from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored
 from lorafold.weights.heads import LABEL_LAYER
 from lorafold.weights.models import BUFFERS, Model

@@ -14,10 +14,10 @@ from lorafold.adapters.updates.views import transposed
 from lorafold.adapters.writing import Target
 from lorafold.layouts.diffusion.components import DENOISER, ENCODERS, OTHER, Address, address_of
 from lorafold.layouts.diffusion.families import Survey
-from lorafold.matching.adapters import Selection
 from lorafold.matching.orientation import Orientations
+from lorafold.matching.selection import Selection
 from lorafold.operations.extract.differences import Difference
-from lorafold.operations.rewriting.locating import is_table
+from lorafold.rewriting.locating import is_table
 from lorafold.weights.heads import LABEL_LAYER
 from lorafold.weights.models import Model
 from lorafold.weights.ties import find_tie, head_name

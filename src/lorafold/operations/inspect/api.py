@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
+from lorafold.adapters.bases import open_base, other_base_warning
 from lorafold.adapters.files import ConfigSource
 from lorafold.adapters.reading import WEIGHTS_NAMES, read_adapter
 from lorafold.errors import MismatchError, NotAnAdapterError, UnsupportedError, UsageError
 from lorafold.layouts.blocks import Blocks, natural
 from lorafold.layouts.roles import block_and_role
-from lorafold.matching.adapters import Selection, bound, match_adapters, require_fit
-from lorafold.operations.inputs import hints_of, open_base, other_base_warning
+from lorafold.matching.adapters import bound, match_adapters, require_fit
+from lorafold.matching.selection import Selection
+from lorafold.operations.inputs import hints_of
 from lorafold.operations.inspect.report import Fit, InspectedModule, InspectReport, ShardSummary
 from lorafold.storage import checkpoints
 from lorafold.storage.checkpoints import Checkpoint
@@ -127,7 +129,7 @@ def _warnings(adapter: Adapter, spectrum: bool) -> Iterator[str]:
     yield from adapter.warnings
     if adapter.obstacle:
         yield adapter.obstacle
-    if spectrum and any(module.needs_base for module in adapter.modules):
+    if spectrum and adapter.needs_base:
         yield (
             "the spectrum is that of the stored factors, but this adapter's effect also depends on "
             "the base; `resize --dry-run --base` gives the error of the whole effect"

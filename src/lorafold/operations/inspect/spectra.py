@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
+from lorafold.execution.runner import Runner
 from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.operations.inspect.report import InspectedModule, InspectReport, RankCost
-from lorafold.operations.resize.blanks import with_pairs
-from lorafold.operations.resize.drafts import Form
-from lorafold.operations.resize.reducing import Reducer
-from lorafold.operations.resize.sizing import Sizing, Spectra, squared_loss
-from lorafold.operations.resize.subjects import subjects_of
+from lorafold.reducing.blanks import with_pairs
+from lorafold.reducing.drafts import Form
+from lorafold.reducing.reducer import Reducer
+from lorafold.reducing.sizing import Sizing, Spectra, squared_loss
+from lorafold.reducing.subjects import subjects_of
 from lorafold.storage.hub import Progress
 
 
@@ -26,7 +27,7 @@ def with_spectra(
     stored, adapter = adapter.modules, with_pairs(adapter, dict.fromkeys(adapter.modules, ()))
     paired = dict(zip(stored, adapter.modules, strict=True))
     entries = {paired[module]: entry for module, entry in entries.items()}
-    spectra = Reducer(subjects_of(adapter), progress).spectra()
+    spectra = Reducer(subjects_of(adapter), Runner(progress)).spectra()
     modules, costs = _measured(entries, spectra), _rank_costs(adapter, spectra)
     return replace(report, modules=tuple(modules), rank_costs=tuple(costs))
 

@@ -1,1 +1,1 @@
-"""Folds adapters into a base: plan a recipe for every tensor, run the recipes, report."""
+"""Runs the recipes of a fold as tasks, and stores the result like its base."""

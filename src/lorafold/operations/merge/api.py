@@ -3,41 +3,32 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
 from itertools import chain
-from pathlib import Path
 
-from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.files import ConfigSource, Hints
-from lorafold.adapters.reading import open_adapter
+from lorafold.adapters.files import ConfigSource
 from lorafold.deferred import torch
-from lorafold.errors import NotAnAdapterError, UsageError
-from lorafold.execution.cluster import connected
-from lorafold.execution.journal import Identity
+from lorafold.errors import UsageError
 from lorafold.execution.outputs import write_files, write_memory
 from lorafold.execution.runner import Runner
+from lorafold.execution.runs import Run
 from lorafold.execution.staging import Destination
+from lorafold.execution.tasks import Measured
+from lorafold.folding.planning import Choices, plan_merge
 from lorafold.linalg.arithmetic import choose_device
-from lorafold.matching.adapters import Selection
 from lorafold.matching.schedules import Schedule
-from lorafold.operations.inputs import (
-    Adapters,
-    hints_of,
-    open_base,
-    open_named_base,
-    with_strengths,
-)
+from lorafold.matching.selection import Patterns, Selection
+from lorafold.operations.inputs import Adapters, hints_of, open_inputs
 from lorafold.operations.merge import report
 from lorafold.operations.merge.encoding import as_stored
-from lorafold.operations.merge.identity import described, input_files
-from lorafold.operations.merge.planning import Choices, plan_merge
-from lorafold.operations.merge.report import MergedAdapter, MergeReport
+from lorafold.operations.merge.identity import described, other_inputs
+from lorafold.operations.merge.report import MergeReport
 from lorafold.operations.merge.storing import Store
 from lorafold.operations.merge.tasks import Tasks
+from lorafold.operations.reports import UsedAdapter
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
-from lorafold.weights.models import CONFIG, Model
+from lorafold.weights.models import CONFIG
 from lorafold.weights.quantised import quantisation
 from lorafold.weights.rounding import Rounding, parse_dtype
 from lorafold.wording import parse_size
@@ -52,8 +43,8 @@ def merge(
     alpha: float | str | None = None,
     depth_by: str = "block",
     block_weights: str | Iterable[float] | None = None,
-    only: str | None = None,
-    skip: str | None = None,
+    only: Patterns = None,
+    skip: Patterns = None,
     allow_unmatched: bool = False,
     config: ConfigSource | None = None,
     fused_parts: str | Iterable[int] | None = None,
@@ -95,25 +86,24 @@ def merge(
         raise UsageError("--resume and --ray need an output on the disk")
 
     access = Access(download=not dry_run, progress=progress)
-    model, weighted = open_inputs(
-        base, adapters, hints_of(config, fused_parts, initial), access, destination
-    )
+    hints = hints_of(config, fused_parts, initial)
+    model, weighted = open_inputs(base, adapters, hints, access, destination)
     plan, retyped = as_stored(plan_merge(model, weighted, choices), choices.dtype)
     specs = {name: recipe.stored for name, recipe in plan.recipes.items()}
-    tasks, runner = Tasks(plan.recipes, narrowing, device), Runner("Merging", progress, workers)
-    results: list[object] = []
-    tensors, size_bytes = None, sum(spec.size_bytes for spec in specs.values())
+    tasks, runner = Tasks(plan.recipes, narrowing, device), Runner(progress, workers).at("Merging")
     store = Store(plan, destination, max_shard_bytes, choices.dtype) if destination else None
-    if destination and store:
-        size_bytes = store.arrangement.size_bytes
-        if not dry_run:
-            option = "--ray" if ray else "--resume"
-            paths = input_files(plan, store.arrangement, initial, option) if ray or resume else []
-            facts = chain([narrowing, device], described(plan, store.arrangement))
-            identity = Identity.of(facts, paths) if resume else None
-            with destination.claimed(identity) as own, connected(ray, paths, workers) as cluster:
-                runner = replace(runner, cluster=cluster, journal=own.journal)
-                results = write_files(own, store.arrangement, tasks, runner)
+    results: list[Measured] = []
+    tensors, tensor_bytes = None, sum(spec.size_bytes for spec in specs.values())
+    if store and not dry_run:
+        layout = store.arrangement
+        with Run(runner, ray, resume).started(
+            [plan.model.checkpoint, *(adapter.checkpoint for adapter in plan.adapters)],
+            destination,
+            chain([narrowing, device], described(plan, layout)),
+            other_inputs(layout, hints),
+        ) as (runner, claimed):
+            assert claimed
+            results = write_files(claimed, layout, tasks, runner)
     elif not dry_run:
         results, tensors = write_memory(specs, tasks, runner)
 
@@ -131,10 +121,10 @@ def merge(
     swapped = [name for name, r in plan.recipes.items() if r.is_replaced or r.overwrites]
     return MergeReport(
         base=model.label,
-        adapters=tuple(MergedAdapter(a.label, a.dialect, strength) for a, strength in weighted),
+        adapters=UsedAdapter.all_of(weighted),
         output=destination.label if destination else None,
         dry_run=dry_run,
-        size_bytes=size_bytes,
+        size_bytes=store.arrangement.size_bytes if store else tensor_bytes,
         depth_by=depth_by,
         strength_curve=schedule.strength.points,
         alpha_curve=schedule.alpha.points if schedule.alpha else None,
@@ -152,29 +142,3 @@ def merge(
         warnings=tuple(dict.fromkeys(warnings)),
         tensors=tensors,
     )
-
-
-def open_inputs(
-    base: Source, adapters: Adapters, hints: Hints, access: Access, destination: Destination | None
-) -> tuple[Model, Sequence[tuple[Adapter, float]]]:
-    """Adapters come first, and the output is checked early, since a base may be a long download."""
-    listed = with_strengths(adapters)
-    if hints.initial is not None and len(listed) > 1:
-        raise UsageError("--initial belongs to one adapter; merge that one on its own")
-    try:
-        weighted = [(open_adapter(s, access, hints), k) for s, k in listed or with_strengths(base)]
-    except NotAnAdapterError as error:
-        if listed:
-            raise
-        raise UsageError(f"{error}; give a base and then at least one adapter") from error
-    paths = [path for adapter, _ in weighted for path in adapter.checkpoint.paths]
-    paths += [
-        Path(hint) for hint in (hints.initial, hints.config) if isinstance(hint, str | os.PathLike)
-    ]
-    if destination and isinstance(base, str | os.PathLike):
-        destination.check([*paths, Path(base)])
-    first = weighted[0][0]
-    model = open_base(base, first, access) if listed else open_named_base(first, access)
-    if destination:
-        destination.check([*paths, *model.checkpoint.paths])
-    return model, weighted

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from lorafold.errors import UnsupportedError
-from lorafold.operations.merge.planning import Plan
-from lorafold.operations.merge.recipes import Recipe
+from lorafold.folding.planning import Plan
+from lorafold.folding.recipes import Recipe
 from lorafold.storage import gguf
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType

@@ -6,19 +6,15 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from lorafold.execution.journal import files_of
-from lorafold.operations.merge.planning import Plan
+from lorafold.adapters.files import Hints
+from lorafold.folding.planning import Plan
 from lorafold.storage.arrangement import Arrangement
-from lorafold.storage.sources import Source
 
 
-def input_files(
-    plan: Plan, arrangement: Arrangement, initial: Source | None, option: str
-) -> list[Path]:
-    paths = files_of([plan.model.checkpoint, *(a.checkpoint for a in plan.adapters)], option)
-    if isinstance(initial, str | os.PathLike) and Path(initial).is_file():
-        paths.append(Path(initial))
-    return paths + [file.path for file in arrangement.copies.values() if file.path]
+def other_inputs(arrangement: Arrangement, hints: Hints) -> Iterator[Path]:
+    """Beside the weights of the base and the adapters."""
+    yield from filter(os.path.isfile, hints.paths)
+    yield from (file.path for file in arrangement.copies.values() if file.path)
 
 
 def described(plan: Plan, arrangement: Arrangement) -> Iterator[object]:

@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import starmap
 
 from lorafold.deferred import torch
+from lorafold.execution.tasks import Measured
+from lorafold.folding.planning import Plan
 from lorafold.operations.merge.encoding import Retyped
-from lorafold.operations.merge.planning import Plan
-from lorafold.operations.reports import Report
-from lorafold.weights.rounding import Rounding, Survival
+from lorafold.operations.reports import Report, UsedAdapter, unreported
+from lorafold.weights.rounding import LOW_SHARE_KEPT, Rounding, Survival
 
-_LOW_SHARE_KEPT = 0.9
 _HIGH_ERROR = 0.3
-
-
-@dataclass(frozen=True)
-class MergedAdapter:
-    source: str
-    dialect: str
-    strength: float
 
 
 @dataclass(frozen=True)
@@ -54,7 +48,7 @@ class RoundingLoss:
 @dataclass(frozen=True, kw_only=True)
 class MergeReport(Report):
     base: str
-    adapters: tuple[MergedAdapter, ...]
+    adapters: tuple[UsedAdapter, ...]
     output: str | None
     dry_run: bool
     size_bytes: int
@@ -72,7 +66,7 @@ class MergeReport(Report):
     quantisation: str | None  # of the base
     retyped: tuple[Retyped, ...]  # changed tensors whose type could not be written
     rounding: RoundingLoss | None  # None in a dry run, or when no weight was meant to move
-    tensors: Mapping[str, torch.Tensor] | None = field(default=None, repr=False, compare=False)
+    tensors: Mapping[str, torch.Tensor] | None = unreported()
 
 
 def merged_modules(plan: Plan) -> Iterator[MergedModule]:
@@ -94,13 +88,13 @@ def merged_modules(plan: Plan) -> Iterator[MergedModule]:
             )
 
 
-def rounding_loss(results: list[object], rounding: Rounding) -> RoundingLoss | None:
-    total = sum((result for result in results if isinstance(result, Survival)), Survival())
+def rounding_loss(results: list[Measured], rounding: Rounding) -> RoundingLoss | None:
+    total = sum(starmap(Survival, filter(None, results)), Survival())
     if not total.meant:
         return None
     error = math.sqrt(total.missed / total.meant)
     kept, unchanged = total.shown / total.meant, total.stuck / total.moved
-    return RoundingLoss(rounding.mode, kept, error, unchanged, total.sampled)
+    return RoundingLoss(rounding.mode, kept, error, unchanged, int(total.sampled))
 
 
 def rounding_warnings(loss: RoundingLoss | None, plan: Plan, ran: bool) -> Iterator[str]:
@@ -108,16 +102,19 @@ def rounding_warnings(loss: RoundingLoss | None, plan: Plan, ran: bool) -> Itera
     if loss is None:
         if ran and not any(r.is_replaced or r.overwrites for r in plan.recipes.values()):
             yield "no weight changed: the strength is 0, or the adapter is untrained"
-    elif loss.kept < _LOW_SHARE_KEPT or loss.error > _HIGH_ERROR:
+    elif loss.kept < LOW_SHARE_KEPT or loss.error > _HIGH_ERROR:
         remedies = ["--dtype float32 keeps all of it"]
         if "bfloat16" in types:
             remedies.append("--dtype float16 keeps most of it at the same size")
         elif not types <= {"float16", "float32"}:
             remedies.append("--dtype float16 keeps most of it")
-        if loss.mode == "nearest" and loss.kept < _LOW_SHARE_KEPT:
+        if loss.mode == "nearest" and loss.kept < LOW_SHARE_KEPT:
             remedies.append("--rounding stochastic keeps it on average, with more noise")
+        if plan.model.checkpoint.is_gguf and plan.model.checkpoint.noted("tokenizer.ggml.model"):
+            remedies.append("`lorafold convert --to gguf` keeps the adapter apart, and whole")
+        verdict = ", which is worse than not merging" if loss.error > 1 else ""
         yield (
             f"the update is small for {' and '.join(sorted(types))}: rounding left "
             f"{loss.unchanged:.0%} of the adapted weights unchanged, for an error of "
-            f"{loss.error:.0%} of the update. {'; '.join(remedies)}"
+            f"{loss.error:.0%} of the update{verdict}. {'; '.join(remedies)}"
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.errors import MismatchError
@@ -37,3 +37,12 @@ def side_files(model: Model, adapters: Sequence[Adapter]) -> tuple[dict[str, Fil
     if any(map(TEMPLATE.fullmatch, own)) or (settings and "chat_template" in settings.read_json()):
         files = {name: file for name, file in files.items() if not TEMPLATE.fullmatch(name)}
     return files | own, list(own)
+
+
+def untaken(adapters: Sequence[Adapter], files: Mapping[str, File]) -> Iterator[str]:
+    """The adapters' tokenizer files whose content is not among the output's `files`."""
+    for adapter in adapters:
+        for name, own in tokenizer_files(adapter.checkpoint).items():
+            taken = files.get(name)
+            if not taken or (taken.label != own.label and taken.read() != own.read()):
+                yield own.label

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from lorafold.errors import UsageError
 from lorafold.execution.staging import Destination
-from lorafold.operations.merge.planning import Plan
-from lorafold.operations.merge.recipes import Recipe
-from lorafold.operations.merge.side_files import side_files
+from lorafold.folding.planning import Plan
+from lorafold.folding.recipes import Recipe
+from lorafold.operations.merge.side_files import side_files, untaken
 from lorafold.storage.arrangement import Arrangement, Tensors, arrange
 from lorafold.storage.dtypes import DType
 from lorafold.storage.files import File, json_bytes
@@ -37,6 +37,7 @@ class Store:
         tensors = _tensors(plan.recipes, plan.model.weights)
         self.arrangement = self._of_model(plan.model, tensors, plan.config_changes, copies)
         self.left_out = checkpoint.left_out(destination.path)
+        self.left_out += untaken(plan.adapters, copies)
 
     def _of_model(
         self, model: Model, tensors: Tensors, changes: dict[str, object], copies: dict[str, File]

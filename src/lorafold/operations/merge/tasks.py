@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
+from lorafold.adapters.matrices import not_finite
 from lorafold.deferred import torch
-from lorafold.errors import InputError, LorafoldError, OutputError
+from lorafold.errors import OutputError
 from lorafold.execution.sinks import Sink
-from lorafold.execution.tasks import Task, copies
+from lorafold.execution.tasks import Measured, Task, copies
+from lorafold.folding.recipes import Recipe, Tile
 from lorafold.linalg.arithmetic import Arithmetic, all_finite
-from lorafold.operations.merge.recipes import Recipe, Tile
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.tensors import bytes_of
 from lorafold.weights.codecs.base import ScaleTooSmallError
@@ -38,7 +39,7 @@ class Compute:
     def size_bytes(self) -> int:
         return len(self.elements) * self.recipe.spec.dtype.size_bytes
 
-    def run(self, sink: Sink) -> Survival:
+    def run(self, sink: Sink) -> Measured:
         recipe, dtype, survival = self.recipe, self.recipe.spec.dtype, Survival()
         arithmetic = Arithmetic(DTYPES["float64"] in (dtype, recipe.source.dtype), self.device)
         step = recipe.tile_elements(self.device)
@@ -54,7 +55,7 @@ class Compute:
                 if tile.before is not None:
                     survival += measure_survival(tile.before, tile.values, out, weight)
                 writer.write(bytes_of(out.cpu()))
-        return survival
+        return astuple(survival)
 
     def _sample(self, step: int) -> tuple[set[int], float]:
         """The numbers of the tiles to measure, and how many tiles each of them stands for."""
@@ -69,7 +70,7 @@ class Compute:
         """A base's own infinities, such as a mask's, are passed on. New ones are an error."""
         recipe, finite = self.recipe, tile.stored.isfinite().to(out.device)
         if recipe.is_replaced and not finite.all():
-            raise _not_finite(recipe)
+            raise not_finite(recipe.source)
         out.copy_(torch.where(finite, out, tile.values.to(out.dtype)))
         lost = finite & ~out.isfinite()
         if lost.any():
@@ -87,7 +88,7 @@ class Encode(Compute):
     def size_bytes(self) -> int:
         return len(self.elements) * self.recipe.stored.size_bytes // self.recipe.spec.count
 
-    def run(self, sink: Sink) -> Survival:
+    def run(self, sink: Sink) -> Measured:
         doublings = 0
         while True:  # one scale for a whole tensor seldom has to grow, so it is tried as it is
             try:
@@ -95,7 +96,7 @@ class Encode(Compute):
             except ScaleTooSmallError as error:
                 doublings += error.args[0]
 
-    def _encode(self, sink: Sink, doublings: int) -> Survival:
+    def _encode(self, sink: Sink, doublings: int) -> Measured:
         recipe, encoder, survival = self.recipe, self.recipe.encoder, Survival()
         assert encoder
         step, arithmetic = recipe.tile_elements(self.device), Arithmetic(device=self.device)
@@ -107,7 +108,7 @@ class Encode(Compute):
             ]
             for tile in recipe.tiles(self.elements, arithmetic, step, sampled.__contains__):
                 if not all_finite(tile.values):
-                    raise _not_finite(recipe)
+                    raise not_finite(recipe.source)
                 chance = self.rounding.chance(self.name, tile.start)
                 encoded = encoder.encode(
                     tile.values, tile.start, chance, tile.before is not None, doublings
@@ -117,14 +118,7 @@ class Encode(Compute):
                 for writer, stored in zip(writers, encoded.stored, strict=True):
                     if stored is not None:
                         writer.write(bytes_of(stored.cpu()))
-        return survival
-
-
-def _not_finite(recipe: Recipe) -> LorafoldError:
-    return InputError(
-        f"{recipe.source.origin}: {recipe.source.name} holds NaN or infinite values; "
-        "training diverged or the file is damaged, so use an earlier checkpoint"
-    )
+        return astuple(survival)
 
 
 class Tasks:

@@ -1,1 +1,1 @@
-"""Lowers the ranks of an adapter: analyse, allocate, reduce, write."""
+"""Lowers the ranks of an adapter, and keeps its dialect."""

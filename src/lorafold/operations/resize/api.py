@@ -8,30 +8,37 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter, Module
+from lorafold.adapters.bases import open_base, other_base_warning
 from lorafold.adapters.dialects.diffusion.kinds import WIDE_KINDS
-from lorafold.adapters.files import PEFT_CONFIG, ConfigSource, Hints
+from lorafold.adapters.files import ConfigSource
 from lorafold.adapters.reading import open_adapter
+from lorafold.calibration.settings import Settings, TextSource
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError, UsageError
-from lorafold.execution.runner import Runner
-from lorafold.execution.staging import Destination
-from lorafold.linalg.arithmetic import choose_device
+from lorafold.folding.bases import WeightLoader, on_base
 from lorafold.matching.reshaped import may_be_convolution
-from lorafold.operations.bases import WeightLoader, on_base
-from lorafold.operations.inputs import hints_of, open_base, other_base_warning
-from lorafold.operations.resize import report, storing
-from lorafold.operations.resize.blanks import with_pairs
+from lorafold.operations.inputs import hints_of
 from lorafold.operations.resize.calibrating import Calibration
-from lorafold.operations.resize.drafts import Form
-from lorafold.operations.resize.methods import Method
-from lorafold.operations.resize.reducing import Reducer
-from lorafold.operations.resize.report import ResizeReport
-from lorafold.operations.resize.sizing import Sizing
-from lorafold.operations.resize.subjects import subjects_of
-from lorafold.operations.shrink.calibration.job import Settings, TextSource
+from lorafold.operations.writing import Writer, WrittenAdapter
+from lorafold.reducing.blanks import with_pairs
+from lorafold.reducing.methods import Method
+from lorafold.reducing.outcomes import relative_error
+from lorafold.reducing.reducer import Reducer
+from lorafold.reducing.sizing import Sizing
+from lorafold.reducing.subjects import subjects_of
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
-from lorafold.weights.rounding import parse_dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizeReport(WrittenAdapter):
+    adapter: str
+    dialect: str
+    method: str
+    size_before_bytes: int
+    svd_error: float  # under --method svd, at the same ranks
+    kl: float | None  # from the unreduced adapter, on the text of --evaluate
+    svd_kl: float | None  # likewise without calibration
 
 
 def resize(
@@ -45,7 +52,7 @@ def resize(
     rule: str | None = None,
     pad: bool = False,
     method: str = "svd",
-    density: float = 0.1,
+    density: float | None = None,
     seed: int = 0,
     base: Source | None = None,
     calibrate: TextSource | Iterable[TextSource] | None = None,
@@ -76,84 +83,63 @@ def resize(
     sizing = Sizing.parse(rank, conv_rank, max_size, max_error, rule)
     if sizing == Sizing() and not pad:
         raise UsageError("say how small: give --rank, --max-size, --max-error or --rule")
-    request = Request(
+    writer = Writer.of(
         sizing,
-        Method(method, density, seed),
-        pad=pad,
-        base=base,
-        hints=hints_of(config, fused_parts, initial),
-        fan_in_fan_out=fan_in_fan_out,
-        dtype=dtype,
-        device=device,
-        workers=workers,
-        dry_run=dry_run,
+        output,
+        dtype,
+        device,
+        progress,
         force=force,
-        texts=Settings.parse(calibrate, evaluate, tokenizer, windows, window_tokens, device),
+        workers=workers,
+        pad=pad,
+        seed=seed,
+        dry_run=dry_run,
     )
-    return carry_out(request, adapter, output, progress)
-
-
-@dataclass(frozen=True)
-class Request:
-    sizing: Sizing
-    method: Method = Method()
-    pad: bool = False
-    base: Source | None = None
-    hints: Hints = Hints()
-    fan_in_fan_out: bool | None = None
-    dtype: str | torch.dtype | None = None
-    device: str | torch.device = "auto"
-    workers: int | None = None
-    dry_run: bool = False
-    force: bool = False
-    texts: Settings | None = None
-
-
-def carry_out(
-    request: Request,
-    source: Source,
-    output: str | os.PathLike[str] | None,
-    progress: Progress | None,
-) -> ResizeReport:
-    sizing, method, access = request.sizing, request.method, Access(progress=progress)
-    if method.is_random and sizing.max_error is not None:
-        raise UsageError(f"--method {method.name} cannot keep to a --max-error; use svd")
-    texts = request.texts if request.texts and request.texts.paths else None
-    if texts and request.base is None:
+    texts = Settings.parse(calibrate, evaluate, tokenizer, windows, window_tokens, device)
+    hints, chosen = hints_of(config, fused_parts, initial), Method(method, density, seed)
+    if chosen.is_random and max_error is not None:
+        raise UsageError(f"--method {method} cannot keep to a --max-error; use svd")
+    if texts.paths and base is None:
         raise UsageError("--calibrate and --evaluate run the model, so they need --base")
-    if texts and texts.calibrate and (method.is_random or sizing.max_error is not None):
+    if texts.calibrate and (chosen.is_random or max_error is not None):
         raise UsageError("--calibrate goes with --method svd, and --rank, --max-size or --rule")
-    dtype, device = parse_dtype(request.dtype), choose_device(request.device)
-    destination = None if output is None else Destination.of(output, request.force)
-    adapter = open_adapter(source, access, request.hints)
-    reads_base = _require_resizable(adapter, has_base=request.base is not None)
-    model, checkpoint = None, adapter.checkpoint
+    writer.check([*hints.paths, *texts.paths])
+    source = open_adapter(adapter, Access(progress=progress), hints)
+    return resize_opened(
+        source, writer, chosen, base, fan_in_fan_out, texts if texts.paths else None
+    )
+
+
+def resize_opened(
+    source: Adapter,
+    writer: Writer,
+    method: Method,
+    base: Source | None = None,
+    fan_in_fan_out: bool | None = None,
+    texts: Settings | None = None,
+) -> ResizeReport:
+    _require_resizable(source, has_base=base is not None)
+    progress, adapter, model, calibration = writer.runner.progress, source, None, None
     loaders: dict[Module, WeightLoader] = {}
     kernels: dict[Module, tuple[int, ...]] = {}
-    if request.base is not None:
-        model = open_base(
-            request.base, adapter, replace(access, download=reads_base or bool(texts))
+    if base is not None:
+        model = open_base(base, source, Access(source.needs_base or bool(texts), progress))
+        adapter, loaders, kernels = on_base(model, source, fan_in_fan_out)
+        calibration = (
+            Calibration(model, adapter, texts, fan_in_fan_out, progress) if texts else None
         )
-        adapter, loaders, kernels = on_base(model, adapter, request.fan_in_fan_out)
-    calibration = None
-    if texts and model:
-        calibration = Calibration(model, adapter, texts, request.fan_in_fan_out, progress)
+    writer.check([*source.checkpoint.paths, *(model.checkpoint.paths if model else ())])
+
     stored, adapter = adapter.modules, with_pairs(adapter, kernels)
     bases = {new: loaders[old] for old, new in zip(stored, adapter.modules, strict=True) if loaders}
-    reducer = Reducer(subjects_of(adapter, device, bases), progress, request.workers)
-    form = Form(adapter, dtype=dtype, pad=request.pad or adapter.has_one_rank)
-    if destination:
-        destination.check([*adapter.checkpoint.paths, *(model.checkpoint.paths if model else ())])
-        form = replace(form, path=destination.path)
-        storing.require_room_for_scales(form.draft(sizing.highest(reducer.subjects)), destination)
-
+    reducer = Reducer(subjects_of(adapter, writer.device, bases), writer.runner)
+    form = writer.form(adapter, writer.sizing.highest(reducer.subjects))
     kl = svd_kl = None
-    place = destination.path if destination else None
-    with calibration.job.started(place) if calibration else nullcontext():
+    with calibration.session.started(writer.path) if calibration else nullcontext():
         chosen = reducer
         if calibration and texts and texts.calibrate:
             chosen = replace(reducer, subjects=calibration.weighted(reducer.subjects))
-        result = best = chosen.sized(form, sizing, method)
+        result = best = chosen.sized(form, writer.sizing, method)
         if method.is_random or chosen is not reducer:
             kept = {s.module: slot.kept for s, slot in result.draft.slots.items()}
             best = reducer.at(form, {s: kept[s.module] for s in reducer.subjects}, Method())
@@ -161,43 +147,23 @@ def carry_out(
             kl = svd_kl = calibration.divergence(result, "Evaluating the result")
             if best is not result:
                 svd_kl = calibration.divergence(best, "Evaluating the plain SVD")
-    tensors = metadata = None
-    if not request.dry_run:
-        tensors, metadata = storing.store(result, destination, Runner("Writing", progress))
 
-    owned = {tensor.name for s in reducer.subjects for tensor in s.module.tensors.values()}
-    other_base = other_base_warning(adapter, model) if model else None
-    left_out = checkpoint.left_out(destination.path if destination else None)
+    warnings = list(calibration.session.warnings if calibration else ())
+    warnings += filter(None, [other_base_warning(adapter, model)] if model else [])
     return ResizeReport(
-        adapter=adapter.label,
-        dialect=adapter.dialect,
-        output=destination.label if destination else None,
-        dry_run=request.dry_run,
+        adapter=source.label,
+        dialect=source.dialect,
         method=method.name,
-        size_before_bytes=checkpoint.size_bytes,
-        size_bytes=result.draft.size_bytes,
-        error=report.relative_error(result),
-        svd_error=report.relative_error(best),
+        size_before_bytes=source.checkpoint.size_bytes,
+        svd_error=relative_error(best),
         kl=kl,
         svd_kl=svd_kl,
-        modules=tuple(report.resized_modules(result, best)),
-        carried=tuple(key for key in adapter.checkpoint.tensors if key not in owned),
-        left_out=tuple(name for name in left_out if name != PEFT_CONFIG),
-        warnings=(
-            *report.warnings_of(result, best, sizing),
-            *filter(None, [other_base]),
-            *(calibration.job.warnings if calibration else ()),
-        ),
-        tensors=tensors,
-        config=result.draft.revision.config if tensors else None,
-        metadata=metadata if tensors else None,
+        **writer.store(result, best, warnings, writer.left_out(source)),
     )
 
 
-def _require_resizable(adapter: Adapter, has_base: bool) -> bool:
-    """Tells whether any module depends on the base."""
-    if adapter.obstacle:
-        raise UnsupportedError(adapter.obstacle)
+def _require_resizable(adapter: Adapter, has_base: bool) -> None:
+    adapter.require_usable()
     if not subjects_of(adapter) and not any(m.update.kind in WIDE_KINDS for m in adapter.modules):
         raise UnsupportedError(f"{adapter.label} has no low-rank module to resize")
     dependent = next((module for module in adapter.modules if module.needs_base), None)
@@ -212,4 +178,3 @@ def _require_resizable(adapter: Adapter, has_base: bool) -> bool:
             f"{adapter.label}: {unsure.name} has the shapes of a convolution, whose rank loralib "
             "counts in kernels; pass the base as --base, which shows its kernel"
         )
-    return dependent is not None

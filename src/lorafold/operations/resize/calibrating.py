@@ -8,20 +8,21 @@ from dataclasses import dataclass
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import Hints
 from lorafold.adapters.reading import read_adapter
+from lorafold.calibration.network import Network, watching
+from lorafold.calibration.scores import Prediction, divergence, predict
+from lorafold.calibration.session import Session
+from lorafold.calibration.settings import Settings
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
+from lorafold.folding.planning import Choices, Plan, plan_merge
+from lorafold.folding.recipes import Recipe
+from lorafold.layouts.widths.anatomy import anatomy_of
 from lorafold.linalg.arithmetic import Arithmetic
-from lorafold.matching.adapters import Selection
 from lorafold.matching.schedules import Schedule
-from lorafold.operations.merge.planning import Choices, Plan, plan_merge
-from lorafold.operations.merge.recipes import Recipe
-from lorafold.operations.resize import storing
-from lorafold.operations.resize.reducing import Result
-from lorafold.operations.resize.subjects import CalibratedSubject, Subject, WideSubject
-from lorafold.operations.shrink.calibration.blocks import Network, watching
-from lorafold.operations.shrink.calibration.job import Job, Settings
-from lorafold.operations.shrink.calibration.scores import Prediction, divergence, predict
-from lorafold.operations.shrink.subjects import subject_of
+from lorafold.matching.selection import Selection
+from lorafold.reducing import storing
+from lorafold.reducing.reducer import Result
+from lorafold.reducing.subjects import CalibratedSubject, Subject, WideSubject
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32
 from lorafold.storage.hub import Access, Progress
@@ -55,16 +56,16 @@ class Calibration:
         fan_in_fan_out: bool | None,
         progress: Progress | None,
     ) -> None:
-        subject = subject_of(model, f"{model.label}/{CONFIG}", purpose="calibration")
-        language = subject.architecture.LANGUAGE
+        anatomy = anatomy_of(model, f"{model.label}/{CONFIG}", "calibration")
+        language = anatomy.architecture.LANGUAGE
         if not language or (settings.evaluate and not language.final_norm):
             need = "predicts the next token" if language else "reads text"
             raise UnsupportedError(f"{model.label} is no model that {need}, so it cannot be run")
-        self._model, self._architecture = model, subject.architecture
+        self._model, self._architecture = model, anatomy.architecture
         self._choices = Choices(
             Schedule.parse(1, None, "block", None), Selection(), False, fan_in_fan_out
         )
-        self._plan, self.job = self._planned(adapter), Job(subject, settings, progress)
+        self._plan, self.session = self._planned(adapter), Session(anatomy, settings, progress)
         self._reference: Prediction | None = None
 
     def weighted(self, subjects: Sequence[Subject]) -> list[Subject]:
@@ -94,7 +95,7 @@ class Calibration:
 
         layers = {n: m for n, m in network.model.named_modules() if n in by_layer}
         with watching(layers, see):
-            batches = network.start(self.job.windows)
+            batches = network.start(self.session.windows)
             for batch in batches if network.language.table in by_layer else ():
                 see(network.language.table, batch.tokens, batch.stream)
             for number, _ in network.each_block("Calibrating"):
@@ -116,13 +117,13 @@ class Calibration:
         """KL from the unreduced adapter, of the result as it is stored and read again."""
         if self._reference is None:
             original = self._network(self._plan)
-            self._reference = predict(original, self.job.evaluated, "Evaluating the original")
+            self._reference = predict(original, self.session.evaluated, "Evaluating the original")
         draft = result.draft
         shard = Shard("", storing.tensors_of(result), metadata=draft.metadata(None))
         checkpoint = Checkpoint(draft.form.adapter.label, (shard,))
         reduced = read_adapter(checkpoint, Access(), Hints(draft.revision.config))
         network = self._network(self._planned(reduced))
-        return divergence(self._reference, predict(network, self.job.evaluated, stage))
+        return divergence(self._reference, predict(network, self.session.evaluated, stage))
 
     def _planned(self, adapter: Adapter) -> Plan:
         return plan_merge(self._model, [(adapter, 1.0)], self._choices)
@@ -132,4 +133,4 @@ class Calibration:
             name: _Merged(FLOAT32, r.spec.shape, name, r.source.origin, r) if r.edits else r.source
             for name, r in plan.recipes.items()
         }
-        return self.job.network(tensors, updated(self._model.config, plan.config_changes))
+        return self.session.network(tensors, updated(self._model.config, plan.config_changes))

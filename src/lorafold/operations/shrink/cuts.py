@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lorafold.deferred import torch
-from lorafold.operations.shrink.architectures.base import Kept
-from lorafold.operations.shrink.axes import FIXED, ROW, Axis, Part
+from lorafold.layouts.widths.axes import FIXED, ROW, Axis, Part
+from lorafold.layouts.widths.base import Kept
 from lorafold.storage.dtypes import DType
-from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored
+from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored, row_tiles
 from lorafold.weights.rounding import narrowed
 
 _TILE_ELEMENTS = 2**18
@@ -24,7 +24,7 @@ class Pick(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Selection:
+class Retention:
     """What each role keeps. In one block, a role may keep positions of its own."""
 
     kept: Mapping[str, Kept]
@@ -103,7 +103,8 @@ class Cut(Derived):
         first, *others = self.picks
         everything = torch.arange(self.shape[0]) if first is None else first.positions
         wanted, done = everything[rows.start : rows.stop], rows.start
-        for start, tile in row_tiles(self.source, range(int(wanted[0]), int(wanted[-1]) + 1)):
+        span = range(int(wanted[0]), int(wanted[-1]) + 1)
+        for start, tile in row_tiles(self.source, _TILE_ELEMENTS, span):
             count = int(torch.searchsorted(everything[: rows.stop], start + len(tile))) - done
             if not count:
                 continue
@@ -126,20 +127,8 @@ class Turned(Derived):
         if self.is_first:
             yield self.basis.T[rows.start : rows.stop] @ self.source.load().to(self.basis.dtype)
             return
-        for _, tile in row_tiles(self.source, rows, 4 * _TILE_ELEMENTS):
+        for _, tile in row_tiles(self.source, 4 * _TILE_ELEMENTS, rows):
             yield tile.to(self.basis.dtype) @ self.basis
-
-
-def row_tiles(
-    tensor: Stored, rows: range | None = None, elements: int = _TILE_ELEMENTS
-) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each tile with its first row. It is valid until the next one is taken."""
-    rows = range(tensor.shape[0]) if rows is None else rows
-    width = tensor.count // tensor.shape[0]
-    step = max(1, elements // width)
-    chunks = tensor.chunks(range(rows.start * width, rows.stop * width), step * width)
-    for start, chunk in zip(rows[::step], chunks, strict=True):
-        yield start, chunk.view(-1, *tensor.shape[1:])
 
 
 def _picked(tile: torch.Tensor, axis: int, pick: Pick) -> torch.Tensor:

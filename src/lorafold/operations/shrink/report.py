@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from lorafold.calibration.session import CalibrationSource
 from lorafold.deferred import torch
-from lorafold.operations.reports import Report
-from lorafold.operations.shrink.architectures.base import Widths
-
-
-@dataclass(frozen=True)
-class CalibrationSource:
-    source: str
-    tokens: int
+from lorafold.layouts.widths.base import Widths
+from lorafold.operations.reports import Report, unreported
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,5 +32,5 @@ class ShrinkReport(Report):
     perplexity: float | None
     config_changes: Mapping[str, object]
     left_out: tuple[str, ...]
-    config: dict[str, Any] = field(repr=False)
-    tensors: dict[str, torch.Tensor] | None = field(repr=False)
+    config: Mapping[str, Any] = unreported()
+    tensors: Mapping[str, torch.Tensor] | None = unreported()

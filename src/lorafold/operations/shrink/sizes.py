@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from lorafold.errors import UnsupportedError, UsageError
-from lorafold.operations.shrink.architectures.base import (
+from lorafold.layouts.widths.base import (
     Architecture,
     IllegalSizeError,
     Request,

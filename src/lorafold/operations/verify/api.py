@@ -10,18 +10,15 @@ from typing import Any
 from lorafold.adapters.files import ConfigSource
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
-from lorafold.execution.cluster import connected
-from lorafold.execution.journal import files_of
 from lorafold.execution.runner import Runner
+from lorafold.execution.runs import Run
+from lorafold.folding.edits import Add
+from lorafold.folding.planning import Choices, Plan, plan_merge
 from lorafold.linalg.arithmetic import choose_device
-from lorafold.matching.adapters import Selection
 from lorafold.matching.schedules import Schedule
-from lorafold.operations.inputs import Adapters, hints_of
-from lorafold.operations.merge.api import open_inputs
-from lorafold.operations.merge.edits import Add
-from lorafold.operations.merge.planning import Choices, Plan, plan_merge
-from lorafold.operations.merge.report import MergedAdapter
-from lorafold.operations.reports import Report
+from lorafold.matching.selection import Patterns, Selection
+from lorafold.operations.inputs import Adapters, hints_of, open_inputs
+from lorafold.operations.reports import Report, UsedAdapter
 from lorafold.operations.verify import judging
 from lorafold.operations.verify.evidence import Compare, Evidence
 from lorafold.operations.verify.judging import Finding
@@ -30,6 +27,7 @@ from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
 from lorafold.weights.opening import open_model
 from lorafold.weights.quantised import quantisation
+from lorafold.weights.rounding import LOW_SHARE_KEPT
 from lorafold.wording import some
 
 
@@ -46,15 +44,19 @@ class VerifiedModule:
 class VerifyReport(Report):
     merged: str
     base: str
-    adapters: tuple[MergedAdapter, ...]
+    adapters: tuple[UsedAdapter, ...]
     faithful: bool
     verdict: str
-    share: float  # of all the updates that was applied: 1 when merged, 2 when merged twice
+    applied: float  # how many times the updates were: 1 when merged, 2 when merged twice
+    kept: float | None  # of a faithful merge: the share of the updates that survived rounding
     modules: tuple[VerifiedModule, ...]
     not_replaced: tuple[str, ...]  # tensors that should have an adapter's values, and do not
     changed: tuple[str, ...]  # tensors that should be the base's, and are not
     missing: tuple[str, ...]
     unexpected: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return self.faithful
 
 
 def verify(
@@ -66,8 +68,8 @@ def verify(
     alpha: float | str | None = None,
     depth_by: str = "block",
     block_weights: str | Iterable[float] | None = None,
-    only: str | None = None,
-    skip: str | None = None,
+    only: Patterns = None,
+    skip: Patterns = None,
     allow_unmatched: bool = False,
     config: ConfigSource | None = None,
     fused_parts: str | Iterable[int] | None = None,
@@ -103,8 +105,7 @@ def verify(
         for span in recipe.spans(device)
     ]
     inputs = [actual.checkpoint, model.checkpoint, *(a.checkpoint for a in plan.adapters)]
-    with connected(ray, files_of(inputs, "--ray") if ray else [], workers) as cluster:
-        runner = Runner("Verifying", progress, workers, cluster)
+    with Run(Runner(progress, workers).at("Verifying"), ray).started(inputs) as (runner, _):
         results = runner.map(Compare.run, [task for _, task in named], lambda task: task.size_bytes)
     sums: dict[str, Any] = {}
     for (name, _), result in zip(named, results, strict=True):
@@ -126,13 +127,20 @@ def verify(
     if verdict == judging.MERGED and (changed or missing or pairing.unexpected):
         verdict = judging.OTHERS
     warnings = [f"{actual.label} is of another class, and lacks {some(lost)}"] if lost else []
+    kept = judging.kept(sums.values()) if verdict == judging.MERGED else None
+    if kept is not None and kept < LOW_SHARE_KEPT:
+        warnings.append(
+            f"only {kept:.0%} of the update survived the rounding of {actual.label}; merge again "
+            "with --dtype float32 to keep all of it"
+        )
     return VerifyReport(
         merged=actual.label,
         base=model.label,
-        adapters=tuple(MergedAdapter(a.label, a.dialect, k) for a, k in weighted),
+        adapters=UsedAdapter.all_of(weighted),
         faithful=verdict == judging.MERGED,
         verdict=verdict,
-        share=whole.share,
+        applied=whole.share,
+        kept=kept,
         modules=tuple(module for module, _ in modules),
         not_replaced=tuple(not_replaced),
         changed=tuple(changed),

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 
 from lorafold.deferred import torch
+from lorafold.folding.recipes import Recipe
 from lorafold.linalg.arithmetic import Arithmetic
-from lorafold.operations.merge.recipes import Recipe
 from lorafold.storage.tensors import Stored
 from lorafold.weights.rounding import spacing
 

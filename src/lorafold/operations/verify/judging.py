@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
@@ -26,10 +26,8 @@ class Finding:
 
 def findings(evidence: Evidence) -> list[Finding]:
     """For each update of one weight. Their shares are fitted together, since they may overlap."""
-    inverse, sizes = (
-        torch.linalg.pinv(evidence.gram, rtol=1e-6, hermitian=True),
-        evidence.gram.diagonal(),
-    )
+    inverse = torch.linalg.pinv(evidence.gram, rtol=1e-6, hermitian=True)
+    sizes = evidence.gram.diagonal()
     shown, nearest = inverse @ evidence.shown, inverse @ evidence.nearest
     explained = float(shown @ evidence.shown)
     allowed = evidence.allowance + SLACK**2 * (explained + sizes.sum())
@@ -41,15 +39,15 @@ def findings(evidence: Evidence) -> list[Finding]:
         if whole.status == MERGED:
             return [Finding(MERGED, whole.share, size) for size in sizes.tolist()]
     found = []
-    for share, kept, size, variance in zip(
+    for share, usual, size, variance in zip(
         shown.tolist(), nearest.tolist(), sizes.tolist(), evidence.variance.tolist(), strict=True
     ):
         noise = 4 * math.sqrt(variance) / size if size else 0.0
         # Rounding to nearest loses part of a small update, and rounding at random does not.
-        is_nearest = abs(share - kept) <= _CLOSE + min(noise, _ROUGHLY) * kept
+        is_nearest = abs(share - usual) <= _CLOSE + min(noise, _ROUGHLY) * usual
         is_random = is_clean and evidence.moved > 0 and abs(share - 1) <= _CLOSE + min(noise, 0.5)
-        share = share / kept if kept > _ROUGHLY and (is_nearest or not is_random) else share
-        if is_clean and (not size or (kept <= _CLOSE and not evidence.moved)):
+        share = share / usual if usual > _ROUGHLY and (is_nearest or not is_random) else share
+        if is_clean and (not size or (usual <= _CLOSE and not evidence.moved)):
             status, share = (INVISIBLE, 0.0) if size else (MERGED, 1.0)
         elif not is_explained:
             status = ALTERED
@@ -62,6 +60,13 @@ def findings(evidence: Evidence) -> list[Finding]:
     if not is_clean and all(finding.status == MERGED for finding in found):
         return [Finding(ALTERED, finding.share, finding.weight) for finding in found]
     return found
+
+
+def kept(results: Iterable[Evidence | int]) -> float | None:
+    """As in a merge's report, but over all weights."""
+    sums = [result.as_one() for result in results if isinstance(result, Evidence)]
+    meant = sum(evidence.gram.item() for evidence in sums)
+    return sum(evidence.shown.item() for evidence in sums) / meant if meant else None
 
 
 def pooled(parts: Sequence[Finding]) -> Finding:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from lorafold.folding.planning import Plan
+from lorafold.folding.recipes import Recipe
 from lorafold.matching.fitting import matrix_shape
 from lorafold.matching.names import Catalogue
-from lorafold.operations.merge.planning import Plan
-from lorafold.operations.merge.recipes import Recipe
 from lorafold.storage.tensors import Stored
 from lorafold.weights.models import BUFFERS, Model
 from lorafold.weights.ties import find_tie

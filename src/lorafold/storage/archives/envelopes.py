@@ -7,13 +7,13 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+from lorafold import limits
 from lorafold.errors import InputError
 from lorafold.storage.archives.unpickling import Foreign, TensorRecord
 from lorafold.storage.shards import Envelope
 from lorafold.wording import some
 
 WRAPPERS = ("state_dict", "model", "model_state_dict", "module", "net", "network", "params")
-MAX_NESTING = 50
 _ATOMS = (str, bytes, int, float, bool, type(None))
 
 
@@ -90,7 +90,7 @@ def _is_plain(value: object, verdicts: dict[int, bool], depth: int = 0) -> bool:
         return True
     if id(value) not in verdicts:
         verdicts[id(value)] = False
-        if depth < MAX_NESTING and type(value) in (dict, OrderedDict, list, tuple, set):
+        if depth < limits.NESTING and type(value) in (dict, OrderedDict, list, tuple, set):
             assert isinstance(value, dict | list | tuple | set)
             items = [*value, *value.values()] if isinstance(value, dict) else list(value)
             items += getattr(value, "__dict__", {}).values()

@@ -6,6 +6,7 @@ import struct
 import zipfile
 from io import BufferedReader
 
+from lorafold import limits
 from lorafold.errors import InputError, LorafoldError, UnsupportedError
 from lorafold.storage.archives.envelopes import unwrap
 from lorafold.storage.archives.unpickling import TensorRecord, Unpickler
@@ -28,8 +29,9 @@ def read(file: File, name: str) -> Shard:
         with file.open() as stream:
             zipped = stream.read(len(_ZIP)) == _ZIP
             stream.seek(0)
-            root, storages = (_read_zipped if zipped else _read_flat)(stream, file.label)
+            root, storages = (_read_zipped if zipped else _read_flat)(stream, file)
         records, envelope, left_out = unwrap(root, file.label)
+        limits.require_within(limits.TENSORS, len(records), file.label, "tensors")
         tensors = {key: _tensor(file, key, record, storages) for key, record in records.items()}
     except LorafoldError:
         raise
@@ -41,20 +43,20 @@ def read(file: File, name: str) -> Shard:
     return Shard(name, dict(tensors), file, envelope=envelope, left_out=left_out)
 
 
-def _read_zipped(stream: BufferedReader, label: str) -> tuple[object, dict[str, range]]:
+def _read_zipped(stream: BufferedReader, file: File) -> tuple[object, dict[str, range]]:
     archive = zipfile.ZipFile(stream)
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-    if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-        raise UnsupportedError(f"{label} is big-endian; load it with torch and save it again")
+    if "byteorder" in members and archive.open(members["byteorder"]).read(8) != b"little":
+        raise UnsupportedError(f"{file.label} is big-endian; load it with torch and save it again")
     with archive.open(members["data.pkl"]) as pickled:
-        unpickler = Unpickler(pickled, label)
+        unpickler = Unpickler(pickled, file)
         root = unpickler.load()
     storages = {}
     for key in unpickler.storages:
         info = members[f"data/{key}"]
         if info.compress_type != zipfile.ZIP_STORED:
             raise UnsupportedError(
-                f"{label} was compressed after saving; load it with torch and save it again"
+                f"{file.label} was compressed after saving; load it with torch and save it again"
             )
         stream.seek(info.header_offset)
         lengths = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
@@ -63,14 +65,14 @@ def _read_zipped(stream: BufferedReader, label: str) -> tuple[object, dict[str, 
     return root, storages
 
 
-def _read_flat(stream: BufferedReader, label: str) -> tuple[object, dict[str, range]]:
+def _read_flat(stream: BufferedReader, file: File) -> tuple[object, dict[str, range]]:
     """Five pickles (magic, version, platform, contents, storage keys), then the storages."""
-    magic, _, _ = (Unpickler(stream, label).load() for _ in range(3))
+    magic, _, _ = (Unpickler(stream, file).load() for _ in range(3))
     if magic != _FLAT_MAGIC:
         raise ValueError("wrong magic number")
-    unpickler = Unpickler(stream, label)
+    unpickler = Unpickler(stream, file)
     root = unpickler.load()
-    keys = Unpickler(stream, label).load()
+    keys = Unpickler(stream, file).load()
     storages, end = {}, stream.tell()
     for key in keys:
         storage = unpickler.storages[key]
@@ -85,6 +87,7 @@ def _tensor(file: File, name: str, record: TensorRecord, storages: dict[str, ran
     shape, strides = record.shape, record.strides
     if not all(type(n) is int and 0 <= n < 2**48 for n in (record.offset, *shape, *strides)):
         raise ValueError(f"the shape of {name} is malformed")
+    limits.require_tensor(name, shape, len(storage) // dtype.size_bytes, file.label)
     axes = list(zip(shape, strides, dense_strides(shape), strict=True))
     reach = 1 + sum((length - 1) * stride for length, stride, _ in axes) if all(shape) else 0
     start = storage.start + record.offset * dtype.size_bytes

@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import pickle
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, ClassVar, NamedTuple
 
+from lorafold import limits
 from lorafold.errors import InputError
 from lorafold.storage.dtypes import DTYPES, DType
+from lorafold.storage.files import File
 
 # Nothing is ever run, so these lists only decide between a refusal and a note.
 _COMMAND_MODULES = frozenset(
@@ -20,6 +23,8 @@ _COMMAND_MODULES = frozenset(
 )
 _COMMAND_BUILTINS = frozenset({"eval", "exec", "execfile", "compile", "open", "__import__"})
 _BUILTINS = ("builtins", "__builtin__")
+_VALUES_PER_CLASS = 200  # in memory
+_ARRAY_BYTES = 2**17  # a training log's NumPy arrays lie in the pickle, and may fill the file
 
 
 class Storage(NamedTuple):
@@ -82,10 +87,58 @@ _TYPES = {
 }
 
 
-class Unpickler(pickle.Unpickler):
-    def __init__(self, stream: IO[bytes], label: str) -> None:
-        super().__init__(stream, encoding="utf-8")
-        self.label = label
+class _Header:
+    """A stream that ends a pickle at the limit, whatever length it claims for a value."""
+
+    def __init__(self, stream: IO[bytes], file: File) -> None:
+        self._stream, self._label, self.budget = stream, file.label, limits.Budget(file.label)
+        self._left_bytes, self._left_array_bytes = limits.HEADER_BYTES, file.size_bytes
+
+    def read(self, size_bytes: int) -> bytes:
+        is_array = _ARRAY_BYTES <= size_bytes <= self._left_array_bytes
+        self._left_array_bytes -= size_bytes * is_array
+        self._left_bytes -= size_bytes * (not is_array)
+        if self._left_bytes < 0:
+            raise limits.exceeded(limits.HEADER_BYTES, self._label, "bytes of header")
+        data = self._stream.read(size_bytes)
+        self.budget.earn(len(data) // 4 if is_array else len(data))
+        return data
+
+    def readline(self) -> bytes:
+        line = self._stream.readline(self._left_bytes)
+        self._left_bytes -= len(line)
+        return line
+
+
+def _metered(opcode: bytes) -> Callable[[Any], None]:
+    step = pickle._Unpickler.dispatch[opcode[0]]
+
+    def run(unpickler: Any) -> None:
+        step(unpickler)
+        value = unpickler.stack[-1]
+        if isinstance(value, dict | list | set):  # which may hold itself, but is never hashed
+            unpickler.budget.spend(len(value))
+        unpickler.budget.spend_on(value, lambda v: None if isinstance(v, dict | list | set) else v)
+
+    return run
+
+
+# Those that repeat a value, or make one that hashing would walk.
+_METERED = "GET BINGET LONG_BINGET DUP REDUCE NEWOBJ TUPLE TUPLE1 TUPLE2 TUPLE3 FROZENSET"
+
+
+class Unpickler(pickle._Unpickler):
+    """The one in Python, since a few bytes can make that in C fill the memory or the stack."""
+
+    dispatch: ClassVar = {
+        **pickle._Unpickler.dispatch,
+        **{getattr(pickle, name)[0]: _metered(getattr(pickle, name)) for name in _METERED.split()},
+        pickle.BYTEARRAY8[0]: pickle._Unpickler.dispatch[pickle.BINBYTES8[0]],
+    }
+
+    def __init__(self, stream: IO[bytes], file: File) -> None:
+        super().__init__(header := _Header(stream, file), encoding="utf-8")
+        self.label, self.budget = file.label, header.budget
         self.storages: dict[str, Storage] = {}
         self._stand_ins = _stand_ins()
 
@@ -101,7 +154,10 @@ class Unpickler(pickle.Unpickler):
             )
         if path in _TYPES:
             return replace(_TYPES[path])
-        return self._stand_ins.get(path) or type(path, (Foreign,), {})
+        if path not in self._stand_ins:
+            self.budget.spend(_VALUES_PER_CLASS)
+            self._stand_ins[path] = type(path, (Foreign,), {})
+        return self._stand_ins[path]
 
     def persistent_load(self, identifier: Any) -> object:
         match identifier:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from lorafold.deferred import torch
 from lorafold.errors import InputError, UnsupportedError
@@ -86,15 +87,8 @@ def find(model: Model) -> Found:
                     f"{tensor.origin}: {name} is int8 in a GPU's own layout; load and save it with "
                     "a recent bitsandbytes"
                 )
-            fields = (
-                FLOAT32,
-                codes.shape,
-                name,
-                codes.origin,
-                "bitsandbytes int8",
-                (codes, tensor),
-            )
-            found.weights[name] = EightBit(*fields, plain)
+            stored = FLOAT32, codes.shape, name, codes.origin
+            found.weights[name] = EightBit(*stored, "bitsandbytes int8", (codes, tensor), plain)
             found.companions |= {key, layout}
     return found
 
@@ -102,39 +96,23 @@ def find(model: Model) -> Found:
 def _four_bit(
     name: str, kind: str, parts: tuple[Stored, ...], state: Stored, plain: DType
 ) -> FourBit:
-    fields = parse_json_object(
-        bytes(bytes_of(state.load().view(-1))), f"{state.origin}: {state.name}"
-    )
+    text = bytes(bytes_of(state.load().view(-1)))
+    fields = parse_json_object(text, f"{state.origin}: {state.name}")
     match fields, fields.get("nested_blocksize", 0), fields.get("nested_offset", 0.0):
         case {"shape": [*shape], "blocksize": int(block)}, int(outer), int(offset) | float(offset):
-            if (
-                block > 0 == block % 16
-                and outer >= 0
-                and all(type(n) is int and n > 0 for n in shape)
-            ):
-                count = math.prod(shape)
-                counts = [
-                    blocks := -(-count // block),
-                    16,
-                    *([-(-blocks // outer), 256] if outer else []),
-                ]
-                if [part.count for part in parts[1:]] == counts and parts[0].size_bytes == -(
-                    -count // 2
-                ):
-                    scheme = f"bitsandbytes {kind.upper()}"
-                    return FourBit(
-                        FLOAT32,
-                        tuple(shape),
-                        name,
-                        state.origin,
-                        scheme,
-                        parts,
-                        plain,
-                        block,
-                        outer,
-                        offset,
-                    )
+            if _fits(shape, block, outer, parts):
+                stored = FLOAT32, tuple(shape), name, state.origin, f"bitsandbytes {kind.upper()}"
+                return FourBit(*stored, parts, plain, block, outer, offset)
     raise _damaged(state)
+
+
+def _fits(shape: list[Any], block: int, outer: int, parts: tuple[Stored, ...]) -> bool:
+    if block <= 0 or block % 16 or outer < 0 or not all(type(n) is int and n > 0 for n in shape):
+        return False
+    count = math.prod(shape)
+    blocks = -(-count // block)
+    counts = [blocks, 16, *([-(-blocks // outer), 256] if outer else [])]
+    return [part.count for part in parts[1:]] == counts and parts[0].size_bytes == -(-count // 2)
 
 
 def _damaged(tensor: Stored) -> InputError:

@@ -72,13 +72,19 @@ class Fp8(Decoded):
         return blocks.flatten(2).flatten(0, 1)[: count // self.width, : self.width].reshape(-1)
 
     def decode(self, elements: range) -> torch.Tensor:
-        values = stretch(self.parts[0], elements.start, elements.stop).float()
+        values = _widened(stretch(self.parts[0], elements.start, elements.stop))
         if len(self.parts) == 1:
             return values
         return self.flattened(self.in_blocks(values).mul_(self.scales(elements)), len(elements))
 
     def encoder(self) -> Encoder:
         return _Encoder(self)
+
+
+def _widened(codes: torch.Tensor) -> torch.Tensor:
+    """Through a table, which takes a quarter of the time of torch's own cast."""
+    every_code = torch.arange(256, dtype=torch.uint8, device=codes.device).view(codes.dtype)
+    return every_code.float().index_select(0, codes.view(torch.uint8).int())
 
 
 class _Encoder(Encoder):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
-from lorafold.deferred import gguf, torch
+from lorafold.deferred import gguf, numpy, torch
 from lorafold.errors import InputError, OutputError, UnsupportedError
 from lorafold.linalg.arithmetic import all_finite
 from lorafold.storage.checkpoints import Checkpoint
@@ -91,12 +91,14 @@ def _decode(stored: torch.Tensor, kind: Blocks) -> torch.Tensor:
     blocks = stored.view(-1, kind.block_bytes)
     if kind.number == _Q8_0:
         return blocks[:, 2:].view(torch.int8).float().mul_(_steps(blocks)).view(-1)
-    values = gguf.dequantize(blocks.view(1, -1).numpy(), gguf.GGMLQuantizationType(kind.number))
+    with numpy.errstate(all="ignore"):  # what is not finite is refused later, by name
+        values = gguf.dequantize(blocks.view(1, -1).numpy(), gguf.GGMLQuantizationType(kind.number))
     return torch.from_numpy(values).view(-1)
 
 
 def _encode(blocks: torch.Tensor, kind: Blocks) -> torch.Tensor:
-    stored = gguf.quantize(blocks.view(1, -1).numpy(), gguf.GGMLQuantizationType(kind.number))
+    with numpy.errstate(all="ignore"):
+        stored = gguf.quantize(blocks.view(1, -1).numpy(), gguf.GGMLQuantizationType(kind.number))
     return torch.from_numpy(stored).view(-1, kind.block_bytes)
 
 

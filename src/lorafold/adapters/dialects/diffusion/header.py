@@ -1,11 +1,13 @@
-"""The PEFT configs that diffusers keeps in a file's header, one for each component."""
+"""What a file's header says about the math: diffusers' PEFT configs, and kohya's algorithm."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from lorafold.adapters.dialects.diffusion.kinds import WIDE_KINDS
 from lorafold.adapters.dialects.peft.config import Config
 from lorafold.storage.files import parse_json_object
 
@@ -25,3 +27,13 @@ def read_configs(metadata: Mapping[str, str], label: str) -> dict[str, Config]:
 def entry(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
     flat = {prefix + k: v for prefix, fields in configs.items() for k, v in fields.items()}
     return {KEY: json.dumps(flat)} if flat else {}
+
+
+def as_plain(metadata: Mapping[str, str]) -> dict[str, str]:
+    """The trainer's notes, by which some loaders pick the algorithm."""
+    notes = dict(metadata)
+    with suppress(KeyError, ValueError, TypeError, RecursionError):
+        arguments = json.loads(notes["ss_network_args"])
+        if arguments["algo"] in WIDE_KINDS:
+            notes["ss_network_args"] = json.dumps(arguments | {"algo": "locon"})
+    return notes

@@ -23,13 +23,12 @@ BESIDE_ANY_KIND = ("alpha", "dora_scale", "magnitude")
 
 def _product(tensors: _Tensors, up: str, down: str, core: str) -> Factored:
     first, second = require(tensors, up, down)
+    if not first.count or not second.count:
+        raise misfit(first, second)
     if core in tensors:  # LoHa and LoKr then keep the first factor as (rank, out)
         left = Matrix.of(first) if core == "mid" else Matrix.of(first).T
         return Tucker.of(left, tensors[core], Matrix.of(second))
-    update = LowRank.of(first, second)
-    if not update.rank:
-        raise misfit(first, second)
-    return update
+    return LowRank.of(first, second)
 
 
 def _hadamard(tensors: _Tensors) -> Update:

@@ -76,6 +76,15 @@ def write_comfy(changes: Sequence[Change], sheet: Sheet) -> Adapter:
 def _write(
     changes: Sequence[Change], sheet: Sheet, prefixes: dict[str, str], spell: Callable[[str], str]
 ) -> Adapter:
+    components = {change.address.component for change in changes}
+    if {DENOISER, SECOND_DENOISER} <= components:
+        remedy = f"write one file with --only {DENOISER}, and one with --only {SECOND_DENOISER}"
+        raise sheet.refusal("two transformers, which it names alike", remedy)
+    if SECOND_DENOISER in components:
+        sheet.warnings.append(
+            f"the result is for {SECOND_DENOISER} (Wan 2.2's low-noise model), which its keys do "
+            "not show; load it into that one"
+        )
     for change in changes:
         component, module, is_bias = change.address
         if component not in prefixes or (change.replaces and is_bias):

@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import ast
 import copy
+import os
+import warnings
 from pathlib import Path
 from typing import Any
 
+from lorafold import limits
 from lorafold.adapters.dialects.mmpretrain.expressions import Scope, Unknown
 from lorafold.errors import InputError
 from lorafold.storage.files import File, LocalFile, MemoryFile
 
 _PARENTS, _DELETE = "_base_", "_delete_"
+_VALUES_PER_FILE = 2000  # parsing costs too, since parents may repeat
 
 
-def read_config(file: File, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    if file.path and file.path.resolve() in children:
-        raise InputError(f"{file.label} inherits from itself")
-    try:
-        if isinstance(file, MemoryFile) or Path(file.label).suffix.lower() == ".py":
-            return _Reading(file, children).run(ast.parse(file.read()).body)
-        own = file.read_yaml()
-        return dict(_merged(_Reading(file, children).inherited(own.pop(_PARENTS, [])), own))
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise InputError(f"{file.label} is not a config: {error}") from error
+def read_config(file: File) -> dict[str, Any]:
+    return _Reading(file, (), limits.Budget(file.label)).read()
 
 
 def _merged(parent: Any, child: Any) -> Any:
@@ -37,12 +33,31 @@ def _merged(parent: Any, child: Any) -> Any:
 
 
 class _Reading:
-    def __init__(self, file: File, children: tuple[Path, ...]) -> None:
-        self._file, self._children = file, children
+    def __init__(self, file: File, children: tuple[Path, ...], budget: limits.Budget) -> None:
+        self._file, self._children, self._budget = file, children, budget
         self._names: dict[str, Any] = {}
-        self._scope = Scope(file.label, self._names)
+        self._scope = Scope(file.label, self._names, budget)
 
-    def run(self, statements: list[ast.stmt]) -> dict[str, Any]:
+    def read(self) -> dict[str, Any]:
+        file = self._file
+        if file.path and file.path.resolve() in self._children:
+            raise InputError(f"{file.label} inherits from itself")
+        text = file.read_within(limits.CONFIG_BYTES)
+        self._budget.spend(_VALUES_PER_FILE + len(text) // 2)
+        try:
+            if isinstance(file, MemoryFile) or Path(file.label).suffix.lower() == ".py":
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # such as of `\d` in a plain string
+                    own = self._run_all(ast.parse(text).body)
+            else:
+                own = file.read_yaml()
+                own[_PARENTS] = self._inherited(own.get(_PARENTS, []))
+            self._budget.spend_on(own)
+            return dict(_merged(own.pop(_PARENTS, {}), own))
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+            raise InputError(f"{file.label} is not a config: {error}") from error
+
+    def _run_all(self, statements: list[ast.stmt]) -> dict[str, Any]:
         for statement in statements:
             try:
                 self._run(statement)
@@ -51,9 +66,9 @@ class _Reading:
                     f"line {statement.lineno} of {self._file.label} cannot be read without running "
                     "it, which lorafold never does; use the config that training dumped"
                 ) from None
-        return dict(_merged(self._names.pop(_PARENTS, {}), self._names))
+        return self._names
 
-    def inherited(self, paths: Any) -> dict[str, Any]:
+    def _inherited(self, paths: Any) -> dict[str, Any]:
         listed = [paths] if isinstance(paths, str) else paths
         if not isinstance(listed, list | tuple) or not all(isinstance(p, str) for p in listed):
             raise InputError(f"{self._file.label}: {_PARENTS} should list the paths of files")
@@ -61,18 +76,18 @@ class _Reading:
 
     def _parent(self, relative: str) -> dict[str, Any]:
         here = self._file.path
-        if not here or not (path := here.parent / relative).is_file():
+        if not here or not os.path.isfile(path := here.parent / relative):
             raise InputError(
                 f"{self._file.label} inherits from {relative}, which is not a file beside it; "
                 "use the config that training dumped"
             )
-        return read_config(LocalFile(path), (*self._children, here.resolve()))
+        return _Reading(LocalFile(path), (*self._children, here.resolve()), self._budget).read()
 
     def _run(self, statement: ast.stmt) -> None:
         value = self._scope.value
         match statement:
             case ast.Assign([ast.Name("_base_")], paths):
-                self._names[_PARENTS] = self.inherited(value(paths))
+                self._names[_PARENTS] = self._inherited(value(paths))
             case ast.Assign(targets, source):
                 for target in targets:
                     self._assign(target, value(source))

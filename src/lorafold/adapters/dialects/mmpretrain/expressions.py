@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lorafold.limits import Budget
+
 _MAX_LENGTH = 100_000
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -31,6 +33,7 @@ class Unknown:
 class Scope:
     label: str
     names: Mapping[str, Any]
+    budget: Budget
 
     def value(self, node: ast.expr) -> Any:
         try:
@@ -45,12 +48,16 @@ class Scope:
             entries |= {keyword.arg: value} if keyword.arg else value
         return entries
 
+    def _paid(self, value: Any) -> Any:
+        self.budget.spend_on(value)
+        return value
+
     def _value(self, node: ast.expr) -> Any:
         match node:
             case ast.Constant(value):
                 return value
-            case ast.Name(name):
-                return self.names[name]
+            case ast.Name() | ast.Attribute() | ast.Subscript():
+                return self._paid(self._referent(node))
             case ast.Set([ast.Set([inner])]):  # {{_base_.name}}
                 return self._value(inner)
             case ast.List(items) | ast.Tuple(items):
@@ -63,17 +70,23 @@ class Scope:
                 return entries
             case ast.Call(ast.Name(name), arguments) if name not in self.names:
                 return _FUNCTIONS[name](*map(self._value, arguments), **self.keywords(node))
-            case ast.Attribute(owner, name):
-                return self._value(owner)[name]
-            case ast.Subscript(owner, index):
-                return self._value(owner)[self._value(index)]
             case ast.UnaryOp(sign, operand):
                 return _OPERATORS[type(sign)](self._value(operand))
             case ast.BinOp(left, sign, right):
-                return _bounded(sign, self._value(left), self._value(right))
+                return self._paid(_bounded(sign, self._value(left), self._value(right)))
             case ast.JoinedStr(parts):
                 return "".join(map(self._text, parts))
         raise ValueError
+
+    def _referent(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Name(name):
+                return self.names[name]
+            case ast.Attribute(owner, name):
+                return self._referent(owner)[name]
+            case ast.Subscript(owner, index):
+                return self._referent(owner)[self._value(index)]
+        return self._value(node)
 
     def _text(self, node: ast.expr) -> str:
         match node:

@@ -94,7 +94,8 @@ def _revise(
         ast.literal_eval(text)
     except (ValueError, SyntaxError):
         raise InputError(f"{config.label}: model cannot be read whole without running it") from None
-    meta = meta | {"cfg": f"{meta.get('cfg', '')}\nmodel = {text}\n"}
+    before = meta["cfg"] if isinstance(meta.get("cfg"), str) else ""
+    meta = meta | {"cfg": f"{before}\nmodel = {text}\n"}
     old = adapter.checkpoint.shards[0].envelope or Envelope({"state_dict": {}}, ("state_dict",))
     envelope = replace(old, root=old.root | {"meta": meta})
     return Revision({}, envelope=envelope, container=ARCHIVE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,6 +11,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
+from lorafold import limits
 from lorafold.adapters.adapter import Adapter, Module, Ranks, Revision, Scale, Training
 from lorafold.adapters.dialects.native.pairs import Trainer, in_blocks, part_count, stems
 from lorafold.adapters.files import AdapterFiles
@@ -67,7 +69,7 @@ def _base(settings: Mapping[str, Any], checkpoint: Checkpoint) -> str | None:
     if not isinstance(name := settings.get("checkpoint_dir"), str):
         return None
     above = [parent for path in checkpoint.paths[:1] for parent in path.absolute().parents]
-    return str(next((root / name for root in (Path(), *above) if (root / name).is_dir()), name))
+    return str(next((root / name for root in (Path(), *above) if os.path.isdir(root / name)), name))
 
 
 def _sizes_file(checkpoint: Checkpoint) -> File | None:
@@ -94,6 +96,7 @@ def _laid_out(adapter: Adapter, mask: Mask | None, file: File) -> Adapter:
         per_group = (heads // groups * size, size, size)
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
         raise InputError(f"{file.label} does not give the number and size of heads") from error
+    limits.require_within(limits.CHANNELS, max(heads, groups, size), file.label, "channels")
 
     def lay_out(module: Module) -> Module:
         if not (found := _QKV.fullmatch(module.name)):

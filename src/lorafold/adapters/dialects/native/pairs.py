@@ -13,7 +13,7 @@ from lorafold.adapters.keys import group_by_module, require
 from lorafold.adapters.matrices import Matrix
 from lorafold.adapters.open_alpha import keep_alpha
 from lorafold.adapters.packings import Fused
-from lorafold.adapters.updates.difference import Difference
+from lorafold.adapters.updates.less_initial import LessInitial
 from lorafold.adapters.updates.low_rank import LowRank, misfit
 from lorafold.errors import InputError, MismatchError, UnsupportedError
 from lorafold.layouts.placement import Run
@@ -115,5 +115,5 @@ def _less_initial(modules: list[Module], initial: Checkpoint) -> list[Module]:
         start = LowRank.of(*require(starts[module.name], "up", "down"))
         if (start.shape, start.rank) != (trained.shape, trained.rank):
             raise MismatchError(f"{initial.label}: {module.name} differs in shape from the adapter")
-        result.append(replace(module, update=Difference(trained, start), scale=Scale("PiSSA")))
+        result.append(replace(module, update=LessInitial(trained, start), scale=Scale("PiSSA")))
     return result

@@ -1,0 +1,54 @@
+"""The base that an adapter names: opening it, and telling whether a given one is another."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from lorafold.adapters.adapter import Adapter
+from lorafold.errors import InputError, UsageError
+from lorafold.storage.hub import Access
+from lorafold.storage.sources import Source
+from lorafold.weights.models import Model
+from lorafold.weights.opening import open_model
+
+_QUANTISED_COPY = re.compile(r"(-unsloth)?-(bnb-\dbit|gptq|awq|fp8|[48]bit)$")
+
+
+def open_base(base: Source, adapter: Adapter, access: Access) -> Model:
+    return open_model(base, access, adapter.training.weights_name)
+
+
+def open_named_base(adapter: Adapter, access: Access) -> Model:
+    name, revision = adapter.training.base, adapter.training.revision
+    if not name:
+        raise UsageError(f"{adapter.label} does not name its base; give the base before it")
+    pinned = revision and not os.path.exists(name)
+    try:
+        return open_base(f"hf://{name}@{revision}" if pinned else name, adapter, access)
+    except InputError as error:
+        raise InputError(
+            f"{adapter.label} names the base {name}, but {error}; give the base before the adapter"
+        ) from error
+
+
+def other_base_warning(adapter: Adapter, model: Model) -> str | None:
+    """Mirrors and renamed organisations keep a model's own name, so only that is compared."""
+    trained_on, location = adapter.training.base, model.checkpoint.location
+    if not trained_on or not location:
+        return None
+    paths = [model.label, *(str(path.absolute()) for path in model.checkpoint.paths)]
+    known = {part for path in paths for part in _parts(path)}
+    known.add(_parts(str(model.config.get("_name_or_path") or "/"))[-1])
+    parts = _parts(trained_on)
+    own_name = parts[-3] if parts[-2:-1] == ["snapshots"] and len(parts) > 2 else parts[-1]
+    if _QUANTISED_COPY.sub("", own_name) in known:
+        return None
+    return (
+        f"{adapter.label} was trained on {trained_on}, and this base is {model.label}; "
+        "the result is right only if the two hold the same weights"
+    )
+
+
+def _parts(name: str) -> list[str]:
+    return re.split(r"[/\\@]|--", name.lower().rstrip("/\\"))

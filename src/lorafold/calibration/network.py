@@ -1,0 +1,170 @@
+"""Runs transformers' own modules, with the weights of only one block in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lorafold.deferred import torch, transformers
+from lorafold.errors import InputError, MismatchError
+from lorafold.layouts.widths.base import Language
+from lorafold.linalg.arithmetic import all_finite
+from lorafold.storage.tensors import Stored, row_tiles
+
+_HEAD = "lm_head.weight"
+_TABLE_ELEMENTS = 2**21
+
+
+class _PastTheBlocksError(Exception):
+    pass
+
+
+@dataclass
+class Batch:
+    tokens: torch.Tensor
+    stream: torch.Tensor
+    calls: list[tuple[tuple[Any, ...], dict[str, Any]]]  # each block's other arguments
+
+
+class Network:
+    """`tensors` have the names of the library's model without a head."""
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        tensors: Mapping[str, Stored],
+        language: Language,
+        device: str,
+        advance: Callable[[str, int, int], None],
+    ) -> None:
+        self.tensors, self.language, self.device = tensors, language, device
+        self._advance = advance
+        self.model = _without_weights(config).eval()
+        self.table = self.stored(f"{language.table}.weight")
+        self.blocks = list(self.model.get_submodule(language.blocks))
+
+    @property
+    def head(self) -> Stored | None:
+        return self.tensors.get(_HEAD)
+
+    def stored(self, key: str) -> Stored:
+        if key not in self.tensors:
+            raise MismatchError(f"the model lacks {key}, so it cannot be run")
+        return self.tensors[key]
+
+    def take(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, torch.float32)
+
+    def tiles(self, table: Stored) -> Iterator[tuple[int, torch.Tensor]]:
+        for start, tile in row_tiles(table, elements=_TABLE_ELEMENTS):
+            yield start, self.take(tile)
+
+    def start(self, batches: list[torch.Tensor]) -> list[Batch]:
+        """Runs what comes before the blocks, and notes the masks and positions that each gets."""
+        used, places = torch.cat([b.flatten() for b in batches]).unique(return_inverse=True)
+        if used[-1] >= self.table.shape[0]:
+            raise MismatchError(
+                f"the tokenizer gives token {int(used[-1])}, but the model has only "
+                f"{self.table.shape[0]}; is it this model's tokenizer?"
+            )
+        vectors = torch.cat(
+            [
+                tile[used[(used >= start) & (used < start + len(tile))] - start]
+                for start, tile in self.tiles(self.table)
+            ]
+        )
+        started: list[Batch] = []
+
+        def note(block: Any, stream: torch.Tensor, *rest: Any, **options: Any) -> torch.Tensor:
+            started[-1].stream = stream
+            started[-1].calls.append((rest, options))
+            if block is self.blocks[-1]:
+                raise _PastTheBlocksError
+            return stream
+
+        apart = (f"{self.language.blocks}.", f"{self.language.table}.", "pooler.")
+        self._load(self.model, "", apart)
+        for block in self.blocks:
+            block.forward = partial(note, block)
+        for tokens, place in zip(batches, places.split([b.numel() for b in batches]), strict=True):
+            started.append(Batch(tokens.to(self.device), vectors[place.view_as(tokens)], []))
+            with suppress(_PastTheBlocksError):
+                self.model(inputs_embeds=started[-1].stream, use_cache=False)
+        for block in self.blocks:
+            del block.forward
+        return started
+
+    def each_block(self, stage: str) -> Iterator[tuple[int, Any]]:
+        size_bytes = 4 * sum(parameter.numel() for parameter in self.blocks[0].parameters())
+        for number, block in enumerate(self.blocks):
+            self._advance(stage, number * size_bytes, len(self.blocks) * size_bytes)
+            self._load(block, f"{self.language.blocks}.{number}.")
+            yield number, block
+            block.to("meta")
+        self._advance(stage, len(self.blocks) * size_bytes, len(self.blocks) * size_bytes)
+
+    def run(self, number: int, batches: list[Batch]) -> None:
+        for batch in batches:
+            rest, options = batch.calls[number]
+            batch.stream = checked(self.blocks[number](batch.stream, *rest, **options), number)
+
+    def final_norm(self) -> Any:
+        return self.model.get_submodule(self.language.final_norm)
+
+    def _load(self, module: Any, prefix: str, apart: tuple[str, ...] = ()) -> None:
+        names = [name for name, _ in module.named_parameters() if not name.startswith(apart)]
+        values = {name: self.take(self.stored(prefix + name).load()) for name in names}
+        module.load_state_dict(values, strict=False, assign=True)
+        for part in module.modules():
+            for name, buffer in part.named_buffers(recurse=False):
+                if not buffer.is_meta:
+                    setattr(part, name, buffer.to(self.device))
+
+
+def checked(stream: torch.Tensor, block: int) -> torch.Tensor:
+    if not all_finite(stream):
+        raise InputError(f"the model gives NaN or infinite values by block {block}; is it damaged?")
+    return stream
+
+
+@contextmanager
+def watching(
+    modules: Mapping[str, Any], see: Callable[[str, torch.Tensor, torch.Tensor], None]
+) -> Iterator[None]:
+    """Shows `see` each module's name, input and output."""
+
+    def hook(name: str, _: object, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        see(name, inputs[0], output)
+
+    handles = [module.register_forward_hook(partial(hook, n)) for n, module in modules.items()]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _without_weights(config: Mapping[str, Any]) -> Any:
+    """Parameters take no memory, while buffers, such as RoPE's frequencies, are computed."""
+
+    def hollow(module: object, name: str, parameter: torch.Tensor) -> Any:
+        return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    fields = {key: value for key, value in config.items() if key != "auto_map"}
+    try:
+        with (
+            torch.random.fork_rng([]),
+            torch.nn.modules.module.register_module_parameter_registration_hook(hollow),
+        ):
+            return transformers.AutoModel.from_config(
+                transformers.AutoConfig.for_model(**fields),
+                dtype=torch.float32,
+                attn_implementation="sdpa",
+                trust_remote_code=False,
+            )
+    except Exception as error:  # its validators share no base class
+        cause = " ".join(str(error).split())
+        raise InputError(f"transformers cannot build a model from the config: {cause}") from error

@@ -1,0 +1,115 @@
+"""The texts of one job as tokens, and the networks that they are run through."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lorafold.calibration import texts
+from lorafold.calibration.network import Network
+from lorafold.calibration.scores import perplexity, predict
+from lorafold.calibration.settings import Settings
+from lorafold.calibration.tokenizers import load_tokenizer
+from lorafold.deferred import torch, transformers
+from lorafold.errors import OutputError
+from lorafold.layouts.widths.anatomy import Anatomy
+from lorafold.storage.files import LocalFile
+from lorafold.storage.hub import Access, Progress
+from lorafold.storage.sources import Location, locate
+from lorafold.storage.tensors import Stored
+from lorafold.wording import counted
+
+_EVALUATED_WINDOWS = 16
+
+
+@dataclass(frozen=True)
+class CalibrationSource:
+    source: str
+    tokens: int
+
+
+class Session:
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        settings: Settings,
+        progress: Progress | None,
+        config_location: Location | None = None,
+    ) -> None:
+        self._anatomy, self._settings = anatomy, settings
+        self._places = [anatomy.model.checkpoint.location, config_location]
+        self._progress = progress or (lambda stage, done, total: None)
+        self.sources: tuple[CalibrationSource, ...] = ()
+        self.warnings: list[str] = []
+
+    @contextmanager
+    def started(self, output: Path | None) -> Iterator[None]:
+        """Reads every text first, so that a bad one is refused before minutes of work."""
+        # Beside the output, since the usual temporary folder may be small, or in memory.
+        near = next(parent for parent in output.parents if parent.is_dir()) if output else None
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()
+        try:
+            with tempfile.TemporaryDirectory(".lorafold", ".", near) as folder, torch.no_grad():
+                self.scratch = Path(folder)
+                given = self._settings.tokenizer
+                places = self._places if given is None else [locate(given, Access())]
+                label = str(given or self._anatomy.model.label)
+                self._read_texts(load_tokenizer(places, label, self.scratch))
+                yield
+        except OSError as error:
+            raise OutputError(f"cannot write temporary files: {error}") from error
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+
+    def perplexity(
+        self, stage: str, tensors: Mapping[str, Stored], config: Mapping[str, Any]
+    ) -> float | None:
+        """On the values as they are stored."""
+        if not self._settings.evaluate:
+            return None
+        return perplexity(predict(self.network(tensors, config), self.evaluated, stage))
+
+    def network(
+        self, tensors: Mapping[str, Stored] | None = None, config: Mapping[str, Any] | None = None
+    ) -> Network:
+        anatomy = self._anatomy
+        architecture, tensors = anatomy.architecture, tensors or anatomy.model.weights
+        language = architecture.LANGUAGE
+        assert language
+        keyed = {architecture.module_name(name): tensor for name, tensor in tensors.items()}
+        if table := next((tensors[name] for name in anatomy.tied if name in tensors), None):
+            keyed = dict.fromkeys([f"{language.table}.weight", "lm_head.weight"], table) | keyed
+        return Network(
+            config or architecture.config, keyed, language, self._settings.device, self._progress
+        )
+
+    def _read_texts(self, tokenizer: Any) -> None:
+        settings, config = self._settings, self._anatomy.architecture.config
+        longest = config.get("n_positions") or config.get("max_position_embeddings")
+        length = min(settings.window_tokens, longest if isinstance(longest, int) else 2**62)
+        each, spare = divmod(settings.windows, len(settings.calibrate) or 1)
+        found = []
+        for index, path in enumerate(settings.calibrate):
+            count = each + (index < spare)
+            found.append(texts.windows_of(LocalFile(path), tokenizer, count, length, spread=True))
+            self.sources += (CalibrationSource(str(path), found[-1].numel()),)
+            if found[-1].numel() < count * length:
+                self.warnings.append(
+                    f"{path} gives only {counted(found[-1].numel(), 'token')} of its share of "
+                    f"{count * length:,}; what calibration omits is lost, so give more text"
+                )
+        self.windows, self.evaluated = texts.batches(found), []
+        if settings.evaluate:
+            file = LocalFile(settings.evaluate)
+            self.evaluated = texts.batches(
+                [texts.windows_of(file, tokenizer, _EVALUATED_WINDOWS, length, spread=False)]
+            )
+            if any(path.samefile(settings.evaluate) for path in settings.calibrate):
+                self.warnings.append(
+                    f"{settings.evaluate} also calibrated the result, which flatters its score"
+                )

@@ -1,0 +1,64 @@
+"""The options that name texts, and say how much of them to run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TypeAlias
+
+from lorafold.deferred import torch
+from lorafold.errors import InputError, UnsupportedError, UsageError
+from lorafold.linalg.arithmetic import choose_device
+from lorafold.storage.sources import local_path
+
+TextSource: TypeAlias = "str | os.PathLike[str]"
+
+
+@dataclass(frozen=True)
+class Settings:
+    calibrate: tuple[Path, ...]
+    evaluate: Path | None
+    tokenizer: TextSource | None
+    windows: int
+    window_tokens: int
+    device: str
+
+    @staticmethod
+    def parse(
+        calibrate: TextSource | Iterable[TextSource] | None,
+        evaluate: TextSource | None,
+        tokenizer: TextSource | None,
+        windows: int,
+        window_tokens: int,
+        device: str | torch.device,
+    ) -> Settings:
+        given = [calibrate] if isinstance(calibrate, str | os.PathLike) else list(calibrate or ())
+        for name, value, least in (
+            ("windows", windows, max(1, len(given))),
+            ("window-tokens", window_tokens, 4),
+        ):
+            if type(value) is not int or value < least:
+                raise UsageError(f"--{name} is a whole number from {least} up, not {value!r}")
+        evaluated = None if evaluate is None else _text_file(evaluate)
+        runs = bool(given or evaluated)
+        if runs and not find_spec("transformers"):
+            raise UnsupportedError(
+                "--calibrate and --evaluate need transformers: pip install 'lorafold[calibrate]'"
+            )
+        device = "cuda" if runs and device == "auto" and torch.cuda.is_available() else device
+        files = tuple(map(_text_file, given))
+        return Settings(files, evaluated, tokenizer, windows, window_tokens, choose_device(device))
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*self.calibrate, *filter(None, [self.evaluate])]
+
+
+def _text_file(source: TextSource) -> Path:
+    path = local_path(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
+    if not path or not os.path.isfile(path):
+        raise InputError(f"{str(source)[:200]} is not a file; name each file of text")
+    return path

@@ -1,0 +1,71 @@
+"""The progress bar, and interruption."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+import typer
+
+from lorafold.cli.terminal import complain, printable
+
+if TYPE_CHECKING:
+    from lorafold.storage.hub import Progress
+
+_signals: list[int] = []
+
+
+def interrupt(signal: int, frame: object) -> None:
+    """Is also remembered, since torch swallows an interrupt that comes during its import."""
+    _signals.append(signal)
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def progress_bar(quiet: bool, resumes: bool = False) -> Iterator[Progress]:
+    """Also reports Ctrl-C, once the bar is gone."""
+    try:
+        with nullcontext() if quiet or not sys.stderr.isatty() else _bar() as bar:
+
+            def progress(stage: str, done: int, total: int) -> None:
+                if _signals:
+                    raise KeyboardInterrupt
+                if bar:
+                    bar(stage, done, total)
+
+            yield progress
+    except KeyboardInterrupt:
+        complain(
+            "error", f"interrupted; {'run it again to go on' if resumes else 'nothing was written'}"
+        )
+        raise typer.Exit(130) from None
+
+
+@contextmanager
+def _bar() -> Iterator[Progress]:
+    from rich import progress as parts
+    from rich.console import Console
+
+    bar = parts.Progress(
+        parts.TextColumn("{task.description}", markup=False),
+        parts.BarColumn(),
+        parts.DownloadColumn(),
+        parts.TransferSpeedColumn(),
+        parts.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+    )
+    stages: dict[str, parts.TaskID] = {}
+
+    def update(stage: str, done: int, total: int) -> None:
+        if stage not in stages:
+            for earlier in stages.values():
+                bar.update(earlier, visible=False)
+            stages[stage] = bar.add_task(printable(stage), total=total)
+        bar.update(stages[stage], completed=done, total=total, visible=True)
+
+    with bar:
+        yield update

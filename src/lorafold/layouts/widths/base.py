@@ -1,0 +1,164 @@
+"""What shrink needs to know about an architecture.
+
+The defaults suit a transformer whose heads split its width evenly, so such a one is only tables.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+from lorafold import limits
+from lorafold.errors import InputError
+
+
+class IllegalSizeError(Exception):
+    """Says which of an architecture's rules a size breaks."""
+
+
+@dataclass(frozen=True)
+class Request:
+    hidden: int | None = None
+    mlp: int | None = None
+    heads: int | None = None
+
+
+@dataclass(frozen=True)
+class Widths:
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class Kept(NamedTuple):
+    """The positions along an axis that stay, in rising order, out of `size`."""
+
+    size: int
+    positions: Sequence[int]
+
+
+class Sublayer(NamedTuple):
+    """Adds `writer(module(norm(stream)))` to the stream. Readers and writer lie in `module`."""
+
+    norm: str
+    module: str
+    readers: Mapping[str, str]  # each with the role of its output
+    writer: str
+    role: str  # of the writer's input
+
+
+class Language(NamedTuple):
+    """The modules that calibration runs, as transformers names them."""
+
+    table: str
+    blocks: str
+    final_norm: str | None = None  # of a model that predicts the next token
+    sublayers: tuple[Sublayer, ...] = ()  # of a model that can be rotated
+
+
+class Architecture:
+    """A family's tables, together with one model's config."""
+
+    MODEL_TYPES: ClassVar[tuple[str, ...]] = ()
+    WEIGHTS_NAME = "model.safetensors"
+    PREFIX = ""  # a regex for what tensors' names have in a model with a head
+    TENSORS: ClassVar[Mapping[str, str]]  # the notation is in `axes.py`
+    OBSOLETE: ClassVar[tuple[str, ...]] = ()  # old buffers that today's loaders do not expect
+    REQUIRED: ClassVar[tuple[str, ...]] = ()  # outside the blocks
+    KEYS: ClassVar[Mapping[str, str]] = {
+        "hidden": "hidden_size",
+        "mlp": "intermediate_size",
+        "heads": "num_attention_heads",
+    }
+    LAYERS = "num_hidden_layers"
+    EPSILON = ("layer_norm_eps", 1e-12)  # with its default
+    BIAS_AXIS = 0
+    IS_TIED = True  # unless the config says
+    LANGUAGE: ClassVar[Language | None] = None
+
+    def __init__(self, config: Mapping[str, Any], label: str) -> None:
+        self.config, self.label = config, label
+        self.name = str(config.get("model_type"))
+        self.tensors = dict(self.TENSORS)
+        self.layers = self.count(self.LAYERS)
+        self.widths = self.read_widths()
+        channels = max(*astuple(self.widths), self.widths.heads * self.widths.head_dim)
+        limits.require_within(limits.CHANNELS, channels, label, "channels")
+        if not self.widths.head_dim or self.widths.heads % self.widths.kv_heads:
+            raise InputError(f"{label}: its numbers of heads do not fit each other, or its width")
+        key, default = self.EPSILON
+        self.epsilon: float = config.get(key, default)
+        if not isinstance(self.epsilon, int | float):
+            raise InputError(f"{label}: {key} should be a number, not {self.epsilon!r}")
+
+    @classmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        return config.get("model_type") in cls.MODEL_TYPES
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = default if self.config.get(key) is None else self.config[key]
+        if type(value) is not int or value < 1:
+            raise InputError(f"{self.label}: {key} should be a whole number, not {value!r}")
+        return value
+
+    def read_widths(self) -> Widths:
+        hidden, heads = self.count(self.KEYS["hidden"]), self.count(self.KEYS["heads"])
+        return Widths(
+            hidden, self.count(self.KEYS["mlp"], 4 * hidden), heads, heads, hidden // heads
+        )
+
+    def narrowed(self, request: Request) -> Widths:
+        """Fewer heads alone drop whole heads. A width alone keeps their number, if it can."""
+        old = self.widths
+        hidden = request.hidden or (request.heads or old.heads) * old.head_dim
+        whole = hidden % old.heads and not hidden % old.head_dim
+        heads = request.heads or (hidden // old.head_dim if whole else old.heads)
+        if hidden % heads or hidden > heads * old.head_dim:
+            raise IllegalSizeError(
+                f"{heads} heads, of at most {old.head_dim} channels each, must share it equally"
+            )
+        mlp = request.mlp or old.mlp
+        return replace(
+            old, hidden=hidden, mlp=mlp, heads=heads, kv_heads=heads, head_dim=hidden // heads
+        )
+
+    def slices(self, new: Widths) -> dict[str, Kept]:
+        """What each role keeps when no data says better."""
+        old = self.widths
+        heads = leading_of_each(old.heads, old.head_dim, new.heads, new.head_dim)
+        return {
+            "R": Kept(old.hidden, range(new.hidden)),
+            "M": Kept(old.mlp, range(new.mlp)),
+            "H": heads,
+            "Q": heads,
+        }
+
+    def factors(self, new: Widths) -> dict[str, float]:
+        """`c` makes up for a norm's smaller divisor, and `q` for that of attention scores."""
+        old = self.widths
+        return {
+            "c": math.sqrt(old.hidden / new.hidden),
+            "q": math.sqrt(new.head_dim / old.head_dim),
+        }
+
+    def settings(self, new: Widths) -> dict[str, object]:
+        """What the narrowed model's config must say."""
+        settings: dict[str, object] = {key: getattr(new, w) for w, key in self.KEYS.items()}
+        if new.hidden != self.widths.hidden:
+            settings[self.EPSILON[0]] = self.epsilon * self.widths.hidden / new.hidden
+        return settings
+
+    def module_name(self, name: str) -> str:
+        """A stored tensor's name in the library's model without a head."""
+        stem, dot, last = re.sub(f"^({self.PREFIX})", "", name).rpartition(".")
+        return stem + dot + {"gamma": "weight", "beta": "bias"}.get(last, last)
+
+
+def leading_of_each(groups: int, size: int, kept_groups: int, kept_size: int) -> Kept:
+    positions = [group * size + i for group in range(kept_groups) for i in range(kept_size)]
+    return Kept(groups * size, positions)

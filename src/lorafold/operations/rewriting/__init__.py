@@ -1,1 +1,0 @@
-"""What convert, extract and combine share: changes of weights, written in a chosen dialect."""

@@ -1,1 +1,0 @@
-"""The methods that run text through a model, one block at a time."""

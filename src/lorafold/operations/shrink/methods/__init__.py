@@ -1,0 +1,1 @@
+"""The ways to choose, from activations, what a narrowed model keeps."""

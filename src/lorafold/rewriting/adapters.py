@@ -1,0 +1,94 @@
+"""From adapters to one adapter in a chosen dialect, whose factors are still to be made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.bases import open_named_base, other_base_warning
+from lorafold.adapters.changes import Change
+from lorafold.adapters.dialects.diffusion import header
+from lorafold.adapters.files import PEFT_CONFIG
+from lorafold.adapters.sheets import Sheet
+from lorafold.adapters.writing import Target
+from lorafold.errors import InputError, MismatchError
+from lorafold.rewriting.locating import Choices, locate_changes
+from lorafold.rewriting.respelling import Respelling
+from lorafold.storage.files import File
+from lorafold.storage.hub import Access
+from lorafold.storage.tensors import Stored, same_values
+from lorafold.weights.models import Model
+from lorafold.weights.tokenizers import tokenizer_files
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    adapter: Adapter
+    warnings: Sequence[str] = ()
+    skipped: Sequence[str] = ()
+    left_out: Sequence[str] = ()
+    files: dict[str, File] | None = None  # that go beside it
+
+
+def rewritten(
+    weighted: Sequence[tuple[Adapter, float]],
+    model: Model | None,
+    choices: Choices,
+    target: Target,
+    mix: Callable[[Change], Change] = lambda change: change,
+) -> Rewritten:
+    adapters = [adapter for adapter, _ in weighted]
+    first, label = adapters[0], " + ".join(adapter.label for adapter in adapters)
+    if not model and target.needs_config and first.training.base:
+        with suppress(InputError):  # the writer then asks for --base
+            model = open_named_base(first, Access(first.needs_base))
+    located = locate_changes(weighted, model, replace(choices, keeps_ties=target.replaces))
+    names = Respelling(label, located.survey, target, has_base=model is not None)
+    bundled = _bundled(adapters)
+    owner = next((adapter for adapter in adapters if adapter.replacements), first)  # of any head
+    saved = [name for adapter in adapters for name in adapter.training.saved_modules]
+    sheet = Sheet(
+        label,
+        target.name,
+        located.survey.naming,
+        choices.reduces,
+        replace(owner.training, saved_modules=tuple(dict.fromkeys(saved))),
+        _notes(first.checkpoint.metadata, choices.reduces) if len(adapters) == 1 else {},
+        {key: tensor for key, tensor in bundled.items() if choices.selection.takes(key)},
+        choices.is_one_file,
+        model,
+    )
+    skipped = [*located.skipped, *(key for key in bundled if key not in sheet.bundled)]
+    adapter = target.write(names.spelled([mix(c) for c in names.split(located.changes)]), sheet)
+
+    warnings = [warning for adapter in adapters for warning in adapter.warnings]
+    warnings += filter(None, (other_base_warning(a, model) for a in adapters if model))
+    if len(bases := {a.training.base.rpartition("/")[2] for a in adapters if a.training.base}) > 1:
+        warnings.append(f"the adapters name different bases: {', '.join(sorted(bases))}")
+    files = tokenizer_files(owner.checkpoint) if target.replaces else {}
+    beside = [name for a in adapters for name in a.checkpoint.left_out(None)]
+    beside += [name for a in adapters for name in a.checkpoint.side_files()[0]]
+    left_out = [name for name in beside if name not in (*files, PEFT_CONFIG, "README.md")]
+    warnings += [*names.warnings(), *located.warnings]
+    return Rewritten(adapter, warnings, skipped, list(dict.fromkeys(left_out)), files)
+
+
+def _notes(metadata: Mapping[str, str], reduces: bool) -> dict[str, str]:
+    """Those of the input's that still hold."""
+    notes = header.as_plain(metadata) if reduces else metadata
+    return {key: value for key, value in notes.items() if key != header.KEY}
+
+
+def _bundled(adapters: Sequence[Adapter]) -> dict[str, Stored]:
+    found: dict[str, Stored] = {}
+    for adapter in adapters:
+        for key in adapter.bundled:
+            tensor = adapter.checkpoint.tensors[key]
+            if not same_values(found.setdefault(key, tensor), tensor):
+                raise MismatchError(
+                    f"{found[key].origin} and {tensor.origin} both bundle {key}, with different "
+                    "values; leave it out with --skip"
+                )
+    return found
