@@ -1,0 +1,21 @@
+"""A damaged input gives a report or a message, and never another exception."""
+
+import random
+from contextlib import suppress
+
+import pytest
+
+import lorafold
+from tests.fuzzing.targets import TARGETS
+
+TRIALS = 250
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_damage_is_met_with_a_result_or_a_message(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trial, done = TARGETS[name](tmp_path), 0
+    for seed in range(TRIALS):
+        with suppress(lorafold.LorafoldError):
+            done += trial(random.Random(seed)).version
+    assert 0 < done < TRIALS, "the damage is too heavy, or too light, to try the parser"
