@@ -1,0 +1,95 @@
+"""Files as users really save them give every command the same result as clean ones."""
+
+import builtins
+import io
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support import commands, models, plain
+
+TEXTS = (".json", ".jsonl", ".yaml", ".py", ".txt")
+
+
+@pytest.fixture
+def inputs(clean_run, tmp_path):
+    return shutil.copytree(clean_run[0], tmp_path / "inputs")
+
+
+def files(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def in_other_order(path):
+    def reverse(text):
+        return json.dumps(json.loads(text, object_pairs_hook=lambda pairs: dict(pairs[::-1])))
+
+    text = path.read_text()
+    if path.name == "tokenizer.json":  # which its own library reads
+        return text.encode()
+    lines = {".jsonl": map(reverse, text.splitlines()), ".yaml": text.splitlines()[::-1]}
+    return (
+        reverse(text) if path.suffix == ".json" else "\n".join(lines.get(path.suffix, [text]))
+    ).encode()
+
+
+@pytest.mark.parametrize(
+    "resaved",
+    [
+        lambda path: b"\xef\xbb\xbf" + path.read_bytes(),
+        lambda path: path.read_bytes().replace(b"\n", b"\r\n"),
+        in_other_order,
+    ],
+    ids=["byte-order mark", "CRLF", "key order"],
+)
+def test_texts_that_an_editor_saved(resaved, inputs, clean_run, tmp_path):
+    for path in files(inputs):
+        if path.suffix in TEXTS:
+            path.write_bytes(resaved(path))
+    commands.assert_same(commands.run_all(inputs, tmp_path / "out"), clean_run[1])
+    for folder in (tmp_path / "out/merged", tmp_path / "out/narrow"):
+        assert models.reload(folder, "CausalLM") and AutoTokenizer.from_pretrained(folder)
+
+
+def test_paths_with_spaces_and_other_letters(inputs, clean_run, tmp_path):
+    folder = inputs.rename(tmp_path / "Mes modèles [v2] 模型")
+    commands.assert_same(commands.run_all(folder, tmp_path / "résultat n° 1"), clean_run[1])
+
+
+def test_endings_in_upper_case(inputs, clean_run, tmp_path):
+    def spell(name):
+        return Path(name).stem + Path(name).suffix.upper()
+
+    for path in [*inputs.glob("*.*"), inputs / "adapter/adapter_model.safetensors"]:
+        path.rename(path.with_name(spell(path.name)))
+    commands.assert_same(commands.run_all(inputs, tmp_path / "out", spell), clean_run[1])
+    assert (tmp_path / "out/merged.PTH").is_file()
+
+
+def test_a_cache_of_links_to_blobs(inputs, clean_run, tmp_path):
+    (blobs := tmp_path / "blobs").mkdir()
+    for number, path in enumerate(files(inputs)):
+        path.symlink_to(os.path.relpath(path.rename(blobs / f"{number:040x}"), path.parent))
+    commands.assert_same(commands.run_all(inputs, out := tmp_path / "out"), clean_run[1])
+    assert not any(path.is_symlink() for path in out.rglob("*"))
+
+
+def test_inputs_that_are_read_only(inputs, clean_run, tmp_path, monkeypatch):
+    """Root may write anyway, so the opening of a file is also watched."""
+    before, really_open = plain.listing(inputs), io.open
+
+    def opening(file, mode="r", *rest, **options):
+        assert not str(file).startswith(str(inputs)) or set(mode) <= set("rbt")
+        return really_open(file, mode, *rest, **options)
+
+    for owner in (io, builtins):
+        monkeypatch.setattr(owner, "open", opening)
+    for path in (inputs, *inputs.rglob("*")):
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    commands.assert_same(commands.run_all(inputs, out := tmp_path / "out"), clean_run[1])
+    assert plain.listing(inputs) == before
+    assert all(path.stat().st_mode & 0o200 for path in out.rglob("*"))
