@@ -1,8 +1,9 @@
-"""Counts, lists, shapes and sizes as messages write them, and sizes as users write them."""
+"""Counts, lists, shapes and sizes as messages write them, and numbers as users give them."""
 
 import re
 from collections.abc import Collection, Iterable
 from itertools import islice
+from numbers import Integral
 
 from lorafold.errors import UsageError
 
@@ -28,6 +29,13 @@ def size_text(size_bytes: float) -> str:
         if size_bytes >= 1000**power:
             return f"{size_bytes / 1000**power:.1f} {prefix}B"
     return f"{size_bytes:.0f} B"
+
+
+def parse_count(count: object, option: str, least: int = 1) -> int:
+    """As Python's own integer, since NumPy's would not reach JSON as a number."""
+    if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < least:
+        raise UsageError(f"{option} is a whole number from {least} up, not {count!r}")
+    return int(count)
 
 
 def parse_size(size: int | str) -> int:

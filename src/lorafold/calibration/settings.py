@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TypeAlias
 
 from lorafold.deferred import torch
-from lorafold.errors import InputError, UnsupportedError, UsageError
+from lorafold.errors import InputError, UnsupportedError
 from lorafold.linalg.arithmetic import choose_device
 from lorafold.storage.sources import local_path
+from lorafold.wording import parse_count
 
 TextSource: TypeAlias = "str | os.PathLike[str]"
 
@@ -36,12 +37,8 @@ class Settings:
         device: str | torch.device,
     ) -> Settings:
         given = [calibrate] if isinstance(calibrate, str | os.PathLike) else list(calibrate or ())
-        for name, value, least in (
-            ("windows", windows, max(1, len(given))),
-            ("window-tokens", window_tokens, 4),
-        ):
-            if type(value) is not int or value < least:
-                raise UsageError(f"--{name} is a whole number from {least} up, not {value!r}")
+        windows = parse_count(windows, "--windows", max(1, len(given)))
+        window_tokens = parse_count(window_tokens, "--window-tokens", 4)
         evaluated = None if evaluate is None else _text_file(evaluate)
         runs = bool(given or evaluated)
         if runs and not find_spec("transformers"):

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from lorafold.deferred import torch
-from lorafold.errors import UsageError
+from lorafold.wording import parse_count
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -24,9 +24,7 @@ def worker_count(workers: int | None) -> int:
     if workers is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(cores or 1, MAX_WORKERS)
-    if not isinstance(workers, int) or workers < 1:
-        raise UsageError(f"--workers is a number from 1 up, not {workers!r}")
-    return workers
+    return parse_count(workers, "--workers")
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import TypeAlias
 
@@ -24,7 +25,7 @@ Adapters: TypeAlias = "Source | Iterable[Source | tuple[Source, float]]"
 
 def with_strengths(adapters: Adapters) -> list[tuple[Source, float]]:
     """Each is a source, `"source:strength"` or `(source, strength)`."""
-    is_pair = isinstance(adapters, tuple) and isinstance((None, *adapters)[-1], int | float)
+    is_pair = isinstance(adapters, tuple) and isinstance((None, *adapters)[-1], Real)
     if isinstance(adapters, str | os.PathLike | Mapping) or is_pair:
         return [_with_strength(adapters)]
     if not isinstance(adapters, Iterable):

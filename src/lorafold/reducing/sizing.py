@@ -12,7 +12,7 @@ from lorafold.linalg.allocation import Market
 from lorafold.reducing.drafts import Form, Kept
 from lorafold.reducing.rules import Least, Rule
 from lorafold.reducing.subjects import Subject
-from lorafold.wording import parse_size, size_text
+from lorafold.wording import parse_count, parse_size, size_text
 
 Spectra = Mapping[Subject, Sequence[float]]
 
@@ -26,9 +26,6 @@ class Sizing:
     rule: Rule | None = None
 
     def __post_init__(self) -> None:
-        for option, value in (("--rank", self.rank), ("--conv-rank", self.conv_rank)):
-            if value is not None and (type(value) is not int or value < 1):
-                raise UsageError(f"{option} is a whole number from 1 up, not {value!r}")
         if self.max_error is not None and not 0 <= self.max_error < 1:
             raise UsageError(f"--max-error is a share below 1, such as 0.05, not {self.max_error}")
         if sum(goal is not None for goal in (self.max_size_bytes, self.max_error, self.rule)) > 1:
@@ -42,6 +39,8 @@ class Sizing:
         max_error: float | None,
         rule: str | None,
     ) -> Sizing:
+        rank = None if rank is None else parse_count(rank, "--rank")
+        conv_rank = None if conv_rank is None else parse_count(conv_rank, "--conv-rank")
         size_bytes = None if max_size is None else parse_size(max_size)
         least = None if rule is None else Least.parse(rule)
         return Sizing(rank, conv_rank, size_bytes, max_error, least)

@@ -36,7 +36,8 @@ def narrowed(values: torch.Tensor, dtype: DType, name: str) -> torch.Tensor:
 
 def seeded(seed: int, *place: object) -> torch.Generator:
     """Random numbers that depend on a place in the work, and not on who gets there when."""
-    digest = hashlib.blake2b(repr((seed, *place)).encode(), digest_size=8).digest()
+    text = f"({', '.join([str(seed), *map(repr, place)])})"  # NumPy's 3 has a repr of its own
+    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest, "little"))
 
 

@@ -37,6 +37,8 @@ def test_kohya_resize_takes_one_more_than_a_rule_needs_and_saves_float32(cli, tm
     assert ranks(new) == {name: rank + 1 for name, rank in ranks(least).items()}
     assert {tensor.dtype for tensor in new.values()} == {torch.float32}
     assert cli("compat", "kohya-resize", *files, *rule[:2]).status == 2
+    for flag in ("--new_rank", "--new_conv_rank"):
+        assert f"{flag} is a whole number" in cli("compat", "kohya-resize", *files, flag, 0).err
 
 
 @pytest.mark.reference

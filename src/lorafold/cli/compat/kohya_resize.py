@@ -12,6 +12,7 @@ from lorafold.reducing import rules
 from lorafold.reducing.methods import Method
 from lorafold.reducing.sizing import Sizing
 from lorafold.storage.hub import Access
+from lorafold.wording import parse_count
 
 _TYPES = {"float": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -40,7 +41,9 @@ def main(arguments: list[str]) -> None:
         if flags.dynamic_param is None:
             parser.error("--dynamic_method needs --dynamic_param")
         criterion = rules.Least.parse(f"{flags.dynamic_method}={flags.dynamic_param}")
-    sizing = Sizing(flags.new_rank, flags.new_conv_rank, rule=rules.Kohya(criterion))
+    rank, conv = parse_count(flags.new_rank, "--new_rank"), flags.new_conv_rank
+    conv_rank = None if conv is None else parse_count(conv, "--new_conv_rank")
+    sizing = Sizing(rank, conv_rank, rule=rules.Kohya(criterion))
     with progress_bar(quiet=False) as progress:
         dtype = _TYPES[flags.save_precision]
         writer = Writer.of(sizing, flags.save_to, dtype, flags.device, progress, force=True)

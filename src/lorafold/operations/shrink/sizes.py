@@ -12,16 +12,13 @@ from lorafold.layouts.widths.base import (
     Request,
     Widths,
 )
+from lorafold.wording import parse_count
 
 
 def parse_request(hidden: int | None, mlp: int | None, heads: int | None) -> Request:
-    request = Request(hidden, mlp, heads)
-    if not _given(request):
+    if not (given := _given(Request(hidden, mlp, heads))):
         raise UsageError("give at least one of --hidden, --mlp and --heads")
-    for name, size in _given(request).items():
-        if type(size) is not int or size < 1:
-            raise UsageError(f"--{name} is a whole number from 1 up, not {size!r}")
-    return request
+    return Request(**{name: parse_count(size, f"--{name}") for name, size in given.items()})
 
 
 def legal_widths(architecture: Architecture, request: Request) -> Widths:
