@@ -7,12 +7,16 @@ hidden, mlp: perplexity and CPU time on SmolLM2-135M, beside the leading slice a
 selection by activations. Every result is reloaded by transformers and scored in float32 on the
 first 16 windows of 256 tokens of WikiText-2's test text. These need the Hub, and the texts
 wikitext2-valid.txt and wikitext2-test.txt in the folder that $WIKITEXT names.
+
+depth: the memory of `rotate` on a generated Llama of 32 blocks, beside one of 4. It takes
+SmolLM2's tokenizer, and 8 windows of the validation text.
 """
 
 import json
 import os
 import resource
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import measure, models
@@ -123,8 +127,28 @@ def write_peer(source: Path, output: Path, case: str, opening: Path | None) -> N
     model.save_pretrained(output)
 
 
+def wikitext() -> Path:
+    return Path(os.environ.get("WIKITEXT") or sys.exit("set WIKITEXT to the folder of the texts"))
+
+
+def depth(work: Path, scale: float) -> None:
+    work.mkdir(parents=True, exist_ok=True)
+    opening, output = work / "opening.txt", work / "shrink-output"
+    tokenizer = measure.in_child(prepare, wikitext(), opening)
+    contenders = []
+    for layers in (4, 32):
+        shape = replace(models.Llama(2048, 5632, layers).scaled(scale), vocabulary=49_152)
+        source = models.base(work, shape)
+        hidden = shape.hidden * 3 // 4 // models.HEADS * models.HEADS
+        command = [*LORAFOLD, "shrink", source, "-o", output, "--hidden", hidden]
+        command += ["--calibrate", opening, "--windows", "8", "--tokenizer", tokenizer]
+        name = f"{shape.layers} blocks, {measure.size(source) / 1e9:.2g} GB"
+        contenders.append(Contender(name, command, [source], output))
+    measure.report("rotate", contenders, measure.compare(contenders, 1), [contenders[0].name])
+
+
 def quality(case: str, work: Path) -> None:
-    texts = Path(os.environ.get("WIKITEXT") or sys.exit("set WIKITEXT to the folder of the texts"))
+    texts = wikitext()
     work.mkdir(parents=True, exist_ok=True)
     opening, output = work / "opening.txt", work / "shrink-output"
     source = measure.in_child(prepare, texts, opening)
@@ -158,11 +182,13 @@ def quality(case: str, work: Path) -> None:
 
 
 def main() -> None:
-    options = measure.parse_options(__doc__, ["pixart", *SIZES])
+    options = measure.parse_options(__doc__, ["pixart", *SIZES, "depth"])
     print(measure.machine(["lorafold", "torch", "transformers"]), flush=True)
     for case in options.cases:
         if case in SIZES:
             quality(case, options.work)
+        elif case == "depth":
+            depth(options.work, options.scale)
         else:
             pixart(options.work, options.scale, options.repeats)
 
