@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -104,6 +106,7 @@ class Network:
             self._load(block, f"{self.language.blocks}.{number}.")
             yield number, block
             block.to("meta")
+            _release_freed_memory()
         self._advance(stage, len(self.blocks) * size_bytes, len(self.blocks) * size_bytes)
 
     def run(self, number: int, batches: list[Batch]) -> None:
@@ -145,6 +148,12 @@ def watching(
     finally:
         for handle in handles:
             handle.remove()
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps the holes that a block's tensors leave, and the next block's do not fit them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _without_weights(config: Mapping[str, Any]) -> Any:
