@@ -109,7 +109,8 @@ def verify(
         results = runner.map(Compare.run, [task for _, task in named], lambda task: task.size_bytes)
     sums: dict[str, Any] = {}
     for (name, _), result in zip(named, results, strict=True):
-        sums[name] = sums[name] + result if name in sums else result
+        found = result if isinstance(result, int) else Evidence.of(result)
+        sums[name] = sums[name] + found if name in sums else found
 
     modules = list(_modules(plan, sums))
     whole = judging.pooled([finding for _, finding in modules])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from lorafold.deferred import torch
 from lorafold.folding.recipes import Recipe
@@ -25,6 +26,14 @@ class Evidence:
     shown: torch.Tensor  # <S, D_i>
     nearest: torch.Tensor  # likewise for a merge that rounds to nearest
     variance: torch.Tensor  # of `shown`, for one that rounds at random
+
+    @classmethod
+    def of(cls, numbers: list[Any]) -> Evidence:
+        return cls(*(torch.tensor(total, dtype=torch.float64) for total in numbers))
+
+    def numbers(self) -> list[Any]:
+        """For keeping: a small tensor that outlives large ones stops their memory being reused."""
+        return [getattr(self, f.name).tolist() for f in fields(self)]
 
     def as_one(self) -> Evidence:
         """For the sum of the updates."""
@@ -52,8 +61,8 @@ class Compare:
     def size_bytes(self) -> int:
         return len(self.elements) * self.actual.dtype.size_bytes
 
-    def run(self) -> Evidence | int:
-        """For a tensor that no update changes, only the count of outliers."""
+    def run(self) -> list[Any] | int:
+        """The evidence's numbers; for a tensor that no update changes, only the outliers."""
         recipe, actual = self.recipe, self.actual
         if not recipe.edits:
             chunks = zip(
@@ -73,7 +82,7 @@ class Compare:
                     apply(tile.values, tile.start)
                 torch.sub(tile.values, update, out=update)
             found.append(self._weigh(before, tile.values, stored, updates))
-        return sum(found[1:], found[0])
+        return sum(found[1:], found[0]).numbers()
 
     def _weigh(
         self, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor, updates: torch.Tensor
