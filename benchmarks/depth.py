@@ -20,6 +20,7 @@ CASES = {
     "extract": "extract {base} {merged} -o {output} --rank 16",
     "extract-budget": "extract {base} {merged} -o {output} --max-size {layers}MB",
     "resize": "resize {adapter} -o {output} --rank 8",
+    "convert": "convert {adapter} -o {output} --to kohya",
     "ties": "combine {adapter} {other} -o {output} --method ties --density 0.3 --rank 16",
 }
 
