@@ -13,6 +13,8 @@ from lorafold.storage.sources import Source, local_path
 from lorafold.storage.tensors import Stored
 
 PEFT_CONFIG = "adapter_config.json"
+# The rows of a fused projection: all of Q, then K, then V; or Q, K and V for one head at a time.
+QKV_ORDERS = ("stacked", "interleaved")
 ConfigSource = str | os.PathLike[str] | Mapping[str, object]  # a file, or its fields
 
 
@@ -23,6 +25,7 @@ class Hints:
     config: ConfigSource | None = None
     fused_parts: tuple[bool, ...] | None = None
     initial: Source | None = None
+    qkv_order: str | None = None  # of the base
 
     @property
     def paths(self) -> list[Path]:
@@ -39,6 +42,7 @@ class AdapterFiles:
     config: File | None = None
     fused_parts: tuple[bool, ...] | None = None
     initial: Checkpoint | None = None
+    qkv_order: str | None = None  # of the base
 
     @property
     def label(self) -> str:

@@ -64,7 +64,8 @@ def open_adapter(source: Source, access: Access, hints: Hints) -> Adapter:
 
 def read_adapter(checkpoint: Checkpoint, access: Access, hints: Hints) -> Adapter:
     initial = None if hints.initial is None else open_checkpoint(hints.initial, access)
-    files = AdapterFiles(checkpoint, _config_file(hints.config, access), hints.fused_parts, initial)
+    config = _config_file(hints.config, access)
+    files = AdapterFiles(checkpoint, config, hints.fused_parts, initial, hints.qkv_order)
     dialect = next((dialect for dialect in DIALECTS if dialect.recognises(files)), None)
     if not dialect:
         raise NotAnAdapterError(

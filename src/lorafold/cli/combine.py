@@ -13,7 +13,7 @@ from lorafold.wording import some
 
 @o.taking(
     f"output method density to base {o.SIZES} {o.SCHEDULE} only skip config fused_parts "
-    "fan_in_fan_out dtype seed device workers plot dry_run force",
+    "fan_in_fan_out qkv_order dtype seed device workers plot dry_run force",
     method=o.option(
         "--method", "NAME", "sum (default, exact), ties or dare.", words="sum ties dare"
     ),

@@ -82,7 +82,7 @@ def taking(names: str, **own: Any) -> Callable[[_Command], _Command]:
 
 SCHEDULE = "strength alpha depth_by block_weights"
 SIZES = "rank conv_rank max_size max_error rule pad"
-HINTS = "config fused_parts initial fan_in_fan_out"
+HINTS = "config fused_parts initial fan_in_fan_out qkv_order"
 TEXTS = "calibrate evaluate windows window_tokens tokenizer"
 SOURCE = "A file, a folder or a Hub reference."
 DIALECTS = "peft diffusers kohya comfy gguf mlx"
@@ -117,6 +117,13 @@ _OPTIONS = {
     "fan_in_fan_out": switch(
         "--fan-in-fan-out/--no-fan-in-fan-out",
         "Whether square weights are stored (in, out), where the files do not show it.",
+    ),
+    "qkv_order": option(
+        "--qkv-order",
+        "ORDER",
+        "How the base orders the rows of a fused QKV weight, where its files do not show it: "
+        "stacked (Q, then K, then V) or interleaved (head by head).",
+        words="stacked interleaved",
     ),
     "rank": option("--rank", "N", "The highest rank of any module.", int),
     "conv_rank": option("--conv-rank", "N", "Likewise for convolutions. Default: --rank.", int),

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import open_base, open_named_base
-from lorafold.adapters.files import ConfigSource, Hints
+from lorafold.adapters.files import QKV_ORDERS, ConfigSource, Hints
 from lorafold.adapters.reading import open_adapter
 from lorafold.errors import NotAnAdapterError, UsageError
 from lorafold.execution.staging import Destination
@@ -62,14 +62,19 @@ def _with_strength(adapter: object) -> tuple[Source, float]:
 
 
 def hints_of(
-    config: ConfigSource | None, fused_parts: str | Iterable[int] | None, initial: Source | None
+    config: ConfigSource | None,
+    fused_parts: str | Iterable[int] | None,
+    initial: Source | None,
+    qkv_order: str | None,
 ) -> Hints:
     mask = None if fused_parts is None else numbers(fused_parts, "--fused-parts")
     if mask is not None and (not any(mask) or not set(mask) <= {0, 1}):
         raise UsageError(
             f"--fused-parts is 1 for each adapted part and 0 for the others, not {fused_parts!r}"
         )
-    return Hints(config, None if mask is None else tuple(map(bool, mask)), initial)
+    if qkv_order not in (None, *QKV_ORDERS):
+        raise UsageError(f"--qkv-order is {' or '.join(QKV_ORDERS)}, not {qkv_order!r}")
+    return Hints(config, None if mask is None else tuple(map(bool, mask)), initial, qkv_order)
 
 
 def open_inputs(

@@ -56,6 +56,7 @@ def combine(
     config: ConfigSource | None = None,
     fused_parts: str | Iterable[int] | None = None,
     fan_in_fan_out: bool | None = None,
+    qkv_order: str | None = None,
     dtype: str | torch.dtype | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
@@ -87,7 +88,7 @@ def combine(
         dry_run=dry_run,
     )
     schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
-    access, hints = Access(progress=progress), hints_of(config, fused_parts, None)
+    access, hints = Access(progress=progress), hints_of(config, fused_parts, None, qkv_order)
     weighted = [(open_adapter(s, access, hints), k) for s, k in with_strengths(adapters)]
     if not weighted:
         raise UsageError("give at least one adapter")

@@ -53,6 +53,7 @@ def convert(
     fused_parts: str | Iterable[int] | None = None,
     initial: Source | None = None,
     fan_in_fan_out: bool | None = None,
+    qkv_order: str | None = None,
     dtype: str | torch.dtype | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
@@ -83,7 +84,7 @@ def convert(
         dry_run=dry_run,
     )
     schedule, selection = Schedule.parse(1.0, alpha, depth_by, None), Selection(only, skip)
-    hints = hints_of(config, fused_parts, initial)
+    hints = hints_of(config, fused_parts, initial, qkv_order)
     source = open_adapter(adapter, Access(progress=progress), hints)
     model = None if base is None else open_base(base, source, Access(source.needs_base, progress))
     writer.check(

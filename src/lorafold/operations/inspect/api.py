@@ -36,6 +36,7 @@ def inspect(
     fused_parts: str | Iterable[int] | None = None,
     initial: Source | None = None,
     fan_in_fan_out: bool | None = None,
+    qkv_order: str | None = None,
     progress: Progress | None = None,
 ) -> InspectReport:
     """Describes an adapter or a model from its headers and configs.
@@ -49,7 +50,9 @@ def inspect(
     names = (*WEIGHTS_NAMES, *checkpoints.WEIGHTS_NAMES)
     checkpoint = open_weights(path, access, names)
     try:
-        adapter = read_adapter(checkpoint, access, hints_of(config, fused_parts, initial))
+        adapter = read_adapter(
+            checkpoint, access, hints_of(config, fused_parts, initial, qkv_order)
+        )
     except NotAnAdapterError as error:
         if spectrum or base is not None:
             raise UsageError(f"--base, --spectrum and --plot need an adapter: {error}") from error

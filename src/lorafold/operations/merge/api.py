@@ -50,6 +50,7 @@ def merge(
     fused_parts: str | Iterable[int] | None = None,
     initial: Source | None = None,
     fan_in_fan_out: bool | None = None,
+    qkv_order: str | None = None,
     dtype: str | torch.dtype | None = None,
     rounding: str = "nearest",
     seed: int = 0,
@@ -86,7 +87,7 @@ def merge(
         raise UsageError("--resume and --ray need an output on the disk")
 
     access = Access(download=not dry_run, progress=progress)
-    hints = hints_of(config, fused_parts, initial)
+    hints = hints_of(config, fused_parts, initial, qkv_order)
     model, weighted = open_inputs(base, adapters, hints, access, destination)
     plan, retyped = as_stored(plan_merge(model, weighted, choices), choices.dtype)
     specs = {name: recipe.stored for name, recipe in plan.recipes.items()}

@@ -64,6 +64,7 @@ def resize(
     fused_parts: str | Iterable[int] | None = None,
     initial: Source | None = None,
     fan_in_fan_out: bool | None = None,
+    qkv_order: str | None = None,
     dtype: str | torch.dtype | None = None,
     device: str | torch.device = "auto",
     workers: int | None = None,
@@ -96,7 +97,7 @@ def resize(
         dry_run=dry_run,
     )
     texts = Settings.parse(calibrate, evaluate, tokenizer, windows, window_tokens, device)
-    hints, chosen = hints_of(config, fused_parts, initial), Method(method, density, seed)
+    hints, chosen = hints_of(config, fused_parts, initial, qkv_order), Method(method, density, seed)
     if chosen.is_random and max_error is not None:
         raise UsageError(f"--method {method} cannot keep to a --max-error; use svd")
     if texts.paths and base is None:

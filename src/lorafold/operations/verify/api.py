@@ -75,6 +75,7 @@ def verify(
     fused_parts: str | Iterable[int] | None = None,
     initial: Source | None = None,
     fan_in_fan_out: bool | None = None,
+    qkv_order: str | None = None,
     device: str | torch.device = "auto",
     workers: int | None = None,
     ray: str | None = None,
@@ -90,7 +91,7 @@ def verify(
     schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
     choices = Choices(schedule, Selection(only, skip), allow_unmatched, fan_in_fan_out)
     access, device = Access(progress=progress), choose_device(device)
-    hints = hints_of(config, fused_parts, initial)
+    hints = hints_of(config, fused_parts, initial, qkv_order)
     model, weighted = open_inputs(base, adapters, hints, access, None)
     plan, actual = plan_merge(model, weighted, choices), open_model(merged, access)
     if (scheme := quantisation(actual)) or actual.is_interleaved != model.is_interleaved:
