@@ -13,6 +13,10 @@ class InputError(LorafoldError):
     """An input is missing, unreadable or damaged."""
 
 
+class InputChangedError(InputError):
+    """An input was saved again while it was being read."""
+
+
 class NotAnAdapterError(InputError):
     """A file holds tensors, but no dialect knows them."""
 

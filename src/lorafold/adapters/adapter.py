@@ -130,6 +130,9 @@ class Replacement:
     rows: tuple[int, ...] | None = None  # that it overwrites; by default it is the whole tensor
     in_place: bool = False  # it is the base's own tensor, so whatever is tied to that follows
     frozen: bool = False  # it should be an untrained copy of the base's
+    is_incidental: bool = (
+        False  # it came with a whole model's state dict, and PEFT does not train it
+    )
 
 
 @dataclass(frozen=True)
@@ -179,14 +182,24 @@ class Adapter:
     has_one_rank: bool = False  # its trainer cannot load mixed ranks
     bundled: tuple[str, ...] = ()  # the keys of text embeddings that come with it
     bind: Binder | None = None  # settles what an adapter and its base only show together
+    base_weights: tuple[Checkpoint, ...] = ()  # the files beside it that replacements come from
 
     @property
     def label(self) -> str:
         return self.checkpoint.label
 
     @property
+    def checkpoints(self) -> tuple[Checkpoint, ...]:
+        return self.checkpoint, *self.base_weights
+
+    @property
     def needs_base(self) -> bool:
         return any(module.needs_base for module in self.modules)
+
+    @property
+    def reads_base(self) -> bool:
+        """Whether rewriting it reads the values of a base, and not only the headers."""
+        return self.needs_base or any(r.is_incidental for r in self.replacements)
 
     def require_usable(self) -> None:
         if self.obstacle:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from lorafold.call_log import took_effect
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import File
 from lorafold.storage.sources import Source, local_path
@@ -43,6 +44,7 @@ class AdapterFiles:
     fused_parts: tuple[bool, ...] | None = None
     initial: Checkpoint | None = None
     qkv_order: str | None = None  # of the base
+    base_weights: tuple[Checkpoint, ...] = ()  # tensors of the base that were trained whole
 
     @property
     def label(self) -> str:
@@ -50,7 +52,17 @@ class AdapterFiles:
 
     @property
     def peft_config(self) -> File | None:
-        return self.config or self.checkpoint.beside(PEFT_CONFIG)
+        return self.given_config() or self.checkpoint.beside(PEFT_CONFIG)
+
+    def given_config(self) -> File | None:
+        """Returns the file of `--config`, for a dialect that will take its settings from it."""
+        took_effect("config")
+        return self.config
+
+    def given_fused_parts(self) -> tuple[bool, ...] | None:
+        """Returns the mask of `--fused-parts`, for a dialect that will lay out modules by it."""
+        took_effect("fused_parts")
+        return self.fused_parts
 
     @property
     def tensors(self) -> dict[str, Stored]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import threading
 import time
 import warnings
 from collections.abc import Mapping
@@ -15,9 +16,11 @@ from lorafold.deferred import regex
 from lorafold.errors import InputError, LorafoldError
 
 _Value = TypeVar("_Value")
-_LITERAL = re.compile(r"\^?((?:\w|\\\.)+)\$?")
+# A module's name, in which a dot may be escaped or not, and a part may be optional or any parent.
+_PLAIN_NAME = re.compile(r"\^?(?:\.\*|\([\w\\.]+\)\?)?((?:[\w.-]|\\[.-])+)\$?")
 _COUNT = re.compile(r"(\)\s*)?\{\s*0*([1-9]\d{0,9})")
 _SECONDS_PER_SEARCH = 0.001
+_WARNINGS_LOCK = threading.Lock()  # overlapping calls would leave the caller's warnings ignored
 
 
 @dataclass
@@ -46,7 +49,7 @@ class Pattern:
         if len(text) > limits.PATTERN_CHARACTERS or text.count("[") > limits.PATTERN_SETS:
             raise error(f"{origin} is too long for a regular expression; simplify it")
         try:
-            with warnings.catch_warnings():
+            with _WARNINGS_LOCK, warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 re.compile(text)
             if _repeats(text) > limits.PATTERN_REPEATS:
@@ -67,29 +70,49 @@ class Pattern:
 
 
 class Overrides(Generic[_Value]):
-    """PEFT's maps from patterns to values: the first key that covers a dotted tail wins."""
+    """PEFT's maps from patterns to values: the first key that covers a dotted tail wins.
+
+    There may be a key for every module, so those that spell a name out are looked up by it, and
+    only the keys that are found there, or that are true patterns, are tried on a module.
+    """
 
     def __init__(self, entries: Mapping[str, _Value], origin: str) -> None:
-        self._values = list(entries.values())
-        # Literal keys are looked up, since there may be one for every module.
-        self._literals: dict[str, int] = {}
-        self._patterns: list[tuple[int, Pattern]] = []
-        allowance = _Allowance()
-        for index, key in enumerate(entries):
-            if literal := _LITERAL.fullmatch(key):
-                anchor = "^" if key.startswith("^") else ""
-                self._literals.setdefault(anchor + literal[1].replace("\\", ""), index)
+        self._keys, self._values, self._origin = list(entries), list(entries.values()), origin
+        self._allowance, self._compiled = _Allowance(), dict[int, Pattern]()
+        # By the length of a name and the places of its bare dots, which match any character.
+        self._spelled: dict[tuple[int, tuple[int, ...]], dict[str, list[int]]] = {}
+        self._others: list[int] = []
+        for index, key in enumerate(self._keys):
+            if found := _PLAIN_NAME.fullmatch(key):
+                characters = re.findall(r"\\?.", found[1])
+                dots = tuple(place for place, text in enumerate(characters) if text == ".")
+                name = "".join(text[-1] for text in characters)
+                self._spelled.setdefault((len(name), dots), {}).setdefault(name, []).append(index)
             else:
-                pattern = Pattern(
-                    rf"^(.*\.)?({key})$", f"{origin}: the key {key!r:.200}", InputError, allowance
-                )
-                self._patterns.append((index, pattern))
+                self._pattern(index)  # refuses a malformed one at once
+                self._others.append(index)
 
     def get(self, name: str, default: _Value) -> _Value:
-        if not self._values:
-            return default
-        segments = name.split(".")
-        tails = [f"^{name}", *(".".join(segments[start:]) for start in range(len(segments)))]
-        first = min(self._literals.get(tail, len(self._values)) for tail in tails)
-        first = next((i for i, p in self._patterns if i < first and p.found_in(name)), first)
-        return self._values[first] if first < len(self._values) else default
+        candidates = list(self._others)
+        for (length, dots), keys in self._spelled.items():
+            if len(ending := list(name[-length:])) == length:
+                for place in dots:
+                    ending[place] = "."
+                candidates += keys.get("".join(ending), ())
+        first = next((index for index in sorted(candidates) if self._covers(index, name)), None)
+        return default if first is None else self._values[first]
+
+    def _covers(self, index: int, name: str) -> bool:
+        key = self._keys[index]
+        if (found := _PLAIN_NAME.fullmatch(key)) and not key[: found.start(1)].strip("^"):
+            before = name[: -len(found[1].replace("\\", ""))]  # `get` has compared the rest
+            return not before or (before.endswith(".") and not key.startswith("^"))
+        return self._pattern(index).found_in(name)
+
+    def _pattern(self, index: int) -> Pattern:
+        if index not in self._compiled:
+            key = self._keys[index]
+            origin = f"{self._origin}: the key {key!r:.200}"
+            text = rf"^(.*\.)?({key})$"
+            self._compiled[index] = Pattern(text, origin, InputError, self._allowance)
+        return self._compiled[index]

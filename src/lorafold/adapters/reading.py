@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Protocol
 
+from lorafold.adapters import companions
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.dialects import gguf, mlx
 from lorafold.adapters.dialects.diffusion import reading as diffusion
@@ -14,8 +16,11 @@ from lorafold.adapters.dialects.native import lit_llama, litgpt, loralib, rwkv
 from lorafold.adapters.dialects.peft import reading as peft
 from lorafold.adapters.files import AdapterFiles, ConfigSource, Hints
 from lorafold.adapters.updates.less_initial import LessInitial
+from lorafold.call_log import took_effect
 from lorafold.errors import NotAnAdapterError, UsageError
+from lorafold.storage.archives.checksums import require_undamaged
 from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.containers import read_shard
 from lorafold.storage.files import File, MemoryFile
 from lorafold.storage.hub import Access
 from lorafold.storage.opening import open_checkpoint
@@ -65,7 +70,10 @@ def open_adapter(source: Source, access: Access, hints: Hints) -> Adapter:
 def read_adapter(checkpoint: Checkpoint, access: Access, hints: Hints) -> Adapter:
     initial = None if hints.initial is None else open_checkpoint(hints.initial, access)
     config = _config_file(hints.config, access)
-    files = AdapterFiles(checkpoint, config, hints.fused_parts, initial, hints.qkv_order)
+    base_weights = tuple(_base_weights(checkpoint, access))
+    files = AdapterFiles(
+        checkpoint, config, hints.fused_parts, initial, hints.qkv_order, base_weights
+    )
     dialect = next((dialect for dialect in DIALECTS if dialect.recognises(files)), None)
     if not dialect:
         raise NotAnAdapterError(
@@ -76,4 +84,17 @@ def read_adapter(checkpoint: Checkpoint, access: Access, hints: Hints) -> Adapte
         raise UsageError(
             f"--initial is for RWKV-PEFT's PiSSA, and {files.label} is {adapter.dialect}"
         )
-    return adapter
+    took_effect("initial")
+    sources = [*adapter.base_weights, *filter(None, [initial])]
+    used = [shard.file.label for source in sources for shard in source.shards if shard.file]
+    warnings = (*adapter.warnings, *companions.unused_file_warnings(checkpoint, used))
+    return replace(adapter, warnings=warnings)
+
+
+def _base_weights(checkpoint: Checkpoint, access: Access) -> Iterator[Checkpoint]:
+    """Opens the files of whole tensors beside an adapter. Trainers also save empty ones."""
+    for name, file in companions.base_weight_files(checkpoint).items():
+        shard = read_shard(file, name)
+        if access.download:
+            require_undamaged([shard], access.progress)
+        yield Checkpoint(file.label, (shard,))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -159,7 +160,11 @@ def _release_freed_memory() -> None:
 def _without_weights(config: Mapping[str, Any]) -> Any:
     """Parameters take no memory, while buffers, such as RoPE's frequencies, are computed."""
 
+    ours = threading.get_ident()
+
     def hollow(module: object, name: str, parameter: torch.Tensor) -> Any:
+        if threading.get_ident() != ours:  # the hook also sees the models of the caller's threads
+            return None
         return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     fields = {key: value for key, value in config.items() if key != "auto_map"}

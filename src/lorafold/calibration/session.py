@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,16 +15,23 @@ from lorafold.calibration.network import Network
 from lorafold.calibration.scores import perplexity, predict
 from lorafold.calibration.settings import Settings
 from lorafold.calibration.tokenizers import load_tokenizer
+from lorafold.call_log import took_effect
 from lorafold.deferred import torch, transformers
 from lorafold.errors import OutputError
 from lorafold.layouts.widths.anatomy import Anatomy
-from lorafold.storage.files import LocalFile
+from lorafold.linalg.isolation import SharedOverride
+from lorafold.storage.files import File, LocalFile
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Location, locate
 from lorafold.storage.tensors import Stored
 from lorafold.wording import counted
 
 _EVALUATED_WINDOWS = 16
+_QUIET_TRANSFORMERS = SharedOverride(
+    lambda: transformers.logging.get_verbosity(),
+    lambda level: transformers.logging.set_verbosity(level),
+    logging.ERROR,
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,9 @@ class Session:
         settings: Settings,
         progress: Progress | None,
         config_location: Location | None = None,
+        adapters_tokenizer: Mapping[str, File] | None = None,
     ) -> None:
+        self._adapters_tokenizer = adapters_tokenizer or {}
         self._anatomy, self._settings = anatomy, settings
         self._places = [anatomy.model.checkpoint.location, config_location]
         self._progress = progress or (lambda stage, done, total: None)
@@ -49,22 +59,23 @@ class Session:
     @contextmanager
     def started(self, output: Path | None) -> Iterator[None]:
         """Reads every text first, so that a bad one is refused before minutes of work."""
-        # Beside the output, since the usual temporary folder may be small, or in memory.
-        near = next(parent for parent in output.parents if parent.is_dir()) if output else None
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()
+        # On the output's disk, since the usual temporary folder may be small, or in memory.
+        near = next(filter(Path.is_dir, (output, *output.parents))) if output else None
         try:
-            with tempfile.TemporaryDirectory(".lorafold", ".", near) as folder, torch.no_grad():
+            with (
+                _QUIET_TRANSFORMERS.applied(),
+                tempfile.TemporaryDirectory(".lorafold", ".", near) as folder,
+                torch.no_grad(),
+            ):
                 self.scratch = Path(folder)
                 given = self._settings.tokenizer
                 places = self._places if given is None else [locate(given, Access())]
                 label = str(given or self._anatomy.model.label)
-                self._read_texts(load_tokenizer(places, label, self.scratch))
+                trained = self._adapters_tokenizer if given is None else {}
+                self._read_texts(load_tokenizer(places, trained, label, self.scratch))
                 yield
         except OSError as error:
             raise OutputError(f"cannot write temporary files: {error}") from error
-        finally:
-            transformers.logging.set_verbosity(verbosity)
 
     def perplexity(
         self, stage: str, tensors: Mapping[str, Stored], config: Mapping[str, Any]
@@ -90,6 +101,7 @@ class Session:
 
     def _read_texts(self, tokenizer: Any) -> None:
         settings, config = self._settings, self._anatomy.architecture.config
+        took_effect("tokenizer", "window_tokens", "device", *["windows"] * bool(settings.calibrate))
         longest = config.get("n_positions") or config.get("max_position_embeddings")
         length = min(settings.window_tokens, longest if isinstance(longest, int) else 2**62)
         each, spare = divmod(settings.windows, len(settings.calibrate) or 1)

@@ -54,6 +54,7 @@ def batches(windows: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _beginning(file: File, tokenizer: Any, characters: int) -> str:
     refusal = f"{file.label} is not UTF-8 text; if it is packed, unpack it"
+    file.require_content()
     with file.open() as stream, closing(TextIOWrapper(stream, "utf-8-sig")) as lines:
         try:
             if file.label.lower().endswith(_JSON):

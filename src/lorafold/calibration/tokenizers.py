@@ -2,32 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePath
 from typing import Any
 
 from lorafold.deferred import transformers
 from lorafold.errors import InputError
+from lorafold.storage.files import File
 from lorafold.storage.sources import Location
 from lorafold.weights.models import CONFIG
-from lorafold.weights.tokenizers import TEMPLATE, TOKENIZER, VOCABULARY
+from lorafold.weights.tokenizers import (
+    VOCABULARY,
+    is_tokenizer_file,
+    with_tokenizer,
+)
 
 
-def load_tokenizer(places: Iterable[Location | None], label: str, scratch: Path) -> Any:
-    """From the first of the places that has one."""
+def load_tokenizer(
+    places: Iterable[Location | None], trained: Mapping[str, File], label: str, scratch: Path
+) -> Any:
+    """Loads the tokenizer of the first place that has one, under an adapter's `trained` files."""
     folders = [place.folder for place in places if place]
     folder = next((f for f in folders if any(map(VOCABULARY.fullmatch, f.names))), None)
-    if folder is None:
+    names = filter(is_tokenizer_file, folder.names if folder else ())
+    files = with_tokenizer({n: f for n in names if folder and (f := folder.find(n))}, trained)
+    if not (vocabulary := next(filter(VOCABULARY.fullmatch, reversed(files)), None)):
         raise InputError(f"{label} has no tokenizer; pass --tokenizer")
-    names = [n for n in folder.names if TOKENIZER.fullmatch(n) or TEMPLATE.fullmatch(n)]
-    own = folder.find("tokenizer_config.json")
+    origin, own = str(PurePath(files[vocabulary].label).parent), files.get("tokenizer_config.json")
     if not own or "tokenizer_class" not in own.read_json():
-        names.append(CONFIG)  # whose model type would otherwise override that class
-    for name in names:
-        if "/" not in name and (file := folder.find(name)):
-            (scratch / name).write_bytes(file.unmarked().read())
+        # Its model type would override a class that the tokenizer's own config names.
+        configs = (place.find(CONFIG) for place in ([folder] if folder else folders))
+        if config := next(filter(None, configs), None):
+            files[CONFIG] = config
+    for name, file in files.items():
+        if "/" not in name:
+            (scratch / name).write_bytes(file.as_utf8().read())
     try:
         return transformers.AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain ones
-        cause = " ".join(str(error).replace(str(scratch), folder.label).split())
-        raise InputError(f"cannot load the tokenizer in {folder.label}: {cause}") from error
+        cause = " ".join(str(error).replace(str(scratch), origin).split())
+        raise InputError(f"cannot load the tokenizer in {origin}: {cause}") from error

@@ -1,6 +1,7 @@
 """The command line: each command parses, calls the library, and shows its report."""
 
 import gc
+import os
 import signal
 import sys
 from io import TextIOWrapper
@@ -55,6 +56,10 @@ def run() -> None:
     except LorafoldError as error:
         complain("error", str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:  # as when the help goes to a full disk
+        place = f"{error.filename}: " if error.filename else ""
+        complain("error", f"{place}{error.strerror or error}")
+        sys.exit(1)
 
 
 def main() -> None:
@@ -67,4 +72,15 @@ def main() -> None:
     try:
         run()
     finally:
+        for number in (signal.SIGINT, signal.SIGTERM):  # the status is settled
+            signal.signal(number, signal.SIG_IGN)
+        _drop_unprintable_text()
         gc.freeze()  # spares the collector a last walk through torch's objects
+
+
+def _drop_unprintable_text() -> None:
+    """Keeps Python from trying again at its exit, and complaining, where stdout has failed."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -33,7 +33,7 @@ def command(
 
 def _lines(report: "lorafold.ExtractReport") -> Iterator[str]:
     is_partial = abs(report.total_error - report.error) > 5e-4
-    in_all = f"; {percent(report.total_error)} of the whole change" if is_partial else ""
+    in_all = f"; {percent(report.error)} in the low-rank modules alone" if is_partial else ""
     yield from written.errors(report)
     yield from written.summary(
         report,

@@ -17,7 +17,8 @@ _METADATA_LINES = 12
 
 
 @o.taking(
-    f"base spectrum {o.HINTS} plot",
+    f"base spectrum alpha {o.HINTS} plot",
+    alpha=o.option("--alpha", "CURVE", "The alpha that a merge into --base would be given."),
     base=o.option("--base", "BASE", "Say whether the adapter fits this model."),
     spectrum=o.switch("--spectrum", "Add norms, effective ranks and each rank's error."),
 )
@@ -37,7 +38,7 @@ def command(path: Annotated[str, o.argument("PATH", o.SOURCE)], **options: Any) 
 def lines(report: "lorafold.InspectReport") -> Iterator[str]:
     what = f"{report.dialect} adapter" if report.dialect else "model"
     yield f"{report.source}: {what}, {size_text(report.size_bytes)}"
-    yield from facts([*_facts(report), *_metadata(report)])
+    yield from facts(report, [*_facts(report), *_metadata(report)])
     if report.modules:
         yield ""
         yield from _roles(report)

@@ -48,7 +48,7 @@ def lines(report: "lorafold.MergeReport") -> Iterator[str]:
     place = f"into {report.output} ({size})" if report.output else f"({size} of tensors)"
     modules = counted(len(report.modules), "module")
     yield f"{verb} {modules} {place}"
-    yield from facts(_facts(report))
+    yield from facts(report, _facts(report))
 
 
 def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
@@ -75,7 +75,10 @@ def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
     yield "skipped", some(report.skipped)
     yield "unmatched", ", ".join(report.unmatched)
     yield "config", ", ".join(f"set {key}" for key in report.config_changes).replace(", set", ",")
-    yield "tokenizer", "the adapter's" if report.adapter_files else ""
+    yield (
+        "copied",
+        f"{some(report.adapter_files, 8)}, from the adapter" * bool(report.adapter_files),
+    )
     yield "left out", some(report.left_out, 8)
     if loss := report.rounding:
         yield (

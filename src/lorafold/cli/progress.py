@@ -3,35 +3,50 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import typer
 
+from lorafold.call_log import BEFORE_COMMIT
 from lorafold.cli.terminal import complain, printable
 
 if TYPE_CHECKING:
     from lorafold.storage.hub import Progress
 
-_signals: list[int] = []
+
+_signals: list[int] = []  # remembered, since torch swallows an interrupt during its import
+_committing = threading.Event()
 
 
 def interrupt(signal: int, frame: object) -> None:
-    """Is also remembered, since torch swallows an interrupt that comes during its import."""
-    _signals.append(signal)
-    raise KeyboardInterrupt
+    """Handles Ctrl-C. Once the output is being moved into place, the command finishes instead."""
+    if not _committing.is_set():
+        _signals.append(signal)
+        raise KeyboardInterrupt
+
+
+def _stop_if_interrupted() -> None:
+    if _signals:
+        raise KeyboardInterrupt
+
+
+def _begin_commit() -> None:
+    _stop_if_interrupted()
+    _committing.set()
 
 
 @contextmanager
 def progress_bar(quiet: bool, resumes: bool = False) -> Iterator[Progress]:
-    """Also reports Ctrl-C, once the bar is gone."""
+    """Yields the library's progress callback, and reports a Ctrl-C once the bar is gone."""
+    token = BEFORE_COMMIT.set(_begin_commit)
     try:
         with nullcontext() if quiet or not sys.stderr.isatty() else _bar() as bar:
 
             def progress(stage: str, done: int, total: int) -> None:
-                if _signals:
-                    raise KeyboardInterrupt
+                _stop_if_interrupted()
                 if bar:
                     bar(stage, done, total)
 
@@ -41,6 +56,8 @@ def progress_bar(quiet: bool, resumes: bool = False) -> Iterator[Progress]:
             "error", f"interrupted; {'run it again to go on' if resumes else 'nothing was written'}"
         )
         raise typer.Exit(130) from None
+    finally:
+        BEFORE_COMMIT.reset(token)
 
 
 @contextmanager

@@ -52,10 +52,11 @@ def _lines(report: "lorafold.ShrinkReport") -> Iterator[str]:
     yield f"{verb} {report.model} ({report.architecture}){into}"
     texts = (f"{text.source} ({counted(text.tokens, 'token')})" for text in report.calibration)
     yield from facts(
+        report,
         [
             ("method", report.method + ", refitted" * report.refit),
             ("calibration", ", ".join(texts)),
             ("config", report.config_file or ""),
             ("left out", some(report.left_out, 8)),
-        ]
+        ],
     )

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 import typer
 
+from lorafold.errors import OutputError
+
 if TYPE_CHECKING:
     from lorafold.operations.reports import Report
 
@@ -37,19 +39,33 @@ def complain(kind: str, message: str) -> None:
 
 def show(report: _Report, as_json: bool, lines: Callable[[_Report], Iterable[str]]) -> None:
     """The report goes to stdout, and its warnings to stderr."""
-    if as_json:
-        typer.echo(json.dumps(report.as_dict(), indent=2))
-    else:
-        for line in lines(report):
-            is_long = len(line := printable(line)) > _columns() and not line.startswith(" ")
-            typer.echo("\n".join(_wrapped(line, "", "  ")) if is_long else line)
-    for warning in report.warnings:
-        complain("warning", warning)
+    try:
+        if as_json:
+            typer.echo(json.dumps(report.as_dict(), indent=2))
+        else:
+            for line in lines(report):
+                is_long = len(line := printable(line)) > _columns() and not line.startswith(" ")
+                typer.echo("\n".join(_wrapped(line, "", "  ")) if is_long else line)
+    except BrokenPipeError:  # as after `| head`
+        raise
+    except OSError as error:
+        raise failure_after(report, "cannot print the report", error) from error
+    finally:
+        for warning in report.warnings:
+            complain("warning", warning)
 
 
-def facts(rows: Iterable[tuple[str, str]]) -> Iterator[str]:
-    """Labelled lines; those with nothing to say are left out."""
-    filled = [row for row in rows if row[1]]
+def failure_after(report: object, what: str, error: OSError) -> OutputError:
+    """Returns the error for a step that follows the work, which says that the output is there."""
+    output = None if getattr(report, "dry_run", True) else getattr(report, "output", None)
+    written = f"; {output} was written, and is complete" if output else ""
+    return OutputError(f"{what}: {error.strerror or error}{written}")
+
+
+def facts(report: Report, rows: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """Yields a report's labelled lines that have something to say, and then its Hub commits."""
+    commits = (("commit", f"{repo} at {sha[:7]}") for repo, sha in report.hub_commits.items())
+    filled = [row for row in (*rows, *commits) if row[1]]
     indent = max((len(label) for label, _ in filled), default=0) + 4
     for label, text in filled:
         yield from _wrapped(printable(text), f"  {label}".ljust(indent), " " * indent)

@@ -49,6 +49,7 @@ def _lines(report: "lorafold.VerifyReport") -> Iterator[str]:
     yield f"{report.merged}: {'a faithful merge' if report.faithful else report.verdict}"
     counts = Counter(module.status for module in report.modules)
     yield from facts(
+        report,
         [
             ("modules", ", ".join(f"{count:,} {status}" for status, count in counts.items())),
             ("applied", f"{report.applied:.3g} times the update" if report.modules else ""),
@@ -60,5 +61,5 @@ def _lines(report: "lorafold.VerifyReport") -> Iterator[str]:
             ("changed", some(report.changed)),
             ("missing", some(report.missing)),
             ("unexpected", some(report.unexpected)),
-        ]
+        ],
     )

@@ -17,7 +17,7 @@ _EXACT = 1e-6  # float32's own rounding
 
 def errors(report: WrittenAdapter, every_module: bool = False) -> Iterator[str]:
     modules = report.modules
-    if report.error < _EXACT and not every_module:
+    if all(module.error < _EXACT for module in modules) and not every_module:
         return
     every_module = every_module or report.dry_run or len(modules) <= 2 * _WORST
     shown = modules if every_module else sorted(modules, key=lambda m: -m.error)[:_WORST]
@@ -43,12 +43,16 @@ def summary(
         "left_out": some(report.left_out, 8),
     }
     found = {label: text for label, text in own.items() if label not in usual} | usual | own
-    yield from facts(
+    rows = (
         (label.replace("_", " "), text)
         for label, texts in found.items()
         for text in ([texts] if isinstance(texts, str) else texts)
     )
+    yield from facts(report, rows)
 
 
 def error_text(report: WrittenAdapter) -> str:
-    return "none" if report.error < _EXACT else f"{percent(report.error)} of the update"
+    """Returns the headline error, which counts what was skipped and what an extraction omits."""
+    error = getattr(report, "total_error", report.error)
+    included = ", counting what was skipped" if getattr(report, "skipped", ()) else ""
+    return "none" if error < _EXACT else f"{percent(error)} of the update{included}"

@@ -7,7 +7,7 @@ import os
 import secrets
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -37,13 +37,14 @@ def connected(
         raise UnsupportedError("--ray needs Ray: pip install 'lorafold[ray]'")
     options: dict[str, object] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
     if address == "local":
-        os.environ.update(_PRIVATE)
         options |= {"include_dashboard": False, "num_cpus": worker_count(workers)}
         options |= {"object_store_memory": 2**28}
-    ray = import_module("ray")
-    is_ours = not ray.is_initialized()
-    try:
-        if is_ours:
+    with ExitStack() as cleanup:
+        if address == "local":
+            cleanup.enter_context(_private_environment())
+        ray = import_module("ray")
+        if not ray.is_initialized():
+            cleanup.callback(ray.shutdown)
             try:
                 with _without_dashboard() if address == "local" else nullcontext():
                     ray.init(address, **options)
@@ -53,9 +54,13 @@ def connected(
         cluster = Cluster(ray, workers)
         cluster.require_shared({path.absolute(): path.stat().st_size for path in inputs})
         yield cluster
-    finally:
-        if is_ours:
-            ray.shutdown()
+
+
+def _private_environment() -> AbstractContextManager[object]:
+    """Keeps Ray on loopback while it runs, and then gives the caller its environment back."""
+    from unittest.mock import patch
+
+    return patch.dict(os.environ, _PRIVATE)
 
 
 def _without_dashboard() -> AbstractContextManager[object]:

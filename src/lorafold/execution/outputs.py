@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from lorafold.call_log import call_log
 from lorafold.deferred import torch
 from lorafold.errors import OutputError
 from lorafold.execution.journal import LAID_OUT, Journal, Record, flush
@@ -15,7 +16,9 @@ from lorafold.execution.sinks import FileSink, MemorySink, Slot, Written, checks
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import Measured, Task, copies, needs_torch
 from lorafold.storage.arrangement import Arrangement
+from lorafold.storage.checkpoints import is_model_file
 from lorafold.storage.dtypes import DTYPES
+from lorafold.storage.files import File
 from lorafold.storage.tensors import FileTensor, Spec, Stored
 
 TaskMaker = Callable[[str], Sequence[Task]]  # the tasks that write the tensor of that name
@@ -55,13 +58,13 @@ def write_files(
 ) -> list[Measured]:
     """Returns what the tasks measured."""
     sizes = {name: plan.size_bytes for name, plan in arrangement.plans.items()}
-    copied = {name: file.unmarked() for name, file in arrangement.copies.items()}
+    copied = {name: _ready_to_copy(name, file) for name, file in arrangement.copies.items()}
     sizes |= {name: file.size_bytes for name, file in copied.items()}
-    with destination.staged() as root:
+    with destination.claimed() as claimed, claimed.staged() as root:
         journal = runner.journal
         resumes = bool(journal and journal.get(LAID_OUT))
         destination.check_space(arrangement.size_bytes - (_taken(root, sizes) if resumes else 0))
-        destination.check_nothing_lost({*sizes, *arrangement.texts})
+        claimed.check_files_fit({*sizes, *arrangement.texts})
         if runner.cluster:
             runner.cluster.require_writable(root.parent)
         if not resumes:
@@ -107,6 +110,18 @@ def write_memory(
     tasks = [task for name in specs for task in tasks_for(name)]
     measured = runner.map(lambda task: task.run(sink), tasks, lambda t: t.size_bytes, needs_torch)
     return measured, sink.tensors
+
+
+def _ready_to_copy(name: str, file: File) -> File:
+    """Returns a side file as the output should have it, and refuses a stub that loaders need."""
+    if is_model_file(name):
+        file.require_content()
+        return file.as_utf8()
+    if file.is_lfs_pointer:
+        call_log().warnings.append(
+            f"{file.label} is a Git LFS pointer, and is copied as one; `git lfs pull` gets the file"
+        )
+    return file
 
 
 def _lay_out(

@@ -1,4 +1,4 @@
-"""An output appears whole or not at all: it is written beside its place, flushed, and renamed."""
+"""An output appears whole or not at all: it is written in a hidden folder, flushed, and moved."""
 
 from __future__ import annotations
 
@@ -7,28 +7,42 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lorafold.errors import LorafoldError, OutputError, UsageError
+from lorafold.call_log import BEFORE_COMMIT, call_log
+from lorafold.errors import InputChangedError, LorafoldError, OutputError, UsageError
+from lorafold.execution import in_place
+from lorafold.execution.earlier_result import (
+    WORK_ENDING,
+    FileVersions,
+    FolderUpdate,
+    file_names,
+    file_versions,
+    mark_files,
+    may_hold_a_result,
+    plan_update,
+    visible_names,
+)
 from lorafold.execution.journal import LAID_OUT, Identity, Journal, flush
-from lorafold.storage.checkpoints import INDEX_ENDING, WEIGHTS_NAMES, is_model_file
 from lorafold.storage.containers import container_for
-from lorafold.storage.files import LocalFolder
+from lorafold.storage.files import real_path
 from lorafold.storage.sources import local_path
-from lorafold.wording import size_text, some
+from lorafold.wording import size_text
 
 _NO_FOLDER = re.compile(r"\.(saf\w*ten\w*|onnx|ggml|h5|npz)", re.IGNORECASE)  # meant as a file
-_MARKERS = frozenset({"model_index.json", "adapter_model.safetensors", "adapter_model.bin"})
 
 
 @dataclass(frozen=True)
 class Destination:
+    """The file or folder that a command writes, with the checks and steps that keep others safe."""
+
     label: str
     path: Path  # absolute, with links followed
     is_file: bool
     force: bool
-    is_claimed: bool = False
+    replaceable: FileVersions = field(default_factory=dict)  # what --force found at the start
+    work: Path | None = None  # the folder of unfinished files, once it is claimed
     journal: Journal | None = None
 
     @staticmethod
@@ -44,45 +58,50 @@ class Destination:
             )
         # A link to a file is itself replaced: its target may be a blob in the Hub's cache.
         with _explained(label):
-            path = path.parent.resolve() / path.name if is_file else path.resolve()
-        return Destination(label, path, is_file, force)
+            path = real_path(path.parent) / path.name if is_file else real_path(path)
+            if any(map(Path.is_symlink, path.parents if is_file else (path, *path.parents))):
+                raise OutputError(f"{label} is behind a link that leads to itself; remove that")
+            is_replaced = force and not is_file and path.is_dir() and may_hold_a_result(path)
+            return Destination(
+                label, path, is_file, force, file_versions(path) if is_replaced else {}
+            )
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
-        """Refuses an output that would cost an input, or anything that is not a model."""
+        """Refuses an output that would cost an input, or that exists and may not be replaced."""
         with _explained(self.label):
             if not self.path.exists():
                 return
-            for path in filter(os.path.exists, inputs):
-                places = (path.parent.resolve() / path.name, path.resolve())
-                if any(self.path.samefile(p) for place in places for p in (place, *place.parents)):
-                    raise OutputError(
-                        f"{self.label} is, or contains, the input {path}; choose another output"
-                    )
+            self._spare(inputs)
             if self.path.is_dir() == self.is_file:
                 kind = "a folder" if self.is_file else "a file"
                 raise OutputError(f"{self.label} exists and is {kind}; choose another output")
-            if not self.is_file and not any(self.path.iterdir()):
-                return
-            if not self.is_file and not _holds_only_a_model(self.path):
-                raise OutputError(
-                    f"{self.label} is a folder that holds something other than a model or an "
-                    "adapter, so not even --force replaces it; choose another output"
-                )
+            if not self.is_file:
+                if not visible_names(self.path) or in_place.is_half_done(self._work_folder()):
+                    return
+                if not may_hold_a_result(self.path):
+                    raise OutputError(
+                        f"{self.label} is a folder that holds something other than a model or an "
+                        "adapter, so not even --force writes there; choose another output"
+                    )
         if not self.force:
             raise OutputError(f"{self.label} exists; pass --force to replace it")
 
-    def check_nothing_lost(self, names: Collection[str]) -> None:
-        """`names` are the new output's files. Of the old one's, only a model's may go."""
-        old = LocalFolder(self.path).names if self.path.is_dir() else []
-        if others := [name for name in old if name not in names and not is_model_file(name)]:
-            raise OutputError(
-                f"{self.label} also holds {some(others)}, which --force would delete; move that "
-                "away or choose another output"
-            )
+    def _spare(self, inputs: Iterable[Path]) -> None:
+        for path in filter(os.path.exists, inputs if self.path.exists() else ()):
+            places = (path.parent.resolve() / path.name, path.resolve())
+            if any(self.path.samefile(p) for place in places for p in (place, *place.parents)):
+                raise OutputError(
+                    f"{self.label} is, or contains, the input {path}; choose another output"
+                )
+
+    def check_files_fit(self, names: Collection[str]) -> None:
+        """Refuses an output of these files, before it is written, if others are in their way."""
+        if not self.is_file and self.path.is_dir():
+            self._planned_update(names)
 
     def check_space(self, size_bytes: int) -> None:
         with _explained(self.label):
-            folder = next(parent for parent in self.path.parents if parent.exists())
+            folder = next(filter(Path.is_dir, (self.path, *self.path.parents)))
             free_bytes = shutil.disk_usage(folder).free
         if size_bytes > free_bytes:
             raise OutputError(
@@ -95,12 +114,12 @@ class Destination:
         """Keeps other runs away. With an `identity`, a failed run leaves its work for the next."""
         from filelock import FileLock, Timeout
 
-        if self.is_claimed:
+        if self.work:
             yield self
             return
-        work, journal = self._work, None
-        lock = FileLock(work / "lock", timeout=0)
         with _explained(self.label):
+            work, journal, replaceable = self._work_folder(), None, self.replaceable
+            lock = FileLock(work / "lock", timeout=0)
             made = [parent for parent in work.parents if not parent.exists()]
             work.mkdir(parents=True, exist_ok=True)
             try:
@@ -109,11 +128,18 @@ class Destination:
                 raise OutputError(f"another run is writing {self.label}; wait for it") from None
             keeps, is_first = True, False
             try:
-                self._tidy(keeps)
-                journal = self._journal(identity) if identity else None
+                was_half_done = in_place.is_half_done(work)
+                self._tidy(work, keeps)
+                if was_half_done:  # the checks so far saw only a part of the earlier result
+                    self.check()
+                    replaceable = file_versions(self.path) if self.force else {}
+                journal = self._journal(work, identity) if identity else None
                 is_first = bool(journal and journal.is_empty)
-                yield replace(self, is_claimed=True, journal=journal)
+                yield replace(self, replaceable=replaceable, work=work, journal=journal)
                 keeps = False
+            except InputChangedError:
+                keeps = False  # the work so far may hold parts of both versions
+                raise
             except LorafoldError as error:
                 # A refusal would only come again, and its journal would block the mended command.
                 keeps = not (
@@ -125,7 +151,7 @@ class Destination:
                     keeps = not journal.is_empty
                     with suppress(OSError):
                         journal.flush()
-                self._tidy(keeps and (work / "journal").exists())
+                self._tidy(work, keeps and (work / "journal").exists())
                 with suppress(OSError):  # while it is held, so that no one locks a file that goes
                     Path(lock.lock_file).unlink()
                 lock.release()
@@ -135,44 +161,66 @@ class Destination:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """The path to write to, which takes the output's place if the block succeeds."""
-        new = self._work / "new"
-        with self.claimed(), _explained(self.label):
-            self.check()
+        """Yields the path to write to, which takes the output's place if the block succeeds."""
+        with self.claimed() as claimed, _explained(self.label):
+            work = claimed._work_folder()
+            self._spare(call_log().paths)  # also those that no argument names, as a tokenizer
             if self.journal:
                 self.journal.is_writing = True
             else:  # only now, so that a mistyped command costs no interrupted run its work
-                _remove(self._work / "journal")
+                _remove(work / "journal")
             if not (self.journal and self.journal.get(LAID_OUT)):
-                _remove(new)
-            yield new
-            _flush_tree(new)
-            self.check()
-            if self.path.is_dir():
-                self.path.rename(self._work / "old")
-            new.replace(self.path)
-            flush(self.path.parent)
+                _remove(work / "new")
+            yield work / "new"
+            mark_files(work / "new")
+            _flush_tree(work / "new")
+            call_log().require_unchanged()
+            BEFORE_COMMIT.get()()
+            claimed._commit(work)
+            call_log().stop_watching()
 
-    def _journal(self, identity: Identity) -> Journal:
-        folder = self._work / "journal"
-        journal = Journal(folder, identity, self.label)
-        if journal.get(LAID_OUT) and not (self._work / "new").exists():  # moved, or deleted
-            _remove(folder)
-            return Journal(folder, identity, self.label)
+    def _commit(self, work: Path) -> None:
+        if self.is_file or not self.path.is_dir():
+            self.check()
+            (work / "new").replace(self.path)
+            flush(self.path.parent)
+        else:
+            update = self._planned_update(list(file_names(work / "new")))
+            in_place.exchange(self.path, work, update)
+            call_log().warnings += update.warnings
+
+    def _planned_update(self, names: Collection[str]) -> FolderUpdate:
+        staged = self._work_folder() / "new"
+        return plan_update(self.path, self.label, names, self.replaceable, staged)
+
+    def _journal(self, work: Path, identity: Identity) -> Journal:
+        journal = Journal(work / "journal", identity, self.label)
+        if journal.get(LAID_OUT) and not any(_files_in(work / "new")):  # moved, or deleted
+            _remove(work / "journal")
+            return Journal(work / "journal", identity, self.label)
         return journal
 
-    @property
-    def _work(self) -> Path:
-        return self.path.with_name(f".{self.path.name}.lorafold")
+    def _work_folder(self) -> Path:
+        """Returns where unfinished files lie: in the output if that is a folder, else beside it.
 
-    def _tidy(self, keeps_progress: bool) -> None:
-        """Clears up after this run or a killed one, putting back an output that was moved aside."""
-        old = self._work / "old"
-        if old.exists() and not self.path.exists():
-            old.rename(self.path)
-        _remove(old)
-        for name in () if keeps_progress else ("journal", "new"):
-            _remove(self._work / name)
+        A folder may be a mount point, and nothing can be renamed into one from outside.
+        """
+        beside = self.path.parent / f".{self.path.name}{WORK_ENDING}"
+        is_inside = not self.is_file and self.path.is_dir() and not os.path.exists(beside)
+        return self.work or (self.path / WORK_ENDING if is_inside else beside)
+
+    def _tidy(self, work: Path, keeps_progress: bool) -> None:
+        """Clears up after this run or a killed one, putting back what was moved aside."""
+        if in_place.is_half_done(work):
+            in_place.roll_back(self.path, work)
+        elif (work / "old").exists() and not self.path.exists():  # it was moved aside whole
+            (work / "old").rename(self.path)
+        for name in ("old",) if keeps_progress else ("old", "journal", "new"):
+            _remove(work / name)
+
+
+def _files_in(path: Path) -> Iterable[object]:
+    return [path] if path.is_file() else file_names(path)
 
 
 def _remove(path: Path) -> None:
@@ -180,19 +228,6 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
-
-
-def _holds_only_a_model(folder: Path) -> bool:
-    """Weights where a loader would look, and not a project or a collection that also has some."""
-    entries = list(folder.iterdir())
-    names = {entry.name for entry in entries}
-    if ".git" in names or any(name.startswith("checkpoint-") for name in names):
-        return False
-    if not _MARKERS.isdisjoint(names) or not names.isdisjoint(WEIGHTS_NAMES):
-        return True
-    weights = [name for name in names if container_for(name) or name.endswith(".pth.lora")]
-    described = any(name.endswith((INDEX_ENDING, "config.json", "config.yaml")) for name in names)
-    return bool(weights) and (described or len(names) == 1)
 
 
 def _flush_tree(root: Path) -> None:

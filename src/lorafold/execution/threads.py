@@ -6,12 +6,13 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from itertools import chain
 from queue import SimpleQueue
 from typing import TypeVar
 
 from lorafold.deferred import torch
+from lorafold.linalg.isolation import use_one_torch_thread
 from lorafold.wording import parse_count
 
 _Item = TypeVar("_Item")
@@ -25,17 +26,6 @@ def worker_count(workers: int | None) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(cores or 1, MAX_WORKERS)
     return parse_count(workers, "--workers")
-
-
-@contextmanager
-def _one_torch_thread() -> Iterator[None]:
-    """This also makes sums independent of the number of cores."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def run_all(
@@ -62,15 +52,15 @@ def run_all(
             outcomes.put(error)
 
     def compute() -> None:
-        torch.set_num_threads(1)
+        use_one_torch_thread()
         with torch.inference_mode():
             serve(chain(heavy, light))
 
     count = worker_count(workers)
-    with ExitStack() as settings, ThreadPoolExecutor(count + 1) as pool:
+    with ThreadPoolExecutor(count + 1) as pool:
         try:
             pool.submit(serve, light)
-            settings.enter_context(_one_torch_thread())
+            import_module("torch")  # on this thread, which Ctrl-C reaches
             for _ in range(count):
                 pool.submit(compute)
             for _ in items:

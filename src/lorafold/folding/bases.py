@@ -21,11 +21,11 @@ WeightLoader = Callable[[], "torch.Tensor"]  # gives a whole weight, as (out, in
 
 
 def require_fitting(
-    model: Model, adapter: Adapter, fan_in_fan_out: bool | None
+    model: Model, adapter: Adapter, fan_in_fan_out: bool | None, option: str
 ) -> tuple[Model, Matching, Tie | None]:
     model, adapters = bound(model, [adapter])
     (matching,), tie = match_adapters(model, adapters, Selection(), fan_in_fan_out)
-    require_fit([matching], model, allow_unmatched=False)
+    require_fit([matching], model, False, option)
     return model, matching, tie
 
 
@@ -33,7 +33,7 @@ def on_base(
     model: Model, adapter: Adapter, fan_in_fan_out: bool | None
 ) -> tuple[Adapter, dict[Module, WeightLoader], dict[Module, tuple[int, ...]]]:
     """The adapter with what the base shows about its modules, their weights, and their kernels."""
-    model, matching, tie = require_fitting(model, adapter, fan_in_fan_out)
+    model, matching, tie = require_fitting(model, adapter, fan_in_fan_out, "")
     targets = {match.module: model.weights.get(match.targets[0]) for match in matching.matches}
     kernels = {module: weight.shape[2:] for module, weight in targets.items() if weight}
     return replace(adapter, modules=tuple(targets)), weight_loaders(model, matching, tie), kernels

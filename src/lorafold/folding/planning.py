@@ -21,7 +21,7 @@ from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import Spec
 from lorafold.weights.models import Model, dtype_settings, updated
 from lorafold.weights.quantised import refuse_quantised
-from lorafold.weights.ties import Tie
+from lorafold.weights.ties import TABLE, Tie
 from lorafold.wording import counted, some
 
 
@@ -41,6 +41,12 @@ class Plan:
     recipes: dict[str, Recipe]
     config_changes: dict[str, object]
     warnings: tuple[str, ...]
+
+    @property
+    def token_count(self) -> int | None:
+        """The rows of the merged model's token table, if it has one."""
+        tables = (r for n, r in self.recipes.items() if TABLE.search(n) or n == "token_embd.weight")
+        return max((recipe.spec.shape[0] for recipe in tables if recipe.spec.shape), default=None)
 
     @property
     def adapters(self) -> list[Adapter]:
@@ -71,7 +77,7 @@ def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices:
         )
     model, adapters = bound(model, adapters)
     matchings, tie = match_adapters(model, adapters, choices.selection, choices.fan_in_fan_out)
-    require_fit(matchings, model, choices.allow_unmatched)
+    require_fit(matchings, model, choices.allow_unmatched, "--allow-unmatched")
     applications = tuple(
         Application(m, strength, tuple(choices.schedule.doses(m.matches, strength, model.weights)))
         for m, (_, strength) in zip(matchings, weighted, strict=True)
@@ -86,11 +92,11 @@ def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices:
             apply_dose(recipes, dose)
 
     changes = settings.vocabulary_settings(model, recipes)
-    skipped = [name for matching in matchings for name in matching.skipped]
-    warnings = [*_warnings(model, applications), *choices.selection.warnings(skipped)]
+    warnings = [*_warnings(model, applications), *choices.selection.warnings()]
     if tie and settle_tie(recipes, tie, tied, model):
         if tie.flagged:
-            changes = updated(changes, model.with_setting("tie_word_embeddings", False))
+            untied = model.with_setting("tie_word_embeddings", False, everywhere=True)
+            changes = updated(changes, untied)
         elif not model.config:
             warnings.append(
                 f"the adapter unties {some(tied)}; load the result only into a model that keeps "
@@ -103,8 +109,6 @@ def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices:
             )
     warnings += choices.schedule.warnings(adapters)
     warnings += settle_aliases(recipes, model, tied)
-    if choices.schedule.alpha and not any(d.scale.divisor for a in applications for d in a.doses):
-        warnings.append("--alpha has no effect, since no module takes an alpha")
     changes = updated(changes, settings.head_settings(model, adapters, recipes))
     if choices.dtype:
         recipes = _cast(recipes, choices.dtype)

@@ -27,7 +27,9 @@ def leading(matrix: torch.Tensor, rank: int, generator: torch.Generator) -> Pair
         basis = _main_rows(matrix, rank)
         up = matrix @ basis
     else:
-        basis = torch.randn(matrix.shape[1], width, generator=generator).to(matrix)
+        basis = torch.randn(matrix.shape[1], width, generator=generator, dtype=torch.float32).to(
+            matrix
+        )
         for _ in range(_ITERATIONS):
             basis = torch.linalg.qr(matrix.T @ (matrix @ basis)).Q
         sketch = matrix @ basis

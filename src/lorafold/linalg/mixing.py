@@ -37,6 +37,9 @@ def dare(
     """Keeps a random share of each one's elements, scaled up so that the sum is unbiased."""
     total = torch.zeros_like(updates[0])
     for update, weight in zip(updates, weights, strict=True):
-        kept = torch.rand(update.shape, generator=generator).to(update.device) < density
+        kept = (
+            torch.rand(update.shape, generator=generator, dtype=torch.float32).to(update.device)
+            < density
+        )
         total.add_(update * kept, alpha=weight / density)
     return total

@@ -11,7 +11,7 @@ def gaussian(rows: int, columns: int, generator: torch.Generator) -> torch.Tenso
 
 def sparse(rows: int, columns: int, density: float, generator: torch.Generator) -> torch.Tensor:
     """Random signs. A row that would be empty gets one entry, which the scale allows for."""
-    chosen = torch.rand(rows, columns, generator=generator) < density
+    chosen = torch.rand(rows, columns, generator=generator, dtype=torch.float32) < density
     spare = torch.randint(columns, (rows,), generator=generator)
     chosen[torch.arange(rows), spare] |= ~chosen.any(1)
     signs = torch.randint(2, (rows, columns), generator=generator, dtype=torch.float64) * 2 - 1

@@ -114,7 +114,10 @@ def _refuse_codes(targets: Iterable[str], catalogue: Catalogue) -> None:
             )
 
 
-def require_fit(matchings: Sequence[Matching], model: Model, allow_unmatched: bool) -> None:
+def require_fit(
+    matchings: Sequence[Matching], model: Model, allow_unmatched: bool, option: str = "--skip"
+) -> None:
+    """Refuses modules with no place in the base. `option` is the command's way to go on without."""
     for matching in matchings:
         adapter, unmatched = matching.adapter, matching.unmatched
         placed = matching.matches if adapter.modules else matching.swaps
@@ -131,8 +134,8 @@ def require_fit(matchings: Sequence[Matching], model: Model, allow_unmatched: bo
         if unmatched and not allow_unmatched:
             raise MismatchError(
                 f"{adapter.label} has {counted(len(unmatched), 'module')} with no place in "
-                f"{model.label}: {some(unmatched)}; check the base, or pass --allow-unmatched to "
-                "go on without"
+                f"{model.label}: {some(unmatched)}; check the base"
+                + (f", or leave them out with {option}" if option else "")
             )
     if not any(matching.matches or matching.swaps for matching in matchings):
         names = [name for matching in matchings for name in matching.skipped]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from lorafold.adapters.patterns import Pattern
@@ -12,9 +12,9 @@ from lorafold.layouts.diffusion.components import address_of
 Patterns = str | Sequence[str] | None
 
 
-def _compiled(patterns: Patterns, option: str) -> list[Pattern]:
+def _compiled(patterns: Patterns, option: str) -> dict[str, Pattern]:
     texts = patterns if isinstance(patterns, list | tuple) else [patterns] * (patterns is not None)
-    return [Pattern(cast(str, text), option, UsageError) for text in texts]
+    return {f"{option} {text}": Pattern(cast(str, text), option, UsageError) for text in texts}
 
 
 class Selection:
@@ -22,17 +22,23 @@ class Selection:
 
     def __init__(self, only: Patterns = None, skip: Patterns = None) -> None:
         self._only, self._skip = _compiled(only, "--only"), _compiled(skip, "--skip")
+        self._unmatched = dict.fromkeys([*self._only, *self._skip])
 
     def takes(self, *names: str) -> bool:
-        if any(pattern.found_in(name) for pattern in self._skip for name in names):
-            return False
-        return not self._only or any(p.found_in(name) for p in self._only for name in names)
+        is_chosen, is_skipped = self._finds(self._only, names), self._finds(self._skip, names)
+        return (is_chosen or not self._only) and not is_skipped
+
+    def _finds(self, patterns: Mapping[str, Pattern], names: Sequence[str]) -> bool:
+        found = [option for option, p in patterns.items() if any(map(p.found_in, names))]
+        for option in found:
+            self._unmatched.pop(option, None)
+        return bool(found)
 
     def component_of(self, parameter: str) -> list[str]:
         """So that `denoiser` and `text_encoder` mean the same under every trainer's prefixes."""
         is_used = self._only or self._skip
         return list(filter(None, [address_of(parameter).component])) if is_used else []
 
-    def warnings(self, skipped: Sequence[str]) -> list[str]:
-        idle = self._skip and not skipped
-        return ["--skip matches no module, so none was left out"] if idle else []
+    def warnings(self, skipped: Sequence[str] = ()) -> list[str]:
+        """Names each pattern that was found in none of the names that `takes` has been given."""
+        return [f"{option} matches no module, and so has no effect" for option in self._unmatched]

@@ -11,8 +11,9 @@ from typing import TypeAlias
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import open_base, open_named_base
-from lorafold.adapters.files import QKV_ORDERS, ConfigSource, Hints
+from lorafold.adapters.files import PEFT_CONFIG, QKV_ORDERS, ConfigSource, Hints
 from lorafold.adapters.reading import open_adapter
+from lorafold.call_log import call_log
 from lorafold.errors import NotAnAdapterError, UsageError
 from lorafold.execution.staging import Destination
 from lorafold.matching.curves import number, numbers
@@ -77,6 +78,21 @@ def hints_of(
     return Hints(config, None if mask is None else tuple(map(bool, mask)), initial, qkv_order)
 
 
+def open_adapters(
+    listed: Sequence[tuple[Source, float]], access: Access, hints: Hints
+) -> list[tuple[Adapter, float]]:
+    """Opens each adapter, and warns where a `--config` that one needs reaches another too."""
+    weighted = [(open_adapter(source, access, hints), strength) for source, strength in listed]
+    for adapter, _ in weighted if hints.config is not None and len(weighted) > 1 else ():
+        own = adapter.checkpoint.beside(PEFT_CONFIG)
+        if own and not any(own.path and own.path.samefile(p) for p in hints.paths if p.exists()):
+            call_log().warnings.append(
+                f"--config goes to every adapter, and so also takes the place of {own.label}; to "
+                "keep that, put each config beside its adapter instead"
+            )
+    return weighted
+
+
 def open_inputs(
     base: Source, adapters: Adapters, hints: Hints, access: Access, destination: Destination | None
 ) -> tuple[Model, Sequence[tuple[Adapter, float]]]:
@@ -85,7 +101,7 @@ def open_inputs(
     if hints.initial is not None and len(listed) > 1:
         raise UsageError("--initial belongs to one adapter; merge that one on its own")
     try:
-        weighted = [(open_adapter(s, access, hints), k) for s, k in listed or with_strengths(base)]
+        weighted = open_adapters(listed or with_strengths(base), access, hints)
     except NotAnAdapterError as error:
         if listed:
             raise NotAnAdapterError(f"{error}; the base comes first, then adapters") from error

@@ -16,6 +16,8 @@ VERSION = 1  # of the JSON. Fields may be added within a version, but never chan
 class Report:
     version: int = VERSION
     warnings: tuple[str, ...] = ()
+    # The commit that each Hub repository was read at, by `org/name` or `org/name@revision`.
+    hub_commits: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     def as_dict(self) -> dict[str, Any]:
         """The report as `--json` prints it: without any result in memory."""

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lorafold.adapters import companions
 from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.companions import BASE_WEIGHTS
 from lorafold.adapters.files import PEFT_CONFIG
+from lorafold.adapters.trigger_words import trigger_keys
+from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
@@ -21,12 +26,14 @@ from lorafold.reducing.methods import Method
 from lorafold.reducing.outcomes import ResizedModule
 from lorafold.reducing.reducer import Reducer, Result
 from lorafold.reducing.sizing import Sizing
-from lorafold.reducing.subjects import subjects_of
+from lorafold.reducing.subjects import WideSubject, subjects_of
 from lorafold.rewriting.adapters import Rewritten
+from lorafold.rewriting.skipped import squared_norm
+from lorafold.storage.containers import SAFETENSORS, container_for
 from lorafold.storage.dtypes import DType
-from lorafold.storage.files import File
 from lorafold.storage.hub import Progress
 from lorafold.weights.rounding import parse_dtype
+from lorafold.wording import some
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +41,7 @@ class WrittenAdapter(Report):
     output: str | None
     dry_run: bool
     size_bytes: int  # of the weights file, with its header
-    error: float  # relative, over all low-rank modules
+    error: float  # relative, over all low-rank modules and all that `only` and `skip` left out
     modules: tuple[ResizedModule, ...]
     carried: tuple[str, ...]  # the output's tensors that belong to no low-rank module
     left_out: tuple[str, ...]  # files and archive entries that the output does not have
@@ -105,39 +112,77 @@ class Writer:
             result = reducer.sized(form, self.sizing, method)
         else:
             result = reducer.at(form, ranks, method)
-        return self.store(result, result, rewritten.warnings, rewritten.left_out, rewritten.files)
+        return self.store(result, result, rewritten)
 
-    def left_out(self, adapter: Adapter) -> list[str]:
-        """Where the output mirrors that adapter. Its config is written anew."""
-        return [name for name in adapter.checkpoint.left_out(self.path) if name != PEFT_CONFIG]
+    def mirrored(self, adapter: Adapter, warnings: Sequence[str] = ()) -> Rewritten:
+        """Returns an adapter that keeps its dialect, with the files that go with it."""
+        checkpoint = adapter.checkpoint
+        files = companions.carried_files(checkpoint) | companions.base_weight_files(checkpoint)
+        kept = [PEFT_CONFIG, *([] if self.is_one_file else files)]
+        left_out = [name for name in checkpoint.left_out(self.path) if name not in kept]
+        return Rewritten(adapter, warnings, left_out=left_out, files=files, sources=[adapter])
 
-    def store(
-        self,
-        result: Result,
-        best: Result,
-        warnings: Iterable[str],
-        left_out: Iterable[str],
-        files: Mapping[str, File] | None = None,
-    ) -> dict[str, Any]:
+    def store(self, result: Result, best: Result, origin: Rewritten) -> dict[str, Any]:
         """Gives the fields of a `WrittenAdapter`. `best` is the plain SVD's at the same ranks."""
+        error = _whole_error(result, origin.skipped_squared_norm)
+        losses = list(self._losses(result, origin))
         tensors = metadata = None
         if not self.dry_run:
             local = replace(self.runner, stage="Writing", cluster=None, journal=None)
-            tensors, metadata = storing.store(result, self.destination, local, files)
+            tensors, metadata = storing.store(result, self.destination, local, origin.files)
+        self._note_effective_options(result)
         owned = {tensor.name for s in result.reductions for tensor in s.module.tensors.values()}
-        warnings = [*warnings, *outcomes.warnings_of(result, best, self.sizing)]
+        warnings = [*origin.warnings, *outcomes.warnings_of(result, best, self.sizing)]
+        warnings += losses
         return {
             "output": self.destination.label if self.destination else None,
             "dry_run": self.dry_run,
             "size_bytes": result.draft.size_bytes,
-            "error": outcomes.relative_error(result),
+            "error": error,
             "modules": tuple(outcomes.resized_modules(result, best)),
             "carried": tuple(
                 key for key in result.draft.form.adapter.checkpoint.tensors if key not in owned
             ),
-            "left_out": tuple(left_out),
+            "left_out": tuple(origin.left_out),
             "warnings": tuple(dict.fromkeys(warnings)),
             "tensors": tensors,
             "config": result.draft.revision.config if tensors else None,
             "metadata": metadata if tensors else None,
         }
+
+    def _note_effective_options(self, result: Result) -> None:
+        if any(subject.is_convolution for subject in result.reductions):
+            took_effect("conv_rank")
+        if any(isinstance(subject, WideSubject) for subject in result.reductions):
+            took_effect("seed")
+        if any(subject.arithmetic.device == self.device for subject in result.reductions):
+            took_effect("device")
+
+    def _losses(self, result: Result, origin: Rewritten) -> Iterator[str]:
+        """Names the trained files and the trigger words that the output has no room for."""
+        is_folder = not self.is_one_file if self.destination else self.dry_run
+        kept = (origin.files or {}) if is_folder else {}
+        checkpoints = [source.checkpoint for source in origin.sources]
+        remedy = "only a PEFT folder as the output holds such files, and those of one adapter"
+        yield from companions.lost_file_warnings(checkpoints, kept, remedy)
+        if not is_folder and (names := [n for n in origin.files or () if n in BASE_WEIGHTS]):
+            yield f"the result lacks the trained weights in {some(names)}; {remedy}"
+        container = self.path and container_for(self.path)
+        is_archive = container and container is not SAFETENSORS
+        has_header = not is_archive and not result.draft.form.adapter.checkpoint.is_gguf
+        for checkpoint in [] if has_header else checkpoints:
+            if keys := trigger_keys(checkpoint.metadata):
+                yield (
+                    f"the result lacks the trigger words of {checkpoint.label} ({some(keys)}), "
+                    "which only a safetensors file can hold"
+                )
+
+
+def _whole_error(result: Result, skipped: float) -> float:
+    """Returns the share of the update that is lost, given the squared norm of what was skipped."""
+    if not skipped:
+        return outcomes.relative_error(result)
+    reduced = {subject.module for subject in result.reductions}
+    exact = (module for module in result.draft.form.adapter.modules if module not in reduced)
+    kept = result.squared_norm + sum((m.scale.value or 0) ** 2 * squared_norm(m) for m in exact)
+    return math.sqrt((result.squared_error + skipped) / (kept + skipped))

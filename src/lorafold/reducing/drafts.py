@@ -11,6 +11,7 @@ from lorafold.adapters.adapter import Adapter, Revision
 from lorafold.reducing.subjects import Subject
 from lorafold.storage import hashes
 from lorafold.storage.arrangement import Arrangement, Tensors, arrange
+from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import DTYPES, DType
 from lorafold.storage.tensors import Spec
 
@@ -101,7 +102,25 @@ class Draft:
         source = self.form.adapter.checkpoint
         if envelope := self.revision.envelope:
             source = replace(source, shards=(replace(source.shards[0], envelope=envelope),))
-        return arrange(source, tensors, self.form.path)
+        return arrange(self._as_loaders_name_it(source), tensors, self.form.path)
+
+    def _as_loaders_name_it(self, source: Checkpoint) -> Checkpoint:
+        """In a folder, a loader finds an adapter's weights by one name alone."""
+        adapter, (first, *others) = self.form.adapter, source.shards
+        if self.revision.config is not None:
+            stem = "adapters" if adapter.dialect == "mlx" else "adapter_model"
+        elif adapter.dialect == "diffusers" and not first.file:
+            stem = "pytorch_lora_weights"
+        else:
+            return source
+        if first.name == f"{stem}.bin":
+            return source
+        first = replace(first, name=f"{stem}.safetensors", envelope=None)
+        if source.index_name:  # no loader of adapters reads shards
+            return replace(
+                source, shards=(replace(first, tensors=source.tensors),), index_name=None
+            )
+        return replace(source, shards=(first, *others))
 
     def metadata(self, renewed: Mapping[str, str] | None) -> dict[str, str]:
         old = self.revision.metadata or self.form.adapter.checkpoint.metadata

@@ -17,6 +17,7 @@ from lorafold.reducing.drafts import Draft
 from lorafold.reducing.reducer import Result
 from lorafold.storage import hashes
 from lorafold.storage.containers import container_for
+from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.files import File, json_bytes
 from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import Stored
@@ -25,6 +26,8 @@ from lorafold.weights.rounding import narrowed
 
 def require_room_for_scales(draft: Draft, destination: Destination) -> None:
     label = draft.form.adapter.label
+    if draft.form.adapter.checkpoint.is_gguf and draft.form.dtype == DTYPES["float64"]:
+        raise UsageError("llama.cpp loads no float64 adapter; use --dtype float32")
     names = [*draft.revision.texts, *[PEFT_CONFIG] * (draft.revision.config is not None)]
     if names and destination.is_file:
         raise UsageError(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lorafold.storage.containers import ARCHIVE, container_for, container_of
-from lorafold.storage.files import File, LocalFolder
+from lorafold.storage.files import File, Folder, LocalFile, LocalFolder
 from lorafold.storage.shards import Shard
 from lorafold.storage.sources import Location
 from lorafold.storage.tensors import Stored
@@ -30,9 +30,10 @@ _ANY_WEIGHTS = re.compile(
 )
 # Subfolders whose weights are further parts of the model, such as 2_Dense, not copies of it.
 _PART_FOLDER = re.compile(r"\d+_|.*tokenizer")
-_DESCRIBING = re.compile(
-    r"(^|/)(\.[^/]*|README\.md|LICENSE\S*|(vocab|merges)\.txt|(vocab|modules|model_index)\.json"
-    r"|[^/]*(config|token|template|hyperparameters)[^/]*\.(json|ya?ml))$|\.(jinja|model)$"
+_READ_BY_LOADERS = re.compile(
+    r"(^|/)((vocab|merges)\.txt|(vocab|modules|model_index)\.json"
+    r"|[^/]*(config|token|template|hyperparameters)[^/]*\.(json|ya?ml))$"
+    r"|\.(jinja|model|tiktoken|py)$"
 )
 
 
@@ -41,7 +42,16 @@ def is_weights_file(name: str) -> bool:
 
 
 def is_model_file(name: str) -> bool:
-    return is_weights_file(name) or bool(_DESCRIBING.search(name))
+    """Whether a loader may read a file of that name, unlike a README, a licence or a log."""
+    return is_weights_file(name) or bool(_READ_BY_LOADERS.search(name))
+
+
+def side_file(folder: Folder, name: str) -> File | None:
+    """Finds a file to copy. Unless loaders read it, it may change meanwhile, as a log does."""
+    file = folder.find(name)
+    if isinstance(file, LocalFile) and not is_model_file(name):
+        return LocalFile(file.path, is_watched=False)
+    return file
 
 
 @dataclass(frozen=True)
@@ -102,7 +112,8 @@ class Checkpoint:
             if name == "adapter_config.json"  # with it, a loader would apply an adapter again
             or (_ANY_WEIGHTS.search(name) and not (top != name and _PART_FOLDER.match(top)))
         }
-        kept = {name: self.beside(name) for name, top in tops.items() if top not in stale}
+        folder = self.location.folder
+        kept = {name: side_file(folder, name) for name, top in tops.items() if top not in stale}
         return {name: file for name, file in kept.items() if file}, sorted(stale)
 
     def left_out(self, output: Path | None) -> list[str]:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 import os
 from abc import ABC, abstractmethod
-from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import Any
 
 from lorafold import limits
+from lorafold.call_log import call_log, file_version
 from lorafold.deferred import yaml
 from lorafold.errors import InputError
 
@@ -43,6 +43,16 @@ class File(ABC):
             )
         return data
 
+    def require_content(self) -> None:
+        """Refuses a file that cannot be read, or that is a Git LFS pointer."""
+        self.read(len(_LFS_POINTER))
+
+    @property
+    def is_lfs_pointer(self) -> bool:
+        """Whether it is the stub that git leaves in place of a large file that was not pulled."""
+        with self.open() as stream:
+            return stream.read(len(_LFS_POINTER)) == _LFS_POINTER
+
     def read_within(self, limit_bytes: int) -> bytes:
         limits.require_within(limit_bytes, self.size_bytes, self.label, "bytes")
         return self.read(self.size_bytes)
@@ -50,11 +60,17 @@ class File(ABC):
     def read_json(self) -> dict[str, Any]:
         return parse_json_object(self.read_within(limits.HEADER_BYTES), self.label)
 
-    def unmarked(self) -> File:
-        """JSON without a byte-order mark, which the loaders of models refuse."""
-        if not self.label.lower().endswith(".json") or self.read(len(BOM_UTF8)) != BOM_UTF8:
+    def as_utf8(self) -> File:
+        """Returns a JSON or template file as loaders need it: UTF-8 with no byte-order mark."""
+        if not self.label.lower().endswith((".json", ".jinja")):
             return self
-        return MemoryFile(self.label, self.read_within(limits.HEADER_BYTES)[len(BOM_UTF8) :])
+        if (encoding := json.detect_encoding(self.read(32))) == "utf-8":
+            return self
+        try:
+            text = self.read_within(limits.HEADER_BYTES).decode(encoding)
+        except UnicodeDecodeError as error:
+            raise InputError(f"{self.label} is not valid text; save it as UTF-8") from error
+        return MemoryFile(self.label, text.encode())
 
     def read_yaml(self) -> dict[str, Any]:
         try:
@@ -99,9 +115,12 @@ class SubFolder(Folder):
 
 
 class LocalFile(File):
-    def __init__(self, path: Path, label: str | None = None) -> None:
+    """A file on this machine. Once it has been opened, a change of it ends the call in an error."""
+
+    def __init__(self, path: Path, label: str | None = None, is_watched: bool = True) -> None:
         self.path: Path = path
         self.label = label or str(path)
+        self._log = call_log() if is_watched else None  # other threads open it too
 
     def __reduce__(self) -> tuple[type[LocalFile], tuple[Path, str]]:
         """Another node has another working folder."""
@@ -109,6 +128,8 @@ class LocalFile(File):
 
     @contextmanager
     def open(self) -> Iterator[BufferedReader]:
+        if self._log:
+            self._log.watch(self.path, self.label, partial(file_version, self.path))
         try:
             with self.path.open("rb") as stream:
                 yield stream
@@ -148,12 +169,17 @@ class LocalFolder(Folder):
         return LocalFile(path) if is_there else None
 
 
+def real_path(path: Path) -> Path:
+    """Follows links. Unlike `Path.resolve`, it raises nothing for a link that leads to itself."""
+    return Path(os.path.realpath(path))
+
+
 def _leads_back(link: Path, root: Path) -> bool:
     """Whether following a linked folder would walk in a circle."""
     if not link.is_symlink():
         return False
     above = (root / parent for parent in link.relative_to(root).parents)
-    return any(folder.resolve().is_relative_to(link.resolve()) for folder in above)
+    return any(real_path(folder).is_relative_to(real_path(link)) for folder in above)
 
 
 def parse_json_object(text: str | bytes, label: str) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from lorafold import limits
 from lorafold.deferred import gguf
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.storage.dtypes import DTYPES, Blocks, DType
-from lorafold.storage.files import File
+from lorafold.storage.files import File, MemoryFile
 from lorafold.storage.shards import Contents, Entry, FilePlan, Shard
 from lorafold.storage.tensors import FileTensor, Stored
 
@@ -26,7 +26,7 @@ MAGIC = b"GGUF"
 SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 _VERSION, _ALIGNMENT, _MAX_AXES = 3, 32, 5
-_STRING, _ARRAY = 8, 9
+UINT32, INT32, _STRING, _ARRAY = 4, 5, 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _PLAIN = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64"}
 _PLAIN |= {28: "float64", 30: "bfloat16"}
@@ -53,6 +53,15 @@ def entry(key: str, value: str | float, kind: int | None = None) -> Entry:
         return Entry(value, _text(key) + struct.pack("<I", _STRING) + _text(value))
     kind = 6 if kind is None else kind
     return Entry(value, _text(key) + struct.pack(f"<I{_NUMBERS[kind]}", kind, value))
+
+
+def strings(entry: Entry) -> list[str]:
+    """Returns the items of an array of strings, such as a vocabulary, which reading passes over."""
+    file = MemoryFile("a GGUF header", entry.data)
+    reader = _Reader(file.open(), file)
+    _, kind = reader.text(), reader.number("I")
+    is_strings = kind == _ARRAY and reader.number("I") == _STRING
+    return [reader.text() for _ in range(reader.number("Q"))] if is_strings else []
 
 
 @dataclass

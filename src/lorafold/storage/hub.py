@@ -5,13 +5,14 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
+from lorafold.call_log import call_log
 from lorafold.deferred import huggingface_hub
 from lorafold.errors import InputError, LorafoldError
 from lorafold.storage.files import File, Folder, LocalFile, LocalFolder
@@ -40,19 +41,26 @@ class Reference:
         revision = unquote(found["revision"]) if found["revision"] else None
         return Reference(found["repo"], revision, found["path"] or "")
 
+    @property
+    def repo_at_revision(self) -> str:
+        return f"{self.repo}@{self.revision}" if self.revision else self.repo
+
 
 @dataclass(frozen=True)
 class Access:
     """How files are read: downloaded into the Hub cache, or by ranges and not kept."""
 
-    download: bool = True
+    download: bool = True  # false for a job that needs little more than headers
     progress: Progress | None = None
 
 
 @dataclass(frozen=True)
 class _Repository:
+    """One commit of a repository, from which all its files are read."""
+
     name: str
-    revision: str | None
+    commit: str
+    revision: str  # the branch, tag or commit that the user named
     files: list[str]
     access: Access
 
@@ -88,9 +96,8 @@ class HubFile(File):
                 yield stream
             return
         with _explained(self.label):
-            revision = quote(repository.revision or "main", safe="")
             remote = huggingface_hub.HfFileSystem().open(
-                f"{repository.name}@{revision}/{self._name}", block_size=_RANGE_BYTES
+                f"{repository.name}@{repository.commit}/{self._name}", block_size=_RANGE_BYTES
             )
         with remote, _explained(self.label, OSError):
             yield remote
@@ -112,28 +119,48 @@ class HubFile(File):
                     progress(stage, int(self.n), int(self.total))
 
         with _explained(self.label):
-            return Path(
-                huggingface_hub.hf_hub_download(
-                    repository.name, self._name, revision=repository.revision, tqdm_class=Bar
-                )
+            path = huggingface_hub.hf_hub_download(
+                repository.name, self._name, revision=repository.commit, tqdm_class=Bar
             )
+        _note_revision(repository, Path(path), self._name)
+        return Path(path)
+
+
+def _note_revision(repository: _Repository, downloaded: Path, name: str) -> None:
+    """Records in the cache which commit a branch is at, as a download by that branch would.
+
+    Without this, the cached files could not be found by their branch when the Hub is out of reach.
+    """
+    snapshots = downloaded.parents[name.count("/") + 1]
+    if snapshots.name == "snapshots" and repository.revision != repository.commit:
+        ref = snapshots.with_name("refs") / repository.revision
+        with suppress(OSError):  # the cache may be read-only
+            if not ref.exists() or ref.read_text() != repository.commit:
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(repository.commit)
 
 
 def locate(reference: Reference, access: Access) -> tuple[Folder, str | None]:
-    """The folder that a reference names or lies in, and the file's name if it names a file."""
-    parent, _, name = reference.path.rpartition("/")
+    """Returns the folder that a reference names or lies in, and the file's name if it names one.
+
+    Within one call, every reference to a repository's branch gets the same commit.
+    """
+    commits, key = call_log().hub_commits, reference.repo_at_revision
+    revision = commits.get(key, reference.revision)
     try:
         with _explained(reference.repo):
-            info = huggingface_hub.model_info(reference.repo, revision=reference.revision)
-    except InputError:
-        if not (cached := _cached(reference)):
+            info = huggingface_hub.model_info(reference.repo, revision=revision)
+    except InputError as error:
+        if not (cached := _from_cache(reference, revision, error)):
             raise
-        if cached.is_file():
-            return LocalFolder(cached.parent), name
-        return LocalFolder(cached, f"{reference.repo}/{reference.path}".rstrip("/")), None
+        return cached
+    if not info.sha:
+        raise InputError(f"the Hub does not say which commit {key} is at; try again later")
+    commits[key] = info.sha
     files = [sibling.rfilename for sibling in info.siblings or ()]
-    repository = _Repository(info.id, reference.revision, files, access)
+    repository = _Repository(info.id, info.sha, reference.revision or "main", files, access)
     if reference.path in files:
+        parent, _, name = reference.path.rpartition("/")
         return HubFolder(repository, parent), name
     folder = HubFolder(repository, reference.path)
     if not folder.names:
@@ -141,17 +168,28 @@ def locate(reference: Reference, access: Access) -> tuple[Folder, str | None]:
     return folder, None
 
 
-def _cached(reference: Reference) -> Path | None:
-    """What an earlier download left, for use without a connection."""
-    for name in (reference.path, *(f"{reference.path}/{n}" for n in _ANCHORS)):
+def _from_cache(
+    reference: Reference, revision: str | None, failure: InputError
+) -> tuple[Folder, str | None] | None:
+    """Finds what an earlier download left, and warns that it may be stale or incomplete."""
+    for name in (reference.path, *(f"{reference.path}/{n}".lstrip("/") for n in _ANCHORS)):
         try:
-            found = huggingface_hub.try_to_load_from_cache(
-                reference.repo, name.strip("/"), revision=reference.revision
-            )
+            found = huggingface_hub.try_to_load_from_cache(reference.repo, name, revision=revision)
         except ValueError:  # not a name that the Hub allows
             return None
-        if isinstance(found, str):
-            return Path(found) if name == reference.path else Path(found).parent
+        if not isinstance(found, str):
+            continue
+        log, path = call_log(), Path(found)
+        commit = log.hub_commits[reference.repo_at_revision] = path.parents[name.count("/")].name
+        stale = "" if reference.revision == commit else "may be out of date, and "
+        log.warnings.append(
+            f"{reference.repo} was read from the local cache, at commit {commit[:7]}, because the "
+            f"Hub did not give it ({_cause(failure.__cause__ or failure)}); that copy {stale}has "
+            "only the files that were downloaded before"
+        )
+        if name == reference.path:
+            return LocalFolder(path.parent), path.name
+        return LocalFolder(path.parent, f"{reference.repo}/{reference.path}".rstrip("/")), None
     return None
 
 
@@ -171,15 +209,21 @@ def _explained(label: str, kind: type[Exception] = Exception) -> Iterator[None]:
     except LorafoldError:
         raise
     except kind as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, huggingface_hub.errors.GatedRepoError):
-            cause = "it is gated; accept its terms on the Hub, then run `hf auth login`"
-        elif isinstance(error, huggingface_hub.errors.RevisionNotFoundError):
-            cause = "it has no such revision"
-        elif status in (401, 403, 404):
-            cause = "it is missing or private; check the name, or run `hf auth login`"
-        else:
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
-            f"{label} is not a local path, and cannot be fetched from the Hub: {cause}"
+            f"{label} is not a local path, and cannot be fetched from the Hub: {_cause(error)}"
         ) from error
+
+
+def _cause(error: BaseException) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, huggingface_hub.errors.GatedRepoError):
+        return "it is gated; accept its terms on the Hub, then run `hf auth login`"
+    if isinstance(error, huggingface_hub.errors.RevisionNotFoundError):
+        return "it has no such revision"
+    if isinstance(error, huggingface_hub.errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set"
+    if status in (401, 403, 404):
+        return "it is missing or private; check the name, or run `hf auth login`"
+    if status:
+        return f"it answers with HTTP status {status}"
+    return str(error).strip().partition("\n")[0] or type(error).__name__

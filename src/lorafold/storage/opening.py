@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 
 from lorafold import limits
 from lorafold.errors import InputError
+from lorafold.storage.archives.checksums import require_undamaged
 from lorafold.storage.checkpoints import INDEX_ENDING, WEIGHTS_NAMES, Checkpoint
 from lorafold.storage.containers import ARCHIVE, container_for, read_shard
 from lorafold.storage.files import File, Folder
@@ -26,10 +27,18 @@ def open_checkpoint(
     """Reads and checks every header. In a folder, `names` are the weights files to prefer."""
     if isinstance(source, Mapping):
         return Checkpoint(IN_MEMORY, (shard_in_memory(source),))
-    return read_checkpoint(locate(source, access), names)
+    return read_checkpoint(locate(source, access), names, access)
 
 
-def read_checkpoint(location: Location, names: tuple[str, ...]) -> Checkpoint:
+def read_checkpoint(location: Location, names: tuple[str, ...], access: Access) -> Checkpoint:
+    """Opens the checkpoint at a location, and checks its values too if the job will read them."""
+    checkpoint = _read_headers(location, names)
+    if access.download:
+        require_undamaged(checkpoint.shards, access.progress)
+    return checkpoint
+
+
+def _read_headers(location: Location, names: tuple[str, ...]) -> Checkpoint:
     name = location.name or _weights_name(location.folder, names)
     file = replace(location, name=name).file
     if _ANY_INDEX.search(name):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lorafold.errors import InputError
 from lorafold.storage.arrangement import Arrangement
-from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint, is_weights_file
+from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint, is_weights_file, side_file
 from lorafold.storage.containers import container_for
 from lorafold.storage.files import File, Folder, LocalFolder, SubFolder
 from lorafold.storage.hub import Access
@@ -53,7 +53,8 @@ class Pipeline:
         """
         tops = {name: name.partition("/")[0] for name in self.folder.names}
         stale = {top for name, top in tops.items() if is_weights_file(name)} - {*self.components}
-        kept = {n: self.folder.find(n) for n, top in tops.items() if top not in {*stale, *changed}}
+        passed_over = {*stale, *changed}
+        kept = {n: side_file(self.folder, n) for n, top in tops.items() if top not in passed_over}
         return {name: file for name, file in kept.items() if file}, sorted(stale)
 
     def holding(self, changed: Mapping[str, Arrangement]) -> Arrangement:
@@ -94,10 +95,10 @@ def open_weights(source: Source, access: Access, names: tuple[str, ...]) -> Chec
         return open_checkpoint(source, access, names)
     location = locate(source, access)
     if not (pipeline := Pipeline.at(location)):
-        return read_checkpoint(location, names)
+        return read_checkpoint(location, names, access)
     places = {name: pipeline.component(name) for name in pipeline.components}
     components = {
-        name: read_checkpoint(place, WEIGHTS_NAMES)
+        name: read_checkpoint(place, WEIGHTS_NAMES, access)
         for name, place in places.items()
         if any(map(container_for, place.folder.names))
     }

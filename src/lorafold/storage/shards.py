@@ -36,6 +36,7 @@ class Shard:
     envelope: Envelope | None = None
     left_out: tuple[str, ...] = ()  # entries that are neither weights nor plain values
     header: dict[str, Entry] | None = None  # of a GGUF file
+    checksums: dict[range, int] = field(default_factory=dict)  # an archive's CRC-32s, by bytes
 
     @property
     def size_bytes(self) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from lorafold.call_log import call_log
 from lorafold.deferred import torch
 from lorafold.errors import InputError, UsageError
 from lorafold.storage import hub
@@ -52,6 +53,8 @@ def locate(source: str | os.PathLike[str], access: hub.Access) -> Location:
         return Location(text, LocalFolder(path), None)
     if os.path.isfile(path):
         return Location(text, LocalFolder(path.parent), path.name)
+    if os.path.islink(path):
+        raise InputError(f"{text} is a link that leads to no file or folder")
     reference = hub.Reference.parse(text) if isinstance(source, str) else None
     if reference is None or container_for(reference.repo) or os.path.isdir(reference.repo):
         raise InputError(f"{text or 'an empty path'}: no such file or folder")
@@ -65,13 +68,21 @@ def local_path(text: str) -> Path:
 
 
 def shard_in_memory(state: Mapping[str, torch.Tensor]) -> Shard:
-    return Shard("model.safetensors", {key: in_memory(key, value) for key, value in state.items()})
+    """Wraps a caller's state dict, whose tensors must not change until the call ends."""
+    tensors = {key: in_memory(key, value) for key, value in state.items()}
+    # Torch counts the changes of every tensor, except of those made in inference mode.
+    counted = [value for value in state.values() if not value.is_inference()]
+    call_log().watch(object(), IN_MEMORY, lambda: [value._version for value in counted])
+    return Shard("model.safetensors", tensors)
 
 
 def in_memory(name: str, tensor: torch.Tensor, origin: str = IN_MEMORY) -> Stored:
     if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
         raise InputError(f"{origin} must map names to tensors, which its entry {name!r} does not")
     dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
-    if dtype is None or tensor.is_meta or tensor.layout != torch.strided:
+    is_wrapper = hasattr(tensor, "__tensor_flatten__")  # as quantised and sharded tensors are
+    if dtype is None or is_wrapper or tensor.is_meta or tensor.layout != torch.strided:
         raise InputError(f"{origin}: {name} is not a dense tensor with values of a known type")
-    return MemoryTensor(dtype, tuple(tensor.shape), name, origin, tensor.detach())
+    return MemoryTensor(
+        dtype, tuple(tensor.shape), name, origin, tensor.detach().resolve_conj().resolve_neg()
+    )

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from io import BufferedReader
+from typing import TypeVar
 
 from lorafold.deferred import torch
 from lorafold.errors import InputError
 from lorafold.storage.dtypes import DType
 from lorafold.storage.files import File
 
+_Value = TypeVar("_Value")
 CHUNK_ELEMENTS = 2**20
 _GATHER_ELEMENTS = 2**22
 
@@ -153,13 +155,27 @@ class Blank(Stored):
 
 
 def scalars(tensors: Sequence[Stored]) -> list[float]:
-    """Many at a time from the Hub, where each is a request of its own."""
+    """Returns the value of each tensor of one element."""
+    return read_each(lambda tensor: tensor.scalar(), tensors)
+
+
+def read_each(read: Callable[[Stored], _Value], tensors: Sequence[Stored]) -> list[_Value]:
+    """Reads small tensors, many at a time from the Hub, where each is a request of its own."""
     if all(not isinstance(tensor, FileTensor) or tensor.file.path for tensor in tensors):
-        return [tensor.scalar() for tensor in tensors]
+        return list(map(read, tensors))
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(lambda tensor: tensor.scalar(), tensors))
+        return list(pool.map(read, tensors))
+
+
+def stored_bytes(tensor: Stored) -> bytes:
+    """Returns all the bytes of a small tensor, without importing torch if it lies in a file."""
+    if not isinstance(tensor, FileTensor) or tensor.strides is not None:
+        return bytes(bytes_of(tensor.load().view(-1)))
+    with tensor.file.open() as stream:
+        stream.seek(tensor.offset_bytes)
+        return stream.read(tensor.size_bytes)
 
 
 def row_tiles(

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lorafold.deferred import gguf
 from lorafold.storage.checkpoints import Checkpoint
 
 _TOP = {"token_embd": "model.embed_tokens", "output": "lm_head"}
@@ -87,6 +88,12 @@ ARCHITECTURES: dict[object, Architecture] = {a.name: a for a in _ARCHITECTURES}
 
 def architecture_for(model_type: str) -> Architecture | None:
     return next((a for a in _ARCHITECTURES if model_type in a.model_types), None)
+
+
+def can_load_a_head(architecture: object) -> bool:
+    """Whether llama.cpp takes a head of its own, `output.weight`, for that architecture."""
+    number = next((n for n, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture), None)
+    return number is not None and gguf.MODEL_TENSOR.OUTPUT in gguf.MODEL_TENSORS[number]
 
 
 def heads_key(name: str) -> str | None:

@@ -16,6 +16,7 @@ from lorafold.storage.tensors import Stored
 
 CONFIG = "config.json"
 QUANTISATION = "quantization_config"
+_LANGUAGE_PARTS = ("text_config", "llm_config", "language_config", "thinker_config", "vlm_config")
 # Tensors that hold nothing learnt, and that some releases of a library save and others do not.
 BUFFERS = re.compile(r"\.(position_ids|inv_freq|masked_bias|attn\.bias|num_batches_tracked)$")
 
@@ -59,20 +60,34 @@ class Model:
                 sizes[weight.dtype] += weight.count
         return max(sizes, key=sizes.__getitem__, default=FLOAT32)
 
-    def setting(self, key: str) -> Any:
-        """A config value, also where a multimodal model keeps it for its language part."""
-        text = self.config.get("text_config")
-        return self.config.get(key, text.get(key) if isinstance(text, dict) else None)
+    @cached_property
+    def language_configs(self) -> list[dict[str, Any]]:
+        """Returns the config, and then each sub-config on the way down to its language model."""
+        configs = [self.config]
+        while key := _language_part(configs[-1]):
+            configs.append(configs[-1][key])
+        return configs
 
-    def with_setting(self, key: str, value: object) -> dict[str, object]:
-        """The config entries that change `key` wherever `setting` finds it."""
-        text = self.config.get("text_config")
-        changes: dict[str, object] = {}
-        if isinstance(text, dict):
-            changes["text_config"] = {key: value}
-        if key in self.config or not changes:
-            changes[key] = value
+    def setting(self, key: str) -> Any:
+        """Returns a config value, also where a multimodal model keeps it for its language part."""
+        values = (config.get(key) for config in self.language_configs)
+        return next((value for value in values if value is not None), None)
+
+    def with_setting(self, key: str, value: object, everywhere: bool = False) -> dict[str, object]:
+        """Returns the changes that set `key` for the language model, and above it where stated.
+
+        With `everywhere`, the levels that do not state it get it too, instead of their defaults.
+        """
+        changes: dict[str, object] = {key: value}
+        for config in reversed(self.language_configs[:-1]):
+            changes = {str(_language_part(config)): changes}
+            if everywhere or key in config:
+                changes[key] = value
         return changes
+
+
+def _language_part(config: Mapping[str, Any]) -> str | None:
+    return next((key for key in _LANGUAGE_PARTS if isinstance(config.get(key), dict)), None)
 
 
 def model_of(checkpoint: Checkpoint) -> Model:

@@ -15,6 +15,7 @@ _TELLTALES = {
     "HQQ": r"W_q",
     "MLX": r"biases",
     "quanto": r"_data|_scale",
+    "torchao": r"_weight_qdata",
     "scaled codes": r"weight_scale(_inv)?|scale_weight|comfy_quant",
 }
 _TELLTALE = re.compile("|".join(f"({pattern})" for pattern in _TELLTALES.values()))

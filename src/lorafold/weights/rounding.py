@@ -75,7 +75,7 @@ def _to_a_neighbour(
     step = spacing(values, target)
     steps = values / step
     below = steps.floor()
-    chance = torch.rand(values.shape, generator=generator).to(values.device)
+    chance = torch.rand(values.shape, generator=generator, dtype=torch.float32).to(values.device)
     return below.add_(chance < steps.sub_(below)).mul_(step)
 
 

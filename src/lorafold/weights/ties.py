@@ -73,7 +73,9 @@ def find_tie(model: Model, architecture: str) -> Tie | None:
     if not model.config:
         return _by_storage(model)
     head = head_name(model)
-    declared = model.setting("tie_word_embeddings")
+    # transformers ties a multimodal model's tables if any level of its config says so.
+    flags = [config.get("tie_word_embeddings") for config in model.language_configs]
+    declared = True if any(flags) else model.setting("tie_word_embeddings")
     table = _table(model)
     if table is None:
         only_head = declared and head in model.weights

@@ -85,17 +85,25 @@ def read(files: AdapterFiles) -> Adapter:
 
 def _require_architecture(model: Model, adapter: Adapter) -> tuple[Model, Adapter]:
     """Architectures share names and shapes, but not the order of rows."""
-    ours, known = (
-        adapter.checkpoint.noted(_ARCHITECTURE),
-        llama_cpp.architecture_for(model.model_type),
-    )
-    theirs = model.checkpoint.noted(_ARCHITECTURE) or (known and known.name)
+    ours, theirs = adapter.checkpoint.noted(_ARCHITECTURE), model.checkpoint.noted(_ARCHITECTURE)
+    if not theirs and ours in llama_cpp.ARCHITECTURES and model.model_type:
+        model_type = str(model.language_configs[-1].get("model_type") or model.model_type)
+        known = llama_cpp.architecture_for(model_type)
+        theirs = known.name if known else model_type
     if ours and theirs and ours != theirs:
         raise MismatchError(
             f"{adapter.label} is for a {ours}, but {model.label} is a {theirs}; was it trained on "
             "another model?"
         )
     return model, adapter
+
+
+def require_one_architecture(adapters: Sequence[Adapter]) -> None:
+    """Refuses GGUF adapters that are for different architectures."""
+    named = {a.checkpoint.noted(_ARCHITECTURE): a.label for a in adapters if a.dialect == "gguf"}
+    if len(named) > 1:
+        listed = " and ".join(f"{label} for a {name}" for name, label in named.items())
+        raise MismatchError(f"the adapters are for different models: {listed}")
 
 
 def _revise(power: float, adapter: Adapter, ranks: Ranks, uniform: bool) -> Revision:
@@ -117,7 +125,10 @@ def write(changes: Sequence[Change], sheet: Sheet) -> Adapter:
         name = architecture.in_gguf(change.name)
         if not name or change.replaces or len(change.shape) != 2:
             raise sheet.refusal(change.name, _MERGE_IT)
-        if tie and "lm_head.weight" not in base.weights and change.name in tie.names:
+        is_tied = "lm_head.weight" not in base.weights or not llama_cpp.can_load_a_head(
+            architecture.name
+        )
+        if tie and is_tied and change.name in tie.names:
             raise sheet.refusal(f"a change of {change.name} on a base with tied tables", _MERGE_IT)
         sheet.refuse_dora(change)
         moves = (

@@ -5,8 +5,9 @@ from lorafold.adapters.reading import open_adapter
 from lorafold.cli import resize
 from lorafold.cli.compat.flags import Parser
 from lorafold.cli.progress import progress_bar
-from lorafold.cli.terminal import show
-from lorafold.operations.resize.api import resize_opened
+from lorafold.cli.terminal import complain, show
+from lorafold.operations.calls import operation
+from lorafold.operations.resize.api import ResizeReport, resize_opened
 from lorafold.operations.writing import Writer
 from lorafold.reducing import rules
 from lorafold.reducing.methods import Method
@@ -41,12 +42,19 @@ def main(arguments: list[str]) -> None:
         if flags.dynamic_param is None:
             parser.error("--dynamic_method needs --dynamic_param")
         criterion = rules.Least.parse(f"{flags.dynamic_method}={flags.dynamic_param}")
+    elif flags.dynamic_param is not None:
+        complain("warning", "--dynamic_param has no effect without --dynamic_method")
     rank, conv = parse_count(flags.new_rank, "--new_rank"), flags.new_conv_rank
     conv_rank = None if conv is None else parse_count(conv, "--new_conv_rank")
     sizing = Sizing(rank, conv_rank, rule=rules.Kohya(criterion))
     with progress_bar(quiet=False) as progress:
         dtype = _TYPES[flags.save_precision]
         writer = Writer.of(sizing, flags.save_to, dtype, flags.device, progress, force=True)
-        adapter = open_adapter(flags.model, Access(progress=progress), Hints())
-        report = resize_opened(adapter, writer, Method())
+        report = _resize(flags.model, writer)
     show(report, False, lambda report: resize.lines(report, every_module=flags.verbose))
+
+
+@operation
+def _resize(model: str, writer: Writer) -> ResizeReport:
+    adapter = open_adapter(model, Access(progress=writer.runner.progress), Hints())
+    return resize_opened(adapter, writer, Method())

@@ -4,6 +4,7 @@ import lorafold
 from lorafold.cli import plots
 from lorafold.cli.compat import merging
 from lorafold.cli.compat.flags import Parser
+from lorafold.cli.terminal import complain
 from lorafold.errors import MismatchError
 from lorafold.storage.containers import container_for
 
@@ -26,6 +27,8 @@ def main(arguments: list[str]) -> None:
     if flags.lora_beta is not None and flags.lora_schedule != "linear":
         parser.error("--lora_beta needs --lora_schedule linear")
 
+    if flags.lora_alpha is not None and flags.lora_schedule == "poly":
+        complain("warning", "--lora_alpha has no effect, since --lora_strategy gives every alpha")
     assumed, alpha = "depth counts the adapted weights", flags.lora_strategy
     if alpha is None:
         ends = {"alpha": flags.lora_alpha, "beta": flags.lora_beta}

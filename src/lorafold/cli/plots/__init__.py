@@ -4,7 +4,8 @@ import os
 from importlib import import_module
 from pathlib import Path
 
-from lorafold.errors import OutputError, UsageError
+from lorafold.cli.terminal import failure_after
+from lorafold.errors import UsageError
 
 _ENDINGS = (".png", ".svg", ".pdf")
 
@@ -26,4 +27,4 @@ def draw(module: str, report: object, path: str | None) -> None:
             (place := Path(os.path.expanduser(path))).parent.mkdir(parents=True, exist_ok=True)
             figure.savefig(place, dpi=130)
         except OSError as error:
-            raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
+            raise failure_after(report, f"cannot write {path}", error) from error

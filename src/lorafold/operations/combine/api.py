@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 
 from lorafold.adapters.bases import open_base
 from lorafold.adapters.files import ConfigSource
-from lorafold.adapters.reading import open_adapter
 from lorafold.adapters.writing import nearest_target, target_named
 from lorafold.deferred import torch
 from lorafold.errors import UsageError
+from lorafold.folding.frozen_base import without_frozen_base
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
+from lorafold.operations.calls import operation
 from lorafold.operations.combine.methods import Mixer
-from lorafold.operations.inputs import Adapters, hints_of, with_strengths
+from lorafold.operations.inputs import Adapters, hints_of, open_adapters, with_strengths
 from lorafold.operations.reports import UsedAdapter
 from lorafold.operations.writing import Writer, WrittenAdapter
 from lorafold.reducing.sizing import Sizing
@@ -33,6 +34,7 @@ class CombineReport(WrittenAdapter):
     skipped: tuple[str, ...]
 
 
+@operation
 def combine(
     adapters: Adapters,
     output: str | os.PathLike[str] | None = None,
@@ -89,13 +91,14 @@ def combine(
     )
     schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
     access, hints = Access(progress=progress), hints_of(config, fused_parts, None, qkv_order)
-    weighted = [(open_adapter(s, access, hints), k) for s, k in with_strengths(adapters)]
+    weighted = open_adapters(with_strengths(adapters), access, hints)
     if not weighted:
         raise UsageError("give at least one adapter")
     first, modules = weighted[0][0], [m for adapter, _ in weighted for m in adapter.modules]
     target = nearest_target(first.dialect) if to is None else target_named(to)
-    reads_base = any(module.needs_base for module in modules)
+    reads_base = any(adapter.reads_base for adapter, _ in weighted)
     model = None if base is None else open_base(base, first, Access(reads_base, progress))
+    weighted = [(without_frozen_base(adapter, model), k) for adapter, k in weighted]
     writer.check([*hints.paths, *(path for a, _ in weighted for path in a.checkpoint.paths)])
     writer.check(model.checkpoint.paths if model else ())
     if method != "sum" and not writer.reduces:

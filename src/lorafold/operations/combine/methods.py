@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from lorafold.adapters.changes import Change
 from lorafold.adapters.updates.base import Computed
 from lorafold.adapters.updates.sums import Sum, Term
+from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.errors import UsageError
 from lorafold.linalg import mixing
@@ -33,6 +34,7 @@ class Mixer:
         is_matrix = len(change.shape) > 1 and not change.parameter and not change.replaces
         if self.method == "sum" or not is_matrix or not any(t.strength for t in change.terms):
             return change
+        took_effect("seed")
         return replace(change, terms=(Term.of(_Mixed(change, self)),))
 
 

@@ -13,12 +13,14 @@ from lorafold.adapters.reading import open_adapter
 from lorafold.adapters.writing import target_named
 from lorafold.deferred import torch
 from lorafold.folding.bases import require_fitting
+from lorafold.folding.frozen_base import without_frozen_base
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
+from lorafold.operations.calls import operation
 from lorafold.operations.inputs import hints_of
 from lorafold.operations.writing import Writer, WrittenAdapter
 from lorafold.reducing.sizing import Sizing
-from lorafold.rewriting.adapters import Rewritten, rewritten
+from lorafold.rewriting.adapters import rewritten
 from lorafold.rewriting.locating import Choices
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
@@ -33,6 +35,7 @@ class ConvertReport(WrittenAdapter):
     skipped: tuple[str, ...]
 
 
+@operation
 def convert(
     adapter: Source,
     output: str | os.PathLike[str] | None = None,
@@ -86,15 +89,16 @@ def convert(
     schedule, selection = Schedule.parse(1.0, alpha, depth_by, None), Selection(only, skip)
     hints = hints_of(config, fused_parts, initial, qkv_order)
     source = open_adapter(adapter, Access(progress=progress), hints)
-    model = None if base is None else open_base(base, source, Access(source.needs_base, progress))
+    model = None if base is None else open_base(base, source, Access(source.reads_base, progress))
+    source = without_frozen_base(source, model)
     writer.check(
         [*hints.paths, *source.checkpoint.paths, *(model.checkpoint.paths if model else ())]
     )
 
     if source.dialect == to == "peft" and _stays(source, writer, alpha, only, skip):
         if model:
-            require_fitting(model, source, fan_in_fan_out)
-        result = Rewritten(source, left_out=writer.left_out(source))
+            require_fitting(model, source, fan_in_fan_out, "--skip")
+        result = writer.mirrored(source)
     else:
         choices = Choices(
             schedule,

@@ -3,35 +3,47 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.adapters.bases import open_base, other_base_warning
 from lorafold.adapters.files import ConfigSource
 from lorafold.adapters.reading import WEIGHTS_NAMES, read_adapter
-from lorafold.errors import MismatchError, NotAnAdapterError, UnsupportedError, UsageError
+from lorafold.call_log import took_effect
+from lorafold.errors import (
+    LorafoldError,
+    NotAnAdapterError,
+    UsageError,
+)
+from lorafold.folding.merged_model import plan_merged_model
+from lorafold.folding.planning import Choices
 from lorafold.layouts.blocks import Blocks, natural
 from lorafold.layouts.roles import block_and_role
-from lorafold.matching.adapters import bound, match_adapters, require_fit
+from lorafold.matching.adapters import Matching, bound, match_adapters
+from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Selection
+from lorafold.operations.calls import operation
 from lorafold.operations.inputs import hints_of
 from lorafold.operations.inspect.report import Fit, InspectedModule, InspectReport, ShardSummary
 from lorafold.storage import checkpoints
-from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.checkpoints import Checkpoint, is_model_file
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.pipelines import open_weights
 from lorafold.storage.sources import Source
 from lorafold.weights.codecs import decoded
 from lorafold.weights.models import Model, model_of
-from lorafold.weights.quantised import quantisation, refuse_quantised
+from lorafold.weights.quantised import quantisation
 
 
+@operation
 def inspect(
     path: Source,
     *,
     base: Source | None = None,
     spectrum: bool = False,
+    alpha: float | str | None = None,
     config: ConfigSource | None = None,
     fused_parts: str | Iterable[int] | None = None,
     initial: Source | None = None,
@@ -66,13 +78,16 @@ def inspect(
         dialect=adapter.dialect,
         trained_on=adapter.training.base or _named_base(checkpoint),
         modules=tuple(entries.values()),
-        extra_tensors=tuple(key for key in checkpoint.tensors if key not in owned),
+        extra_tensors=tuple(key for key in adapter.checkpoint.tensors if key not in owned),
         warnings=tuple(_warnings(adapter, spectrum)),
     )
     if base is not None:
         model = open_base(base, adapter, Access(download=False))
-        warnings = (*report.warnings, *filter(None, [other_base_warning(adapter, model)]))
-        report = replace(report, fit=_fit(adapter, model, fan_in_fan_out), warnings=warnings)
+        choices = Choices(
+            Schedule.parse(1, alpha, "block", None), Selection(), fan_in_fan_out=fan_in_fan_out
+        )
+        fit, warnings = _fit(adapter, model, choices)
+        report = replace(report, fit=fit, warnings=(*report.warnings, *warnings))
     if spectrum:
         from lorafold.operations.inspect.spectra import with_spectra  # spares start-up time
 
@@ -139,16 +154,25 @@ def _warnings(adapter: Adapter, spectrum: bool) -> Iterator[str]:
         )
 
 
-def _fit(adapter: Adapter, model: Model, fan_in_fan_out: bool | None) -> Fit:
-    changed, unmatched, problem = set[str](), list[str](), adapter.obstacle
+def _fit(adapter: Adapter, model: Model, choices: Choices) -> tuple[Fit, Sequence[str]]:
+    """Plans the merge as `merge` does, and returns how it fits with that plan's warnings."""
+    problem, warnings = None, tuple(filter(None, [other_base_warning(adapter, model)]))
+    matching = Matching(adapter)
     try:
-        refuse_quantised(model)
-        model, adapters = bound(model, [adapter])
-        (matching,), _ = match_adapters(model, adapters, Selection(), fan_in_fan_out)
-        changed = {name for match in matching.matches for name in match.targets}
-        changed |= {swap.target for swap in matching.swaps}
-        unmatched = matching.unmatched
-        require_fit([matching], model, allow_unmatched=False)
-    except (MismatchError, UnsupportedError) as error:
+        merged = plan_merged_model(model, [(adapter, 1.0)], choices)
+        matching, warnings = merged.plan.applications[0].matching, merged.plan.warnings
+        for name, file in merged.files.merged.items():
+            if is_model_file(name):
+                file.require_content()
+    except LorafoldError as error:
         problem = str(error)
-    return Fit(model.label, problem is None, len(changed), tuple(unmatched), problem)
+        took_effect("alpha", "fan_in_fan_out")  # they may well be needed once this is mended
+        with suppress(LorafoldError):
+            bound_model, adapters = bound(model, [adapter])
+            (matching,), _ = match_adapters(
+                bound_model, adapters, choices.selection, choices.fan_in_fan_out
+            )
+    changed = {name for match in matching.matches for name in match.targets}
+    changed |= {swap.target for swap in matching.swaps}
+    unmatched = tuple(matching.unmatched)
+    return Fit(model.label, problem is None, len(changed), unmatched, problem), warnings

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from lorafold.adapters.files import ConfigSource
+from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.errors import UsageError
 from lorafold.execution.outputs import write_files, write_memory
@@ -14,13 +15,14 @@ from lorafold.execution.runner import Runner
 from lorafold.execution.runs import Run
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import Measured
-from lorafold.folding.planning import Choices, plan_merge
+from lorafold.folding.merged_model import plan_merged_model
+from lorafold.folding.planning import Choices
 from lorafold.linalg.arithmetic import choose_device
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
+from lorafold.operations.calls import operation
 from lorafold.operations.inputs import Adapters, hints_of, open_inputs
 from lorafold.operations.merge import report
-from lorafold.operations.merge.encoding import as_stored
 from lorafold.operations.merge.identity import described, other_inputs
 from lorafold.operations.merge.report import MergeReport
 from lorafold.operations.merge.storing import Store
@@ -34,6 +36,7 @@ from lorafold.weights.rounding import Rounding, parse_dtype
 from lorafold.wording import parse_size
 
 
+@operation
 def merge(
     base: Source,
     adapters: Adapters = (),
@@ -86,19 +89,23 @@ def merge(
     if (resume or ray) and not destination and not dry_run:
         raise UsageError("--resume and --ray need an output on the disk")
 
+    if destination or dry_run:
+        took_effect("max_shard_size")
+    took_effect("device")
     access = Access(download=not dry_run, progress=progress)
     hints = hints_of(config, fused_parts, initial, qkv_order)
     model, weighted = open_inputs(base, adapters, hints, access, destination)
-    plan, retyped = as_stored(plan_merge(model, weighted, choices), choices.dtype)
+    merged = plan_merged_model(model, weighted, choices)
+    plan = merged.plan
     specs = {name: recipe.stored for name, recipe in plan.recipes.items()}
     tasks, runner = Tasks(plan.recipes, narrowing, device), Runner(progress, workers).at("Merging")
-    store = Store(plan, destination, max_shard_bytes, choices.dtype) if destination else None
+    store = Store(merged, destination, max_shard_bytes, choices.dtype) if destination else None
     results: list[Measured] = []
     tensors, tensor_bytes = None, sum(spec.size_bytes for spec in specs.values())
     if store and not dry_run:
         layout = store.arrangement
         with Run(runner, ray, resume).started(
-            [plan.model.checkpoint, *(adapter.checkpoint for adapter in plan.adapters)],
+            [plan.model.checkpoint, *(own for a in plan.adapters for own in a.checkpoints)],
             destination,
             chain([narrowing, device], described(plan, layout)),
             other_inputs(layout, hints),
@@ -110,14 +117,17 @@ def merge(
 
     loss = report.rounding_loss(results, narrowing)
     warnings = [*plan.warnings, *report.rounding_warnings(loss, plan, not dry_run)]
+    warnings += report.stochastic_warnings(narrowing, plan)
+    is_folder = not destination.is_file if destination else dry_run
+    warnings += report.lost_file_warnings(merged, is_folder)
     changed = [key for key in plan.config_changes if key not in ("dtype", "torch_dtype")]
-    if changed and (destination.is_file if destination else not dry_run):
+    if changed and not is_folder and not plan.model.checkpoint.is_gguf:
         warnings.append(
             f"the result loads rightly only with a changed {CONFIG} ({', '.join(changed)}); "
             "a folder as the output gets one"
         )
     left_out = [*(store.left_out if store else plan.model.checkpoint.left_out(None))]
-    left_out += [n for a in plan.adapters for n in (*a.checkpoint.left_out(None), *a.bundled)]
+    left_out += report.adapters_left_out(merged, is_folder)
     matchings = [application.matching for application in plan.applications]
     swapped = [name for name, r in plan.recipes.items() if r.is_replaced or r.overwrites]
     return MergeReport(
@@ -135,10 +145,10 @@ def merge(
         unmatched=tuple(name for matching in matchings for name in matching.unmatched),
         skipped=tuple(name for matching in matchings for name in matching.skipped),
         left_out=tuple(dict.fromkeys(left_out)),
-        adapter_files=tuple(store.adapter_files if store else ()),
+        adapter_files=tuple(merged.files.from_adapters if store and is_folder else ()),
         config_changes=plan.config_changes,
         quantisation=quantisation(model),
-        retyped=tuple(retyped),
+        retyped=tuple(merged.retyped),
         rounding=loss,
         warnings=tuple(dict.fromkeys(warnings)),
         tensors=tensors,

@@ -7,12 +7,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import starmap
 
+from lorafold.adapters import companions
+from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.execution.tasks import Measured
+from lorafold.folding.encoding import Retyped
+from lorafold.folding.merged_model import MergedModel
 from lorafold.folding.planning import Plan
-from lorafold.operations.merge.encoding import Retyped
+from lorafold.folding.recipes import Recipe
+from lorafold.folding.side_files import dropped_weights_warnings
 from lorafold.operations.reports import Report, UsedAdapter, unreported
+from lorafold.storage.files import File
 from lorafold.weights.rounding import LOW_SHARE_KEPT, Rounding, Survival
+from lorafold.weights.tokenizers import is_tokenizer_file
 
 _HIGH_ERROR = 0.3
 
@@ -61,7 +68,7 @@ class MergeReport(Report):
     unmatched: tuple[str, ...]
     skipped: tuple[str, ...]
     left_out: tuple[str, ...]  # files and archive entries that the output does not have
-    adapter_files: tuple[str, ...]  # tokenizer files that were taken from an adapter
+    adapter_files: tuple[str, ...]  # tokenizer, settings and heads that an adapter brought
     config_changes: Mapping[str, object]
     quantisation: str | None  # of the base
     retyped: tuple[Retyped, ...]  # changed tensors whose type could not be written
@@ -108,7 +115,8 @@ def rounding_warnings(loss: RoundingLoss | None, plan: Plan, ran: bool) -> Itera
             remedies.append("--dtype float16 keeps most of it at the same size")
         elif not types <= {"float16", "float32"}:
             remedies.append("--dtype float16 keeps most of it")
-        if loss.mode == "nearest" and loss.kept < LOW_SHARE_KEPT:
+        is_possible = any(_can_round_stochastically(r) for r in plan.recipes.values() if r.updates)
+        if loss.mode == "nearest" and loss.kept < LOW_SHARE_KEPT and is_possible:
             remedies.append("--rounding stochastic keeps it on average, with more noise")
         if plan.model.checkpoint.is_gguf and plan.model.checkpoint.noted("tokenizer.ggml.model"):
             remedies.append("`lorafold convert --to gguf` keeps the adapter apart, and whole")
@@ -118,3 +126,56 @@ def rounding_warnings(loss: RoundingLoss | None, plan: Plan, ran: bool) -> Itera
             f"{loss.unchanged:.0%} of the adapted weights unchanged, for an error of "
             f"{loss.error:.0%} of the update{verdict}. {'; '.join(remedies)}"
         )
+
+
+def stochastic_warnings(rounding: Rounding, plan: Plan) -> Iterator[str]:
+    """Names the types that are rounded to nearest although stochastic rounding was asked for."""
+    if rounding.mode != "stochastic":
+        return
+    computed = [r for r in plan.recipes.values() if not r.is_copy and not r.follows]
+    if any(map(_can_round_stochastically, computed)):
+        took_effect("rounding", "seed")
+    if types := {
+        r.encoder.name for r in computed if r.encoder and not _can_round_stochastically(r)
+    }:
+        took_effect("rounding")
+        yield (
+            f"--rounding stochastic does not apply to {' and '.join(sorted(types))}, so those "
+            "tensors are rounded to nearest; --dtype float16 keeps more of a small update"
+        )
+
+
+def _can_round_stochastically(recipe: Recipe) -> bool:
+    if recipe.encoder:
+        return recipe.encoder.can_round_stochastically
+    return recipe.spec.dtype.size_bytes < max(4, recipe.source.dtype.size_bytes)
+
+
+def lost_file_warnings(merged: MergedModel, is_folder: bool) -> Iterator[str]:
+    """Names the trained files of the base and the adapters that the merged model does not get."""
+    remedy = "the model has no place for it, or takes that of another adapter"
+    if not is_folder:
+        remedy = "only a folder as the output can hold such files"
+    checkpoints = [adapter.checkpoint for adapter in merged.plan.adapters]
+    yield from companions.lost_file_warnings(checkpoints, _kept_files(merged, is_folder), remedy)
+    if is_folder:
+        yield from dropped_weights_warnings(merged.plan.model, merged.plan.adapters)
+
+
+def adapters_left_out(merged: MergedModel, is_folder: bool) -> Iterator[str]:
+    """Yields the adapters' files and archive entries that the merged model does not get."""
+    kept = _kept_files(merged, is_folder)
+    for adapter in merged.plan.adapters:
+        files = companions.carried_files(adapter.checkpoint)
+        yield from (files[name].label for name in companions.lost_files(files, kept))
+        yield from (*adapter.checkpoint.left_out(None), *adapter.bundled)
+
+
+def _kept_files(merged: MergedModel, is_folder: bool) -> Mapping[str, File]:
+    """Bare weights go on with the base's files. A GGUF file takes a tokenizer into its header."""
+    files = merged.files
+    if is_folder:
+        return files.merged
+    is_gguf = merged.plan.model.checkpoint.is_gguf
+    in_header = {n: f for n, f in files.merged.items() if is_gguf and is_tokenizer_file(n)}
+    return {**files.of_base, **in_header}

@@ -8,48 +8,59 @@ from typing import TypeVar
 
 from lorafold.errors import UsageError
 from lorafold.execution.staging import Destination
+from lorafold.folding.merged_model import MergedModel
 from lorafold.folding.planning import Plan
 from lorafold.folding.recipes import Recipe
-from lorafold.operations.merge.side_files import side_files, untaken
 from lorafold.storage.arrangement import Arrangement, Tensors, arrange
 from lorafold.storage.dtypes import DType
-from lorafold.storage.files import File, json_bytes
+from lorafold.storage.files import File, MemoryFile, json_bytes
 from lorafold.storage.pipelines import WholePipeline
 from lorafold.storage.tensors import Stored
 from lorafold.weights.models import CONFIG, QUANTISATION, Model, dtype_settings, model_of, updated
 
 _Value = TypeVar("_Value")
+_MODELOPT_CONFIG = "hf_quant_config.json"  # with it, vLLM would take decoded weights for fp8
 
 
 class Store:
     def __init__(
-        self, plan: Plan, destination: Destination, max_shard_bytes: int | None, dtype: DType | None
+        self,
+        merged: MergedModel,
+        destination: Destination,
+        max_shard_bytes: int | None,
+        dtype: DType | None,
     ) -> None:
         self._destination, self._max_shard_bytes = destination, max_shard_bytes
-        self.adapter_files: list[str] = []
-        checkpoint = plan.model.checkpoint
+        plan, checkpoint = merged.plan, merged.plan.model.checkpoint
         if isinstance(checkpoint, WholePipeline):
             self._of_pipeline(plan, checkpoint, dtype)
             return
-        copies: dict[str, File] = {}
-        if not destination.is_file:
-            copies, self.adapter_files = side_files(plan.model, plan.adapters)
         tensors = _tensors(plan.recipes, plan.model.weights)
-        self.arrangement = self._of_model(plan.model, tensors, plan.config_changes, copies)
-        self.left_out = checkpoint.left_out(destination.path)
-        self.left_out += untaken(plan.adapters, copies)
+        changes = {} if checkpoint.is_gguf else plan.config_changes
+        self.arrangement = self._of_model(plan.model, tensors, changes, merged.files.merged, dtype)
+        left_out = checkpoint.left_out(destination.path)
+        self.left_out = [name for name in left_out if name not in self.arrangement.copies]
 
     def _of_model(
-        self, model: Model, tensors: Tensors, changes: dict[str, object], copies: dict[str, File]
+        self,
+        model: Model,
+        tensors: Tensors,
+        changes: dict[str, object],
+        copies: Mapping[str, File],
+        dtype: DType | None,
     ) -> Arrangement:
         destination = self._destination
         arrangement = arrange(model.checkpoint, tensors, destination.path, self._max_shard_bytes)
         if destination.is_file:
             return arrangement
-        texts = dict(arrangement.texts)
+        edited = {
+            name: file.read() for name, file in copies.items() if isinstance(file, MemoryFile)
+        }
+        texts = arrangement.texts | edited
         if changes or (model.config and CONFIG not in copies):
             texts[CONFIG] = json_bytes(updated(model.config, changes))
-        copies = {n: f for n, f in copies.items() if n not in texts and n not in arrangement.plans}
+        stale = {*texts, *arrangement.plans, *[_MODELOPT_CONFIG] * bool(dtype)}
+        copies = {name: file for name, file in copies.items() if name not in stale}
         return replace(arrangement, texts=texts, copies=copies)
 
     def _of_pipeline(self, plan: Plan, whole: WholePipeline, dtype: DType | None) -> None:
@@ -59,7 +70,7 @@ class Store:
                 f"{whole.label} is a pipeline, so the output must be a folder, not the file "
                 f"{self._destination.label}"
             )
-        changed, self.left_out = {}, list[str]()
+        changed, self.left_out = {}, []
         for component, checkpoint in whole.components.items():
             recipes, before = _within(component, plan.recipes), _within(component, whole.tensors)
             tensors, model = _tensors(recipes, before), model_of(checkpoint)
@@ -68,7 +79,7 @@ class Store:
                 if len(recipes) < len(before):  # its scales are gone
                     changes |= {QUANTISATION: None} if QUANTISATION in model.config else {}
                 copies = checkpoint.side_files()[0]
-                changed[component] = self._of_model(model, tensors, changes, copies)
+                changed[component] = self._of_model(model, tensors, changes, copies, dtype)
                 names = checkpoint.left_out(self._destination.path)
                 self.left_out += [f"{component}/{name}" for name in names]
         self.arrangement = whole.pipeline.holding(changed)

@@ -13,10 +13,13 @@ from lorafold.adapters.dialects.diffusion.kinds import WIDE_KINDS
 from lorafold.adapters.files import ConfigSource
 from lorafold.adapters.reading import open_adapter
 from lorafold.calibration.settings import Settings, TextSource
+from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError, UsageError
 from lorafold.folding.bases import WeightLoader, on_base
+from lorafold.folding.frozen_base import without_frozen_base
 from lorafold.matching.reshaped import may_be_convolution
+from lorafold.operations.calls import operation
 from lorafold.operations.inputs import hints_of
 from lorafold.operations.resize.calibrating import Calibration
 from lorafold.operations.writing import Writer, WrittenAdapter
@@ -41,6 +44,7 @@ class ResizeReport(WrittenAdapter):
     svd_kl: float | None  # likewise without calibration
 
 
+@operation
 def resize(
     adapter: Source,
     output: str | os.PathLike[str] | None = None,
@@ -120,12 +124,16 @@ def resize_opened(
     texts: Settings | None = None,
 ) -> ResizeReport:
     _require_resizable(source, has_base=base is not None)
-    progress, adapter, model, calibration = writer.runner.progress, source, None, None
+    if method.is_random:
+        took_effect("seed")
+    progress, model, calibration = writer.runner.progress, None, None
     loaders: dict[Module, WeightLoader] = {}
     kernels: dict[Module, tuple[int, ...]] = {}
     if base is not None:
-        model = open_base(base, source, Access(source.needs_base or bool(texts), progress))
-        adapter, loaders, kernels = on_base(model, source, fan_in_fan_out)
+        model = open_base(base, source, Access(source.reads_base or bool(texts), progress))
+    adapter = without_frozen_base(source, model)
+    if model:
+        adapter, loaders, kernels = on_base(model, adapter, fan_in_fan_out)
         calibration = (
             Calibration(model, adapter, texts, fan_in_fan_out, progress) if texts else None
         )
@@ -159,7 +167,7 @@ def resize_opened(
         svd_error=relative_error(best),
         kl=kl,
         svd_kl=svd_kl,
-        **writer.store(result, best, warnings, writer.left_out(source)),
+        **writer.store(result, best, writer.mirrored(source, warnings)),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import Hints
@@ -29,6 +29,7 @@ from lorafold.storage.hub import Access, Progress
 from lorafold.storage.shards import Shard
 from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored
 from lorafold.weights.models import CONFIG, Model, updated
+from lorafold.weights.tokenizers import tokenizer_files
 
 _RIDGE = 0.03  # the share of plain weight error that is mixed in, for what the text never shows
 
@@ -65,7 +66,8 @@ class Calibration:
         self._choices = Choices(
             Schedule.parse(1, None, "block", None), Selection(), False, fan_in_fan_out
         )
-        self._plan, self.session = self._planned(adapter), Session(anatomy, settings, progress)
+        self._plan, trained = self._planned(adapter), tokenizer_files(adapter.checkpoint)
+        self.session = Session(anatomy, settings, progress, adapters_tokenizer=trained)
         self._reference: Prediction | None = None
 
     def weighted(self, subjects: Sequence[Subject]) -> list[Subject]:
@@ -122,6 +124,7 @@ class Calibration:
         shard = Shard("", storing.tensors_of(result), metadata=draft.metadata(None))
         checkpoint = Checkpoint(draft.form.adapter.label, (shard,))
         reduced = read_adapter(checkpoint, Access(), Hints(draft.revision.config))
+        reduced = replace(reduced, replacements=draft.form.adapter.replacements)  # from any file
         network = self._network(self._planned(reduced))
         return divergence(self._reference, predict(network, self.session.evaluated, stage))
 

@@ -16,6 +16,7 @@ from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import copies
 from lorafold.execution.threads import worker_count
+from lorafold.operations.calls import operation
 from lorafold.operations.shrink.planning import plan_shrink
 from lorafold.operations.shrink.report import ShrinkReport
 from lorafold.operations.shrink.sizes import parse_request
@@ -27,6 +28,7 @@ from lorafold.weights.models import updated
 from lorafold.weights.rounding import parse_dtype
 
 
+@operation
 def shrink(
     model: Source,
     output: str | os.PathLike[str] | None = None,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 from lorafold.adapters.files import ConfigSource
+from lorafold.call_log import took_effect
 from lorafold.errors import UsageError
 from lorafold.layouts.widths.anatomy import Anatomy, anatomy_of
 from lorafold.storage.checkpoints import WEIGHTS_NAMES
@@ -40,9 +41,10 @@ def open_subject(source: Source, config: ConfigSource | None, access: Access) ->
         location = locate(source, access)
         pipeline = Pipeline.at(location)
         location = pipeline.component(COMPONENT) if pipeline else location
-        checkpoint = read_checkpoint(location, WEIGHTS_NAMES)
+        checkpoint = read_checkpoint(location, WEIGHTS_NAMES, access)
 
     place = None
+    took_effect("config")
     if config is None and checkpoint.location and (name := checkpoint.location.name):
         written = checkpoint.beside(f"{PurePath(name).stem}.{CONFIG}")  # by an earlier shrink
         config = written.path if written else None

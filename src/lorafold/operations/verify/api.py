@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorafold.adapters.files import ConfigSource
+from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
 from lorafold.execution.runner import Runner
@@ -17,6 +18,7 @@ from lorafold.folding.planning import Choices, Plan, plan_merge
 from lorafold.linalg.arithmetic import choose_device
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
+from lorafold.operations.calls import operation
 from lorafold.operations.inputs import Adapters, hints_of, open_inputs
 from lorafold.operations.reports import Report, UsedAdapter
 from lorafold.operations.verify import judging
@@ -59,6 +61,7 @@ class VerifyReport(Report):
         return self.faithful
 
 
+@operation
 def verify(
     merged: Source,
     base: Source,
@@ -91,6 +94,7 @@ def verify(
     schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
     choices = Choices(schedule, Selection(only, skip), allow_unmatched, fan_in_fan_out)
     access, device = Access(progress=progress), choose_device(device)
+    took_effect("device")
     hints = hints_of(config, fused_parts, initial, qkv_order)
     model, weighted = open_inputs(base, adapters, hints, access, None)
     plan, actual = plan_merge(model, weighted, choices), open_model(merged, access)
@@ -105,7 +109,11 @@ def verify(
         for name, (recipe, tensor) in pairing.pairs.items()
         for span in recipe.spans(device)
     ]
-    inputs = [actual.checkpoint, model.checkpoint, *(a.checkpoint for a in plan.adapters)]
+    inputs = [
+        actual.checkpoint,
+        model.checkpoint,
+        *(c for a in plan.adapters for c in a.checkpoints),
+    ]
     with Run(Runner(progress, workers).at("Verifying"), ray).started(inputs) as (runner, _):
         results = runner.map(Compare.run, [task for _, task in named], lambda task: task.size_bytes)
     sums: dict[str, Any] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import zipfile
 from io import BufferedReader
+from typing import IO
 
 from lorafold import limits
 from lorafold.errors import InputError, LorafoldError, UnsupportedError
@@ -18,6 +19,8 @@ from lorafold.storage.tensors import FileTensor, dense_strides
 _ZIP = b"PK\x03\x04"
 _FLAT_MAGIC = 0x1950A86A20F9469CFC6C
 _LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of the name and of the extra field
+# The pickled object, the bytes of each storage, and the CRC-32 that some of those should have.
+_Contents = tuple[object, dict[str, range], dict[range, int]]
 
 
 def recognises(head: bytes) -> bool:
@@ -29,7 +32,7 @@ def read(file: File, name: str) -> Shard:
         with file.open() as stream:
             zipped = stream.read(len(_ZIP)) == _ZIP
             stream.seek(0)
-            root, storages = (_read_zipped if zipped else _read_flat)(stream, file)
+            root, storages, checksums = (_read_zipped if zipped else _read_flat)(stream, file)
         records, envelope, left_out = unwrap(root, file.label)
         limits.require_within(limits.TENSORS, len(records), file.label, "tensors")
         tensors = {key: _tensor(file, key, record, storages) for key, record in records.items()}
@@ -40,18 +43,20 @@ def read(file: File, name: str) -> Shard:
             f"{file.label} is truncated or damaged, or was not written by torch.save "
             f"({error or type(error).__name__}); download or save it again"
         ) from error
-    return Shard(name, dict(tensors), file, envelope=envelope, left_out=left_out)
+    return Shard(
+        name, dict(tensors), file, envelope=envelope, left_out=left_out, checksums=checksums
+    )
 
 
-def _read_zipped(stream: BufferedReader, file: File) -> tuple[object, dict[str, range]]:
+def _read_zipped(stream: BufferedReader, file: File) -> _Contents:
     archive = zipfile.ZipFile(stream)
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-    if "byteorder" in members and archive.open(members["byteorder"]).read(8) != b"little":
+    if "byteorder" in members and _open_member(archive, members["byteorder"]).read(8) != b"little":
         raise UnsupportedError(f"{file.label} is big-endian; load it with torch and save it again")
-    with archive.open(members["data.pkl"]) as pickled:
+    with _open_member(archive, members["data.pkl"]) as pickled:
         unpickler = Unpickler(pickled, file)
         root = unpickler.load()
-    storages = {}
+    storages, checksums = {}, {}
     for key in unpickler.storages:
         info = members[f"data/{key}"]
         if info.compress_type != zipfile.ZIP_STORED:
@@ -62,10 +67,19 @@ def _read_zipped(stream: BufferedReader, file: File) -> tuple[object, dict[str, 
         lengths = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
         start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
         storages[key] = range(start, start + info.file_size)
-    return root, storages
+        if info.CRC:  # torch can be told to compute none
+            checksums[storages[key]] = info.CRC
+    return root, storages, checksums
 
 
-def _read_flat(stream: BufferedReader, file: File) -> tuple[object, dict[str, range]]:
+def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
+    """Opens a file of the archive, which zipfile checks against its CRC-32 if it has one."""
+    if not info.CRC:
+        del info.CRC
+    return archive.open(info)
+
+
+def _read_flat(stream: BufferedReader, file: File) -> _Contents:
     """Five pickles (magic, version, platform, contents, storage keys), then the storages."""
     magic, _, _ = (Unpickler(stream, file).load() for _ in range(3))
     if magic != _FLAT_MAGIC:
@@ -79,10 +93,15 @@ def _read_flat(stream: BufferedReader, file: File) -> tuple[object, dict[str, ra
         start = end + 8  # past its element count
         end = start + storage.count_elements * storage.dtype.size_bytes
         storages[key] = range(start, end)
-    return root, storages
+    return root, storages, {}
 
 
 def _tensor(file: File, name: str, record: TensorRecord, storages: dict[str, range]) -> FileTensor:
+    if record.lazy_bits:
+        raise UnsupportedError(
+            f"{file.label}: {name} is a view that torch changes as it loads it "
+            f"({', '.join(record.lazy_bits)}); save it again after .resolve_neg().resolve_conj()"
+        )
     storage, dtype = storages[record.storage.key], DTYPES[record.dtype.name]
     shape, strides = record.shape, record.strides
     if not all(type(n) is int and 0 <= n < 2**48 for n in (record.offset, *shape, *strides)):

@@ -40,6 +40,7 @@ class TensorRecord:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: DType
+    lazy_bits: tuple[str, ...]  # `neg` and `conj`, which torch applies to the stored values
 
 
 class Foreign:
@@ -57,10 +58,11 @@ class Foreign:
     __setstate__ = __setitem__ = append = extend = add = _ignore
 
 
-def _tensor(
-    storage: Storage, offset: int, shape: Any, strides: Any, dtype: DType | None = None
-) -> TensorRecord:
-    return TensorRecord(storage, offset, tuple(shape), tuple(strides), dtype or storage.dtype)
+def _tensor(place: Any, dtype: DType | None, bits: Any = None) -> TensorRecord:
+    storage, offset, shape, strides = place
+    lazy_bits = tuple(str(name) for name, is_set in (bits or {}).items() if is_set)
+    dtype = dtype or storage.dtype
+    return TensorRecord(storage, offset, tuple(shape), tuple(strides), dtype, lazy_bits)
 
 
 def _stand_ins() -> dict[str, Any]:
@@ -71,9 +73,9 @@ def _stand_ins() -> dict[str, Any]:
         "builtins.set": set,
         "_codecs.encode": lambda text, _: text.encode("latin1"),
         "torch.Size": tuple,
-        "torch._utils._rebuild_tensor": lambda *a: _tensor(*a[:4]),
-        "torch._utils._rebuild_tensor_v2": lambda *a: _tensor(*a[:4]),
-        "torch._utils._rebuild_tensor_v3": lambda *a: _tensor(a[0], a[1], a[2], a[3], a[6]),
+        "torch._utils._rebuild_tensor": lambda *a: _tensor(a[:4], None),
+        "torch._utils._rebuild_tensor_v2": lambda *a: _tensor(a[:4], None, *a[6:7]),
+        "torch._utils._rebuild_tensor_v3": lambda *a: _tensor(a[:4], a[6], *a[7:8]),
         "torch._utils._rebuild_parameter": lambda data, *_: data,
         "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
         "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, args, __: rebuild(*args),

@@ -26,6 +26,7 @@ class Encoder(ABC):
     specs: Sequence[Spec]  # of the codes, and then of any scales
     unit: int = 1  # elements that are encoded together
     is_one_task: bool = False
+    can_round_stochastically: bool = True
 
     @abstractmethod
     def offsets(self, start: int) -> Sequence[int]:
@@ -93,4 +94,6 @@ def stretch(tensor: Stored, start: int, stop: int) -> torch.Tensor:
 
 def at_random(steps: torch.Tensor, chance: torch.Generator) -> torch.Tensor:
     """To a whole number on either side, unbiased."""
-    return steps.add_(torch.rand(steps.shape, generator=chance).to(steps.device)).floor_()
+    return steps.add_(
+        torch.rand(steps.shape, generator=chance, dtype=torch.float32).to(steps.device)
+    ).floor_()

@@ -11,7 +11,7 @@ from lorafold.deferred import torch
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.storage.dtypes import DTYPES, FLOAT32, DType
 from lorafold.storage.files import parse_json_object
-from lorafold.storage.tensors import Stored, bytes_of
+from lorafold.storage.tensors import Stored, stored_bytes
 from lorafold.weights.codecs.base import Decoded, Found, stretch
 from lorafold.weights.models import Model
 
@@ -96,7 +96,7 @@ def find(model: Model) -> Found:
 def _four_bit(
     name: str, kind: str, parts: tuple[Stored, ...], state: Stored, plain: DType
 ) -> FourBit:
-    text = bytes(bytes_of(state.load().view(-1)))
+    text = stored_bytes(state)
     fields = parse_json_object(text, f"{state.origin}: {state.name}")
     match fields, fields.get("nested_blocksize", 0), fields.get("nested_offset", 0.0):
         case {"shape": [*shape], "blocksize": int(block)}, int(outer), int(offset) | float(offset):

@@ -20,7 +20,9 @@ from lorafold.weights.codecs.base import (
     at_random,
     stretch,
 )
-from lorafold.weights.models import Model
+from lorafold.weights.codecs.comfy_markers import layer_formats
+from lorafold.weights.codecs.unexplained import Neighbours, Unexplained
+from lorafold.weights.models import QUANTISATION, Model
 from lorafold.weights.rounding import spacing
 from lorafold.wording import shape_text
 
@@ -28,7 +30,8 @@ METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 
 _SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")
 _OF_ACTIVATIONS = re.compile(
-    r"(^|\.)(scaled_fp8|scale_input|input_scale(_ub)?|activation_scale|comfy_quant|[kv]_scale)$"
+    r"(^|\.)(scaled_fp8|scale_input|comfy_quant|(\w+_proj_)?(input|activation)_scale(_ub)?"
+    r"|output_scale|(q|k|v|kv|prob)_scale)$"
 )
 _USUAL_BLOCK = (128, 128)
 
@@ -141,39 +144,60 @@ class _Encoder(Encoder):
 
 
 def find(model: Model) -> Found:
+    """Finds the fp8 weights. One that comes with anything but a known scale is `Unexplained`."""
     found, tensors = Found(), model.weights
-    for name, codes in tensors.items():
-        is_code = codes.dtype.name.startswith(("float8_e4", "float8_e5")) and codes.count
-        if not is_code or _OF_ACTIVATIONS.search(name) or name.endswith((*_SCALES, "_data")):
-            continue
-        stem = name.removesuffix("weight") if name.endswith("weight") else f"{name}_"
-        own = _SCALES if name.endswith("weight") else ("scale", "scale_inv")
-        scales = [tensors[stem + ending] for ending in own if stem + ending in tensors][:1]
-        is_one = not scales or (scales[0].count == 1 and scales[0].dtype.is_float)
-        block = None if is_one else _block(codes, scales[0], model)
-        scheme = "scaled fp8" if scales else "fp8"
-        found.weights[name] = Fp8(
-            FLOAT32, codes.shape, name, codes.origin, scheme, (codes, *scales), block
-        )
-        found.companions |= {
-            stem + ending for ending in own if scales and tensors.get(stem + ending) is scales[0]
-        }
-    if found.weights:
-        found.companions |= set(filter(_OF_ACTIVATIONS.search, tensors))
-        _refuse_unknown_scales(found, tensors)
+    weights = {name: tensor for name, tensor in tensors.items() if _is_weight(name, tensor)}
+    if not weights:
+        return found
+    neighbours, formats = Neighbours(tensors), layer_formats(model)
+    for name, codes in weights.items():
+        scale_names = [scale for scale in _scale_names(name) if scale in tensors][:1]
+        parts = (codes, *(tensors[scale] for scale in scale_names))
+        beside = neighbours.of(name) if len(codes.shape) > 1 else []
+        strays = [n for n in beside if n not in scale_names and _may_change_codes(n, weights)]
+        if formats.get(name, codes.dtype.name) != codes.dtype.name:
+            found.weights[name] = Unexplained.of(parts, codes.shape, f"marked as {formats[name]}")
+        elif strays:
+            found.weights[name] = Unexplained.of(parts, codes.shape, f"beside {strays[0]}")
+        else:
+            found.weights[name] = _weight(name, parts, model)
+        found.companions.update(scale_names)
+    found.companions |= set(filter(_OF_ACTIVATIONS.search, tensors))
     return found
 
 
-def _refuse_unknown_scales(found: Found, tensors: Mapping[str, Stored]) -> None:
-    """Codes whose scale has another name would pass for a plain cast."""
-    for name, tensor in tensors.items():
-        module, _, last = name.rpartition(".")
-        codes = found.weights.get(f"{module}.weight")
-        if codes and len(codes.parts) == 1 and "scale" in last and name not in found.companions:
-            raise UnsupportedError(
-                f"{tensor.origin} has {name} beside the fp8 {codes.name}, in a scheme that is not "
-                "known; merge into the 16-bit original"
-            )
+def _is_weight(name: str, tensor: Stored) -> bool:
+    is_code = tensor.dtype.name.startswith(("float8_e4", "float8_e5")) and tensor.count > 0
+    is_part = _OF_ACTIVATIONS.search(name) or name.endswith((*_SCALES, "_data", "_qdata"))
+    return is_code and not is_part
+
+
+def _scale_names(weight: str) -> list[str]:
+    if weight.endswith("weight"):
+        return [weight.removesuffix("weight") + ending for ending in _SCALES]
+    return [f"{weight}_{ending}" for ending in ("scale", "scale_inv", "weight_scale")]
+
+
+def _may_change_codes(neighbour: str, weights: Mapping[str, Stored]) -> bool:
+    """In a model that was simply cast, a layer of a like name is a weight in its own right."""
+    is_layer = neighbour in weights and neighbour.endswith(".weight")
+    return not is_layer and not _OF_ACTIVATIONS.search(neighbour)
+
+
+def _weight(name: str, parts: tuple[Stored, ...], model: Model) -> Decoded:
+    codes, *scales = parts
+    is_one = not scales or (scales[0].count == 1 and scales[0].dtype.is_float)
+    block = None if is_one else _block(codes, scales[0], model)
+    if block and block[0] == 1 and scales[0].dtype.size_bytes == 1 and not _declared_block(model):
+        # MXFP8's scales have this shape both in row order and swizzled into tiles.
+        return Unexplained.of(parts, codes.shape, "with MXFP8's scales")
+    scheme = "scaled fp8" if scales else "fp8"
+    return Fp8(FLOAT32, codes.shape, name, codes.origin, scheme, parts, block)
+
+
+def _declared_block(model: Model) -> object:
+    settings = model.setting(QUANTISATION)
+    return settings.get("weight_block_size") if isinstance(settings, dict) else None
 
 
 def _block(codes: Stored, scale: Stored, model: Model) -> tuple[int, int]:
@@ -188,8 +212,7 @@ def _block(codes: Stored, scale: Stored, model: Model) -> tuple[int, int]:
         )
     height, width = codes.shape[0], codes.count // codes.shape[0]
     down, across = scale.shape[0], scale.count // scale.shape[0]
-    settings = model.setting("quantization_config")
-    declared = settings.get("weight_block_size") if isinstance(settings, dict) else None
+    declared = _declared_block(model)
     options = [tuple(declared)] if isinstance(declared, list) else [_USUAL_BLOCK] * (down < height)
     if not height % down and not width % across and (not declared or down == height):
         options.append((height // down, width // across))

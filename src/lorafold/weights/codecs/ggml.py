@@ -16,8 +16,10 @@ from lorafold.storage.dtypes import FLOAT32, Blocks
 from lorafold.storage.gguf import dtype_of
 from lorafold.storage.tensors import Spec, Stored
 from lorafold.weights.codecs.base import Decoded, Encoded, Encoder, at_random, stretch
+from lorafold.weights.codecs.unexplained import Neighbours, Unexplained
 
 _Q8_0 = 8
+_NO_PART_OF_A_WEIGHT = (".input_scale", ".lora_a", ".lora_b")
 _EVENLY_SPACED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1")  # their blocks begin with the step, in float16
 
 
@@ -52,6 +54,7 @@ class _Encoder(Encoder):
         length = size_bytes // weight.kind.block_bytes * weight.kind.elements
         self._weight, self._kind, self.name, self.unit = weight, kind, kind.name, kind.elements
         self.specs = [Spec(kind, (*rows, length // kind.elements * kind.block_bytes))]
+        self.can_round_stochastically = kind.number == _Q8_0 or kind.name in _EVENLY_SPACED
 
     def offsets(self, start: int) -> Sequence[int]:
         return [start // self.unit * self._kind.block_bytes]
@@ -78,7 +81,7 @@ class _Encoder(Encoder):
                 moves = at_random(((blocks - near) / steps).nan_to_num_(0.0, 0.0, 0.0), chance)
                 low, high = near.aminmax(dim=1, keepdim=True)
                 stored = _encode(moves.mul_(steps).add_(near).clamp_(low, high), kind)
-        if (kind.number == _Q8_0 or kind.name in _EVENLY_SPACED) and not all_finite(_steps(stored)):
+        if self.can_round_stochastically and not all_finite(_steps(stored)):
             raise OutputError(f"{self._weight.name} overflows {kind.name}; use --dtype float32")
         return Encoded([stored.view(-1)], _decode(stored, kind).to(values) if decode else None)
 
@@ -105,13 +108,14 @@ def _encode(blocks: torch.Tensor, kind: Blocks) -> torch.Tensor:
 @cache
 def _can_encode(kind: Blocks) -> bool:
     with suppress(NotImplementedError):
-        return _encode(torch.ones(kind.elements), kind) is not None
+        return _encode(torch.ones(kind.elements, dtype=torch.float32), kind) is not None
     return False
 
 
 def logical(checkpoint: Checkpoint) -> dict[str, Stored]:
     """ComfyUI's converter reshapes tensors whose rows are no whole blocks, and notes that."""
     tensors: dict[str, Stored] = {}
+    neighbours = Neighbours(checkpoint.tensors)
     for name, tensor in checkpoint.tensors.items():
         if isinstance(kind := tensor.dtype, Blocks):
             shape = (*tensor.shape[:-1], tensor.shape[-1] // kind.block_bytes * kind.elements)
@@ -121,5 +125,11 @@ def logical(checkpoint: Checkpoint) -> dict[str, Stored]:
             if not is_shape or math.prod(noted) != tensor.count:
                 raise InputError(f"{tensor.origin} notes a shape for {name} that does not fit it")
             tensor = replace(tensor, shape=noted)
+        # llama.cpp multiplies a layer of any type by the `.scale` beside it, as for NVFP4.
+        beside = neighbours.of(name) if name.endswith(".weight") and tensor.shape[1:] else []
+        if strays := [other for other in beside if not other.endswith(_NO_PART_OF_A_WEIGHT)]:
+            tensor = Unexplained.of(
+                (checkpoint.tensors[name],), tensor.shape, f"beside {strays[0]}"
+            )
         tensors[name] = tensor
     return tensors

@@ -47,7 +47,7 @@ def _meta(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def read(files: AdapterFiles) -> Adapter:
-    meta, file = _meta(files.checkpoint), files.config
+    meta, file = _meta(files.checkpoint), files.given_config()
     if not file and isinstance(text := meta.get("cfg"), str):
         file = MemoryFile(f"the config in {files.label}", text.encode(errors="replace"))
     config = Settings(read_config(file) if file else {}, file.label if file else files.label)

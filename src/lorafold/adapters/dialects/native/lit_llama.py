@@ -24,5 +24,5 @@ def recognises(files: AdapterFiles) -> bool:
 
 
 def read(files: AdapterFiles) -> Adapter:
-    adapter, mask = _TRAINER.read(files), files.fused_parts or _Q_AND_V
+    adapter, mask = _TRAINER.read(files), files.given_fused_parts() or _Q_AND_V
     return replace(adapter, modules=tuple(in_blocks(module, mask) for module in adapter.modules))

@@ -38,8 +38,8 @@ def recognises(files: AdapterFiles) -> bool:
 
 
 def read(files: AdapterFiles) -> Adapter:
-    adapter, file = _TRAINER.read(files), files.config or files.checkpoint.beside(_SETTINGS)
-    settings, mask = file.read_yaml() if file else {}, files.fused_parts
+    adapter, file = _TRAINER.read(files), files.given_config() or files.checkpoint.beside(_SETTINGS)
+    settings, mask = file.read_yaml() if file else {}, files.given_fused_parts()
     if file:
         mask = mask or tuple(bool(settings.get(k, usual)) for k, usual in _MASK_DEFAULTS.items())
         modules = [replace(m, scale=_scale(m, settings, file)) for m in adapter.modules]

@@ -18,8 +18,8 @@ def recognises(files: AdapterFiles) -> bool:
 
 
 def read(files: AdapterFiles) -> Adapter:
-    adapter = _TRAINER.read(files)
-    return replace(adapter, modules=tuple(_laid_out(m, files.fused_parts) for m in adapter.modules))
+    adapter, mask = _TRAINER.read(files), files.given_fused_parts()
+    return replace(adapter, modules=tuple(_laid_out(m, mask) for m in adapter.modules))
 
 
 def _laid_out(module: Module, mask: tuple[bool, ...] | None) -> Module:

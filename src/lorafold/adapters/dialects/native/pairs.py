@@ -15,6 +15,7 @@ from lorafold.adapters.open_alpha import keep_alpha
 from lorafold.adapters.packings import Fused
 from lorafold.adapters.updates.less_initial import LessInitial
 from lorafold.adapters.updates.low_rank import LowRank, misfit
+from lorafold.adapters.wrappers import unwrapped
 from lorafold.errors import InputError, MismatchError, UnsupportedError
 from lorafold.layouts.placement import Run
 from lorafold.storage.checkpoints import Checkpoint
@@ -23,7 +24,6 @@ from lorafold.wording import some
 
 _ROLES = {"down": r"(?:^|\.)lora_A", "up": r"(?:^|\.)lora_B"}
 _INITIAL_ROLES = {"down": r"\.init_lora_A", "up": r"\.init_lora_B"}
-_WRAPPERS = re.compile(r"^(module\.|_forward_module\.|_orig_mod\.)+")
 _DIFFUSION = re.compile(r"^(diffusion_model|unet)\.|\.alpha$|\.(qkv|proj)_[xy]\.")  # as Mochi has
 _OTHER_METHODS = re.compile(r"(^|\.)(disha|gbmm|lora_\w+)(\.|$)")
 
@@ -33,7 +33,7 @@ def stems(files: AdapterFiles) -> list[str]:
     if any(map(_DIFFUSION.search, files.tensors)):
         return []
     ending = re.compile(r"(^|\.)(lora_[AB]|disha)$")
-    return [ending.sub("", _WRAPPERS.sub("", key)) for key in files.tensors if ending.search(key)]
+    return [ending.sub("", unwrapped(key)) for key in files.tensors if ending.search(key)]
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Trainer:
 
     def read(self, files: AdapterFiles) -> Adapter:
         """A module with several pairs in its factors is left for the trainer to lay out."""
-        tensors = {_WRAPPERS.sub("", key): tensor for key, tensor in files.tensors.items()}
+        tensors = {unwrapped(key): tensor for key, tensor in files.tensors.items()}
         grouping = group_by_module(tensors, _ROLES)
         if strange := [key for key in grouping.others if _OTHER_METHODS.search(key)]:
             raise UnsupportedError(

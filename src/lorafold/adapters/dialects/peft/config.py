@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, TypeVar
 
 from lorafold.adapters.adapter import Initial, Scale, Training
 from lorafold.adapters.patterns import Overrides, Pattern
+from lorafold.adapters.wrappers import unwrapped
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.linalg.initial import leading_qr_part, principal_part
 
@@ -53,7 +55,24 @@ _KNOWN_FIELDS = frozenset(_UNMERGEABLE_FIELDS) | frozenset(
     tinit tfinal deltaT beta1 beta2 orth_reg_weight total_step lora_dtype lorap_lr_ratio
     lorap_emb_lr""".split()
 )
+_NAMING_FIELDS = frozenset(
+    """target_modules target_parameters exclude_modules modules_to_save rank_pattern alpha_pattern
+    trainable_token_indices""".split()
+)
 _SOUNDS_LIKE_MATH = re.compile(r"^use_|_config$|scal|alpha|rank")
+
+
+def without_wrappers(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a config whose names of modules fit the model as it is without torch's wrappers."""
+
+    def cleaned(value: object) -> object:
+        if isinstance(value, dict):
+            return {unwrapped(name): entry for name, entry in value.items()}
+        if isinstance(value, list):
+            return list(map(cleaned, value))
+        return "|".join(map(unwrapped, value.split("|"))) if isinstance(value, str) else value
+
+    return {k: cleaned(value) if k in _NAMING_FIELDS else value for k, value in fields.items()}
 
 
 class Config:
@@ -164,5 +183,10 @@ class Config:
         """False only where PEFT would surely leave the module out."""
         if self._targets:
             return self._targets.found_in(name)
-        tails = self.names("target_modules")
-        return tails in ((), ("all-linear",)) or f".{name}".endswith(tuple(f".{t}" for t in tails))
+        segments = name.split(".")
+        tails = (".".join(segments[start:]) for start in range(len(segments)))
+        return self._listed_targets <= {"all-linear"} or not self._listed_targets.isdisjoint(tails)
+
+    @cached_property
+    def _listed_targets(self) -> frozenset[str]:
+        return frozenset(self.names("target_modules"))

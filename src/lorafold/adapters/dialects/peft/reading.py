@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, Replacement, Scale
-from lorafold.adapters.dialects.peft.config import Config
+from lorafold.adapters.dialects.peft import keys
+from lorafold.adapters.dialects.peft.config import Config, without_wrappers
 from lorafold.adapters.dialects.peft.parameters import target_of
 from lorafold.adapters.dialects.peft.revising import revise
 from lorafold.adapters.files import PEFT_CONFIG as CONFIG
@@ -21,25 +22,23 @@ from lorafold.adapters.updates.adaptive import Adaptive
 from lorafold.adapters.updates.dense import Dense
 from lorafold.adapters.updates.low_rank import LowRank, misfit
 from lorafold.errors import InputError, UnsupportedError
+from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.tensors import Stored
+from lorafold.weights.ties import TABLE
 from lorafold.wording import some
 
 NAME = "peft"
-PREFIX = "base_model.model."
-
-# A raw state dict has the adapter's own name, usually "default", before the parameter's.
-_NAMED = r"(?:\.(?!weight$|bias$)[^.]+)?"
+PREFIX = keys.PREFIX
 _ROLES = {
-    "down": rf"\.lora_(?:embedding_)?A{_NAMED}(?:\.weight)?",
-    "up": rf"\.lora_(?:embedding_)?B{_NAMED}(?:\.weight)?",
-    "bias": rf"\.lora_B{_NAMED}\.bias",
-    "gains": rf"\.lora_E{_NAMED}",
-    "magnitude": rf"\.lora_magnitude_vector{_NAMED}(?:\.weight)?",
+    "down": r"\.lora_(?:embedding_)?A(?:\.weight)?",
+    "up": r"\.lora_(?:embedding_)?B(?:\.weight)?",
+    "bias": r"\.lora_B\.bias",
+    "gains": r"\.lora_E",
+    "magnitude": r"\.lora_magnitude_vector(?:\.weight)?",
 }
-_TOKENS = re.compile(rf"\.token_adapter\.trainable_tokens_delta{_NAMED}$")
+_TOKENS = re.compile(r"\.token_adapter\.trainable_tokens_delta$")
 _WRAPPERS = re.compile(r"\.(?:token_adapter|base_layer)(?=\.|$)")
-_COPIES = re.compile(r"\.modules_to_save(?:\.default)?(?=\.)")
-_UNTRAINED = re.compile(r"\.original_module\.|\.ranknum\b|\.trainable_tokens_original\b")
+_HEADS = ("lm_head.weight", "embed_out.weight", "proj_out.weight", "decoder.weight")
 _BORROWED = re.compile(r"\.alpha$|(\.lora[._]|_lora\.|_layer\.)down\.weight$")
 _OTHER_METHODS = re.compile(r"\.(?:lora|hada|lokr|oft|boft|vera|ia3|dora)_|\.alpha$|\.lora\.")
 
@@ -50,15 +49,17 @@ def recognises(files: AdapterFiles) -> bool:
         map(_BORROWED.search, files.tensors)
     ):
         return False
-    if any(key.startswith(PREFIX) for key in files.tensors):
+    if any(map(keys.has_prefix, files.tensors)):
         return True
     return files.checkpoint.is_folder and files.checkpoint.beside(CONFIG) is not None
 
 
 def read(files: AdapterFiles) -> Adapter:
     file = files.peft_config
-    config = Config(file.read_json() if file else {}, file.label if file else files.label, CONFIG)
-    grouping = group_by_module(_trained(files.tensors), _ROLES)
+    fields = without_wrappers(file.read_json()) if file else {}
+    config = Config(fields, file.label if file else files.label, CONFIG)
+    checkpoint = keys.as_saved(files.checkpoint)
+    grouping = group_by_module(_by_name(checkpoint), _ROLES)
     if strange := [key for key in grouping.others if _OTHER_METHODS.search(key)]:
         raise UnsupportedError(
             config.obstacle or f"{files.label} has tensors of an unknown kind: {some(strange)}"
@@ -74,26 +75,62 @@ def read(files: AdapterFiles) -> Adapter:
     if not file:
         doubt = f"{files.label} comes without its {CONFIG}, which holds alpha (see also --config)"
         modules = [replace(m, scale=Scale(doubt, None, m.scale.divisor)) for m in modules]
+    incidental = _incidental(grouping.others, modules, config, keys.trained_copies(files.tensors))
+    replacements = [
+        replace(_replacement(key, tensor, config), is_incidental=key in incidental)
+        for key, tensor in grouping.others.items()
+    ]
+    beside = {n: t for own in files.base_weights for n, t in _by_name(keys.as_saved(own)).items()}
+    replacements += [
+        _replacement(key, tensor, config)
+        for key, tensor in beside.items()
+        if key not in grouping.others  # the trainers load the adapter's own file last
+    ]
     return Adapter(
         NAME,
-        files.checkpoint,
+        checkpoint,
         tuple(modules),
         partial(revise, config) if file else keep_alpha,
-        tuple(_replacement(key, tensor, config) for key, tensor in grouping.others.items()),
+        tuple(replacements),
         config.training,
         tuple(_warnings(modules, config)),
         config.obstacle,
+        base_weights=files.base_weights,
     )
 
 
-def _trained(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Without the prefix, and without the untrained and duplicate copies that PEFT leaves in."""
-    trained: dict[str, Stored] = {}
-    for key in sorted(tensors, key=lambda key: _COPIES.search(key) is not None):
-        if not _UNTRAINED.search(key):
-            name = _COPIES.sub("", key.removeprefix(PREFIX)).replace("_orig_mod.", "")
-            trained.setdefault(name, tensors[key])
-    return trained
+def _by_name(checkpoint: Checkpoint) -> dict[str, Stored]:
+    return {key.removeprefix(PREFIX): tensor for key, tensor in checkpoint.tensors.items()}
+
+
+def _incidental(
+    others: Collection[str], modules: Sequence[Module], config: Config, copied: Collection[str]
+) -> set[str]:
+    """Returns the keys that only a whole model's state dict has, as `save_pretrained` omits them.
+
+    The sign of such a state dict is the frozen weight beside the factors of an ordinary layer.
+    """
+    frozen = {_WRAPPERS.sub("", key) for key in others if ".base_layer." in key}
+    if not any(m.parameter in frozen and not _may_be_resized(m.parameter) for m in modules):
+        return set()
+    adapted, bias = {module.parameter for module in modules}, config.fields.get("bias")
+    whole = [*config.names("modules_to_save"), *(key.removeprefix(PREFIX) for key in copied)]
+
+    def is_saved(key: str) -> bool:
+        name = _WRAPPERS.sub("", key)
+        if name in adapted:  # PiSSA and its kin have changed that weight
+            return _may_be_resized(name) or config.initial is not None
+        is_layers_bias = name.removesuffix("bias") + "weight" in adapted
+        if name.endswith("bias") and (bias == "all" or (bias == "lora_only" and is_layers_bias)):
+            return True
+        return bool(_TOKENS.search(key)) or any(f"{module}." in key for module in whole)
+
+    return {key for key in others if not is_saved(key)}
+
+
+def _may_be_resized(parameter: str) -> bool:
+    """PEFT saves an adapted token table or head whole, since its vocabulary may have grown."""
+    return bool(TABLE.search(parameter)) or parameter.endswith(_HEADS)
 
 
 def _modules(

@@ -144,7 +144,9 @@ class Narrowing:
             if result is not None:
                 self.keep(f"{prefix}{sublayer.module}.{name}", result)
         if reading is not None:
-            self.keep(f"{prefix}{sublayer.norm}.weight", torch.ones(new.hidden))
+            self.keep(
+                f"{prefix}{sublayer.norm}.weight", torch.ones(new.hidden, dtype=torch.float32)
+            )
 
     def _choose(
         self, weight: torch.Tensor, units: list[torch.Tensor], sublayer: Sublayer

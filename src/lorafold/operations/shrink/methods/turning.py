@@ -31,7 +31,9 @@ def rotated(
     def keep(key: str, values: torch.Tensor) -> None:
         path = session.scratch / f"{key}.bin"
         path.write_bytes(bytes_of(values.to("cpu", torch.float32).contiguous().view(-1)))
-        made[key] = FileTensor(FLOAT32, tuple(values.shape), key, str(path), LocalFile(path), 0)
+        made[key] = FileTensor(
+            FLOAT32, tuple(values.shape), key, str(path), LocalFile(path, is_watched=False), 0
+        )
 
     basis = main_directions(network, windows, architecture.epsilon, new.hidden) if turns else None
     narrowing = Narrowing(network, architecture, new, basis, refit, keep)
@@ -41,7 +43,7 @@ def rotated(
     if basis is not None:
         table = f"{network.language.table}.weight"
         outer = [p.key for p in parts.values() if p.block is None and len(p.axes) == 2]
-        gains = torch.ones(new.hidden)
+        gains = torch.ones(new.hidden, dtype=torch.float32)
         if anatomy.tied or outer == [table]:
             gains, turn = tied_ending(narrowing, network.head)
             inner = (p for p in parts.values() if p.block is not None)

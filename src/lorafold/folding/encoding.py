@@ -14,12 +14,13 @@ from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
 from lorafold.storage.tensors import Spec, Stored
 from lorafold.weights import llama_cpp
+from lorafold.weights.codecs import comfy_markers
 from lorafold.weights.codecs.base import Decoded
+from lorafold.weights.codecs.unexplained import Unexplained
 from lorafold.weights.models import QUANTISATION, Model, updated
 from lorafold.wording import counted, size_text
 
 _FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}
-_UINT32, _INT32 = 4, 5
 # Whatever else a GGUF file has in float32, its runtimes may need in float32.
 _NARROWED_IN_GGUF = re.compile(
     r"(attn_(q|k|v|qkv|output)|ffn_(up|down|gate)|^output|^token_embd)\.weight$"
@@ -47,6 +48,8 @@ def as_stored(plan: Plan, dtype: DType | None) -> tuple[Plan, list[Retyped]]:
         if packed.checkpoint.is_gguf:
             key = (architecture.in_gguf(name) if architecture else None) or name
             recipe = _in_gguf(key, recipe, weight, packed, dtype)
+        if isinstance(weight, Unexplained) and dtype:
+            weight.refuse()
         if not isinstance(weight, Decoded):
             recipes[key] = recipe
         elif dtype or weight.plain_dtype:
@@ -94,6 +97,13 @@ def _in_gguf(
             f"the adapter adds or resizes {key}, which the rest of a GGUF file would not follow; "
             "merge into the safetensors original, then convert that with llama.cpp"
         )
+    architecture = packed.checkpoint.noted("general.architecture")
+    if key not in packed.weights and not llama_cpp.can_load_a_head(architecture):
+        raise UnsupportedError(
+            f"the adapter makes the head differ from the token table, but llama.cpp's "
+            f"{architecture} always uses one table for both; leave them out with "
+            "--skip 'lm_head|embed_tokens', or merge into the safetensors original"
+        )
     stays = weight.dtype == FLOAT32 and not _NARROWED_IN_GGUF.search(key)
     if isinstance(weight, Decoded):
         return recipe
@@ -101,8 +111,8 @@ def _in_gguf(
 
 
 def _packed(key: str, recipe: Recipe, weight: Decoded) -> dict[str, Recipe]:
-    stem = key.removesuffix("weight")
-    names = [key, *(stem + part.name.rpartition(".")[2] for part in weight.parts[1:])]
+    stem, stored_stem = (name.removesuffix("weight") for name in (key, weight.parts[0].name))
+    names = [key, *(stem + part.name.removeprefix(stored_stem) for part in weight.parts[1:])]
     if recipe.source is weight and not recipe.edits:
         return {name: Recipe(part, part) for name, part in zip(names, weight.parts, strict=True)}
     if recipe.spec.shape != weight.shape:
@@ -119,10 +129,10 @@ def _described(
     checkpoint: Checkpoint, dtype: DType | None, is_packed: bool, count: int
 ) -> Checkpoint:
     """With only those notes in its headers changed that no longer hold."""
-    fresh = {"split.tensors.count": gguf.entry("split.tensors.count", count, _INT32)}
+    fresh = {"split.tensors.count": gguf.entry("split.tensors.count", count, gguf.INT32)}
     if dtype and checkpoint.is_gguf:
         fresh["general.file_type"] = gguf.entry(
-            "general.file_type", _FILE_TYPES[dtype.name], _UINT32
+            "general.file_type", _FILE_TYPES[dtype.name], gguf.UINT32
         )
     shards = tuple(
         replace(
@@ -132,7 +142,7 @@ def _described(
             metadata={
                 k: v
                 for k, v in shard.metadata.items()
-                if is_packed or k != "_quantization_metadata"
+                if is_packed or k != comfy_markers.HEADER_KEY
             },
         )
         for shard in checkpoint.shards
