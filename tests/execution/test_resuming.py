@@ -142,11 +142,12 @@ def test_two_adapters_that_change_places_are_another_plan(sharded, tmp_path):
 
 def test_leftovers_outlive_a_mistyped_run_and_may_be_disturbed(sharded, tmp_path):
     lorafold.merge(**sharded, output=tmp_path / "whole")
-    options, staged = (
-        sharded | {"output": tmp_path / "out", "force": True},
-        tmp_path / ".out.lorafold/new",
-    )
-    for disturb in (lambda: (staged / ".DS_Store").touch(), lambda: shutil.rmtree(staged)):
+    options = sharded | {"output": tmp_path / "out", "force": True}
+    disturbances = {  # the work lies beside a new output, and inside one that exists
+        tmp_path / ".out.lorafold/new": lambda: (staged / ".DS_Store").touch(),
+        tmp_path / "out/.lorafold/new": lambda: shutil.rmtree(staged),
+    }
+    for staged, disturb in disturbances.items():
         with pytest.raises(KeyboardInterrupt):
             lorafold.merge(**options, resume=True, progress=stop_at(0.5))
         with pytest.raises(lorafold.LorafoldError, match="--ray is"):

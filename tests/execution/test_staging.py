@@ -98,12 +98,11 @@ def test_what_a_killed_run_left_is_removed(job, tmp_path):
     assert not list(tmp_path.rglob("half*")) and not list(tmp_path.glob(".*"))
 
 
-def test_force_spares_files_that_were_added_to_an_earlier_output(job):
-    lorafold.merge(job.base, job.adapter, job.out)
-    (job.out / "results.json").write_text("precious")
-    with pytest.raises(OutputError, match=r"also holds results\.json"):
-        lorafold.merge(job.base, job.adapter, job.out, force=True)
-    assert (job.out / "results.json").exists()
+@pytest.mark.parametrize("output", ["loop", "loop/out", "loop/out.safetensors"])
+def test_an_output_behind_a_looping_link_is_refused(job, tmp_path, output):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(OutputError, match="link that leads to itself"):
+        lorafold.merge(job.base, job.adapter, tmp_path / output)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from lorafold.errors import InputError
 from lorafold.storage.hub import Reference
 from tests.support import models, plain
 
+COMMIT = "c" * 40
+
 
 @pytest.fixture
 def fake_hub(job, monkeypatch):
@@ -22,7 +24,7 @@ def fake_hub(job, monkeypatch):
         if repo not in folders:
             raise hub.failure
         files = [SimpleNamespace(rfilename=file.name) for file in folders[repo].iterdir()]
-        return SimpleNamespace(id=repo, siblings=files)
+        return SimpleNamespace(id=repo, siblings=files, sha=COMMIT)
 
     def download(repo, name, revision, **_):
         hub.downloads.append((name, revision))
@@ -61,7 +63,7 @@ def test_other_copies_of_the_weights_are_not_downloaded(job, fake_hub):
         (job.base / name).write_text("{}")
     lorafold.merge("hf://org/base@v2", job.adapter, job.out)
     wanted = ("config.json", "model.safetensors", "tokenizer.json")
-    assert set(fake_hub.downloads) == {(name, "v2") for name in wanted}
+    assert set(fake_hub.downloads) == {(name, COMMIT) for name in wanted}
     plain.assert_same(load_file(job.out / "model.safetensors"), job.expected)
 
 

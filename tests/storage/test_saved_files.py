@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
+import lorafold
 from tests.support import commands, models, plain
 
 TEXTS = (".json", ".jsonl", ".yaml", ".py", ".txt")
@@ -93,3 +94,38 @@ def test_inputs_that_are_read_only(inputs, clean_run, tmp_path, monkeypatch):
     commands.assert_same(commands.run_all(inputs, out := tmp_path / "out"), clean_run[1])
     assert plain.listing(inputs) == before
     assert all(path.stat().st_mode & 0o200 for path in out.rglob("*"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "utf-8-sig"])
+def test_configs_and_templates_are_copied_as_utf8(job, encoding):
+    texts = {"config.json": '{"model_type": "tøy"}', "chat_template.jinja": "{{ 'é' }}\n"}
+    for name, text in texts.items():
+        (job.base / name).write_text(text, encoding=encoding)
+    lorafold.merge(job.base, job.adapter, job.out)
+    assert {name: (job.out / name).read_bytes().decode() for name in texts} == texts
+
+
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["base/spiece.model", "adapter/vocab.txt", "base/2_Dense/model.bin"]
+)
+def test_a_pointer_in_place_of_a_file_that_loaders_need_is_refused(job, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(LFS_POINTER)
+    with pytest.raises(lorafold.LorafoldError, match="Git LFS pointer"):
+        lorafold.merge(job.base, job.adapter, job.out)
+    assert "Git LFS pointer" in lorafold.inspect(job.adapter, base=job.base).fit.problem
+
+
+def test_a_pointer_in_place_of_a_picture_is_named(job):
+    (job.base / "banner.png").write_text(LFS_POINTER)
+    (warning,) = lorafold.merge(job.base, job.adapter, job.out).warnings
+    assert "banner.png is a Git LFS pointer" in warning
+
+
+def test_a_pointer_is_no_text(clean_run, tmp_path):
+    (text := tmp_path / "text.txt").write_text(LFS_POINTER)
+    with pytest.raises(lorafold.LorafoldError, match="Git LFS pointer"):
+        lorafold.shrink(clean_run[0] / "base", mlp=40, calibrate=text)

@@ -1,8 +1,10 @@
 """8-bit float bases, against float64."""
 
+import json
+
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import lorafold
 from lorafold.errors import LorafoldError
@@ -101,21 +103,71 @@ def test_a_plain_cast_stays_one_and_never_overflows(kind, job):
         lorafold.merge(base, (job.adapter, 1e6))
 
 
+def marker(**fields):
+    return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)
+
+
 @pytest.mark.parametrize(
     ("extra", "words"),
     [
         ({"weight_scale": torch.ones(()), "weight_scale_2": torch.ones(())}, "NVFP4"),
         ({"weight_scale": torch.ones(8, 1, dtype=torch.uint8)}, "MXFP8"),
         ({"weight_scale": torch.ones(3, 5)}, "does not tile"),
-        ({"scale": torch.ones(1, 1)}, r"x\.scale beside the fp8"),
-        ({"weight_scales": torch.ones(8)}, r"x\.weight_scales beside the fp8"),
+        ({"scale": torch.ones(1, 1)}, r"beside x\.scale, in a scheme"),
+        ({"weight_scales": torch.ones(8)}, r"beside x\.weight_scales"),
+        ({"alpha": torch.ones(8)}, r"beside x\.alpha"),
+        (
+            {"weight_scale": torch.ones(()), "weight.shift": torch.ones(8)},
+            r"beside x\.weight\.shift",
+        ),
+        ({"weight_scale": torch.ones(8, 1).to(torch.float8_e8m0fnu)}, "MXFP8"),
+        ({"comfy_quant": marker(format="mxfp8")}, "marked as mxfp8"),
+        ({"comfy_quant": marker(format="float8_e4m3fn", convrot=True)}, "with convrot"),
         ({"qweight": torch.ones(2, dtype=torch.int32)}, "GPTQ or AWQ"),
     ],
 )
 def test_other_packings_are_refused_by_name(extra, words, job):
     own = {"weight": torch.ones(8, 32).to(torch.float8_e4m3fn), **extra}
+    base = job.tensors | {f"x.{name}": tensor for name, tensor in own.items()}
+    on_the_codes = {"x.lora_A.weight": plain.noise(2, 32), "x.lora_B.weight": plain.noise(8, 2)}
     with pytest.raises(LorafoldError, match=words):
-        lorafold.merge(job.tensors | {f"x.{n}": t for n, t in own.items()}, job.adapter)
+        lorafold.merge(base, on_the_codes, dry_run=True)
+    with pytest.raises(LorafoldError, match=words):
+        lorafold.merge(base, job.adapter, dtype="float32")
+
+
+def test_codes_of_an_unknown_scheme_are_copied_if_no_adapter_touches_them(job):
+    own = {"x.weight": plain.noise(8, 32).to(torch.float8_e4m3fn), "x.shift": plain.noise(8)}
+    result = lorafold.merge(job.tensors | own, job.adapter).tensors
+    plain.assert_same(
+        {n: t.float() for n, t in result.items() if n in own},
+        {n: t.float() for n, t in own.items()},
+        0,
+    )
+    plain.assert_same({n: t for n, t in result.items() if n not in own}, job.expected)
+
+
+def test_a_format_that_only_the_header_declares_is_believed(tmp_path):
+    codes = {"model.diffusion_model.x.weight": torch.ones(8, 32).to(torch.float8_e4m3fn)}
+    header = {"_quantization_metadata": json.dumps({"layers": {"x": {"format": "mxfp8"}}})}
+    save_file(codes, tmp_path / "base.safetensors", header)
+    adapter = {"x.lora_A.weight": plain.noise(2, 32), "x.lora_B.weight": plain.noise(8, 2)}
+    with pytest.raises(LorafoldError, match="marked as mxfp8"):
+        lorafold.merge(tmp_path / "base.safetensors", adapter)
+
+
+@pytest.mark.parametrize("ending", ["weight_scale", "scale", "scale_inv"])
+def test_stacked_experts_under_one_scale_keep_its_name_as_it_grows(ending, tmp_path):
+    stack, scale = "layers.0.mlp.experts.down_proj", torch.tensor(1e-3)
+    codes = (64 * plain.noise(2, plain.OUT, plain.IN)).to(torch.float8_e4m3fn)
+    base = {stack: codes, f"{stack}_{ending}": scale, f"{stack}_input_scale": torch.tensor(2.0)}
+    pairs = plain.factors([f"layers.0.mlp.experts.{expert}.down_proj" for expert in (0, 1)])
+    result = lorafold.merge(base, plain.save_peft(tmp_path / "adapter", pairs)).tensors
+    updates = torch.stack([up.double() @ down.double() for up, down in pairs.values()])
+    expected = codes.double() * scale + plain.ALPHA / plain.RANK * updates
+    assert result.keys() == base.keys() and result[f"{stack}_{ending}"] > scale
+    found = result[stack].double() * result[f"{stack}_{ending}"]
+    assert (found - expected).norm() < 0.04 * expected.norm()
 
 
 @pytest.mark.reference

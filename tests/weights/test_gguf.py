@@ -195,3 +195,44 @@ def test_a_projection_without_rows_fits_no_adapter(tmp_path):
     pairs = plain.factors(["model.layers.0.self_attn.k_proj"], (16, 32))
     with pytest.raises(LorafoldError, match="k_proj"):
         lorafold.merge(base, plain.save_peft(tmp_path / "a", pairs))
+
+
+@pytest.mark.parametrize("kind", [quantised.Type.F16, quantised.Type.Q8_0])
+def test_a_layer_with_a_scale_of_its_own_is_copied_but_never_changed(kind, tmp_path):
+    weights = {f"blk.0.ffn_{part}.weight": plain.noise(8, 32) for part in ("up", "down")}
+    weights["blk.0.ffn_down.scale"] = torch.tensor([0.01])
+    base = quantised.write(tmp_path / "base.gguf", weights, "qwen3", kind)
+    up, down = (
+        plain.save_peft(
+            tmp_path / part, plain.factors([f"model.layers.0.mlp.{part}_proj"], (8, 32))
+        )
+        for part in ("up", "down")
+    )
+    with pytest.raises(lorafold.LorafoldError, match=r"beside blk\.0\.ffn_down\.scale"):
+        lorafold.merge(base, down)
+    lorafold.merge(base, up, tmp_path / "out.gguf")
+    old, new = quantised.read(base)[1], quantised.read(tmp_path / "out.gguf")[1]
+    assert [name for name in old if old[name] != new[name]] == ["blk.0.ffn_up.weight"]
+
+
+def test_a_gguf_adapter_goes_only_with_its_own_architecture(tmp_path):
+    def adapter(architecture):
+        def describe(writer):
+            writer.add_type("adapter")
+            writer.add_string("adapter.type", "lora")
+
+        stem = "blk.0.ffn_up.weight"
+        factors = {f"{stem}.lora_a": plain.noise(2, 32), f"{stem}.lora_b": plain.noise(8, 2)}
+        return quantised.write(
+            tmp_path / f"{architecture}.gguf", factors, architecture, describe=describe
+        )
+
+    weights = {"model.layers.0.mlp.up_proj.weight": plain.noise(8, 32)}
+    for model_type in ("qwen2", "cohere"):
+        base = plain.save_model(tmp_path / model_type, weights, model_type=model_type)
+        with pytest.raises(
+            lorafold.LorafoldError, match=f"is for a qwen3, but .* is a {model_type}"
+        ):
+            lorafold.merge(base, adapter("qwen3"))
+    with pytest.raises(lorafold.LorafoldError, match="different models"):
+        lorafold.combine([adapter("qwen3"), adapter("gemma2")], to="peft")

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import lorafold
 from lorafold.layouts.roles import block_and_role
-from tests.support import plain
+from tests.support import plain, quantised
 from tests.support.single_files import adapter, updates
 
 
@@ -86,3 +86,30 @@ def test_headers_are_read_without_torch(job, tmp_path):
 )
 def test_a_name_splits_into_block_and_role(block, separator, role):
     assert block_and_role(block + separator + role) == (block, role)
+
+
+def test_what_merge_refuses_does_not_fit(job, tmp_path):
+    grown = {"model.embed_tokens.weight": plain.noise(9, 32)}
+    pairs = plain.factors(["model.layers.0.mlp.up_proj"], (8, 32))
+    weights = {"token_embd.weight": plain.noise(7, 32), "blk.0.ffn_up.weight": plain.noise(8, 32)}
+    gemma = quantised.write(tmp_path / "gemma.gguf", weights, "gemma2")
+    toy = {
+        "model.embed_tokens.weight": plain.noise(7, 32),
+        "model.layers.0.mlp.up_proj.weight": plain.noise(8, 32),
+    }
+    (job.adapter / "adapter_config.json").unlink()
+    cases = {
+        "resizes": (gemma, plain.save_peft(tmp_path / "grown", pairs, grown)),
+        "one table": (
+            gemma,
+            plain.save_peft(tmp_path / "head", plain.factors(["lm_head"], (7, 32))),
+        ),
+        "vocab_size": (plain.save_model(tmp_path / "toy", toy, vocab_size=5), tmp_path / "grown"),
+        "--alpha": (job.base, job.adapter),
+    }
+    for words, (base, lora) in cases.items():
+        with pytest.raises(lorafold.LorafoldError, match=words) as refusal:
+            lorafold.merge(base, lora)
+        fit = lorafold.inspect(lora, base=base).fit
+        assert (fit.fits, fit.problem) == (False, str(refusal.value)) and fit.weights_changed
+    assert lorafold.inspect(job.adapter, base=job.base, alpha=5).fit.fits

@@ -1,5 +1,7 @@
 """Ranks that are lowered for the activations on a text."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -45,3 +47,24 @@ def test_the_kl_is_that_in_peft_and_below_the_plain_one(kind, targets, tmp_path)
     assert report.error > report.svd_error
     limit = report.size_bytes
     assert lorafold.resize(tmp_path / "old", max_size=limit, **options).size_bytes <= limit
+
+
+@pytest.mark.parametrize("only_template", [False, True])
+def test_chats_are_evaluated_in_the_adapters_own_template(tmp_path, only_template):
+    base = widths.saved(widths.transformer("llama"), tmp_path / "base")
+    config = peft.LoraConfig(r=4, lora_alpha=1, target_modules=["v_proj"], init_lora_weights=False)
+    peft.get_peft_model(widths.transformer("llama"), config).save_pretrained(tmp_path / "adapter")
+    chat = {"messages": [{"role": "user", "content": " ".join(widths.words(40))}]}
+    (text := tmp_path / "chat.jsonl").write_text(json.dumps(chat))
+
+    def kl(**options):
+        return lorafold.resize(tmp_path / "adapter", rank=1, base=base, evaluate=text, **options).kl
+
+    untemplated, tokenizer = kl(), widths.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}w7 w8 {{ m.content }} w9{% endfor %}"
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    if only_template:
+        (tmp_path / "adapter/chat_template.jinja").write_text(tokenizer.chat_template)
+    else:
+        tokenizer.save_pretrained(tmp_path / "adapter")
+    assert kl() == kl(tokenizer=tmp_path / "tokenizer") != untemplated

@@ -1,0 +1,132 @@
+"""`--force` replaces the earlier result in a folder, and no other file."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+import lorafold
+from lorafold.errors import OutputError
+from tests.support import plain
+
+OTHERS = """
+    README.md .env .notes/results.txt results.json my_config.json prompt.jinja classifier.model
+    cat.safetensors model-Q4_K_M.gguf model.fp16.safetensors optimizer.pt .git/HEAD
+    quants/model.gguf run1/adapter_model.safetensors run1/adapter_config.json v1/model.safetensors
+""".split()
+
+
+def save(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"the user's {name}")
+    return {Path(name): f"the user's {name}".encode() for name in names}
+
+
+def files(folder):
+    return {name: data for name, data in plain.listing(folder).items() if data is not False}
+
+
+def forget_marks(folder):
+    """As copying does, and as with the output of a release that made none."""
+    for path in folder.rglob("*"):
+        path.touch()
+
+
+@pytest.mark.parametrize("is_marked", [True, False])
+@pytest.mark.parametrize("command", ["merge", "resize"])
+def test_only_the_earlier_result_goes(job, tmp_path, command, is_marked):
+    def run(output, **options):
+        if command == "merge":
+            return lorafold.merge(job.base, job.adapter, output, **options)
+        return lorafold.resize(job.adapter, output, rank=2, **options)
+
+    lorafold.merge(job.base, (job.adapter, 2), job.out, max_shard_size=1500)
+    if not is_marked:
+        forget_marks(job.out)
+    others = save(job.out, OTHERS)
+    run(tmp_path / "fresh")
+    for _ in range(2):
+        assert not run(job.out, force=True).warnings
+        assert files(job.out) == files(tmp_path / "fresh") | others
+
+
+def test_a_readme_is_replaced_until_the_user_edits_it(job):
+    for text in ("first", "second"):
+        (job.base / "README.md").write_text(text)
+        assert not lorafold.merge(job.base, job.adapter, job.out, force=True).warnings
+        assert (job.out / "README.md").read_text() == text
+    (job.out / "README.md").write_text("my model card")
+    (warning,) = lorafold.merge(job.base, job.adapter, job.out, force=True).warnings
+    assert (job.out / "README.md").read_text() == "my model card"
+    assert "keeps its own README.md" in warning
+
+
+def test_an_earlier_tokenizer_goes_but_one_that_the_user_added_stays(job):
+    (job.base / "added_tokens.json").write_text("{}")
+    lorafold.merge(job.base, job.adapter, job.out)
+    (job.base / "added_tokens.json").unlink()
+    own = save(job.out, ["chat_template.jinja"])
+    (warning,) = lorafold.merge(job.base, job.adapter, job.out, force=True).warnings
+    assert set(files(job.out)) == {Path("config.json"), Path("model.safetensors"), *own}
+    assert "keeps chat_template.jinja" in warning
+
+
+def test_a_result_that_the_user_renamed_or_nested_stays(job):
+    lorafold.merge(job.base, (job.adapter, 2), job.out)
+    lorafold.resize(job.adapter, job.out / "small", rank=1)
+    shutil.copy2(job.out / "model.safetensors", job.out / "strong.safetensors")
+    before = files(job.out)
+    lorafold.merge(job.base, job.adapter, job.out, force=True)
+    after = files(job.out)
+    assert [name for name in before if before[name] != after[name]] == [Path("model.safetensors")]
+
+
+@pytest.mark.parametrize("is_forced", [True, False])
+def test_a_file_that_is_saved_during_the_run_stays(job, is_forced):
+    lorafold.merge(job.base, (job.adapter, 2), job.out) if is_forced else job.out.mkdir()
+    saved = {}
+
+    def progress(*_):
+        saved.update(save(job.out, ["results.csv", "other.safetensors"]))
+
+    lorafold.merge(job.base, job.adapter, job.out, force=is_forced, progress=progress)
+    assert saved.items() <= files(job.out).items()
+    plain.assert_same(load_file(job.out / "model.safetensors"), job.expected)
+
+
+def test_a_model_that_is_saved_there_during_the_run_is_not_replaced(job):
+    lorafold.merge(job.base, job.adapter, job.out)
+    saved = {}
+
+    def progress(*_):
+        saved.update(save(job.out, ["model.safetensors"]))
+
+    with pytest.raises(OutputError, match="in the way"):
+        lorafold.merge(job.base, job.adapter, job.out, force=True, progress=progress)
+    assert saved.items() <= files(job.out).items()
+
+
+def test_an_adapter_that_loaders_would_apply_on_top_stops_the_run_early(job):
+    lorafold.merge(job.base, job.adapter, job.out)
+    shutil.copytree(job.adapter, job.out, dirs_exist_ok=True, copy_function=shutil.copy)
+    before, calls = files(job.out), []
+    with pytest.raises(OutputError, match=r"adapter_config\.json.* in the way"):
+        lorafold.merge(
+            job.base, job.adapter, job.out, force=True, progress=lambda *c: calls.append(c)
+        )
+    assert files(job.out) == before and not calls
+
+
+def test_nothing_is_written_through_a_linked_subfolder(job, tmp_path):
+    (job.base / "1_Pooling").mkdir()
+    (job.base / "1_Pooling/config.json").write_text(json.dumps({"mean": True}))
+    lorafold.merge(job.base, job.adapter, job.out)
+    shutil.rmtree(job.out / "1_Pooling")
+    elsewhere = save(tmp_path / "elsewhere", ["config.json"])
+    (job.out / "1_Pooling").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(OutputError, match="1_Pooling"):
+        lorafold.merge(job.base, job.adapter, job.out, force=True)
+    assert files(tmp_path / "elsewhere") == elsewhere
