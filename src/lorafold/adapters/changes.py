@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from lorafold.adapters.updates.sums import Sum, Term
 from lorafold.errors import MismatchError
@@ -13,6 +14,13 @@ from lorafold.layouts.diffusion.links import flat
 from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.storage.dtypes import DTYPES, DType
 from lorafold.wording import shape_text
+
+
+class Source(NamedTuple):
+    """This is the name under which an adapter gave a change."""
+
+    dialect: str  # empty if the key's prefix is not that of the adapter's dialect
+    parameter: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +34,9 @@ class Change:
     is_table: bool = False  # an embedding
     is_conv1d: bool = False  # the base stores it (in, out)
     parameter: str | None = None  # its own name, if that does not end in weight or bias
+    is_of_unknown_role: bool = False  # nothing shows that the base has the tensor it replaces
+    sources: tuple[Source, ...] = ()  # none if it is the difference of two models
+    prefix: str = ""  # of its keys in the dialect that is written, once that is settled
 
     @property
     def name(self) -> str:
@@ -55,6 +66,7 @@ def gathered(changes: Iterable[Change]) -> list[Change]:
             shape=max(first.shape, change.shape, key=len),
             terms=_rejoined([*first.terms, *_new_terms(first, change)]),
             dtype=common_dtype([first.dtype, change.dtype]),
+            sources=tuple(dict.fromkeys(first.sources + change.sources)),
         )
     return list(found.values())
 

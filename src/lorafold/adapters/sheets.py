@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from lorafold.adapters.adapter import Adapter, Training
 from lorafold.adapters.changes import Change, common_dtype
 from lorafold.adapters.files import AdapterFiles
+from lorafold.adapters.matrices import Matrix
 from lorafold.adapters.updates.base import Factored, Update
 from lorafold.adapters.updates.dense import Dense
 from lorafold.adapters.updates.sums import Sum, Term, sum_of
@@ -27,6 +28,7 @@ from lorafold.weights.models import Model
 from lorafold.weights.rounding import narrowed
 
 AS_PLAIN_LORA = "pass --rank or --max-error to turn it into plain LoRA"
+LEAST_SCALE = 1e-30  # a smaller one might round to an alpha of 0
 _BUNDLE = "bundle_emb.safetensors"
 
 
@@ -102,6 +104,12 @@ class Sheet:
         values = Sum(tuple(terms), change.matrix).whole(Arithmetic(change.dtype.name == "float64"))
         self.put(key, narrowed(values, self._dtype(change, terms), key).view(change.shape))
 
+    def put_scaled(self, key: str, tensor: Stored, scale: float) -> None:
+        """Stores a tensor times `scale`, in float32 or wider so as not to round it again."""
+        values = Matrix.of(tensor).load(Arithmetic(double=True)).mul_(scale)
+        dtype = common_dtype([tensor.dtype, FLOAT32])
+        self.put(key, narrowed(values, dtype, key).view(tensor.shape))
+
     def magnitudes(self, change: Change) -> torch.Tensor | None:
         """DoRA's, one for each row; None if the change is not DoRA."""
         owners = [(t, t.module.magnitude) for t in change.terms if t.module and t.module.magnitude]
@@ -124,11 +132,9 @@ class Sheet:
         self, read: Callable[[AdapterFiles], Adapter], name: str, config: File | None = None
     ) -> Adapter:
         """By the dialect's own reader, so that what is written means what it is read as."""
-        shards = [
-            Shard(
-                name, self.tensors, metadata={"format": "pt", **self.metadata}, header=self.header
-            )
-        ]
+        # An input's one alpha for all modules is in the factors or the alpha tensors by now.
+        metadata = {"format": "pt"} | {k: v for k, v in self.metadata.items() if k != "alpha"}
+        shards = [Shard(name, self.tensors, metadata=metadata, header=self.header)]
         if self.bundled and self.is_one_file:
             raise self.refusal(
                 "bundled embeddings in its one file",
@@ -161,4 +167,4 @@ class Sheet:
 
 def own_scale(change: Change) -> float:
     """The one under which the factors stay as they are, as far as possible."""
-    return next((abs(term.scale) for term in change.terms if term.scale), 1.0)
+    return next((abs(term.scale) for term in change.terms if abs(term.scale) > LEAST_SCALE), 1.0)

@@ -25,6 +25,7 @@ class Target(NamedTuple):
     )
     adds: bool = False  # it holds differences of any tensor
     needs_config: bool = False  # of the base
+    keeps_layout: bool = False  # no dialect was asked for, so the input's module names stay
 
 
 _TARGETS = (
@@ -46,7 +47,7 @@ TARGETS = {target.name: target for target in _TARGETS}
 
 def nearest_target(dialect: str) -> Target:
     kin = {"onetrainer": "kohya", "lycoris": "kohya", "xlabs": "comfy", "plain": "comfy"}
-    return TARGETS.get(kin.get(dialect, dialect), TARGETS["peft"])
+    return TARGETS.get(kin.get(dialect, dialect), TARGETS["peft"])._replace(keeps_layout=True)
 
 
 def target_named(name: str) -> Target:

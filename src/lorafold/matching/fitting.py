@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from lorafold.errors import MismatchError
+from lorafold.layouts.diffusion.qkv_order import regrouped
 from lorafold.layouts.placement import Placement, Run
 from lorafold.matching.names import Catalogue
 from lorafold.matching.sites import Site
@@ -38,6 +39,8 @@ def fit(
         rows: tuple[Run, ...] = site.rows or (Run.of(length, done, start),)
         if site.swapped:
             rows = (Run.of(length // 2, 0, length // 2), Run.of(length // 2, length // 2, 0))
+        if site.orders:
+            rows = tuple(regrouped(rows[0], site.orders, outs, height))
         placements.append(Placement(target, stored, rows, (Run.of(ins),), transposed, site.expert))
         done += length
     return tuple(placements) if done == outs else ()

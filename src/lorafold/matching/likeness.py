@@ -8,14 +8,11 @@ from itertools import permutations
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.adapters.dialects.diffusion.kinds import WIDE_KINDS
+from lorafold.adapters.surveys import difference
+from lorafold.adapters.surveys import survey_of as survey_of
 from lorafold.errors import MismatchError, UnsupportedError
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.weights.models import Model
-
-
-def survey_of(adapter: Adapter) -> Survey:
-    shapes = {r.parameter: r.tensor.shape for r in adapter.replacements}
-    return Survey(shapes | {m.parameter: m.update.shape for m in adapter.modules}, is_whole=False)
 
 
 def kernel_of(module: Module, survey: Survey) -> tuple[int, ...]:
@@ -38,26 +35,26 @@ def require_alike(adapters: Sequence[Adapter]) -> None:
     """With no base to match on, only their names can show that they are for different models."""
     surveys = [(adapter, survey_of(adapter)) for adapter in adapters]
     for (first, ours), (second, theirs) in permutations(surveys, 2):
-        if not ours.naming or not theirs.shapes:
+        if not ours.is_known or not theirs.shapes or ours.may_be(theirs):
             continue
-        is_stranger = not theirs.candidates and not any(map(ours.naming.resolve, theirs.shapes))
-        if is_stranger or (theirs.naming and not ours.naming.may_be(theirs.naming)):
+        namings = [evidence.naming for evidence in ours.verdict.possible]
+        has_its_names = any(naming.resolve(name) for naming in namings for name in theirs.shapes)
+        if theirs.is_known or not has_its_names:
             raise MismatchError(
-                f"{first.label} is for {ours.naming.title}, and {second.label} for "
-                f"{theirs.naming.title if theirs.naming else 'another model'}; if one model has "
+                f"{first.label} is for {ours.title}, and {second.label} for "
+                f"{theirs.title if theirs.is_known else 'another model'}; if one model has "
                 "the layers of both, pass it as --base"
             )
 
 
 def unlike(adapter: Adapter, model: Model) -> str | None:
     """None unless they look like different kinds of model."""
-    own = survey_of(adapter)
-    ours = [naming.title for naming in ([own.naming] if own.naming else own.candidates)]
-    base = Survey.of(model.weights, model.label).naming
-    theirs = base.title if base else model.model_type or model.config.get("_class_name")
-    if not ours or theirs in ours or not theirs or (not base and not own.naming):
+    own, base = survey_of(adapter), Survey.of(model.weights, model.label)
+    if not own.candidates or own.may_be(base):
         return None
-    if base and own.naming and base.may_be(own.naming):
+    if base.is_known:
+        return difference(own, base.title)
+    if not own.is_known or any(a.may_be(b) for a in own.candidates for b in base.verdict.resembled):
         return None
-    article = "an" if ours[0].startswith("SD") else "a"
-    return f"it is {article} {' or '.join(ours)} adapter; the base is {theirs}"
+    theirs = model.model_type or model.config.get("_class_name")
+    return difference(own, theirs) if theirs else None

@@ -9,10 +9,11 @@ from lorafold.adapters.adapter import Adapter, Scale
 from lorafold.errors import MismatchError, UsageError
 from lorafold.layouts.blocks import Block, Blocks
 from lorafold.layouts.diffusion.components import ENCODERS
-from lorafold.layouts.diffusion.depths import block_names, lbw_blocks
+from lorafold.layouts.diffusion.depths import block_names, lbw_blocks, main_blocks
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.matching.curves import Curve, numbers
 from lorafold.matching.modules import Match
+from lorafold.matching.separation import require_apart
 from lorafold.storage.tensors import Spec
 from lorafold.wording import counted
 
@@ -54,8 +55,20 @@ class Schedule:
 
     @property
     def varies(self) -> bool:
+        return bool(self.block_weights) or self._has_curve
+
+    @property
+    def _has_curve(self) -> bool:
         curves = filter(None, [self.strength, self.alpha])
-        return bool(self.block_weights) or any(len({v for _, v in c.points}) > 1 for c in curves)
+        return any(len({value for _, value in curve.points}) > 1 for curve in curves)
+
+    def counts_adapted_blocks(self, survey: Survey) -> bool:
+        """Says whether, with no base, a block's strength depends on which others are adapted."""
+        if self._has_curve or not self.block_weights:
+            return self._has_curve
+        length, blocks = len(self.block_weights), Blocks(block_names(survey).values()).ordered
+        is_listed = any(len(own) == length for own in main_blocks(survey, blocks))
+        return not is_listed and not lbw_blocks(length, blocks, survey)
 
     def warnings(self, adapters: Sequence[Adapter]) -> Iterator[str]:
         """An alpha that one adapter needs also goes to the others."""
@@ -70,13 +83,18 @@ class Schedule:
                     )
 
     def doses(
-        self, matches: Sequence[Match], strength: float, base: Mapping[str, Spec]
+        self,
+        matches: Sequence[Match],
+        strength: float,
+        base: Mapping[str, Spec],
+        survey: Survey | None = None,
     ) -> Iterator[Dose]:
-        """By rising depth. `strength` is the adapter's own."""
-        survey = Survey.of(base)
-        names = block_names(survey) if survey.naming else {}
+        """By rising depth. `strength` is the adapter's own, and `survey` that of `base`."""
+        require_apart(matches)
+        survey = survey or Survey.of(base)
+        names = block_names(survey) if survey.is_known else {}
         blocks = Blocks(names.values() if names else base)
-        weights = self._weights(blocks, bool(names))
+        weights = self._weights(blocks, survey)
         stored_at = {name: index for index, name in enumerate(base)}
 
         def place(match: Match) -> str:
@@ -101,22 +119,27 @@ class Schedule:
             total = strength * self.strength.at(depth) * weights.get(block or outside, 1.0)
             yield Dose(match, block, depth, scale, scale.value, total)
 
-    def _weights(self, blocks: Blocks, is_diffusion: bool) -> dict[Block | None, float]:
+    def _weights(self, blocks: Blocks, survey: Survey) -> dict[Block | None, float]:
         """A list is for a diffusion model's denoiser, but LBW's first number for its encoders."""
         if (given := self.block_weights) is None:
             return {}
-        encoders = [b for b in blocks.ordered if is_diffusion and b.stack.startswith(ENCODERS)]
+        encoders = [b for b in blocks.ordered if survey.is_known and b.stack.startswith(ENCODERS)]
         listed = [block for block in blocks.ordered if block not in encoders]
-        model, named = lbw_blocks(len(given), listed) or (None, None)
+        model, named = lbw_blocks(len(given), listed, survey) or (None, None)
         if named:
             own = [(block, given[0]) for block in [*encoders, _ENCODERS_OWN]]
             return dict([*own, *zip(named, given[1:], strict=True)])
+        fitting = [own for own in main_blocks(survey, listed) if len(own) == len(given)]
+        if len(fitting) == 1:
+            listed = fitting[0]
         if len(given) != len(listed):
             extent = f", from {listed[0]} to {listed[-1]}" if listed else ""
             lbw = f", as an LBW list for {model} has" if model else ""
+            owner = "the base has" if survey.is_whole else "the adapters change"
+            remedy = "" if survey.is_whole else "; pass the model that they are for as --base"
             raise MismatchError(
-                f"--block-weights has {counted(len(given), 'number')}{lbw}, but the base has "
-                f"{counted(len(listed), 'block')}{extent}"
+                f"--block-weights has {counted(len(given), 'number')}{lbw}, but {owner} "
+                f"{counted(len(listed), 'block')}{extent}{remedy}"
             )
         return dict(zip(listed, given, strict=True))
 

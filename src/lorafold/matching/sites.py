@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lorafold.layouts.diffusion.qkv_order import Orders
 from lorafold.layouts.placement import Run
 
 
@@ -16,3 +17,4 @@ class Site:
     swapped: bool = False  # the target has the two halves of its rows the other way round
     transposed: bool = False  # likewise its axes
     rows: tuple[Run, ...] | None = None  # the order in which it has them, if another
+    orders: Orders | None = None  # of a fused QKV, if one side interleaves it and the other not

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from lorafold.adapters.adapter import Adapter, Module, Orientation
-from lorafold.adapters.changes import Change, common_dtype, gathered
+from lorafold.adapters.changes import Change, Source, common_dtype, gathered
+from lorafold.adapters.dialects.diffusion.binding import with_orders
 from lorafold.adapters.dialects.diffusion.kinds import BESIDE_ANY_KIND
+from lorafold.adapters.dialects.diffusion.spellings import split_prefix
 from lorafold.adapters.matrices import Matrix
 from lorafold.adapters.updates.base import Update
 from lorafold.adapters.updates.dense import Dense
@@ -18,9 +20,18 @@ from lorafold.adapters.updates.views import reshaped, transposed
 from lorafold.errors import UnsupportedError
 from lorafold.folding.bases import WeightLoader, weight_loaders
 from lorafold.folding.drafts import with_followers
-from lorafold.layouts.diffusion.components import DENOISER, ENCODERS, Address, address_of
+from lorafold.layouts.diffusion.components import (
+    DENOISER,
+    OTHER,
+    SECOND_DENOISERS,
+    Address,
+    address_of,
+    is_encoder,
+    prefix_of,
+)
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.layouts.diffusion.links import flat
+from lorafold.layouts.diffusion.qkv_order import Orders, unmarked
 from lorafold.layouts.placement import Placement, Run
 from lorafold.layouts.roles import block_and_role, stack_of
 from lorafold.matching.adapters import Matching, bound, match_adapters, require_fit
@@ -37,11 +48,13 @@ from lorafold.weights.models import Model
 from lorafold.weights.ties import TABLE
 
 _DIALECTS_WITH_COMPONENTS = ("kohya", "onetrainer", "lycoris", "diffusers", "comfy")
+_SINGLE_FILE = (*_DIALECTS_WITH_COMPONENTS, "xlabs", "plain")
 _TABLE = re.compile(
     r"(^|[._])(embed_(tokens|positions|in)|shared|wte|wpe|emb|relative_attention_bias"
     r"|(word|token|tok|position|token_type)_embeddings?)$"
 )
-_BARE = re.compile(r"(scale_shift_table|modulation|pos_embed)$")  # parameters, and not layers
+# Parameters, and not layers.
+_BARE = re.compile(r"(scale_shift_table\w*|(?<!adaln_)modulation|pos_embed|_pad_token)$")
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,7 @@ def locate_changes(
         if base.is_interleaved and any(adapter.needs_base for adapter in adapters):
             raise base_required(adapters[0].label, f"{base.label} has its rows in another order")
         model, adapters = bound(replace(base, is_interleaved=False), adapters)
+        adapters = [_on_stacked_rows(adapter, model) for adapter in adapters]
     else:
         require_alike(adapters)
         model = stand_in(adapters, choices.reduces)
@@ -91,7 +105,7 @@ def locate_changes(
     for origin, (matching, (_, strength)) in enumerate(zip(matchings, weighted, strict=True)):
         loaders = weight_loaders(model, matching, tie) if base else {}
         own = _Changes(matching, origin, specs | {s.target: s.spec for s in matching.swaps}, survey)
-        doses = list(choices.schedule.doses(matching.matches, strength, model.weights))
+        doses = list(choices.schedule.doses(matching.matches, strength, model.weights, survey))
         needs_blocks = choices.schedule.varies and not choices.schedule.by_tensor
         if needs_blocks and not base and doses and not any(dose.block for dose in doses):
             raise base_required(matching.adapter.label, "its names do not show its blocks")
@@ -103,13 +117,28 @@ def locate_changes(
         changes += [own.of_swap(swap) for swap in swaps if not swap.replacement.frozen]
     skipped = [name for matching in matchings for name in matching.skipped]
     warnings = [*choices.selection.warnings(skipped), *choices.schedule.warnings(adapters)]
-    if not base and not survey.naming and _share_no_stack(changes):
+    if not base and not survey.is_known and _share_no_stack(changes):
         warnings.append(
             "the adapters share no stack of blocks; are they for one model? --base checks"
         )
-    if not base and choices.schedule.varies:
+    if not base and choices.schedule.counts_adapted_blocks(survey):
         warnings.append("with no --base, depth runs over the blocks that the adapters change")
     return Located(gathered(changes), survey, skipped, warnings)
+
+
+def _on_stacked_rows(adapter: Adapter, model: Model) -> Adapter:
+    """Outputs have stacked QKV rows, so the base's order matters only where its values do."""
+    orders = [unmarked(module.parameter)[1] for module in adapter.modules]
+    if not any(order.base for order in orders):
+        return adapter
+    if not adapter.needs_base:
+        return with_orders(adapter, lambda _, old: Orders(old.adapter))
+    if any(order.base > 0 for order in orders):
+        raise UnsupportedError(
+            f"{adapter.label} depends on the weights of its base, and {model.label} has "
+            "interleaved QKV rows; pass a single file or diffusers' folder as --base"
+        )
+    return adapter  # the order is open, and matching asks for it
 
 
 def _share_no_stack(changes: Sequence[Change]) -> bool:
@@ -152,6 +181,10 @@ class _Changes:
     specs: dict[str, Spec]
     survey: Survey
 
+    @property
+    def has_base(self) -> bool:
+        return self.survey.is_whole
+
     def of_dose(
         self, dose: Dose, weight: WeightLoader | None, keeps_dora: bool
     ) -> Iterator[Change]:
@@ -187,7 +220,29 @@ class _Changes:
         address = self._address(name, swap.target, not swap.placement)
         is_bare = not swap.replacement.parameter.endswith(("weight", "bias"))
         bare = address.module if is_bare and not self.survey.naming else None
-        return Change(address, spec.shape, (term,), tensor.dtype, replaces=True, parameter=bare)
+        return Change(
+            address,
+            spec.shape,
+            (term,),
+            tensor.dtype,
+            replaces=True,
+            parameter=bare,
+            sources=(self._source(name),),
+            is_of_unknown_role=not self.has_base and not self._is_declared(swap),
+        )
+
+    def _is_declared(self, swap: Swap) -> bool:
+        """Says whether a whole tensor's key shows it to be a new value for a model's parameter."""
+        key, parameter = swap.replacement.tensor.name, swap.replacement.parameter
+        if key.endswith(".set_weight") or self.matching.adapter.dialect not in _SINGLE_FILE:
+            return True
+        address = self.survey.addresses.get(swap.target) or address_of(parameter)
+        return key.endswith((".weight", ".bias")) or bool(self.survey.link_of(address))
+
+    def _source(self, parameter: str) -> Source:
+        dialect, parameter = self.matching.adapter.dialect, unmarked(parameter)[0]
+        is_its_own = dialect not in _SINGLE_FILE or split_prefix(parameter)[0] == dialect
+        return Source(dialect if is_its_own else "", parameter)
 
     def _placed(
         self, module: Module, term: Term, placement: Placement, dtype: DType, is_only: bool
@@ -221,8 +276,15 @@ class _Changes:
             dtype,
             is_table=table,
             is_conv1d=placement.transposed and not table,
-            parameter=address.module if _BARE.search(address.module) else None,
+            parameter=address.module if self._is_bare(address, placement, update) else None,
+            sources=(self._source(module.parameter),),
         )
+
+    def _is_bare(self, address: Address, placement: Placement, update: Update) -> bool:
+        """Says whether the target is a parameter of its own, and not a layer's weight or bias."""
+        if self.has_base and placement.target.endswith((".weight", ".bias")):
+            return False
+        return bool(_BARE.search(address.module)) and (self.has_base or isinstance(update, Dense))
 
     @staticmethod
     def _viewed(term: Term, update: Update) -> Term:
@@ -233,9 +295,16 @@ class _Changes:
         ours = address_of(parameter)
         theirs = self.survey.addresses.get(target) or address_of(target)
         has_components = self.matching.adapter.dialect in _DIALECTS_WITH_COMPONENTS
-        if self.survey.naming or theirs.component in ENCODERS:
+        if ours.component == OTHER and has_components:
+            return theirs._replace(component=prefix_of(parameter)[:-1])
+        # A component's own folder or file does not say which one it is.
+        is_named = is_encoder(ours.component) and not theirs.component and has_components
+        if is_named or ours.component in SECOND_DENOISERS:
+            return theirs._replace(component=ours.component)
+        if self.survey.naming or is_encoder(theirs.component):
             return theirs._replace(component=theirs.component or DENOISER)
-        whole = [re.sub(r"\.(weight|bias)$", "", name) for name in (parameter, target)]
+        names = unmarked(parameter)[0], target
+        whole = [re.sub(r"\.(weight|bias)$", "", name) for name in names]
         if not has_components:
             return Address(DENOISER, whole[not is_one_to_one], ours.is_bias)
         module = whole[1] if flat(whole[1]) == flat(ours.module) else theirs.module

@@ -2,79 +2,95 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from lorafold.adapters.changes import Change, gathered
 from lorafold.adapters.writing import Target
-from lorafold.errors import MismatchError
-from lorafold.layouts.diffusion.components import ENCODERS
+from lorafold.errors import MismatchError, UnsupportedError
+from lorafold.layouts.diffusion.components import DENOISER, DENOISERS, address_of, is_encoder
 from lorafold.layouts.diffusion.families import Survey
-from lorafold.layouts.diffusion.links import Link, Naming
+from lorafold.layouts.diffusion.links import Link, flat, unchanged
 from lorafold.layouts.placement import Run
+from lorafold.rewriting.naming import Given, OutputNames, Place
+from lorafold.rewriting.prefixes import Prefixes
 from lorafold.rewriting.stand_ins import base_required
 from lorafold.wording import shape_text, some
+
+_DIFFUSION_DIALECTS = ("diffusers", "kohya", "comfy")
+_WRAPPED = re.compile(r"(model\.)?diffusion_model\.|text_encoders\.")
 
 
 @dataclass
 class Respelling:
+    """This moves changes between layouts: first `split` them, and then have them `spelled`."""
+
     label: str
     survey: Survey
     target: Target
     has_base: bool
-    unknown: list[str] = field(default_factory=list)  # modules that no table has
+    _given: list[Given] = field(default_factory=list)
+    _warnings: list[str] = field(default_factory=list)
 
     def split(self, changes: Sequence[Change]) -> list[Change]:
-        """Under diffusers' names, which fuse nothing."""
+        """Gives changes diffusers' names, which fuse nothing, wherever the family settles them."""
+        changes = [self._unwrapped(change) for change in changes]
+        for change in changes:
+            if change.address.component in DENOISERS:
+                is_layer = len(change.shape) > 1 and not change.parameter
+                self._given += [
+                    Given(address_of(parameter).module, dialect == self.target.name, is_layer)
+                    for dialect, parameter in change.sources
+                ] or [Given(change.address.module, False, is_layer)]
         return gathered(part for change in changes for part in self._parts(change))
 
     def spelled(self, changes: Sequence[Change]) -> list[Change]:
-        """From changes that are split."""
-        naming, candidates = self.survey.naming, self.survey.candidates
-        is_open = not naming and any(map(self.target.has_original_names, candidates))
-        if is_open:
-            titles = " or ".join(candidate.title for candidate in candidates)
-            raise base_required(
-                self.label, f"its names could be those of {titles}, or of a like model"
-            )
-        if not naming or not self.target.has_original_names(naming):
-            return list(changes)
-        if not naming.knows_original_names:
-            raise base_required(self.label, "its names do not show how many blocks each level has")
-        return gathered(self._fused(change, naming) for change in changes)
+        """Gives changes that are split the names and the prefixes of the target."""
+        tables = [OutputNames(n, self.target, self._given) for n in self.survey.candidates]
+        stays = any(table.may_stay for table in tables)
+        placed = gathered(self._placed(change, tables, stays) for change in changes)
+        if self._given:
+            self._warnings += self._doubts(placed, tables, stays)
+        prefixes = Prefixes(self.label, self.survey, self.target.name, self._warnings)
+        return prefixes.added([self._in_own_folder(change) for change in placed])
 
     def warnings(self) -> Iterator[str]:
-        if self.unknown and self.survey.naming:
-            yield (
-                f"the table for {self.survey.naming.title} lacks {some(self.unknown)}, whose names "
-                "are kept; a loader may know them by others"
-            )
+        yield from self._warnings
+
+    def _unwrapped(self, change: Change) -> Change:
+        """Takes a single file's prefix off the name of a model that has no table."""
+        component, module, is_bias = change.address
+        if component != DENOISER or not _WRAPPED.match(module):
+            return change
+        address = address_of(f"{module}.weight")._replace(is_bias=is_bias)
+        return replace(change, address=address, parameter=change.parameter and address.module)
 
     def _link(self, change: Change) -> Link | None:
-        module, naming = change.address.module, self.survey.naming_of(change.address)
+        component, module, _ = change.address
         if self.target.name == "peft" and module.startswith("encoder.layers."):
             return None  # CLIP as this release of transformers has it
-        if naming:
-            return naming.resolve(module)
-        links = {candidate.resolve(module) for candidate in self.survey.candidates}
-        return links.pop() if len(links) == 1 else None
+        link = self.survey.link_of(change.address)
+        if link and is_encoder(component) and self.target.name != "peft":
+            given = {(d, address_of(p).module) for d, p in change.sources}
+            if given == {(self.target.name, module)} and not link.changes_rows:
+                return unchanged(link.original)
+        return link
 
     def _parts(self, change: Change) -> Iterator[Change]:
         module = change.address.module
         if not (link := self._link(change)):
-            is_flattened = "." not in module and any(map(str.isdigit, module.split("_")))
-            is_ldm = self.survey.naming and not self.survey.naming.knows_original_names
-            if not self.has_base and self.target.needs_dots and (is_flattened or is_ldm):
-                raise base_required(self.label, f"no table restores the name of {module}")
-            self.unknown += [module] if change.address.component not in ENCODERS else []
             yield change
             return
         unit, rest = divmod(change.matrix[0], sum(link.shares))
-        is_uneven = len(set(link.shares)) > 1 and change.shape[1:] not in ((), (unit,))
-        if rest or is_uneven or (link.transposed and not change.is_conv1d):
+        width = unit * link.shares[0]  # Q is square wherever the parts differ in height
+        is_uneven = len(set(link.shares)) > 1 and change.shape[1:] not in ((), (width,))
+        is_odd = link.swapped and unit % 2
+        if rest or is_uneven or is_odd or (link.transposed and not change.is_conv1d):
             raise MismatchError(
                 f"{self.label}: {module} is {shape_text(change.shape)}, which is not the shape of "
-                f"{some(link.parts, 4)}; lorafold has no table for this variant"
+                f"{some(link.parts, 4)}; lorafold has no table for this variant, so leave it out "
+                "with --skip"
             )
         for index, part in enumerate(link.parts):
             start, height = unit * link.span(index).start, unit * link.shares[index]
@@ -82,14 +98,128 @@ class Respelling:
             if moved.terms:
                 yield replace(moved, is_conv1d=change.is_conv1d and not link.transposed)
 
-    def _fused(self, change: Change, naming: Naming) -> Change:
-        found = naming.from_diffusers(change.address.module)
-        if not found or change.address.component in ENCODERS:
+    def _placed(self, change: Change, tables: Sequence[OutputNames], stays: bool) -> Change:
+        component, module, _ = change.address
+        place = self._place(module, tables, stays) if component in DENOISERS else None
+        if not place:
+            is_flattened = "." not in module and any(map(str.isdigit, module.split("_")))
+            if is_flattened and not self.has_base and self.target.needs_dots:
+                raise base_required(self.label, f"no table restores the name of {module}")
             return change
-        (link, index), height = found, change.matrix[0]
-        unit = height // link.shares[index]
+        (link, index), height = place, change.matrix[0]
+        unit, rest = divmod(height, link.shares[index])
+        if rest:
+            raise self._open(f"{module} is {shape_text(change.shape)}, unlike its family's")
         moves = _moves(link, height, 0, unit * link.span(index).start)
         return _moved(change, link.original, unit * sum(link.shares), moves)
+
+    def _place(self, module: str, tables: Sequence[OutputNames], stays: bool) -> Place | None:
+        """Finds the one place on which all candidates agree; None if the name is to be kept."""
+        places = [table.place(module, stays) for table in tables]
+        if not any(places):
+            is_lost = any(t.changes_layout(stays) or t.naming.resolve(module) for t in tables)
+            if is_lost and not (stays or self._is_taken_anyway(module, tables)):
+                raise self._unmapped(module, tables)
+            return None
+        first = places[0]
+        if first and all(place and place.agrees_with(first) for place in places):
+            is_kept = flat(first.link.original) == flat(module) and not first.link.changes_rows
+            if is_kept or self.survey.is_known:
+                return first
+        raise self._open(f"its names could be those of {self._titles(tables)}, or of a like model")
+
+    def _is_taken_anyway(self, module: str, tables: Sequence[OutputNames]) -> bool:
+        is_listed = all(table.naming.resolve(module) for table in tables)
+        takes_both = all(table.naming.kohya_takes_both_layouts for table in tables)
+        return is_listed and takes_both and self.target.name == "kohya"
+
+    def _unmapped(self, module: str, tables: Sequence[OutputNames]) -> UnsupportedError:
+        if not self.survey.is_known:
+            return self._open(f"its names could be those of {self._titles(tables)}")
+        if not self.has_base and not all(table.naming.resolve(module) for table in tables):
+            remedy = "leave it out with --skip, or pass the model that it is for as --base"
+        elif not self.has_base and (len(tables) > 1 or tables[0].naming.component == "unet"):
+            return self._open(f"its names do not show what {module} is called in the other layout")
+        else:
+            remedy = "leave it out with --skip"
+        return UnsupportedError(
+            f"{self.label}: lorafold's table for {self.survey.title} cannot move {module} to the "
+            f"layout of --to {self.target.name}; {remedy}"
+        )
+
+    def _open(self, cause: str) -> UnsupportedError:
+        if not self.has_base:
+            return base_required(self.label, cause)
+        return UnsupportedError(
+            f"{self.label}: {cause}, and the base does not settle it; use a whole model in the "
+            f"layout that --to {self.target.name} is for as the base"
+        )
+
+    def _titles(self, tables: Sequence[OutputNames]) -> str:
+        return " or ".join(table.naming.title for table in tables[:3])
+
+    def _in_own_folder(self, change: Change) -> Change:
+        """Moves what a pipeline keeps beside the denoiser to a component of its own."""
+        component, module, _ = change.address
+        folder, _, rest = module.partition(".")
+        is_own = any(folder in naming.own_folders for naming in self.survey.candidates)
+        other = self.survey.addresses.get(change.name)
+        is_beside = other and self.survey.is_beside_denoiser(other.component) and self.survey.naming
+        if component != DENOISER or not rest or not (is_own or is_beside):
+            return change
+        return replace(change, address=change.address._replace(component=folder, module=rest))
+
+    def _doubts(
+        self, changes: Sequence[Change], tables: Sequence[OutputNames], stays: bool
+    ) -> Iterator[str]:
+        """Says where the names that were written may not be those that a loader looks for."""
+        if not self.survey.is_known:
+            yield from self._unknown_family(changes)
+            return
+        evidence, names = self.survey.verdict.likely[0], [flat(c.address.module) for c in changes]
+        check = "" if self.has_base else "; --base checks that"
+        if evidence.unknown_layers and tables[0].changes_layout(stays):
+            yield (
+                f"{self.label} is taken for a variant of {self.survey.title}, whose table lacks "
+                f"{some(evidence.unknown_layers)}; its own loader may use other names{check}"
+            )
+        elif evidence.is_of_unpublished_size and tables[0].changes_layout(stays) and check:
+            yield (
+                f"{self.label} has the names and proportions of {self.survey.title}, but not its "
+                f"published sizes, and is taken for a resized one{check}"
+            )
+        if stays or all(entry.is_in_target_dialect for entry in self._given):
+            return
+        unknown = [
+            c.address.module
+            for c in changes
+            if c.address.component in DENOISERS and not evidence.naming.resolve(c.address.module)
+        ]
+        if unknown:
+            yield (
+                f"the table for {self.survey.title} lacks {some(unknown)}, whose names are kept; "
+                "a loader may know them by others"
+            )
+        for (dialect, pattern), caution in evidence.naming.cautions.items():
+            if dialect == self.target.name and any(re.search(pattern, name) for name in names):
+                yield caution
+
+    def _unknown_family(self, changes: Sequence[Change]) -> Iterator[str]:
+        dialects = {source.dialect for change in changes for source in change.sources}
+        if self.target.keeps_layout and dialects == {self.target.name}:
+            return
+        if self.target.name not in _DIFFUSION_DIALECTS and not dialects & {"kohya", "comfy"}:
+            return
+        if not dialects:
+            remedy = "they are right for a loader that reads these model files"
+        elif self.has_base:
+            remedy = "they are those of --base, which should be the model that the loader reads"
+        else:
+            remedy = "pass the model that the loader reads as --base, to check them"
+        yield (
+            f"lorafold does not know the model family of {self.label}, so its module names are "
+            f"kept, though a loader for --to {self.target.name} may expect others; {remedy}"
+        )
 
 
 def _moves(link: Link, height: int, source: int, target: int) -> list[Run]:

@@ -10,6 +10,7 @@ from lorafold.adapters.packings import Fused
 from lorafold.adapters.updates.dense import Dense
 from lorafold.errors import UnsupportedError
 from lorafold.layouts.diffusion.families import Survey
+from lorafold.layouts.diffusion.qkv_order import unmarked
 from lorafold.matching.likeness import kernel_of, survey_of
 from lorafold.matching.reshaped import may_be_convolution
 from lorafold.storage.checkpoints import Checkpoint
@@ -27,7 +28,8 @@ def stand_in(adapters: Sequence[Adapter], reduces: bool) -> Model:
         shapes = {r.parameter: (r.tensor.dtype, r.tensor.shape) for r in adapter.replacements}
         for module in adapter.modules:
             shapes[module.parameter] = FLOAT32, _shape(module, adapter, survey, reduces)
-        for name, (dtype, shape) in shapes.items():
+        for parameter, (dtype, shape) in shapes.items():
+            name = unmarked(parameter)[0]  # so that interleaved rows are restacked on the way
             tensors.setdefault(name, Blank(dtype, shape, name, adapter.label))
     return Model(Checkpoint(adapters[0].label, (Shard("", tensors),)), {})
 

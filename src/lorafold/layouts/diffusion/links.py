@@ -6,9 +6,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+
+from lorafold.layouts.diffusion.encoders import Encoder
+from lorafold.layouts.diffusion.traits import Traits
 
 Shapes = Mapping[str, tuple[int, ...]]  # by flattened module name: (out, in), or (out,) for a bias
+
+ORIGINAL, DIFFUSERS = "original", "diffusers"  # the two layouts
 
 _NUMBER = re.compile(r"(?<![^_])(?:\d+|\{\})(?![^_])")
 
@@ -26,6 +31,13 @@ class Link:
     shares: tuple[int, ...]  # of the rows
     swapped: bool = False  # the two halves of the rows are the other way round
     transposed: bool = False
+    head_rows: int = 0  # if some files interleave its parts head by head, the rows of one head
+    only_in: str | None = None  # the one layout in which its name is known
+
+    @property
+    def changes_rows(self) -> bool:
+        """Says whether the layouts differ in more than this module's name."""
+        return len(self.parts) > 1 or self.swapped or self.transposed
 
     def span(self, index: int) -> range:
         """Of one part, in shares."""
@@ -53,6 +65,23 @@ def same(names: str) -> dict[str, str]:
     return {name: name for name in names.split()}
 
 
+def unchanged(name: str) -> Link:
+    """Links a module to itself."""
+    return Link(name, (name,), (1,))
+
+
+def unpaired(layout: str, names: Iterable[str]) -> list[Link]:
+    """Lists modules that a family has in one layout, and that cannot be moved to the other."""
+    return [replace(unchanged(name), only_in=layout) for name in names]
+
+
+def embedder(
+    original: str, diffusers: str, steps: tuple[str, str] = ("in_layer", "out_layer")
+) -> dict[str, str]:
+    """Links the two layers of an MLP that diffusers calls `linear_1` and `linear_2`."""
+    return {f"{original}.{step}": f"{diffusers}.linear_{n}" for n, step in enumerate(steps, 1)}
+
+
 @dataclass(frozen=True, eq=False)
 class Naming:
     """Where several links have one name, the first is the one that is written."""
@@ -60,11 +89,17 @@ class Naming:
     title: str
     links: list[Link]
     component: str = "transformer"  # of a pipeline
-    t5: str = "text_encoder"  # likewise
+    traits: Traits = field(default_factory=Traits)
+    encoders: tuple[Encoder, ...] = ()
+    own_folders: tuple[str, ...] = ()  # parts of the denoiser that a pipeline keeps beside it
     kohya_keeps_diffusers_names: bool = False
-    knows_original_names: bool = True
+    kohya_takes_both_layouts: bool = False
+    comfy_takes_diffusers_layers: bool = False
+    has_alpha_in_header: bool = False  # its loaders read a header entry `alpha`
+    # Warnings, by the dialect that is written and a regex on the flattened names in it.
+    cautions: Mapping[tuple[str, str], str] = field(default_factory=dict)
     kernels: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by a regex on a part
-    models: tuple[str, ...] = ()  # that a vague title stands for
+    models: tuple[str, ...] = ()  # that a vague title stands for, or whose adapters it also takes
 
     def may_be(self, other: Naming) -> bool:
         """Whether one model could have both. Names and shapes may leave several open."""
@@ -72,7 +107,8 @@ class Naming:
         return not set(ours).isdisjoint(theirs)
 
     def from_original(self, module: str) -> Link | None:
-        return next((link for link, _ in self._find(self._originals, module)), None)
+        found = [link for link, _ in self._find(self._originals, module)]
+        return next((link for link in found if link.original == module), next(iter(found), None))
 
     def from_diffusers(self, module: str) -> tuple[Link, int] | None:
         """The link that it is a part of, and which part."""
@@ -83,9 +119,20 @@ class Naming:
         if link := self.from_original(module):
             return link
         if found := self.from_diffusers(module):
-            name = found[0].parts[found[1]]
-            return Link(name, (name,), (1,))
+            return unchanged(found[0].parts[found[1]])
         return None
+
+    def layout_of(self, module: str) -> str | None:
+        """Gives the layout that a name belongs to; None if it is in both, or in neither."""
+        if link := self.from_original(module):
+            is_shared = link.parts == (link.original,) and not link.swapped
+            return link.only_in or (None if is_shared else ORIGINAL)
+        return DIFFUSERS if self.from_diffusers(module) else None
+
+    def may_know(self, module: str) -> bool:
+        """Says quickly whether the table has this flattened name, with any numbers in it."""
+        pattern = _split(module)[0]
+        return pattern in self._originals or pattern in self._parts
 
     def kernel(self, part: str) -> tuple[int, ...]:
         return next((size for name, size in self.kernels.items() if re.search(name, part)), ())
@@ -100,9 +147,8 @@ class Naming:
 
     @staticmethod
     def _find(index: _Index, module: str) -> Iterator[tuple[Link, int]]:
-        name = flat(module)
-        numbers = _NUMBER.findall(name)
-        for wanted, link, part in index.get(_NUMBER.sub("#", name), ()):
+        pattern, numbers = _split(flat(module))
+        for wanted, link, part in index.get(pattern, ()):
             pairs = list(zip(wanted, numbers, strict=True))
             if all(ours in ("{}", theirs) for ours, theirs in pairs):
                 free = [theirs for ours, theirs in pairs if ours == "{}"]
@@ -110,14 +156,21 @@ class Naming:
                 yield replace(link, original=link.original.format(*free), parts=parts), part
 
 
-_Index = Mapping[str, list[tuple[list[str], Link, int]]]
+_Index = Mapping[str, list[tuple[tuple[str, ...], Link, int]]]
+
+
+@lru_cache(maxsize=8192)
+def _split(name: str) -> tuple[str, tuple[str, ...]]:
+    """Splits a flattened name into what is left without its numbers, and those numbers."""
+    return _NUMBER.sub("#", name), tuple(_NUMBER.findall(name))
 
 
 def _index(entries: Iterable[tuple[str, Link, int]]) -> _Index:
     """By the name without its numbers."""
     index = defaultdict(list)
     for name, link, part in entries:
-        index[_NUMBER.sub("#", flat(name))].append((_NUMBER.findall(flat(name)), link, part))
+        pattern, numbers = _split(flat(name))
+        index[pattern].append((numbers, link, part))
     return index
 
 

@@ -1,8 +1,8 @@
 """PixArt-Alpha and Sigma."""
 
+from lorafold.layouts.diffusion.encoders import t5
 from lorafold.layouts.diffusion.links import Naming, Shapes, has, links
-
-WIDTHS = (1152,)
+from lorafold.layouts.diffusion.traits import ATTENTION, FEED_FORWARD, Traits, size
 
 _BLOCK = {
     "attn.qkv": "attn1.to_q attn1.to_k attn1.to_v",
@@ -30,6 +30,12 @@ _TOP |= {
 _NAMING = Naming(
     "PixArt",
     links("blocks.{}.", "transformer_blocks.{}.", _BLOCK) + links("", "", _TOP),
+    traits=Traits(
+        ATTENTION | FEED_FORWARD,
+        (size({"transformer_blocks": 28}, h=1152, a=1152, m=4608),),
+        core=("adaln_single.linear", "pos_embed.proj", "proj_out"),
+    ),
+    encoders=(t5(),),
     kernels={"^pos_embed.proj$": (2, 2)},
 )
 

@@ -1,8 +1,8 @@
 """Qwen-Image has one set of names. The table only restores their dots."""
 
+from lorafold.layouts.diffusion.encoders import language_model
 from lorafold.layouts.diffusion.links import Naming, Shapes, has, links, same
-
-WIDTHS = (3072,)
+from lorafold.layouts.diffusion.traits import ATTENTION, FEED_FORWARD, Traits, size
 
 _BLOCK = """
     attn.to_q attn.to_k attn.to_v attn.to_out.0 attn.add_q_proj attn.add_k_proj attn.add_v_proj
@@ -17,11 +17,17 @@ _NAMING = Naming(
     "Qwen-Image",
     links("transformer_blocks.{}.", "transformer_blocks.{}.", same(_BLOCK))
     + links("", "", same(_TOP)),
+    traits=Traits(
+        ATTENTION | FEED_FORWARD | {r"_mod\.1$": "6h h"},
+        (size({"transformer_blocks": 60}, h=3072, a=3072, m=12288),),
+        core=("img_in", "txt_in", "proj_out"),
+    ),
+    encoders=(language_model("qwen25_7b", 3584),),
 )
 
 
 def recognises(shapes: Shapes) -> bool:
-    """Its blocks go on where FLUX's 19 and SD3's 38 have ended."""
+    """Its blocks go on where those of its neighbours have ended."""
     return has(shapes, r"^transformer_blocks_(\d+_(img|txt)_m(od|lp)_|59_attn_to_)")
 
 

@@ -2,9 +2,9 @@
 
 import re
 
+from lorafold.layouts.diffusion.encoders import CLIP_G, CLIP_L, t5
 from lorafold.layouts.diffusion.links import Naming, Shapes, has, links, usual_width
-
-WIDTHS = (1536, 2432)
+from lorafold.layouts.diffusion.traits import ATTENTION, FEED_FORWARD, Traits, size
 
 _BLOCK = {
     "x_block.attn.qkv": "attn.to_q attn.to_k attn.to_v",
@@ -33,6 +33,11 @@ _TOP = {
     "y_embedder.mlp.2": "time_text_embed.text_embedder.linear_2",
     "final_layer.linear": "proj_out",
 }
+_TRAITS = Traits(
+    ATTENTION | FEED_FORWARD,
+    tuple(size({"transformer_blocks": n}, h=64 * n, a=64 * n, m=256 * n) for n in (24, 38)),
+    core=("pos_embed.proj", "context_embedder", "proj_out"),
+)
 _CONTEXT_MODULATION = re.compile(r"_(\d+)_(norm1_context_linear|context_block_adaLN_modulation_1)$")
 
 
@@ -52,5 +57,6 @@ def naming(shapes: Shapes, is_whole: bool) -> Naming:
         links("", "", swapped, swapped=True)
         + links("joint_blocks.{}.", "transformer_blocks.{}.", _BLOCK)
         + links("", "", _TOP),
-        t5="text_encoder_3",
+        traits=_TRAITS,
+        encoders=(CLIP_L, CLIP_G, t5("text_encoder_3", "lora_te3_")),
     )

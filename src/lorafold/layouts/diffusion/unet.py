@@ -4,10 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cache
 
-from lorafold.layouts.diffusion.links import Link, Naming, Shapes, has, links, same
-
-WIDTHS = ()
+from lorafold.layouts.diffusion.encoders import CLIP_G, CLIP_L, LONE_CLIP_H, LONE_CLIP_L
+from lorafold.layouts.diffusion.links import (
+    DIFFUSERS,
+    ORIGINAL,
+    Link,
+    Naming,
+    Shapes,
+    has,
+    links,
+    same,
+    unpaired,
+)
+from lorafold.layouts.diffusion.traits import Traits
 
 _LEVELS = 4
 _RESNET = {
@@ -35,6 +46,8 @@ _TOP = {
 _KERNELS = {r"conv(1|2|_in|_out|)$": (3, 3), "conv_shortcut$": (1, 1)}
 _BY_TEXT_WIDTH = {768: "SD1.5", 1024: "SD2", 1280: "SDXL", 2048: "SDXL"}
 _VAGUE_TITLES = {"SD1.5 or SD2": ("SD1.5", "SD2"), "SD UNet": ("SD1.5", "SD2", "SDXL")}
+_ENCODERS = {"SD1.5": (LONE_CLIP_L,), "SD2": (LONE_CLIP_H,), "SDXL": (CLIP_L, CLIP_G)}
+_TRAITS = Traits(core=("conv_in", "time_embedding.linear_1", "conv_out"))
 _LDM = r"^((in|out)put_blocks_\d+|middle_block)_\d_(op$|conv$|skip_|proj_|transformer_|\w+_layers)"
 
 
@@ -44,6 +57,8 @@ def recognises(shapes: Shapes) -> bool:
 
 def naming(shapes: Shapes, is_whole: bool) -> Naming:
     """With only some of a UNet's modules, of unusual sizes, the LDM names may stay unknown."""
+    if not recognises(shapes):
+        return _naming("SD UNet", 2, frozenset({0}))
     title, resnets = _title(shapes), _resnets(shapes, is_whole)
     bare = {0} if title != "SDXL" else {2}  # the levels on the way up that have no attention
     if is_whole and resnets:
@@ -54,18 +69,27 @@ def naming(shapes: Shapes, is_whole: bool) -> Naming:
                 shapes, f"^(up_blocks_{level}_attentions|output_blocks_{level * (resnets + 1)}_1)_"
             )
         }
+    return _naming(title, resnets, frozenset(bare))
+
+
+@cache
+def _naming(title: str, resnets: int | None, bare: frozenset[int]) -> Naming:
     table = list(_links(resnets or _LEVELS, bare))
     if not resnets:
-        table = [Link(link.parts[0], link.parts, link.shares) for link in table]
-    kernels = _KERNELS | ({"proj_(in|out)$": (1, 1)} if title == "SD1.5" else {})
+        originals = (re.sub(r"(?<=put_blocks\.)\d+", "{}", link.original) for link in table)
+        diffusers = unpaired(DIFFUSERS, (link.parts[0] for link in table))
+        table = diffusers + unpaired(ORIGINAL, dict.fromkeys(originals))
+    models = _VAGUE_TITLES.get(title, (title,))
     return Naming(
         title,
         table,
         component="unet",
+        traits=_TRAITS,
+        encoders=tuple(encoder for model in models for encoder in _ENCODERS[model]),
         kohya_keeps_diffusers_names=title != "SDXL" or not resnets,
-        knows_original_names=bool(resnets),
-        kernels=kernels,
-        models=_VAGUE_TITLES.get(title, ()),
+        kohya_takes_both_layouts=True,
+        kernels=_KERNELS | ({"proj_(in|out)$": (1, 1)} if title == "SD1.5" else {}),
+        models=models,
     )
 
 
@@ -84,8 +108,9 @@ def _resnets(shapes: Shapes, is_whole: bool) -> int | None:
     def numbers(pattern: str) -> list[int]:
         return [int(found[1]) for name in shapes if (found := re.match(pattern, name))]
 
-    down = max(numbers(r"down_blocks_\d_(?:resnets|attentions)_(\d)"), default=-1) + 1
-    up = max(numbers(r"up_blocks_\d_(?:resnets|attentions)_(\d)"), default=-1)
+    counted = "resnets" if is_whole and has(shapes, "_resnets_") else "(?:resnets|attentions)"
+    down = max(numbers(rf"down_blocks_\d_{counted}_(\d)"), default=-1) + 1
+    up = max(numbers(rf"up_blocks_\d_{counted}_(\d)"), default=-1)
     halvings = numbers(r"input_blocks_(\d+)_0_op")
     if not is_whole and all(shape[0] % 320 == 0 for n, shape in shapes.items() if "_blocks_" in n):
         return 2  # as in every published model of these widths
@@ -96,7 +121,7 @@ def _resnets(shapes: Shapes, is_whole: bool) -> int | None:
     return max(numbers(r"input_blocks_(\d+)"), default=2) or 2 if is_whole else None
 
 
-def _links(resnets: int, bare: set[int]) -> Iterator[Link]:
+def _links(resnets: int, bare: frozenset[int]) -> Iterator[Link]:
     yield from links("", "", _TOP)
     yield from links("middle_block.0.", "mid_block.resnets.0.", _RESNET)
     yield from links("middle_block.1.", "mid_block.attentions.0.", _ATTENTION)

@@ -1,8 +1,8 @@
-"""Wan 2.1 and 2.2."""
+"""Maps Wan 2.1 and 2.2, with VACE. SkyReels V2 and ChronoEdit have the same two layouts."""
 
+from lorafold.layouts.diffusion.encoders import Encoder, Kind
 from lorafold.layouts.diffusion.links import Naming, Shapes, has, links
-
-WIDTHS = (1536, 3072, 5120)
+from lorafold.layouts.diffusion.traits import ATTENTION, FEED_FORWARD, Traits, size
 
 _ATTENTION = {
     **{p: f"to_{p}" for p in "qkv"},
@@ -30,22 +30,40 @@ _CONDITIONS = {
 }
 _TOP = {
     "patch_embedding": "patch_embedding",
+    "vace_patch_embedding": "vace_patch_embedding",
     "head.head": "proj_out",
     "head.modulation": "scale_shift_table",
 }
+_VACE = {"before_proj": "proj_in", "after_proj": "proj_out"}
+_STACKS = [
+    link
+    for block in ("blocks.{}.", "vace_blocks.{}.")
+    for link in links(f"{block}self_attn.", f"{block}attn1.", _ATTENTION)
+    + links(f"{block}cross_attn.", f"{block}attn2.", _ATTENTION)
+    + links(block, block, _BLOCK)
+]
 _NAMING = Naming(
     "Wan",
-    links("blocks.{}.self_attn.", "blocks.{}.attn1.", _ATTENTION)
-    + links("blocks.{}.cross_attn.", "blocks.{}.attn2.", _ATTENTION)
-    + links("blocks.{}.", "blocks.{}.", _BLOCK)
+    _STACKS
+    + links("vace_blocks.{}.", "vace_blocks.{}.", _VACE)
     + links("", "condition_embedder.", _CONDITIONS)
     + links("", "", _TOP),
-    kernels={"^patch_embedding$": (1, 2, 2)},
+    traits=Traits(
+        {r"^condition_embedder\.": "* *"} | ATTENTION | FEED_FORWARD,
+        (
+            size({"blocks": 30}, h=1536, a=1536, m=8960),
+            size({"blocks": 30}, h=3072, a=3072, m=14336),
+            size({"blocks": 40}, h=5120, a=5120, m=13824),
+        ),
+        core=("condition_embedder.time_proj", "proj_out", "scale_shift_table"),
+    ),
+    encoders=(Encoder(Kind.T5, "text_encoder", "umt5xxl", None),),
+    kernels={"patch_embedding$": (1, 2, 2)},
 )
 
 
 def recognises(shapes: Shapes) -> bool:
-    return has(shapes, r"^blocks_\d+_((self|cross)_attn_[qkvo]$|attn[12]_to_|ffn_net_)")
+    return has(shapes, r"^(vace_)?blocks_\d+_((self|cross)_attn_|attn[12]_to_|ffn_net_)")
 
 
 def naming(shapes: Shapes, is_whole: bool) -> Naming:

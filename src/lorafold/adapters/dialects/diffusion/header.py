@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,8 @@ from lorafold.adapters.dialects.peft.config import Config
 from lorafold.storage.files import parse_json_object
 
 KEY = "lora_adapter_metadata"
+ALPHA = "alpha"  # an entry in which some trainers put one alpha for all modules
+ALPHA_SOURCE = "the header's alpha"
 
 
 def read_configs(metadata: Mapping[str, str], label: str) -> dict[str, Config]:
@@ -22,6 +25,14 @@ def read_configs(metadata: Mapping[str, str], label: str) -> dict[str, Config]:
         component, dot, field = key.rpartition(".")
         groups.setdefault(component + dot, {})[field] = value
     return {prefix: Config(fields, label, "the header") for prefix, fields in groups.items()}
+
+
+def read_alpha(metadata: Mapping[str, str]) -> float | None:
+    """Gives the header's one alpha for all modules, if it has a usable one."""
+    with suppress(KeyError, ValueError):
+        if math.isfinite(alpha := float(metadata[ALPHA])) and alpha:
+            return alpha
+    return None
 
 
 def entry(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:

@@ -6,10 +6,12 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, Replacement, Scale
 from lorafold.adapters.dialects.diffusion import header, revising
+from lorafold.adapters.dialects.diffusion.binding import with_layout_checks
 from lorafold.adapters.dialects.diffusion.kinds import update_of
 from lorafold.adapters.dialects.diffusion.spellings import (
     BUNDLED,
@@ -22,14 +24,17 @@ from lorafold.adapters.dialects.peft.config import Config
 from lorafold.adapters.files import PEFT_CONFIG, AdapterFiles
 from lorafold.adapters.keys import Grouping, group_by_module
 from lorafold.adapters.matrices import Matrix
+from lorafold.adapters.surveys import survey_of
 from lorafold.adapters.updates.base import Update
 from lorafold.adapters.updates.dense import Dense
 from lorafold.adapters.updates.low_rank import misfit
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.storage.tensors import Stored, scalars
+from lorafold.wording import some
 
 _NO_ALPHA = Scale("no alpha")
-_APART = ("bias", "diff", "diff_b", "set_weight")  # roles that need no factors beside them
+_LACKING = "the lack of an alpha"
+_APART = ("bias", "diff", "diff_b", "diff_m", "set_weight")  # roles that need no factors
 
 
 def recognises(files: AdapterFiles) -> bool:
@@ -57,17 +62,46 @@ def read(files: AdapterFiles) -> Adapter:
             replacements.append(Replacement(f"{stem}.weight", whole))
     dialects = Counter(split_prefix(stem)[0] for stem in grouping.modules)
     dialect = max(dialects, key=dialects.__getitem__, default="plain")
-    doubt = f"{files.label} has no alpha and no config, so its scale is taken to be 1"
-    return Adapter(
+    adapter = Adapter(
         dialect,
         files.checkpoint,
         tuple(modules),
         partial(revising.revise, configs),
         tuple(replacements),
-        warnings=(doubt,) if dialect == "plain" and not alphas and not configs else (),
+        warnings=tuple(_zero_alpha_warning(modules, files.label)),
         obstacle=next(filter(None, (config.obstacle for config in configs.values())), None),
         bundled=bundled,
     )
+    return with_layout_checks(adapter if alphas or configs else _scaled(adapter), files.qkv_order)
+
+
+def _scaled(adapter: Adapter) -> Adapter:
+    """Scales a file that has no alpha tensors and no config, or warns where that is a guess."""
+    alpha, label = header.read_alpha(adapter.checkpoint.metadata), adapter.label
+    lacking = {m: m.scale.divisor for m in adapter.modules if m.scale.source == _LACKING}
+    if alpha is None:
+        doubt = f"{label} has no alpha and no config, so its scale is taken to be 1"
+        return replace(adapter, warnings=(doubt,)) if adapter.dialect == "plain" else adapter
+    if not (naming := survey_of(adapter).naming) or not naming.has_alpha_in_header:
+        doubt = (
+            f"the header of {label} has an alpha of {alpha:g}, which its loaders ignore, so the "
+            "scale is taken to be 1; to apply it, pass it as --alpha to merge or convert"
+        )
+        return adapter if set(lacking.values()) <= {alpha} else replace(adapter, warnings=(doubt,))
+    modules = (
+        replace(m, scale=Scale(header.ALPHA_SOURCE, alpha, lacking[m])) if m in lacking else m
+        for m in adapter.modules
+    )
+    return replace(adapter, modules=tuple(modules))
+
+
+def _zero_alpha_warning(modules: list[Module], label: str) -> Iterator[str]:
+    if names := [m.name for m in modules if "alpha" in m.tensors and m.scale.alpha == 0]:
+        yield (
+            f"{label} has an alpha of 0 for {some(names)}, which is taken as a scale of 0, as in "
+            "ComfyUI; LyCORIS and kohya's scripts take it as 1, and to have that, pass the rank as "
+            "--alpha to merge or convert"
+        )
 
 
 def _refuse_foreign(files: AdapterFiles) -> None:
@@ -102,6 +136,7 @@ def _modules(
 ) -> Iterator[Module]:
     _, prefix, path = split_prefix(stem)
     weight, bias = f"{prefix}{path}.weight", f"{prefix}{path}.bias"
+    separator = "_" if prefix.endswith("_") else "."
     own = {role: tensor for role, tensor in tensors.items() if role not in _APART}
     scale = _NO_ALPHA
     if own and (own.keys() != {"alpha"} or len(tensors) == 1):
@@ -115,6 +150,7 @@ def _modules(
         ("diff", f"{stem}.diff" if own.keys() - {"alpha"} else stem, weight, _NO_ALPHA),
         ("diff_b", f"{stem}.bias", bias, _NO_ALPHA),
         ("bias", f"{stem}.bias", bias, scale),
+        ("diff_m", f"{stem}.diff_m", f"{prefix}{path}{separator}modulation", _NO_ALPHA),
     ):
         if tensor := tensors.get(role):
             dense = Dense(Matrix.of(tensor))
@@ -129,7 +165,7 @@ def _scale(stem: str, update: Update, alpha: float | None, configs: Mapping[str,
     config, name = revising.config_of(stem, configs)
     if config:
         return config.scale_of(name, update.rank)
-    return Scale("the lack of an alpha", update.rank, update.rank)
+    return Scale(_LACKING, update.rank, update.rank)
 
 
 def _magnitude(tensors: Mapping[str, Stored], update: Update) -> Magnitude | None:

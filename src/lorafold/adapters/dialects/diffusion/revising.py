@@ -32,15 +32,19 @@ def revise(
 ) -> Revision:
     revision = Revision({}, metadata=dict(adapter.checkpoint.metadata))
     biases = {module.name: module for module in adapter.modules if "bias" in module.tensors}
-    alphas = {}
+    alphas, shared = {}, {m for m in ranks if m.scale.source == header.ALPHA_SOURCE}
     for module, rank in ranks.items():
         if stored := module.tensors.get("alpha"):
             scale = module.scale.value or 0.0
-            revision.constants[stored.name] = alpha = _nearest(stored, scale * rank)
+            # Loaders disagree on what an alpha of 0 means, so a scale of 0 goes into the factors.
+            revision.constants[stored.name] = alpha = _nearest(stored, scale * rank or rank)
             alphas[module] = alpha.item()
-            if scale and (gain := scale * rank / alphas[module]) != 1:
-                owned = (module, biases.get(f"{module.name}.bias"))
-                revision.gains.update(dict.fromkeys(filter(None, owned), gain))
+            gain = scale * rank / alphas[module]
+        else:
+            gain = rank / (module.scale.divisor or rank) if module in shared else 1
+        if gain != 1:
+            owned = (module, biases.get(f"{module.name}.bias"))
+            revision.gains.update(dict.fromkeys(filter(None, owned), gain))
     revision.metadata.update(_training_notes(revision.metadata, ranks, alphas))
 
     groups: dict[str, _Group] = defaultdict(dict)
@@ -55,7 +59,8 @@ def revise(
     if configs and not revision.metadata.get(header.KEY):
         return replace(revision, config=fields[""])
     mixed = len(set(ranks.values())) > 1
-    if adapter.dialect == "diffusers" and mixed and not configs and not alphas:
+    is_unscaled = not configs and not alphas and not shared
+    if adapter.dialect == "diffusers" and mixed and is_unscaled:
         fields = {prefix: _unit_scales(group, ranks) for prefix, group in groups.items()}
     revision.metadata.update(header.entry(fields))
     return replace(revision, container=SAFETENSORS if configs else None)
@@ -66,8 +71,7 @@ def _nearest(like: Stored, alpha: float) -> torch.Tensor:
     if not like.dtype.is_float:
         alpha = round(alpha) or (alpha > 0) - (alpha < 0)
     value = torch.full(like.shape, alpha, dtype=torch.float64).to(like.dtype.native)
-    usable = 0 < abs(value.item()) < float("inf") or not alpha
-    return value if usable else torch.ones_like(value)
+    return value if 0 < abs(value.item()) < float("inf") else torch.ones_like(value)
 
 
 def _unit_scales(group: _Group, ranks: Ranks) -> dict[str, Any]:

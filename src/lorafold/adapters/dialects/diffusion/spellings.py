@@ -38,6 +38,7 @@ ROLES = {
     "magnitude": rf"\.lora_magnitude_vector{_NAMED}(?:\.weight)?|\.magnitude",
     "diff": r"\.diff|\.w_norm",
     "diff_b": r"\.diff_b|\.b_norm",
+    "diff_m": r"\.diff_m",  # lightx2v's, for the `modulation` of one of Wan's blocks
     "set_weight": r"\.set_weight",
     **{role: rf"\.{role}" for role in _LYCORIS.split()},
 }
@@ -45,7 +46,7 @@ BUNDLED = "bundle_emb."
 # What only an adapter has. A model's own layers may be called `up` and `down`.
 TELLTALE = re.compile(
     r"[._]lora(_(down|up|A|B|linear_layer)\b|\d?\.(down|up)\.)|\.(hada|lokr|oft)_"
-    r"|\.(diff|diff_b|w_norm|b_norm|set_weight|[ab][12]\.weight)$"
+    r"|\.(diff|diff_[bm]|w_norm|b_norm|set_weight|[ab][12]\.weight)$"
 )
 # Tensors that change how their module's factors are applied, and the method that each belongs to.
 FOREIGN = {
@@ -64,7 +65,8 @@ PREFIXES = (
     Prefix(r"lora_(unet__?|te\d?_|prior_)", "kohya"),
     Prefix(r"lora_transformer_", "onetrainer"),
     Prefix(r"lycoris_", "lycoris"),
-    Prefix(r"(unet|transformer(_2)?|text_encoder(_\d)?|prior)\.", "diffusers"),
+    Prefix(r"(unet|transformer(_2|_ref)?|text_encoder(_\d)?|prior)\.", "diffusers"),
+    Prefix(r"(unconditional_transformer|text_conditioner|connectors)\.", "diffusers"),
     Prefix(r"(diffusion_model|text_encoders\.\w+)\.", "comfy"),
     Prefix(r"base_model\.model\.", "peft"),
     Prefix(r"(?=(double|single)_blocks\.\d+\.processor\.)", "xlabs"),
@@ -80,6 +82,8 @@ def split_prefix(stem: str) -> tuple[str, str, str]:
     if name := _XLABS.get(block.partition("_blocks.")[0], {}).get(layer):
         path = f"{block}.{name}"
     # Before PEFT, diffusers kept the factors of attention in its processor.
-    path = re.sub(r"(\.attn\d?)\.processor\.(?=to_|add_)", r"\1.", path)
-    path = re.sub(r"(\.self_attn)\.to_(q|k|v|out)$", r"\1.\2_proj", path)
-    return prefix.dialect, found[0], re.sub(r"(\.attn\d?\.to_out)$", r"\1.0", path)
+    path = re.sub(r"(\.attn\d?)\.processor\.to_out$", r"\1.to_out.0", path)
+    path = re.sub(r"(\.attn\d?)\.processor\.(?=(to_[qkv]|add_[qkv]_proj)$)", r"\1.", path)
+    path = re.sub(r"(attentions\.\d+\.transformer_blocks\.\d+\.attn\d\.to_out)$", r"\1.0", path)
+    path = re.sub(r"(encoder\.layers\.\d+\.self_attn)\.to_(q|k|v|out)$", r"\1.\2_proj", path)
+    return prefix.dialect, found[0], path

@@ -10,17 +10,11 @@ from lorafold.adapters.changes import Change
 from lorafold.adapters.dialects.diffusion import reading
 from lorafold.adapters.dialects.diffusion.kinds import BESIDE_ANY_KIND, WIDE_KINDS
 from lorafold.adapters.dialects.peft.writing import put_layers
-from lorafold.adapters.sheets import AS_PLAIN_LORA, Sheet, own_scale
+from lorafold.adapters.sheets import AS_PLAIN_LORA, LEAST_SCALE, Sheet, own_scale
 from lorafold.adapters.updates.dense import Dense
 from lorafold.deferred import torch
-from lorafold.layouts.diffusion.components import (
-    DENOISER,
-    FIRST_ENCODER,
-    SECOND_DENOISER,
-    SECOND_ENCODER,
-    T5,
-)
 from lorafold.layouts.diffusion.links import flat
+from lorafold.wording import some
 
 _KEPT_WHOLE = ("tucker", *WIDE_KINDS)
 _ENDINGS = {"up": "lora_up.weight", "down": "lora_down.weight", "mid": "lora_mid.weight"}
@@ -28,68 +22,43 @@ _ENDINGS = {"up": "lora_up.weight", "down": "lora_down.weight", "mid": "lora_mid
 
 def write_diffusers(changes: Sequence[Change], sheet: Sheet) -> Adapter:
     """The scale goes into the factors, so that it is right in loaders that ignore the header."""
-    naming = sheet.naming
-    folders = {
-        DENOISER: naming.component if naming else "transformer",
-        T5: naming.t5 if naming else FIRST_ENCODER,
-    }
-    for component in dict.fromkeys(change.address.component for change in changes):
-        own = [change for change in changes if change.address.component == component]
+    for prefix in dict.fromkeys(change.prefix for change in changes):
+        own = [change for change in changes if change.prefix == prefix]
         if whole := next((change for change in own if change.replaces), None):
             remedy = "use --to peft or comfy, or leave it out with --skip"
             raise sheet.refusal(f"a new value for {whole.name}", remedy)
-        put_layers(own, sheet, f"{folders.get(component, component)}.", lambda _: 1.0)
-        if component == T5:
-            sheet.warnings.append("diffusers' pipelines load no adapter into T5; `merge` does")
+        put_layers(own, sheet, prefix, lambda _: 1.0)
     return sheet.read_as(reading.read, "pytorch_lora_weights.safetensors")
 
 
 def write_kohya(changes: Sequence[Change], sheet: Sheet) -> Adapter:
-    components, title = {c.address.component for c in changes}, sheet.naming and sheet.naming.title
-    has_one_encoder = title in ("SD1.5", "SD2", "SD1.5 or SD2", "SD UNet", None)
-    is_numbered = not has_one_encoder or SECOND_ENCODER in components
-    prefixes = {
-        DENOISER: "lora_unet_",
-        SECOND_DENOISER: "lora_unet_",
-        FIRST_ENCODER: "lora_te1_" if is_numbered else "lora_te_",
-        SECOND_ENCODER: "lora_te2_",
-        T5: "lora_te3_",
-    }
     sheet.metadata = (
         dict.fromkeys(["ss_network_dim", "ss_network_alpha"], "Dynamic") | sheet.metadata
     )
-    return _write(changes, sheet, prefixes, flat)
+    if bare := [change.name for change in changes if change.parameter]:
+        sheet.warnings.append(
+            f"ComfyUI finds only layers and norms by kohya's names, and will skip {some(bare)}; "
+            "--to comfy writes names that it reads"
+        )
+    return _write(changes, sheet, flat)
 
 
 def write_comfy(changes: Sequence[Change], sheet: Sheet) -> Adapter:
-    title = sheet.naming.title if sheet.naming else ""
-    encoders = {
-        FIRST_ENCODER: {"SD2": "clip_h", "Qwen-Image": "qwen25_7b"}.get(title, "clip_l"),
-        SECOND_ENCODER: "clip_g",
-        T5: "umt5xxl" if title == "Wan" else "t5xxl",
-    }
-    prefixes = {component: f"text_encoders.{n}.transformer." for component, n in encoders.items()}
-    prefixes |= dict.fromkeys([DENOISER, SECOND_DENOISER], "diffusion_model.")
-    return _write(changes, sheet, prefixes, str)
+    return _write(changes, sheet, str)
 
 
-def _write(
-    changes: Sequence[Change], sheet: Sheet, prefixes: dict[str, str], spell: Callable[[str], str]
-) -> Adapter:
-    components = {change.address.component for change in changes}
-    if {DENOISER, SECOND_DENOISER} <= components:
-        remedy = f"write one file with --only {DENOISER}, and one with --only {SECOND_DENOISER}"
-        raise sheet.refusal("two transformers, which it names alike", remedy)
-    if SECOND_DENOISER in components:
-        sheet.warnings.append(
-            f"the result is for {SECOND_DENOISER} (Wan 2.2's low-noise model), which its keys do "
-            "not show; load it into that one"
-        )
+def _write(changes: Sequence[Change], sheet: Sheet, spell: Callable[[str], str]) -> Adapter:
     for change in changes:
-        component, module, is_bias = change.address
-        if component not in prefixes or (change.replaces and is_bias):
+        _, module, is_bias = change.address
+        if change.replaces and is_bias:
             raise sheet.refusal(change.name, "use --to peft, or leave it out with --skip")
-        stem = prefixes[component] + spell(module)
+        if change.is_of_unknown_role:
+            what = f"{change.sources[0].parameter}, a tensor of unknown role"
+            remedy = (
+                "if it is a new value for a parameter, pass --base; or leave it out with --skip"
+            )
+            raise sheet.refusal(what, remedy)
+        stem = change.prefix + spell(module)
         is_flat = (
             change.is_dense or change.parameter or len(change.shape) < 2 or min(change.matrix) == 1
         )
@@ -109,10 +78,17 @@ def _put_module(change: Change, stem: str, sheet: Sheet) -> None:
     is_alone = len(change.terms) == 1 and term.height == change.shape[0] == term.update.shape[0]
     is_as_stored = is_alone and term.is_all_of(change.shape[0]) and not sheet.reduces
     rank = term.update.rank
-    if module and is_as_stored and term.update.kind in _KEPT_WHOLE and (rank or term.scale == 1):
-        for role in [role for role in module.tensors if role not in BESIDE_ANY_KIND]:
-            sheet.put(f"{stem}.{_ENDINGS.get(role, role)}", module.tensors[role])
-        scale = term.scale
+    if module and is_as_stored and term.update.kind in _KEPT_WHOLE:
+        # Loaders ignore the alpha of a LoKr with whole factors, and disagree on an alpha of 0.
+        # The update is linear in each of its tensors, so any one can take the scale instead.
+        scale = term.scale if rank and abs(term.scale) > LEAST_SCALE else 1.0
+        roles = sorted(role for role in module.tensors if role not in BESIDE_ANY_KIND)
+        for role in roles:
+            key = f"{stem}.{_ENDINGS.get(role, role)}"
+            if role == roles[0] and scale != term.scale:
+                sheet.put_scaled(key, module.tensors[role], term.scale)
+            else:
+                sheet.put(key, module.tensors[role])
     else:
         rank = sheet.pair(change, f"{stem}.lora_down.weight", f"{stem}.lora_up.weight", scale)
     sheet.put(f"{stem}.alpha", torch.tensor(scale * (rank or 1), dtype=torch.float32))

@@ -1,0 +1,110 @@
+"""Settles what only an adapter and its base show together: their families, and the QKV order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from lorafold.adapters.adapter import Adapter, Binder
+from lorafold.adapters.surveys import require_same_family, survey_of
+from lorafold.layouts.diffusion.components import DENOISERS, UNSAID, address_of
+from lorafold.layouts.diffusion.families import Survey
+from lorafold.layouts.diffusion.links import Naming
+from lorafold.layouts.diffusion.qkv_order import OPEN, Orders, marked, unmarked
+from lorafold.weights.models import Model
+
+# DiffSynth-Studio alone trains on interleaved rows, and alone leaves PEFT's adapter name in keys.
+_DIFFSYNTH = re.compile(r"\.lora_[AB]\.default\.weight$")
+_SHARD = re.compile(r"-\d+-of-\d+\.")
+
+
+def with_layout_checks(adapter: Adapter, qkv_order: str | None) -> Adapter:
+    """Marks the adapter's interleaved modules, and has it check any base that it is bound to.
+
+    `qkv_order` is the user's word on the base.
+    """
+    if any(map(_DIFFSYNTH.search, adapter.checkpoint.tensors)):
+        survey = survey_of(adapter)
+        if naming := _with_two_orders(survey):
+            adapter = with_orders(adapter, lambda name, _: Orders(_fused_head(naming, name)))
+    warnings = (*adapter.warnings, *([_no_effect(adapter)] if qkv_order else []))
+    return replace(adapter, warnings=warnings, bind=partial(_bind, qkv_order, adapter.bind))
+
+
+def with_orders(adapter: Adapter, orders_of: Callable[[str, Orders], Orders]) -> Adapter:
+    """Marks each parameter anew. `orders_of` takes its plain name and its present mark."""
+
+    def renamed(parameter: str) -> str:
+        name, old = unmarked(parameter)
+        return parameter if (new := orders_of(name, old)) == old else marked(name, new)
+
+    modules = (replace(m, parameter=renamed(m.parameter)) for m in adapter.modules)
+    replacements = (replace(r, parameter=renamed(r.parameter)) for r in adapter.replacements)
+    return replace(adapter, modules=tuple(modules), replacements=tuple(replacements))
+
+
+def _bind(
+    qkv_order: str | None, inner: Binder | None, model: Model, adapter: Adapter
+) -> tuple[Model, Adapter]:
+    model, adapter = inner(model, adapter) if inner else (model, adapter)
+    own = survey_of(adapter)
+    if not own.candidates and not own.verdict.resembled:
+        return model, adapter
+    base = Survey.of(model.weights, model.label)
+    require_same_family(own, base, adapter.label, model.label)
+    if naming := _with_two_orders(base):
+        return model, _ordered_as(base, naming, model, adapter, qkv_order)
+    return model, with_orders(adapter, lambda *_: Orders()) if _with_two_orders(own) else adapter
+
+
+def _ordered_as(
+    base: Survey, naming: Naming, model: Model, adapter: Adapter, qkv_order: str | None
+) -> Adapter:
+    """Adds the base's order to the marks, and says where it was assumed."""
+    is_fused = any(_fused_head(naming, name) for name in base.addresses)
+    checkpoint = model.checkpoint
+    is_one_file = bool(checkpoint.location) and not checkpoint.is_folder
+    is_one_file &= len(checkpoint.shards) == 1 and not _SHARD.search(checkpoint.shards[0].name)
+    order = qkv_order or ("stacked" if is_one_file else None)
+    reached = []
+
+    def orders_of(parameter: str, old: Orders) -> Orders:
+        if not (head := _fused_head(naming, parameter, or_part=True)):
+            return Orders()
+        reached.append(parameter)
+        theirs = {"stacked": 0, "interleaved": head, None: OPEN}[order]
+        return Orders(head if old.adapter else 0, theirs if is_fused else 0)
+
+    adapter = with_orders(adapter, orders_of)
+    if not is_fused or not reached:
+        return adapter
+    warnings = [warning for warning in adapter.warnings if warning != _no_effect(adapter)]
+    if order and not qkv_order:
+        warnings.append(
+            f"the fused QKV rows of {model.label} are taken to be stacked, as in every published "
+            "single file; if it was made from the makers' shards, pass --qkv-order interleaved"
+        )
+    return replace(adapter, warnings=tuple(warnings))
+
+
+def _with_two_orders(survey: Survey) -> Naming | None:
+    """Gives the table of the surveyed family, if its files differ in the order of QKV rows."""
+    namings = survey.candidates or survey.verdict.resembled
+    return next((n for n in namings if any(link.head_rows for link in n.links)), None)
+
+
+def _fused_head(naming: Naming, parameter: str, or_part: bool = False) -> int:
+    """Gives the rows of a head if this is a fused weight that may be interleaved, and else 0."""
+    component, module, _ = address_of(parameter)
+    link, whole = naming.from_original(module), or_part and naming.from_diffusers(module)
+    link = link or (whole[0] if whole else None)
+    return link.head_rows if link and component in (*DENOISERS, UNSAID) else 0
+
+
+def _no_effect(adapter: Adapter) -> str:
+    return (
+        f"--qkv-order has no effect on {adapter.label}; it matters only where an adapter is "
+        "applied to the fused QKV weights of a MiniMax H3 base"
+    )

@@ -1,0 +1,27 @@
+"""Keeps an adapter's two denoisers, or its text encoders, from being merged into one model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from lorafold.errors import MismatchError
+from lorafold.layouts.diffusion.components import DENOISERS, address_of, is_encoder, prefix_of
+from lorafold.matching.modules import Match
+
+
+def require_apart(matches: Iterable[Match]) -> None:
+    """Refuses where two components of one adapter were matched to one component of the base."""
+    seen: dict[tuple[str, bool], tuple[str, str]] = {}
+    for match in matches:
+        parameter, target = match.module.parameter, match.targets[0]
+        component, prefix = address_of(parameter).component, prefix_of(parameter)
+        if not is_encoder(component) and component not in DENOISERS:
+            continue
+        # A model may hold its components under a prefix of its own.
+        place = prefix if prefix in target else prefix_of(target)
+        first, first_prefix = seen.setdefault((place, is_encoder(component)), (component, prefix))
+        if first != component and first_prefix != prefix:
+            raise MismatchError(
+                f"{match.module.origin} adapts both {first} and {component}, and the base has "
+                f"only one model for the two; choose one, as with --only '^{component}$'"
+            )
