@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import lorafold
 from lorafold.errors import MismatchError, UsageError
 from lorafold.matching.curves import Curve
-from tests.support import plain
+from tests.support import families, plain
 
 SCALE = plain.ALPHA / plain.RANK
 
@@ -78,3 +78,37 @@ def test_an_alpha_for_one_adapter_is_not_given_to_another_unnoticed(job):
     for alpha, count in ((32, 1), (plain.ALPHA, 0)):
         warnings = lorafold.merge(job.base, [bare, job.adapter], alpha=alpha).warnings
         assert sum("also replaces the alpha" in warning for warning in warnings) == count
+
+
+@pytest.mark.parametrize(
+    ("shapes", "length", "places"),
+    [
+        (
+            {"double_blocks.3.img_attn.proj": (8, 8), "single_blocks.7.linear2": (8, 40)},
+            57,
+            [3, 26],
+        ),
+        (
+            {"double_blocks.3.img_attn.proj": (8, 8), "single_blocks.7.linear2": (8, 40)},
+            60,
+            [3, 27],
+        ),
+        ({"double_blocks.3.img_attn.proj": (8, 8), "single_blocks.7.linear2": (8, 40)}, 2, [0, 1]),
+        ({"single_blocks.7.linear2": (8, 32)}, 56, [15]),
+        ({"blocks.9.self_attn.q": (8, 8)}, 40, [9]),
+        ({"output_blocks.1.1.transformer_blocks.0.attn2.to_k": (1280, 2048)}, 12, [7]),
+    ],
+    ids=["FLUX.1", "HunyuanVideo", "adapted blocks", "FLUX.2", "Wan", "SDXL's LBW"],
+)
+def test_a_block_keeps_its_place_in_the_list_whichever_others_are_adapted(shapes, length, places):
+    source = families.lora(shapes, "lora_unet_")
+    combined = lorafold.combine([source], block_weights=range(1, length + 1)).tensors
+    old = families.updates(source)
+    expected = {name: (place + 1) * old[name] for name, place in zip(old, places, strict=True)}
+    plain.assert_same(families.updates(combined), expected, 1e-4)
+
+
+def test_an_lbw_list_for_another_unet_is_refused_without_a_base():
+    layer = {"up_blocks.1.attentions.0.transformer_blocks.0.attn2.to_k": (1280, 768)}
+    with pytest.raises(MismatchError, match="LBW list for SDXL"):
+        lorafold.combine([families.lora(layer, "lora_unet_")], block_weights=[1] * 12)

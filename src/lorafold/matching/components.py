@@ -88,10 +88,8 @@ class Components:
         """Lists the base's components that may be an adapter's component under another name."""
         if component == UNSAID:
             return [UNSAID, *self._encoders]
-        if component in SECOND_DENOISERS and component == self.survey.folder:
-            return [DENOISER]
-        if component in SECOND_DENOISERS and self.survey.folder == "transformer":
-            return []
+        if component in SECOND_DENOISERS:
+            return [] if self.survey.is_pipeline else [DENOISER]
         if not is_encoder(component) or (component in self._encoders and component not in ENCODERS):
             return [UNSAID]
         if not parameter.startswith(NAMED_ENCODER):  # its place in a pipeline, against a name

@@ -23,5 +23,6 @@ def require_apart(matches: Iterable[Match]) -> None:
         if first != component and first_prefix != prefix:
             raise MismatchError(
                 f"{match.module.origin} adapts both {first} and {component}, and the base has "
-                f"only one model for the two; choose one, as with --only '^{component}$'"
+                f"only one model for the two; choose the one that it is, with --only '^{first}$' "
+                f"or --only '^{component}$'"
             )

@@ -5,20 +5,27 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from lorafold.adapters.changes import Change, gathered
 from lorafold.adapters.writing import Target
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.layouts.diffusion.components import DENOISER, DENOISERS, address_of, is_encoder
+from lorafold.layouts.diffusion.components import (
+    DENOISER,
+    DENOISERS,
+    address_of,
+    is_encoder,
+    prefix_of,
+)
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.layouts.diffusion.links import Link, flat, unchanged
 from lorafold.layouts.placement import Run
+from lorafold.rewriting import doubts
 from lorafold.rewriting.naming import Given, OutputNames, Place
 from lorafold.rewriting.prefixes import Prefixes
 from lorafold.rewriting.stand_ins import base_required
 from lorafold.wording import shape_text, some
 
-_DIFFUSION_DIALECTS = ("diffusers", "kohya", "comfy")
 _WRAPPED = re.compile(r"(model\.)?diffusion_model\.|text_encoders\.")
 
 
@@ -103,6 +110,7 @@ class Respelling:
         place = self._place(module, tables, stays) if component in DENOISERS else None
         if not place:
             is_flattened = "." not in module and any(map(str.isdigit, module.split("_")))
+            is_flattened &= any(prefix_of(name).endswith("_") for _, name in change.sources)
             if is_flattened and not self.has_base and self.target.needs_dots:
                 raise base_required(self.label, f"no table restores the name of {module}")
             return change
@@ -125,8 +133,13 @@ class Respelling:
         if first and all(place and place.agrees_with(first) for place in places):
             is_kept = flat(first.link.original) == flat(module) and not first.link.changes_rows
             if is_kept or self.survey.is_known:
-                return first
+                given = (p for p in places if p and p.link.original in self._given_names)
+                return next(given, first)
         raise self._open(f"its names could be those of {self._titles(tables)}, or of a like model")
+
+    @cached_property
+    def _given_names(self) -> set[str]:
+        return {entry.module for entry in self._given}
 
     def _is_taken_anyway(self, module: str, tables: Sequence[OutputNames]) -> bool:
         is_listed = all(table.naming.resolve(module) for table in tables)
@@ -172,54 +185,13 @@ class Respelling:
     def _doubts(
         self, changes: Sequence[Change], tables: Sequence[OutputNames], stays: bool
     ) -> Iterator[str]:
-        """Says where the names that were written may not be those that a loader looks for."""
         if not self.survey.is_known:
-            yield from self._unknown_family(changes)
+            yield from doubts.of_unknown_family(self.label, changes, self.target, self.has_base)
             return
-        evidence, names = self.survey.verdict.likely[0], [flat(c.address.module) for c in changes]
-        check = "" if self.has_base else "; --base checks that"
-        if evidence.unknown_layers and tables[0].changes_layout(stays):
-            yield (
-                f"{self.label} is taken for a variant of {self.survey.title}, whose table lacks "
-                f"{some(evidence.unknown_layers)}; its own loader may use other names{check}"
-            )
-        elif evidence.is_of_unpublished_size and tables[0].changes_layout(stays) and check:
-            yield (
-                f"{self.label} has the names and proportions of {self.survey.title}, but not its "
-                f"published sizes, and is taken for a resized one{check}"
-            )
-        if stays or all(entry.is_in_target_dialect for entry in self._given):
-            return
-        unknown = [
-            c.address.module
-            for c in changes
-            if c.address.component in DENOISERS and not evidence.naming.resolve(c.address.module)
-        ]
-        if unknown:
-            yield (
-                f"the table for {self.survey.title} lacks {some(unknown)}, whose names are kept; "
-                "a loader may know them by others"
-            )
-        for (dialect, pattern), caution in evidence.naming.cautions.items():
-            if dialect == self.target.name and any(re.search(pattern, name) for name in names):
-                yield caution
-
-    def _unknown_family(self, changes: Sequence[Change]) -> Iterator[str]:
-        dialects = {source.dialect for change in changes for source in change.sources}
-        if self.target.keeps_layout and dialects == {self.target.name}:
-            return
-        if self.target.name not in _DIFFUSION_DIALECTS and not dialects & {"kohya", "comfy"}:
-            return
-        if not dialects:
-            remedy = "they are right for a loader that reads these model files"
-        elif self.has_base:
-            remedy = "they are those of --base, which should be the model that the loader reads"
-        else:
-            remedy = "pass the model that the loader reads as --base, to check them"
-        yield (
-            f"lorafold does not know the model family of {self.label}, so its module names are "
-            f"kept, though a loader for --to {self.target.name} may expect others; {remedy}"
-        )
+        if tables[0].changes_layout(stays):
+            yield from doubts.of_family(self.label, self.survey, self.has_base)
+        if not all(entry.is_in_target_dialect for entry in self._given):
+            yield from doubts.of_names(changes, self.survey, self.target)
 
 
 def _moves(link: Link, height: int, source: int, target: int) -> list[Run]:

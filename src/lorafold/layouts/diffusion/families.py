@@ -35,6 +35,7 @@ from lorafold.layouts.diffusion import (
 from lorafold.layouts.diffusion.components import (
     DENOISERS,
     FIRST_ENCODER,
+    SECOND_DENOISERS,
     SECOND_ENCODER,
     T5,
     UNSAID,
@@ -114,6 +115,12 @@ class Survey:
     @staticmethod
     def of(weights: Mapping[str, Spec], label: str = "", is_whole: bool = True) -> Survey:
         return Survey({name: weight.shape for name, weight in weights.items()}, is_whole, label)
+
+    @cached_property
+    def is_pipeline(self) -> bool:
+        """Says whether the keys tell which of a pipeline's transformers each is in."""
+        folders = tuple(f"{name}." for name in ("transformer", *SECOND_DENOISERS))
+        return any(name.startswith(folders) for name in self.addresses)
 
     def is_beside_denoiser(self, component: str) -> bool:
         """Says whether it is an unnamed part of a model whose denoiser has a prefix of its own."""

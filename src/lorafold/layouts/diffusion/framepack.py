@@ -17,6 +17,7 @@ _NAMING = replace(
     links=list(map(unchanged, _NAMES)),
     traits=replace(_PARENT.traits, borrows_names=True),
     cautions={},
+    doubt="",
     models=("FramePack", "HunyuanVideo"),
 )
 

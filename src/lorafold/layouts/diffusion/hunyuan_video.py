@@ -82,6 +82,7 @@ _NAMING = Naming(
             "musubi-tuner skips them"
         ),
     },
+    doubt="FramePack has the same names in diffusers, and keeps them in every dialect",
     kernels={r"^x_embedder\.proj$": (1, 2, 2)},
 )
 _TENCENT_FIRST = replace(_NAMING, links=_TENCENT + _COMFY)

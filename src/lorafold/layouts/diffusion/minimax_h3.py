@@ -36,7 +36,15 @@ _TRAITS = Traits(
 
 
 def recognises(shapes: Shapes) -> bool:
-    return has(shapes, r"_attn_qkv_proj$|_adaln_proj_linear$|_patch_proj$|^token_refiner_")
+    """Other models have `qkv_proj` too, but not attention wider than they are, or a gated MLP."""
+
+    def first(ending: str) -> tuple[int, ...]:
+        return next((s for name, s in shapes.items() if name.endswith(ending) and s[1:]), (0, 0))
+
+    (rows, width), gated, inner = first("_qkv_proj"), first("_mlp_fc1")[0], first("_mlp_fc2")[1]
+    if rows and (rows > 3 * width or gated == 2 * inner > 0):
+        return True
+    return has(shapes, r"_adaln_proj_linear$|_patch_proj$|^token_refiner_")
 
 
 def naming(shapes: Shapes, is_whole: bool) -> Naming:

@@ -14,6 +14,7 @@ from lorafold.layouts.diffusion.traits import WIDTH, Size
 # A model this wide was made to be used, so its sizes are evidence. A toy's may be anything.
 _FULL_SIZE = 1024
 _FIRST_NUMBER = re.compile(r"(?<=_)\d{1,9}(?=_)")
+_TEXT_STREAM = re.compile(r"_add_[qkv]_proj$|_ff_context_")
 _DIFFUSERS_WORDS = re.compile(r"transformer_blocks|_to_(q|k|v|out)")
 
 
@@ -55,7 +56,13 @@ class Evidence:
 
     @property
     def width(self) -> int:
+        """Gives the hidden size, or 0 if no layer shows it."""
         return self.lengths.get(WIDTH, 0)
+
+    @property
+    def has_core(self) -> bool:
+        """Says whether the sample has every layer that marks a model as one of the family."""
+        return all(any(re.fullmatch(c, p) for p in self.parts) for c in self.naming.traits.core)
 
     @property
     def published(self) -> list[Size]:
@@ -97,10 +104,12 @@ class Evidence:
 
     @property
     def is_convincing(self) -> bool:
+        """Says whether names or sizes set the family apart from models that have no table."""
         return (self.has_telltale or bool(self.published)) and not self.may_be_lookalike
 
     @property
     def is_of_unpublished_size(self) -> bool:
+        """Says whether the sample is too wide for a toy, but like no published model."""
         return self.width >= _FULL_SIZE and not self.published
 
 
@@ -111,6 +120,7 @@ class Verdict:
     likely: Sequence[Evidence]  # those that fit best
     possible: Sequence[Evidence]  # those too that only the proportions of a toy speak against
     resembled: Sequence[Naming]  # all that have telltale names in it, though it may be none of them
+    has_listed_names: bool  # some table knows some name in it
 
 
 def recognise(sample: Sample, families: Iterable[Family]) -> Verdict:
@@ -128,7 +138,7 @@ def recognise(sample: Sample, families: Iterable[Family]) -> Verdict:
     likely = _preferring(possible, lambda e: e.is_proportioned)
     if any(e.has_telltale for e in likely):
         likely = _preferring(likely, lambda e: e.is_scaled_copy)
-    return Verdict(likely, possible, [e.naming for e in weighed if e.has_telltale])
+    return Verdict(likely, possible, [e.naming for e in weighed if e.has_telltale], bool(weighed))
 
 
 def _preferring(found: list[Evidence], test: Callable[[Evidence], bool]) -> list[Evidence]:
@@ -176,8 +186,14 @@ def _is_another_model(evidence: Evidence, sample: Sample) -> bool:
         # Vision and language models have `blocks.0.attn.qkv` and `layers.0.feed_forward.w1` too.
         looks_like_denoiser = sample.has_prefix or any(map(_DIFFUSERS_WORDS.search, evidence.known))
         return bool(evidence.unknown_layers) or not looks_like_denoiser
-    if not evidence.unknown_layers or evidence.parts.issuperset(evidence.naming.traits.core):
+    if not evidence.unknown_layers or evidence.has_core:
         return False
+    stacks = {
+        name[: found.start()] for name in evidence.known if (found := _FIRST_NUMBER.search(name))
+    }
+    has_usual_blocks = not any(name.startswith(tuple(stacks)) for name in evidence.unknown_layers)
+    if evidence.has_original_names and stacks and has_usual_blocks and not sample.is_whole:
+        return False  # original names are copied from model to model far less than diffusers'
     has_ends = any(not split_block(part) for part in evidence.parts)
     has_other_blocks = sample.is_whole and any(map(_FIRST_NUMBER.search, evidence.unknown_layers))
     return has_ends or has_other_blocks or len(evidence.unknown_layers) > len(evidence.known)
@@ -196,4 +212,6 @@ def _has_fitting_size(evidence: Evidence, is_alone: bool) -> bool:
         or (evidence.width < size.lengths[WIDTH] and evidence.is_within(size))
         for size in published
     )
-    return evidence.is_proportioned and evidence.has_telltale and is_narrowed
+    # Plain attention at a size of its own is likelier a stranger's than a narrowed model's.
+    is_specific = evidence.has_telltale or any(map(_TEXT_STREAM.search, evidence.known))
+    return evidence.is_proportioned and is_specific and is_narrowed

@@ -33,7 +33,7 @@ class Traits:
 
     proportions: Mapping[str, str] = field(default_factory=dict)
     published: tuple[Size, ...] = ()
-    # Layers that every model of the family has. A model with others in their place is not of it.
+    # Regexes for layers that all its models have. One with others in their place is not of it.
     core: tuple[str, ...] = ()
     # Models that have the family's names in diffusers, but another original layout.
     lookalikes: tuple[Size, ...] = ()

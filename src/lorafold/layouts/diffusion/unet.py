@@ -47,7 +47,7 @@ _KERNELS = {r"conv(1|2|_in|_out|)$": (3, 3), "conv_shortcut$": (1, 1)}
 _BY_TEXT_WIDTH = {768: "SD1.5", 1024: "SD2", 1280: "SDXL", 2048: "SDXL"}
 _VAGUE_TITLES = {"SD1.5 or SD2": ("SD1.5", "SD2"), "SD UNet": ("SD1.5", "SD2", "SDXL")}
 _ENCODERS = {"SD1.5": (LONE_CLIP_L,), "SD2": (LONE_CLIP_H,), "SDXL": (CLIP_L, CLIP_G)}
-_TRAITS = Traits(core=("conv_in", "time_embedding.linear_1", "conv_out"))
+_TRAITS = Traits(core=("conv_in", ".*attn2.to_k", "time_embedding.linear_1", "conv_out"))
 _LDM = r"^((in|out)put_blocks_\d+|middle_block)_\d_(op$|conv$|skip_|proj_|transformer_|\w+_layers)"
 
 

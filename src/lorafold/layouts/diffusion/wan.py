@@ -55,7 +55,12 @@ _NAMING = Naming(
             size({"blocks": 30}, h=3072, a=3072, m=14336),
             size({"blocks": 40}, h=5120, a=5120, m=13824),
         ),
-        core=("condition_embedder.time_proj", "proj_out", "scale_shift_table"),
+        core=(
+            "blocks.*attn1.to_q",
+            "condition_embedder.time_proj",
+            "proj_out",
+            "scale_shift_table",
+        ),
     ),
     encoders=(Encoder(Kind.T5, "text_encoder", "umt5xxl", None),),
     kernels={"patch_embedding$": (1, 2, 2)},

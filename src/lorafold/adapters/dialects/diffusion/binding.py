@@ -9,7 +9,14 @@ from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Binder
 from lorafold.adapters.surveys import require_same_family, survey_of
-from lorafold.layouts.diffusion.components import DENOISERS, UNSAID, address_of
+from lorafold.errors import MismatchError
+from lorafold.layouts.diffusion.components import (
+    DENOISER,
+    DENOISERS,
+    SECOND_DENOISERS,
+    UNSAID,
+    address_of,
+)
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.layouts.diffusion.links import Naming
 from lorafold.layouts.diffusion.qkv_order import OPEN, Orders, marked, unmarked
@@ -25,10 +32,8 @@ def with_layout_checks(adapter: Adapter, qkv_order: str | None) -> Adapter:
 
     `qkv_order` is the user's word on the base.
     """
-    if any(map(_DIFFSYNTH.search, adapter.checkpoint.tensors)):
-        survey = survey_of(adapter)
-        if naming := _with_two_orders(survey):
-            adapter = with_orders(adapter, lambda name, _: Orders(_fused_head(naming, name)))
+    if _is_interleaved(adapter) and (naming := _with_two_orders(survey_of(adapter))):
+        adapter = with_orders(adapter, lambda name, _: Orders(_fused_head(naming, name)))
     warnings = (*adapter.warnings, *([_no_effect(adapter)] if qkv_order else []))
     return replace(adapter, warnings=warnings, bind=partial(_bind, qkv_order, adapter.bind))
 
@@ -50,13 +55,30 @@ def _bind(
 ) -> tuple[Model, Adapter]:
     model, adapter = inner(model, adapter) if inner else (model, adapter)
     own = survey_of(adapter)
-    if not own.candidates and not own.verdict.resembled:
+    if not own.verdict.has_listed_names:
         return model, adapter
     base = Survey.of(model.weights, model.label)
     require_same_family(own, base, adapter.label, model.label)
+    adapter = _with_denoiser_checked(adapter, own, base, model.label)
     if naming := _with_two_orders(base):
         return model, _ordered_as(base, naming, model, adapter, qkv_order)
     return model, with_orders(adapter, lambda *_: Orders()) if _with_two_orders(own) else adapter
+
+
+def _with_denoiser_checked(adapter: Adapter, own: Survey, base: Survey, label: str) -> Adapter:
+    """Refuses, or warns, where the keys name a second denoiser and the base may be the first."""
+    components = {address.component for address in own.addresses.values()}
+    second = next((name for name in SECOND_DENOISERS if name in components), None)
+    if not second or base.is_pipeline or base.folder == second:
+        return adapter
+    named = f"{adapter.label} has keys for {second} ({SECOND_DENOISERS[second]})"
+    if base.folder == "transformer" and DENOISER not in components:
+        raise MismatchError(
+            f"{named}, and {label} is the other transformer; give the pipeline or its {second} "
+            "folder as the base"
+        )
+    doubt = f"{named}; any of them that are used are right only if {label} is that model"
+    return replace(adapter, warnings=(*adapter.warnings, doubt))
 
 
 def _ordered_as(
@@ -68,14 +90,15 @@ def _ordered_as(
     is_one_file = bool(checkpoint.location) and not checkpoint.is_folder
     is_one_file &= len(checkpoint.shards) == 1 and not _SHARD.search(checkpoint.shards[0].name)
     order = qkv_order or ("stacked" if is_one_file else None)
-    reached = []
+    is_interleaved, reached = _is_interleaved(adapter), []
 
-    def orders_of(parameter: str, old: Orders) -> Orders:
+    def orders_of(parameter: str, _: Orders) -> Orders:
         if not (head := _fused_head(naming, parameter, or_part=True)):
             return Orders()
         reached.append(parameter)
         theirs = {"stacked": 0, "interleaved": head, None: OPEN}[order]
-        return Orders(head if old.adapter else 0, theirs if is_fused else 0)
+        ours = _fused_head(naming, parameter) if is_interleaved else 0
+        return Orders(ours, theirs if is_fused else 0)
 
     adapter = with_orders(adapter, orders_of)
     if not is_fused or not reached:
@@ -89,9 +112,13 @@ def _ordered_as(
     return replace(adapter, warnings=tuple(warnings))
 
 
+def _is_interleaved(adapter: Adapter) -> bool:
+    return any(map(_DIFFSYNTH.search, adapter.checkpoint.tensors))
+
+
 def _with_two_orders(survey: Survey) -> Naming | None:
     """Gives the table of the surveyed family, if its files differ in the order of QKV rows."""
-    namings = survey.candidates or survey.verdict.resembled
+    namings = [*survey.candidates, *survey.verdict.resembled]
     return next((n for n in namings if any(link.head_rows for link in n.links)), None)
 
 

@@ -11,6 +11,7 @@ from lorafold.adapters.dialects.diffusion import reading
 from lorafold.adapters.dialects.diffusion.kinds import BESIDE_ANY_KIND, WIDE_KINDS
 from lorafold.adapters.dialects.peft.writing import put_layers
 from lorafold.adapters.sheets import AS_PLAIN_LORA, LEAST_SCALE, Sheet, own_scale
+from lorafold.adapters.updates.base import Factored
 from lorafold.adapters.updates.dense import Dense
 from lorafold.deferred import torch
 from lorafold.layouts.diffusion.links import flat
@@ -59,9 +60,9 @@ def _write(changes: Sequence[Change], sheet: Sheet, spell: Callable[[str], str])
             )
             raise sheet.refusal(what, remedy)
         stem = change.prefix + spell(module)
-        is_flat = (
-            change.is_dense or change.parameter or len(change.shape) < 2 or min(change.matrix) == 1
-        )
+        has_pairs = all(isinstance(term.update, Factored) for term in change.terms)
+        is_vector = len(change.shape) < 2 or (min(change.matrix) == 1 and not has_pairs)
+        is_flat = change.is_dense or change.parameter or is_vector
         dense = tuple(t for t in change.terms if is_flat or isinstance(t.update, Dense))
         if thin := tuple(term for term in change.terms if term not in dense):
             _put_module(replace(change, terms=thin), stem, sheet)
