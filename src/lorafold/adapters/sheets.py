@@ -89,6 +89,11 @@ class Sheet:
 
     def whole(self, change: Change, key: str, scale: float = 1.0) -> None:
         """The change as one tensor, which `scale` will multiply."""
+        if change.is_of_unknown_role:
+            raise self.refusal(
+                f"{change.sources[0].parameter}, a tensor of unknown role",
+                "if it is a new value for a parameter, pass --base; or leave it out with --skip",
+            )
         terms = [replace(term, scale=term.scale / scale) for term in change.terms]
         first, (height, _) = terms[0], change.matrix
         if change.replaces and sum(term.height for term in terms) != height:

@@ -68,12 +68,14 @@ def test_diff_m_is_added_to_the_modulation(name):
     assert any("ComfyUI" in warning for warning in lorafold.convert(source, to="kohya").warnings)
 
 
-@pytest.mark.parametrize("to", ["kohya", "comfy"])
+@pytest.mark.parametrize("to", ["kohya", "comfy", "peft"])
 def test_a_tensor_of_unknown_role_is_not_written_as_a_new_weight(to):
     source = module("lora") | {"diffusion_model.blocks.0.diff_x": plain.noise(10)}
     with pytest.raises(LorafoldError, match=r"diff_x, a tensor of unknown role.*--skip"):
         lorafold.convert(source, to=to)
-    assert len(lorafold.convert(source, to=to, skip="diff_x").tensors) == 3
+    assert not any(
+        "diff_x" in key for key in lorafold.convert(source, to=to, skip="diff_x").tensors
+    )
 
 
 def test_h3s_alpha_in_the_header_scales_it_once(tmp_path):

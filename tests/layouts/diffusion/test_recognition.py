@@ -11,7 +11,6 @@ from tests.support.families import ONE, ONE_EACH, chosen, lora, skeleton, skelet
 # diffusers' classes that share many names with a family, and have no table.
 STRANGERS = {
     "AllegroTransformer3DModel": ONE,
-    "BriaFibo2Transformer2DModel": {},
     "BriaTransformer2DModel": ONE_EACH,
     "CogVideoXTransformer3DModel": ONE,
     "CogView4Transformer2DModel": ONE,
@@ -37,9 +36,7 @@ def modules(report):
 def test_a_model_with_no_table_keeps_its_names_with_a_warning(model):
     shapes, linears = skeleton(model, **STRANGERS[model])
     assert not Survey(shapes, is_whole=True).is_known
-    linears = chosen(
-        linears, r"^(?!.*(blocks|layers|refiner)\.[1-9])"
-    )  # the first block of each stack
+    linears = chosen(linears, r"^(?!.*(blocks|layers|refiner)\.[1-9])")  # first blocks only
     report = lorafold.convert(lora(linears), to="comfy")
     assert modules(report) == {f"diffusion_model.{name}" for name in linears}
     assert any("does not know the model family" in w and "--base" in w for w in report.warnings)

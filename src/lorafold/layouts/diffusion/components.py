@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from lorafold.layouts.diffusion.qkv_order import unmarked
@@ -69,6 +70,7 @@ def prefix_of(parameter: str) -> str:
     return found[0]
 
 
+@lru_cache(maxsize=8192)
 def address_of(parameter: str) -> Address:
     """T5 is known by its layers, since trainers and pipelines number it differently."""
     parameter = unmarked(parameter)[0]

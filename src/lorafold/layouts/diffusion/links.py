@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
@@ -108,12 +108,12 @@ class Naming:
         return not set(ours).isdisjoint(theirs)
 
     def from_original(self, module: str) -> Link | None:
-        found = [link for link, _ in self._find(self._originals, module)]
+        found = [link for link, _ in _find(self, ORIGINAL, module)]
         return next((link for link in found if link.original == module), next(iter(found), None))
 
     def from_diffusers(self, module: str) -> tuple[Link, int] | None:
         """The link that it is a part of, and which part."""
-        return next(self._find(self._parts, module), None)
+        return next(iter(_find(self, DIFFUSERS, module)), None)
 
     def resolve(self, module: str) -> Link | None:
         """A module under either name, dotted or flattened, as the diffusers modules it holds."""
@@ -130,10 +130,9 @@ class Naming:
             return link.only_in or (None if is_shared else ORIGINAL)
         return DIFFUSERS if self.from_diffusers(module) else None
 
-    def may_know(self, module: str) -> bool:
-        """Says quickly whether the table has this flattened name, with any numbers in it."""
-        pattern = _split(module)[0]
-        return pattern in self._originals or pattern in self._parts
+    def may_know(self, patterns: Set[str]) -> bool:
+        """Says quickly whether the table has any of these names, as `pattern_of` gives them."""
+        return not (patterns.isdisjoint(self._originals) and patterns.isdisjoint(self._parts))
 
     def kernel(self, part: str) -> tuple[int, ...]:
         return next((size for name, size in self.kernels.items() if re.search(name, part)), ())
@@ -146,18 +145,29 @@ class Naming:
     def _parts(self) -> _Index:
         return _index((p, link, i) for link in self.links for i, p in enumerate(link.parts))
 
-    @staticmethod
-    def _find(index: _Index, module: str) -> Iterator[tuple[Link, int]]:
-        pattern, numbers = _split(flat(module))
-        for wanted, link, part in index.get(pattern, ()):
-            pairs = list(zip(wanted, numbers, strict=True))
-            if all(ours in ("{}", theirs) for ours, theirs in pairs):
-                free = [theirs for ours, theirs in pairs if ours == "{}"]
-                parts = tuple(name.format(*free) for name in link.parts)
-                yield replace(link, original=link.original.format(*free), parts=parts), part
-
 
 _Index = Mapping[str, list[tuple[tuple[str, ...], Link, int]]]
+
+
+@lru_cache(maxsize=16384)
+def _find(naming: Naming, layout: str, module: str) -> tuple[tuple[Link, int], ...]:
+    """Finds the links that have this name in a layout, with its numbers filled in."""
+    pattern, numbers = _split(flat(module))
+    index, found = naming._originals if layout == ORIGINAL else naming._parts, []
+    for wanted, link, part in index.get(pattern, ()):
+        for ours, theirs in zip(wanted, numbers, strict=True):
+            if ours != theirs and ours != "{}":
+                break
+        else:
+            free = [theirs for ours, theirs in zip(wanted, numbers, strict=True) if ours == "{}"]
+            parts = tuple(name.format(*free) for name in link.parts)
+            found.append((replace(link, original=link.original.format(*free), parts=parts), part))
+    return tuple(found)
+
+
+def pattern_of(name: str) -> str:
+    """Gives a flattened name without its numbers."""
+    return _split(name)[0]
 
 
 @lru_cache(maxsize=8192)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from lorafold.layouts.blocks import split_block
-from lorafold.layouts.diffusion.links import ORIGINAL, Naming, Shapes
+from lorafold.layouts.diffusion.links import ORIGINAL, Naming, Shapes, pattern_of
 from lorafold.layouts.diffusion.traits import WIDTH, Size
 
 # A model this wide was made to be used, so its sizes are evidence. A toy's may be anything.
@@ -120,13 +120,18 @@ class Verdict:
     likely: Sequence[Evidence]  # those that fit best
     possible: Sequence[Evidence]  # those too that only the proportions of a toy speak against
     resembled: Sequence[Naming]  # all that have telltale names in it, though it may be none of them
-    has_listed_names: bool  # some table knows some name in it
+    acquainted: Sequence[Naming]  # all that know any name in it
 
 
 def recognise(sample: Sample, families: Iterable[Family]) -> Verdict:
     """Asks every family. Their order only decides the order of the result."""
     typical = _typical(sample.shapes)
-    weighed = [e for family in families if (e := _weigh(family, sample, typical)).known]
+    patterns = set(map(pattern_of, typical))
+    tables = ((family, family.naming(sample.shapes, sample.is_whole)) for family in families)
+    weighed = [
+        _weigh(f, naming, sample, typical) for f, naming in tables if naming.may_know(patterns)
+    ]
+    weighed = [evidence for evidence in weighed if evidence.known]
     found = [e for e in weighed if not _is_another_model(e, sample)]
     fewest = min((len(e.unknown) for e in found), default=0)
     found = [e for e in found if len(e.unknown) == fewest]
@@ -138,7 +143,9 @@ def recognise(sample: Sample, families: Iterable[Family]) -> Verdict:
     likely = _preferring(possible, lambda e: e.is_proportioned)
     if any(e.has_telltale for e in likely):
         likely = _preferring(likely, lambda e: e.is_scaled_copy)
-    return Verdict(likely, possible, [e.naming for e in weighed if e.has_telltale], bool(weighed))
+    return Verdict(
+        likely, possible, [e.naming for e in weighed if e.has_telltale], [e.naming for e in weighed]
+    )
 
 
 def _preferring(found: list[Evidence], test: Callable[[Evidence], bool]) -> list[Evidence]:
@@ -156,11 +163,10 @@ def _typical(shapes: Shapes) -> Shapes:
     return {name: shapes[name] for _, name in last.values()}
 
 
-def _weigh(family: Family, sample: Sample, typical: Shapes) -> Evidence:
-    naming = family.naming(sample.shapes, sample.is_whole)
+def _weigh(family: Family, naming: Naming, sample: Sample, typical: Shapes) -> Evidence:
     evidence = Evidence(naming)
     for name, shape in typical.items():
-        if not naming.may_know(name) or not (link := naming.resolve(name)):
+        if not (link := naming.resolve(name)):
             evidence.unknown.append(name)
             evidence.unknown_layers += [name] if name in sample.layers else []
             continue

@@ -30,8 +30,10 @@ _SHARD = re.compile(r"-\d+-of-\d+\.")
 def with_layout_checks(adapter: Adapter, qkv_order: str | None) -> Adapter:
     """Marks the adapter's interleaved modules, and has it check any base that it is bound to.
 
-    `qkv_order` is the user's word on the base.
+    `qkv_order` is the user's word on the base. An adapter that has the checks stays as it is.
     """
+    if isinstance(adapter.bind, partial) and adapter.bind.func is _bind:
+        return adapter
     if _is_interleaved(adapter) and (naming := _with_two_orders(survey_of(adapter))):
         adapter = with_orders(adapter, lambda name, _: Orders(_fused_head(naming, name)))
     warnings = (*adapter.warnings, *([_no_effect(adapter)] if qkv_order else []))
@@ -55,7 +57,8 @@ def _bind(
 ) -> tuple[Model, Adapter]:
     model, adapter = inner(model, adapter) if inner else (model, adapter)
     own = survey_of(adapter)
-    if not own.verdict.has_listed_names:
+    has_second = any(address.component in SECOND_DENOISERS for address in own.addresses.values())
+    if not (own.is_published or has_second or any(map(_has_two_orders, own.verdict.acquainted))):
         return model, adapter
     base = Survey.of(model.weights, model.label)
     require_same_family(own, base, adapter.label, model.label)
@@ -119,7 +122,11 @@ def _is_interleaved(adapter: Adapter) -> bool:
 def _with_two_orders(survey: Survey) -> Naming | None:
     """Gives the table of the surveyed family, if its files differ in the order of QKV rows."""
     namings = [*survey.candidates, *survey.verdict.resembled]
-    return next((n for n in namings if any(link.head_rows for link in n.links)), None)
+    return next(filter(_has_two_orders, namings), None)
+
+
+def _has_two_orders(naming: Naming) -> bool:
+    return any(link.head_rows for link in naming.links)
 
 
 def _fused_head(naming: Naming, parameter: str, or_part: bool = False) -> int:

@@ -53,12 +53,6 @@ def _write(changes: Sequence[Change], sheet: Sheet, spell: Callable[[str], str])
         _, module, is_bias = change.address
         if change.replaces and is_bias:
             raise sheet.refusal(change.name, "use --to peft, or leave it out with --skip")
-        if change.is_of_unknown_role:
-            what = f"{change.sources[0].parameter}, a tensor of unknown role"
-            remedy = (
-                "if it is a new value for a parameter, pass --base; or leave it out with --skip"
-            )
-            raise sheet.refusal(what, remedy)
         stem = change.prefix + spell(module)
         has_pairs = all(isinstance(term.update, Factored) for term in change.terms)
         is_vector = len(change.shape) < 2 or (min(change.matrix) == 1 and not has_pairs)
