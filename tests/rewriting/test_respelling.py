@@ -20,6 +20,7 @@ CASES = {
         {SINGLE + "attn.to_k": (W, W), SINGLE + "proj_mlp": (64, W)},
     ),
     "Z-Image, split": ("diffusion_model.", "comfy", {"layers.0.attention.to_k": (W, W)}),
+    "Z-Image, musubi's": ("lora_unet_", "kohya", {"layers.0.attention.to_k": (W, W)}),
     "Lumina or Z-Image": ("lora_unet_", "kohya", {"layers.0.feed_forward.w1": (2048, 512)}),
     "XLabs' rows": ("diffusion_model.", "comfy", {"single_blocks.0.linear1_qkv": (3 * W, W)}),
     "Tencent's spelling": (
@@ -86,3 +87,10 @@ def test_extraction_keeps_the_names_of_its_models(prefix, module, to, expected):
     base = {name: plain.noise(W, W, seed=2)}
     extracted = lorafold.extract(base, {name: base[name] + update}, to=to, rank=2).tensors
     torch.testing.assert_close(updates(extracted), {expected: update.double()}, atol=1e-4, rtol=0)
+
+
+def test_a_borrowed_peft_prefix_is_no_part_of_a_name():
+    source = lora({"stages.0.mix": (W, 8)}, "base_model.model.")
+    assert list(updates(lorafold.convert(source, to="comfy").tensors)) == [
+        "diffusion_model.stages.0.mix"
+    ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
 
 from lorafold.adapters.adapter import Adapter, Module, Orientation
@@ -12,6 +13,7 @@ from lorafold.adapters.changes import Change, Source, common_dtype, gathered
 from lorafold.adapters.dialects.diffusion.binding import with_orders
 from lorafold.adapters.dialects.diffusion.kinds import BESIDE_ANY_KIND
 from lorafold.adapters.dialects.diffusion.spellings import split_prefix
+from lorafold.adapters.dialects.peft.reading import PREFIX as PEFT_PREFIX
 from lorafold.adapters.matrices import Matrix
 from lorafold.adapters.updates.base import Update
 from lorafold.adapters.updates.dense import Dense
@@ -185,6 +187,13 @@ class _Changes:
     def has_base(self) -> bool:
         return self.survey.is_whole
 
+    @cached_property
+    def _has_one_peft_prefix(self) -> bool:
+        """Says whether a name that starts with it has it from a trainer that borrows PEFT's."""
+        return not any(
+            key.startswith(2 * PEFT_PREFIX) for key in self.matching.adapter.checkpoint.tensors
+        )
+
     def of_dose(
         self, dose: Dose, weight: WeightLoader | None, keeps_dora: bool
     ) -> Iterator[Change]:
@@ -305,6 +314,8 @@ class _Changes:
             return theirs._replace(component=theirs.component or DENOISER)
         names = unmarked(parameter)[0], target
         whole = [re.sub(r"\.(weight|bias)$", "", name) for name in names]
+        if parameter.startswith(PEFT_PREFIX) and self._has_one_peft_prefix:
+            whole = [name.removeprefix(PEFT_PREFIX) for name in whole]
         if not has_components:
             return Address(DENOISER, whole[not is_one_to_one], ours.is_bias)
         module = whole[1] if flat(whole[1]) == flat(ours.module) else theirs.module

@@ -97,7 +97,7 @@ class Prefixes:
         self, component: str, kind: Kind, changes: Sequence[Change], has_several: bool
     ) -> list[Change]:
         if self.dialect == "diffusers" and kind is not Kind.CLIP:
-            what = "T5" if kind is Kind.T5 else f"a text encoder like {component}"
+            what = "T5" if kind is Kind.T5 else f"this family's {component}"
             self.warnings.append(f"diffusers' pipelines load no adapter into {what}; `merge` does")
         if prefix := self._given_prefix(component, changes):
             return [replace(change, prefix=prefix) for change in changes]

@@ -19,6 +19,7 @@ from lorafold.layouts.diffusion.components import (
 )
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.layouts.diffusion.links import Link, flat, unchanged
+from lorafold.layouts.diffusion.qkv_order import is_single_file
 from lorafold.layouts.placement import Run
 from lorafold.rewriting import doubts
 from lorafold.rewriting.naming import Given, OutputNames, Place
@@ -50,6 +51,7 @@ class Respelling:
                     Given(address_of(parameter).module, dialect == self.target.name, is_layer)
                     for dialect, parameter in change.sources
                 ] or [Given(change.address.module, False, is_layer)]
+        self._warnings += self._qkv_doubt(changes)
         return gathered(part for change in changes for part in self._parts(change))
 
     def spelled(self, changes: Sequence[Change]) -> list[Change]:
@@ -64,6 +66,22 @@ class Respelling:
 
     def warnings(self) -> Iterator[str]:
         yield from self._warnings
+
+    def _qkv_doubt(self, changes: Sequence[Change]) -> list[str]:
+        """Nothing marks the order of fused rows in the difference of two models."""
+        links = (self.survey.link_of(change.address) for change in changes if not change.sources)
+        if not (fused := next((link for link in links if link and link.head_rows), None)):
+            return []
+        if not is_single_file(self.survey.folder):
+            raise UnsupportedError(
+                f"{self.label} does not show whether the rows of {fused.original} are stacked or "
+                "interleaved; extract from single files or from diffusers' folders, or pass "
+                "--skip qkv_proj"
+            )
+        return [
+            f"the fused QKV rows of {self.label} are taken to be stacked, as in every published "
+            "single file; the result is wrong if it was made from the makers' shards"
+        ]
 
     def _unwrapped(self, change: Change) -> Change:
         """Takes a single file's prefix off the name of a model that has no table."""
@@ -190,7 +208,7 @@ class Respelling:
             return
         if tables[0].changes_layout(stays):
             yield from doubts.of_family(self.label, self.survey, self.has_base)
-        if not all(entry.is_in_target_dialect for entry in self._given):
+        if not (self.target.keeps_layout and stays):
             yield from doubts.of_names(changes, self.survey, self.target)
 
 

@@ -96,3 +96,9 @@ def test_another_model_with_that_name_is_not_reordered():
     added = {f"{name}.weight": update for name, update in updates(source).items()}
     merged = lorafold.merge(base, source).tensors
     plain.assert_same(merged, {name: tensor + added.get(name, 0) for name, tensor in base.items()})
+
+
+def test_fused_rows_are_not_extracted_from_shards(tmp_path):
+    tuned = {name: 2 * tensor for name, tensor in BASE.items()}
+    with pytest.raises(LorafoldError, match="stacked or interleaved"):
+        lorafold.extract(BASE, plain.save_model(tmp_path / "shards", tuned), rank=2, to="comfy")

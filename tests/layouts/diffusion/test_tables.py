@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import lorafold
 from lorafold.layouts.diffusion.families import Survey
@@ -40,7 +41,7 @@ def test_flattened_original_names_come_back_as_diffusers_has_them(title):
 
 
 @each_family
-def test_a_narrowed_model_merges_and_extracts_across_layouts(title):
+def test_a_narrowed_model_merges_and_extracts_across_layouts(title, tmp_path):
     shapes, linears = map(families.narrowed, skeleton_of(title))
     base, source = families.weights(movable(title, shapes)), lora(linears)
     added = {f"{name.partition('.')[2]}.weight": t for name, t in updates(source).items()}
@@ -54,7 +55,8 @@ def test_a_narrowed_model_merges_and_extracts_across_layouts(title):
     plain.assert_same(lorafold.merge(base, kohya).tensors, tuned, 1e-4)
     merged = lorafold.merge(old := as_original(base), source, qkv_order="stacked").tensors
     plain.assert_same(merged, as_original(tuned), 1e-4)
-    extracted = lorafold.extract(old, merged, to="diffusers", rank=6, only="blocks|layers").tensors
+    save_file(dict(merged), path := tmp_path / "merged.safetensors")
+    extracted = lorafold.extract(old, path, to="diffusers", rank=6, only="blocks|layers").tensors
     found, wanted = updates(extracted), updates(source)
     assert found
     torch.testing.assert_close(found, {name: wanted[name] for name in found}, atol=1e-3, rtol=1e-3)

@@ -13,6 +13,8 @@ from lorafold.layouts.placement import Run
 
 _PARTS = 3
 _MARK = re.compile(r"@qkv:(\d+):(-?\d+)(?=(\.\w+)?$)")
+_SHARD = re.compile(r"-\d+-of-\d+\.")
+_ENDINGS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 OPEN = -1
 
 
@@ -35,6 +37,11 @@ def unmarked(parameter: str) -> tuple[str, Orders]:
     if "@" not in parameter or not (found := _MARK.search(parameter)):
         return parameter, Orders()
     return _MARK.sub("", parameter), Orders(int(found[1]), int(found[2]))
+
+
+def is_single_file(name: str) -> bool:
+    """Says whether a file's name is that of a whole model, all published ones being stacked."""
+    return name.endswith(_ENDINGS) and not _SHARD.search(name)
 
 
 def divides(rows: int, head_rows: int) -> bool:

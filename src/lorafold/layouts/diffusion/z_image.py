@@ -34,7 +34,14 @@ _NAMING = Naming(
         core=("all_x_embedder.2-1", "cap_embedder.1"),
     ),
     encoders=(language_model("qwen3_4b", 2560),),
+    kohya_takes_both_layouts=True,
     comfy_takes_diffusers_layers=True,
+    cautions={
+        ("kohya", "_attention_to_"): (
+            "musubi-tuner reads Z-Image's attention under these names, but ComfyUI skips them; "
+            "for ComfyUI, use --to comfy"
+        )
+    },
 )
 
 

@@ -19,12 +19,11 @@ from lorafold.layouts.diffusion.components import (
 )
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.layouts.diffusion.links import Naming
-from lorafold.layouts.diffusion.qkv_order import OPEN, Orders, marked, unmarked
+from lorafold.layouts.diffusion.qkv_order import OPEN, Orders, is_single_file, marked, unmarked
 from lorafold.weights.models import Model
 
 # DiffSynth-Studio alone trains on interleaved rows, and alone leaves PEFT's adapter name in keys.
 _DIFFSYNTH = re.compile(r"\.lora_[AB]\.default\.weight$")
-_SHARD = re.compile(r"-\d+-of-\d+\.")
 
 
 def with_layout_checks(adapter: Adapter, qkv_order: str | None) -> Adapter:
@@ -91,7 +90,7 @@ def _ordered_as(
     is_fused = any(_fused_head(naming, name) for name in base.addresses)
     checkpoint = model.checkpoint
     is_one_file = bool(checkpoint.location) and not checkpoint.is_folder
-    is_one_file &= len(checkpoint.shards) == 1 and not _SHARD.search(checkpoint.shards[0].name)
+    is_one_file &= len(checkpoint.shards) == 1 and is_single_file(checkpoint.shards[0].name)
     order = qkv_order or ("stacked" if is_one_file else None)
     is_interleaved, reached = _is_interleaved(adapter), []
 
