@@ -11,6 +11,7 @@ from lorafold.adapters import companions
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.dialects import gguf, mlx
 from lorafold.adapters.dialects.diffusion import reading as diffusion
+from lorafold.adapters.dialects.diffusion.binding import with_layout_checks
 from lorafold.adapters.dialects.mmpretrain import reading as mmpretrain
 from lorafold.adapters.dialects.native import lit_llama, litgpt, loralib, rwkv
 from lorafold.adapters.dialects.peft import reading as peft
@@ -79,7 +80,7 @@ def read_adapter(checkpoint: Checkpoint, access: Access, hints: Hints) -> Adapte
         raise NotAnAdapterError(
             f"{files.label} is not an adapter of a known kind; it holds {some(files.tensors)}"
         )
-    adapter = dialect.read(files)
+    adapter = with_layout_checks(dialect.read(files), hints.qkv_order)
     if initial and not any(isinstance(module.update, LessInitial) for module in adapter.modules):
         raise UsageError(
             f"--initial is for RWKV-PEFT's PiSSA, and {files.label} is {adapter.dialect}"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter, Scale
+from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError, UsageError
 from lorafold.layouts.blocks import Block, Blocks
 from lorafold.layouts.diffusion.components import ENCODERS
@@ -91,6 +92,8 @@ class Schedule:
     ) -> Iterator[Dose]:
         """By rising depth. `strength` is the adapter's own, and `survey` that of `base`."""
         require_apart(matches)
+        if any(curve and curve.varies for curve in (self.strength, self.alpha)):
+            took_effect("depth_by")
         survey = survey or Survey.of(base)
         names = block_names(survey) if survey.is_known else {}
         blocks = Blocks(names.values() if names else base)
@@ -112,6 +115,7 @@ class Schedule:
                 depth = adapted[_layer(match)] / (len(adapted) - 1) if len(adapted) > 1 else 0.5
             block, scale = blocks.of(place(match)), match.module.scale
             if self.alpha and scale.divisor is not None:
+                took_effect("alpha")
                 scale = replace(scale, source="--alpha", alpha=self.alpha.at(depth))
             if scale.value is None:
                 raise MismatchError(f"{scale.source}; pass the value used in training as --alpha")

@@ -39,6 +39,6 @@ class Selection:
         is_used = self._only or self._skip
         return list(filter(None, [address_of(parameter).component])) if is_used else []
 
-    def warnings(self, skipped: Sequence[str] = ()) -> list[str]:
+    def warnings(self) -> list[str]:
         """Names each pattern that was found in none of the names that `takes` has been given."""
         return [f"{option} matches no module, and so has no effect" for option in self._unmatched]

@@ -18,6 +18,7 @@ _WHY_IDLE = {
     "fused_parts": "the adapter's format has no fused factors",
     "initial": "there is no adapter to apply it to",
     "max_shard_size": "the result stays in memory",
+    "qkv_order": "no adapter is applied to the fused QKV weights of a MiniMax H3 base",
     "rounding": "no changed weight is stored in a narrower type than it is computed in",
     "seed": "nothing in this job is random",
     "tokenizer": "there is no text to --calibrate or --evaluate on",

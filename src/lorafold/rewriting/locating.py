@@ -118,7 +118,7 @@ def locate_changes(
             swaps = with_followers(matching, model, tie.members(model))
         changes += [own.of_swap(swap) for swap in swaps if not swap.replacement.frozen]
     skipped = [name for matching in matchings for name in matching.skipped]
-    warnings = [*choices.selection.warnings(skipped), *choices.schedule.warnings(adapters)]
+    warnings = [*choices.selection.warnings(), *choices.schedule.warnings(adapters)]
     if not base and not survey.is_known and _share_no_stack(changes):
         warnings.append(
             "the adapters share no stack of blocks; are they for one model? --base checks"

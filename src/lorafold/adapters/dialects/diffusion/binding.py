@@ -9,6 +9,7 @@ from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Binder
 from lorafold.adapters.surveys import require_same_family, survey_of
+from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError
 from lorafold.layouts.diffusion.components import (
     DENOISER,
@@ -35,8 +36,7 @@ def with_layout_checks(adapter: Adapter, qkv_order: str | None) -> Adapter:
         return adapter
     if _is_interleaved(adapter) and (naming := _with_two_orders(survey_of(adapter))):
         adapter = with_orders(adapter, lambda name, _: Orders(_fused_head(naming, name)))
-    warnings = (*adapter.warnings, *([_no_effect(adapter)] if qkv_order else []))
-    return replace(adapter, warnings=warnings, bind=partial(_bind, qkv_order, adapter.bind))
+    return replace(adapter, bind=partial(_bind, qkv_order, adapter.bind))
 
 
 def with_orders(adapter: Adapter, orders_of: Callable[[str, Orders], Orders]) -> Adapter:
@@ -105,7 +105,8 @@ def _ordered_as(
     adapter = with_orders(adapter, orders_of)
     if not is_fused or not reached:
         return adapter
-    warnings = [warning for warning in adapter.warnings if warning != _no_effect(adapter)]
+    took_effect("qkv_order")
+    warnings = list(adapter.warnings)
     if order and not qkv_order:
         warnings.append(
             f"the fused QKV rows of {model.label} are taken to be stacked, as in every published "
@@ -134,10 +135,3 @@ def _fused_head(naming: Naming, parameter: str, or_part: bool = False) -> int:
     link, whole = naming.from_original(module), or_part and naming.from_diffusers(module)
     link = link or (whole[0] if whole else None)
     return link.head_rows if link and component in (*DENOISERS, UNSAID) else 0
-
-
-def _no_effect(adapter: Adapter) -> str:
-    return (
-        f"--qkv-order has no effect on {adapter.label}; it matters only where an adapter is "
-        "applied to the fused QKV weights of a MiniMax H3 base"
-    )
