@@ -85,10 +85,16 @@ FUSIONS = (
     Fusion("mlp.weights_in", ("mlp.gate_proj", "mlp.up_proj")),
 )
 
-# Names on disk that surely are not those in memory.
+# Names on disk that most models change on loading. Used where transformers cannot be asked.
 RENAMED_ON_LOADING = re.compile(
-    r"^(embed_out|language_model|visual|vision_tower|multi_modal_projector)\.|block_sparse_moe"
-    r"|\.experts\.\d|attention\.attention\.|conv_encoder|^swin\.|Norm\.(gamma|beta)"
+    r"^(embed_out|language_model\.(model|lm_head)|visual|vision_tower|multi_modal_projector)\b"
+    r"|block_sparse_moe\.(gate|\w+_linear)\b|\.experts\.\d|attention\.attention\.|conv_encoder"
+    r"|swin\..*\.attention\.self\.|Norm\.(gamma|beta)|encoder\.layers\.\d+\.(attn\.Wqkv|mlp\.fc1[12])"
+)
+# The names of Llama's tensors, which many decoders share.
+LLAMA_STYLE = re.compile(
+    r"(lm_head|model\.(embed_tokens|norm|layers\.\d+\.(self_attn\.(q|k|v|o|qkv)_(proj|norm)"
+    r"|mlp\.(gate|up|down|gate_up)_proj|\w+_layernorm)))\.(weight|bias)"
 )
 
 # Leading segments that tell one tower from another, and so are never dropped from a name.
@@ -97,6 +103,9 @@ TOWER_WORDS = ("encoder", "decoder", "vis", "text", "audio", "language", "layer"
 # Their linear layers of these names are Conv1D, which stores (in, out).
 CONV1D_MODELS = frozenset({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"})
 CONV1D_LAYERS = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})
+
+# A module's stacks of experts, in the order in which every model defines those that it has.
+EXPERT_STACKS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 # Their experts are stacked as (experts, in, out).
 TRANSPOSED_EXPERTS = frozenset({"gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter"})

@@ -17,22 +17,26 @@ from lorafold.matching.sites import Site
 
 def expert_sites(module: Module, catalogue: Catalogue) -> list[Site]:
     """One for each expert of a stacked module; none if the base has no such layer."""
-    if stack := catalogue.name(module.parameter):
-        count = catalogue.specs[stack].shape[0]
-        sites = [Site((stack,), expert=expert) for expert in range(count)]
-    else:
-        parent, _, layer = module.parameter.rpartition(".")
-        sites = []
-        while site := catalogue.site(f"{parent}.{len(sites)}.{layer}.weight"):
-            if site.expert is not None:
-                break
-            sites.append(site)
+    sites = stack_sites(module.parameter, catalogue)
     if sites and len(sites) != module.experts:
         raise MismatchError(
             f"{module.name} was trained on {module.experts} experts, but {catalogue.label} has "
             f"{len(sites)}; was it trained on another model?"
         )
     return sites
+
+
+def stack_sites(parameter: str, catalogue: Catalogue) -> list[Site]:
+    """Returns where the base stores each expert of a parameter that is stacked in memory."""
+    if stack := catalogue.name(parameter):
+        return [Site((stack,), expert=e) for e in range(catalogue.specs[stack].shape[0])]
+    parent, _, layer = parameter.rpartition(".")
+    sites: list[Site] = []
+    while site := catalogue.site_by_tables(f"{parent}.{len(sites)}.{layer}.weight"):
+        if site.expert is not None:
+            break
+        sites.append(site)
+    return sites or (catalogue.loaded.expert_sites(parameter) if catalogue.loaded else [])
 
 
 def unstack(
@@ -63,7 +67,9 @@ def _is_flipped(
         return orientations.declared
     transposed = orientations.model.model_type in TRANSPOSED_EXPERTS
     if not transposed and is_stack_transposed(site, catalogue):
-        raise unsettled(site.targets[0], orientations.model)
+        if not (stack := catalogue.loaded and catalogue.loaded.parameter(module.parameter)):
+            raise unsettled(site.targets[0], orientations.model)
+        transposed = stack.is_transposed
     if module.orientation is Orientation.TRANSPOSED:
         return True
     return transposed != (module.orientation is Orientation.REVERSED)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter, Replacement
 from lorafold.errors import MismatchError
+from lorafold.layouts.loading.views import expert_of
 from lorafold.layouts.placement import Placement, Run
-from lorafold.matching.experts import is_stack_transposed
+from lorafold.matching.experts import is_stack_transposed, stack_sites
 from lorafold.matching.fitting import fit, matrix_shape, misfit
 from lorafold.matching.names import Catalogue
 from lorafold.matching.sites import Site
@@ -33,6 +34,8 @@ def swaps_for(replacement: Replacement, adapter: Adapter, catalogue: Catalogue) 
     """None when it has no place in the base."""
     tensor = replacement.tensor
     site = catalogue.site(replacement.parameter)
+    if site is None and (swaps := _by_expert(replacement, catalogue)):
+        return swaps
     if site is None:
         name = _new_name(replacement, adapter, catalogue)
         return [Swap(replacement, name, tensor)] if name else []
@@ -51,6 +54,19 @@ def swaps_for(replacement: Replacement, adapter: Adapter, catalogue: Catalogue) 
     elif tensor.shape[1:] == spec.shape[1:] and tensor.count and may_resize(target):
         return [Swap(replacement, target, Spec(spec.dtype, tensor.shape))]
     raise misfit(tensor.origin, tensor.name, tensor.shape, site, catalogue)
+
+
+def _by_expert(replacement: Replacement, catalogue: Catalogue) -> list[Swap]:
+    """Places a whole stack of experts in a base that stores them in another way."""
+    stack, swaps = replacement.tensor, []
+    sites = stack_sites(replacement.parameter, catalogue) if len(stack.shape) == 3 else []
+    for expert, site in enumerate(sites):
+        placements = fit(site, (stack.shape[1], stack.shape[2]), False, catalogue)
+        if not placements or len(sites) != stack.shape[0]:
+            raise misfit(stack.origin, stack.name, stack.shape, site, catalogue)
+        own = replace(replacement, tensor=expert_of(stack, expert))
+        swaps += [Swap(own, p.target, catalogue.specs[p.target], p) for p in placements]
+    return swaps
 
 
 def is_declared(parameter: str, adapter: Adapter) -> bool:

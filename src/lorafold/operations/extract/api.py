@@ -4,34 +4,41 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from lorafold.adapters.adapter import Training
+from lorafold.adapters.adapter import Adapter, Training
+from lorafold.adapters.dialects.peft.naming import is_llama_style, unchecked_warnings
+from lorafold.adapters.dialects.peft.writing import is_for_diffusers, write_named
 from lorafold.adapters.sheets import Sheet
 from lorafold.adapters.writing import target_named
 from lorafold.deferred import torch
-from lorafold.errors import MismatchError, UnsupportedError, UsageError
+from lorafold.errors import MismatchError, OutputError, UnsupportedError, UsageError
 from lorafold.execution.journal import Record
 from lorafold.execution.runner import Memo
 from lorafold.execution.runs import Run
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.matching.selection import Patterns, Selection
 from lorafold.operations.extract.differences import Difference, differences
-from lorafold.operations.extract.report import ExtractReport, Omission, warnings_of
+from lorafold.operations.extract.models import Models, in_memory, with_ties
+from lorafold.operations.extract.report import ExtractReport, Omission, option_warnings, warnings_of
+from lorafold.operations.extract.settings import carried_files, settings_warnings
 from lorafold.operations.extract.sorting import Sorting
 from lorafold.operations.writing import Writer
+from lorafold.reducing.methods import Method
+from lorafold.reducing.reducer import Reducer, Result
 from lorafold.reducing.sizing import Sizing
-from lorafold.rewriting.adapters import Rewritten
+from lorafold.reducing.stacks import by_expert
+from lorafold.reducing.subjects import subjects_of
 from lorafold.rewriting.respelling import Respelling
+from lorafold.storage.files import File
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
 from lorafold.weights.models import Model
 from lorafold.weights.opening import open_model
 from lorafold.weights.quantised import refuse_quantised
-from lorafold.weights.tokenizers import tokenizer_files
-from lorafold.wording import some
+from lorafold.wording import size_text, some
 
 _Value = TypeVar("_Value")
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
@@ -96,7 +103,9 @@ def extract(
             "llama.cpp reorders the rows of these models; use the safetensors ones"
         )
     target = asked or target_named(_usual_dialect(new, writer.is_one_file))
-    paired, missing = differences(old, new)
+    is_for_transformers = target.name == "peft" and not _is_diffusion_model(new)
+    models = with_ties(in_memory(old, new) if is_for_transformers else Models(old, new))
+    paired, missing = differences(models.base, models.tuned, models.ignored)
     if resume and not writer.destination and not dry_run:
         raise UsageError("--resume needs an output on the disk")
     plan = [sizing, pad, target.name, only, skip, fan_in_fan_out, writer.dtype, seed, writer.device]
@@ -106,14 +115,22 @@ def extract(
         [*plan, old.config, new.config],
     ) as (runner, claimed):
         writer = replace(writer, destination=claimed or writer.destination, runner=runner)
-        report = _extracted(old, Sorting(new, target, selection, fan_in_fan_out), paired, writer)
-    return replace(report, warnings=(*report.warnings, *warnings_of(report, missing, old, new)))
+        sorting = Sorting(models, target, selection, fan_in_fan_out)
+        files = carried_files(new) if target.replaces and output is not None else {}
+        notes = list(settings_warnings(old, new, files))
+        report = _extracted(sorting, paired, writer, files, new.checkpoint.left_out(None))
+    notes += [*option_warnings(report, sizing, sorting), *warnings_of(report, missing, models)]
+    return replace(report, warnings=(*report.warnings, *notes))
 
 
 def _extracted(
-    old: Model, sorting: Sorting, paired: Sequence[Difference], writer: Writer
+    sorting: Sorting,
+    paired: Sequence[Difference],
+    writer: Writer,
+    files: Mapping[str, File],
+    left_out: Sequence[str],
 ) -> ExtractReport:
-    new, target = sorting.tuned, sorting.target
+    old, new, target = sorting.models.base, sorting.tuned, sorting.target
     runner = writer.runner.at("Comparing")
 
     def measured(
@@ -130,19 +147,19 @@ def _extracted(
     if not sorting.changes:
         names = some([difference.name for difference in sorting.omitted])
         raise MismatchError(f"--to {target.name}, --only and --skip leave none of {names}")
-    respelling = Respelling(new.label, sorting.survey, target, has_base=True)
-    training = _training(old, new, sorting.saved_modules)
-    sheet = Sheet(new.label, target.name, sorting.survey.naming, True, training, base=old)
-    adapter = target.write(respelling.spelled(respelling.split(sorting.changes)), sheet)
-    others = [*sorting.omitted, *sorting.carried]
-    norms = measured(Difference.norm, others)
+    adapter, warnings = _adapter(sorting)
+    norms = measured(Difference.norm, [*sorting.omitted, *sorting.carried])
+    rounding = [
+        difference.rounding(writer.dtype, is_added=not target.replaces and not difference.is_new)
+        for difference in sorting.carried
+    ]
 
-    files = tokenizer_files(new.checkpoint) if target.replaces else {}
-    left_out = new.checkpoint.left_out(None)
-    fields = writer.write(Rewritten(adapter, list(respelling.warnings()), (), left_out, files))
+    result = _reduced(adapter, writer)
+    fields = writer.store(result, result, warnings, left_out, files)
     whole = math.hypot(*norms, *(module.norm for module in fields["modules"])) or 1.0
     omitted = [Omission(d.name, n / whole) for d, n in zip(sorting.omitted, norms, strict=False)]
-    errors = [module.norm * module.error / whole for module in fields["modules"]]
+    losses = [*(module.norm * module.error for module in fields["modules"]), *rounding]
+    errors = [loss / whole for loss in losses]
     return ExtractReport(
         base=old.label,
         tuned=new.label,
@@ -152,6 +169,47 @@ def _extracted(
         total_error=math.hypot(*errors, *(omission.error for omission in omitted)),
         **fields,
     )
+
+
+def _adapter(sorting: Sorting) -> tuple[Adapter, list[str]]:
+    """Returns the adapter with its factors still to be made, and warnings about its names."""
+    models, target, label = sorting.models, sorting.target, sorting.tuned.label
+    training = _training(models.base, models.tuned, sorting.saved_modules)
+    sheet = Sheet(label, target.name, sorting.survey.naming, True, training, base=models.base)
+    if models.skeleton:
+        return write_named(sorting.changes, sheet, models.skeleton), []
+    respelling = Respelling(label, sorting.survey, target, has_base=True)
+    changes = respelling.spelled(respelling.split(sorting.changes))
+    warnings = list(respelling.warnings())
+    if target.name != "peft":
+        return target.write(changes, sheet), warnings
+    if models.unchecked and (models.tuned.model_type or not is_for_diffusers(changes, sheet)):
+        names = [change.name for change in changes]
+        # A state dict comes from a model in memory. With no config, Llama's names are enough.
+        is_trusted = not models.tuned.checkpoint.location
+        is_trusted = is_trusted or (not models.tuned.model_type and is_llama_style(names))
+        warnings += unchecked_warnings(names, models.unchecked, is_trusted)
+    return write_named(changes, sheet, None), warnings
+
+
+def _reduced(adapter: Adapter, writer: Writer) -> Result:
+    subjects = [by_expert(subject) for subject in subjects_of(adapter, writer.device)]
+    reducer, method = Reducer(subjects, writer.runner), Method(seed=writer.seed)
+    form = writer.form(adapter, {subject: subject.rank for subject in subjects})
+    if subjects:
+        return reducer.sized(form, writer.sizing, method)
+    result, limit_bytes = reducer.at(form, {}, method), writer.sizing.max_size_bytes
+    if limit_bytes and result.draft.size_bytes > limit_bytes:
+        raise OutputError(
+            f"{adapter.label} changes only tensors that are stored whole, which take more than "
+            f"--max-size {size_text(limit_bytes)}; leave some out with --skip"
+        )
+    return result
+
+
+def _is_diffusion_model(model: Model) -> bool:
+    is_named_so = model.is_pipeline or "_class_name" in model.config
+    return not model.model_type and bool(is_named_so or Survey.of(model.weights).naming)
 
 
 def _usual_dialect(tuned: Model, is_one_file: bool) -> str:

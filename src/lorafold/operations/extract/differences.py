@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from lorafold.adapters.matrices import Matrix
 from lorafold.adapters.updates.base import Computed
@@ -14,22 +13,20 @@ from lorafold.deferred import torch
 from lorafold.errors import MismatchError
 from lorafold.folding.drafts import base_recipes
 from lorafold.folding.edits import Inputs, whole_weight
+from lorafold.layouts.loading.views import expert_of
 from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.matching.fitting import fit, matrix_shape
 from lorafold.matching.names import Catalogue
 from lorafold.matching.replacements import may_resize
 from lorafold.matching.sites import Site
-from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored
+from lorafold.storage.dtypes import DType
+from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored, same_values
 from lorafold.weights.heads import LABEL_LAYER
 from lorafold.weights.models import BUFFERS, Model
 from lorafold.weights.ties import find_tie
 from lorafold.wording import counted, shape_text, some
 
 _NEW_HEAD = re.compile(r"(^|\.)(pooler|pre_classifier|classifier)\.")
-# Settings that change no output, or that a merge sets by itself.
-_NO_MATTER = re.compile(
-    r"^_|dtype|version|token_id|cache|drop|label|vocab_size|tie_word|architectures"
-)
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
@@ -66,9 +63,34 @@ class Difference(Computed):
         )
 
     def norm(self) -> float:
-        """Of a table that has grown, over the rows that both have."""
-        chunks = (torch.dist(new.double(), old.double()).item() for new, old in self._chunks())
-        return math.hypot(*chunks)
+        """Returns the size of the change, in which rows that only one model has count in full."""
+        norms = [torch.dist(new.double(), old.double()).item() for new, old in self._chunks()]
+        if self.base:
+            shorter, longer = sorted((self.base, self.tuned), key=lambda tensor: tensor.count)
+            rest = longer.chunks(range(shorter.count, longer.count))
+            norms += [chunk.double().norm().item() for chunk in rest]
+        return math.hypot(*norms)
+
+    def rounding(self, dtype: DType | None, is_added: bool) -> float:
+        """Returns the error of storing it whole in `dtype`, as a difference or as a new value."""
+        own = self.tuned.dtype
+        final = dtype or own
+        if min(own.size_bytes, final.size_bytes) >= 4 or (final == own and not is_added):
+            return 0.0
+        if is_added:
+            chunks = (new.double() - old.double() for new, old in self._chunks())
+        else:
+            chunks = (new.double() for new in self.tuned.chunks(range(self.tuned.count)))
+        errors = (torch.dist(c, c.to(own.native).to(final.native).double()) for c in chunks)
+        return math.hypot(*map(float, errors))
+
+    def by_expert(self) -> tuple[Difference, ...]:
+        """Returns the difference of each expert in a stack that both models have."""
+        assert self.base
+        return tuple(
+            Difference(self.name, expert_of(self.tuned, expert), expert_of(self.base, expert))
+            for expert in range(self.tuned.shape[0])
+        )
 
     def _chunks(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         if self.base:
@@ -79,8 +101,13 @@ class Difference(Computed):
             yield self.tuned.load().view(self.shape), old
 
 
-def differences(base: Model, tuned: Model) -> tuple[list[Difference], list[str]]:
-    """From headers alone. Also gives the base's tensors that the fine-tuned model lacks."""
+def differences(
+    base: Model, tuned: Model, ignored: Collection[str]
+) -> tuple[list[Difference], list[str]]:
+    """Pairs the tensors from headers alone, and lists those that only the base has.
+
+    `ignored` are tensors of the base that a fine-tune need not have.
+    """
     tie = find_tie(base, base.architecture)
     recipes = base_recipes(base, tie)
     catalogue = Catalogue({name: recipe.spec for name, recipe in recipes.items()}, base.label)
@@ -111,7 +138,7 @@ def differences(base: Model, tuned: Model) -> tuple[list[Difference], list[str]]
                 f"{shape_text(old.shape)} in {base.label}; is that the model that was fine-tuned?"
             )
     missing = [n for n, t in unused.items() if t.dtype.is_float and not BUFFERS.search(n)]
-    missing = [name for name in missing if not tie or name not in tie.names]
+    missing = [n for n in missing if n not in ignored and (not tie or n not in tie.names)]
     blocks = [] if catalogue.components.survey.naming else list(filter(_IN_A_BLOCK.search, missing))
     for names, owner, other in ((strays, tuned, base), (blocks, base, tuned)):
         if names:
@@ -122,23 +149,11 @@ def differences(base: Model, tuned: Model) -> tuple[list[Difference], list[str]]
     return found, missing
 
 
-def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Of those that both have, since releases differ in what they write, and where."""
-
-    def flat(config: Mapping[str, Any]) -> dict[str, Any]:
-        rope = config.get("rope_parameters") or config.get("rope_scaling")
-        rope = rope if isinstance(rope, dict) else {}
-        own = {
-            key: value
-            for key, value in config.items()
-            if not key.startswith("rope_") or key == "rope_theta"
-        }
-        return own | rope | {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
-
-    old, new, changed = flat(old), flat(new), []
-    for key in [key for key in new if key in old and not _NO_MATTER.search(key)]:
-        if isinstance(old[key], dict) and isinstance(new[key], dict):
-            changed += changed_settings(old[key], new[key])
-        elif old[key] != new[key]:
-            changed.append(key)
-    return changed
+def changed_integers(base: Model, tuned: Model) -> list[str]:
+    """Lists the changed tensors of whole numbers, such as routing tables, which have no norm."""
+    return [
+        name
+        for name, tensor in tuned.weights.items()
+        if not tensor.dtype.is_float and not BUFFERS.search(name) and name in base.weights
+        if not same_values(tensor, base.weights[name])
+    ]

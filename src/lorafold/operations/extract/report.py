@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lorafold.adapters.dialects.peft.reading import PREFIX
-from lorafold.layouts.transformers import RENAMED_ON_LOADING
-from lorafold.operations.extract.differences import changed_settings
+from lorafold.operations.extract.differences import changed_integers
+from lorafold.operations.extract.models import Models
+from lorafold.operations.extract.sorting import Sorting
 from lorafold.operations.writing import WrittenAdapter
-from lorafold.weights.models import Model
+from lorafold.reducing.sizing import Sizing
 from lorafold.wording import counted, some
 
 
@@ -30,27 +30,41 @@ class ExtractReport(WrittenAdapter):
     total_error: float  # of the whole change: low-rank, carried and omitted
 
 
-def warnings_of(
-    report: ExtractReport, missing: Sequence[str], base: Model, tuned: Model
-) -> Iterator[str]:
-    names = [module.name for module in report.modules]
-    names += [key.removeprefix(PREFIX) for key in report.carried]
-    if report.to == "peft" and (renamed := list(filter(RENAMED_ON_LOADING.search, names))):
+def option_warnings(report: ExtractReport, sizing: Sizing, sorting: Sorting) -> Iterator[str]:
+    """Names the options that had no effect, or not all of it."""
+    tuned, selection = sorting.tuned, sorting.selection
+    yield from selection.warnings(
+        [name for name in tuned.weights if not selection.takes(*sorting.names_of(name))]
+    )
+    layers = [change for change in sorting.changes if not change.replaces and not change.is_dense]
+    if sizing.conv_rank and not any(change.shape[2:] for change in layers):
+        yield f"--conv-rank has no effect, since no convolution of {tuned.label} gets factors"
+    if sorting.overruled:
+        flag = "--fan-in-fan-out" if sorting.fan_in_fan_out else "--no-fan-in-fan-out"
         yield (
-            f"transformers 5 renames {some(renamed)} on loading, so PEFT would fail or apply only "
-            "a part of this adapter; `lorafold merge` applies all of it"
+            f"{flag} has no effect on {some(sorting.overruled)}, which the model's class stores "
+            "the other way round"
         )
-    if changed := changed_settings(base.config, tuned.config):
+    if sizing.max_error is not None and report.error <= sizing.max_error < report.total_error:
         yield (
-            f"the two configs differ in {some(changed, 8)}, which no adapter holds; use the "
-            "fine-tune's settings with it"
+            f"--max-error bounds only the low-rank modules; with what is omitted or rounded, the "
+            f"error is {report.total_error:.3g}"
         )
+
+
+def warnings_of(report: ExtractReport, missing: Sequence[str], models: Models) -> Iterator[str]:
+    """Names the tensors whose change the adapter lacks."""
     if omitted := report.omitted:
         worst = sorted(omitted, key=lambda omission: -omission.error)
         yield (
             f"the adapter lacks the change of {counted(len(omitted), 'tensor')} "
             f"({some([omission.name for omission in worst])}), which is "
             f"{math.hypot(*(omission.error for omission in omitted)):.1%} of the whole"
+        )
+    if integers := changed_integers(models.base, models.tuned):
+        yield (
+            f"{report.tuned} has other whole numbers in {some(integers)}, which the adapter does "
+            "not hold; use the fine-tune itself if they matter"
         )
     if missing:
         yield f"{report.tuned} lacks {some(missing)}, which the adapter leaves as in the base"

@@ -7,27 +7,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from lorafold.adapters.changes import Change, common_dtype
+from lorafold.adapters.dialects.peft.naming import named
 from lorafold.adapters.matrices import Matrix
+from lorafold.adapters.updates.base import Update
 from lorafold.adapters.updates.dense import Dense
+from lorafold.adapters.updates.stacked import Stacked
 from lorafold.adapters.updates.sums import Term
 from lorafold.adapters.updates.views import transposed
 from lorafold.adapters.writing import Target
 from lorafold.layouts.diffusion.components import DENOISER, ENCODERS, OTHER, Address, address_of
 from lorafold.layouts.diffusion.families import Survey
+from lorafold.layouts.loading.parameters import Kind
 from lorafold.matching.orientation import Orientations
 from lorafold.matching.selection import Selection
 from lorafold.operations.extract.differences import Difference
+from lorafold.operations.extract.models import Models
 from lorafold.rewriting.locating import is_table
+from lorafold.storage.tensors import Stored, same_values
 from lorafold.weights.heads import LABEL_LAYER
-from lorafold.weights.models import Model
-from lorafold.weights.ties import find_tie, head_name
+from lorafold.weights.ties import head_name
 
 _ROUTER = re.compile(r"(mlp|moe)\.(gate|router)$")  # which transformers has as no linear layer
 
 
 @dataclass
 class Sorting:
-    tuned: Model
+    models: Models
     target: Target
     selection: Selection
     fan_in_fan_out: bool | None
@@ -35,18 +40,27 @@ class Sorting:
     carried: list[Difference] = field(default_factory=list)
     omitted: list[Difference] = field(default_factory=list)
     saved_modules: list[str] = field(default_factory=list)
+    overruled: list[str] = field(default_factory=list)  # layers that --fan-in-fan-out is wrong for
 
     def __post_init__(self) -> None:
-        self.survey = Survey.of(self.tuned.weights, self.tuned.label)
-        self._tie = find_tie(self.tuned, self.tuned.architecture)
+        self.tuned, self._tie, skeleton = self.models.tuned, self.models.tie, self.models.skeleton
+        # No diffusion table applies to a model that transformers has described.
+        self.survey = Survey.of({} if skeleton else self.tuned.weights, self.tuned.label)
+        self._parameters = skeleton.parameters if skeleton else {}
         self._orientations = Orientations(self.tuned, self.fan_in_fan_out)
+        self._shown_orientations = Orientations(self.tuned, None)
+
+    def names_of(self, name: str) -> list[str]:
+        """Returns what --only and --skip are matched against: its names in memory and on disk."""
+        names = (name, *self.models.sources.get(name, ()))
+        return [*(n.removesuffix(".weight") for n in names), self._address(name).component]
 
     def sort(self, changed: Sequence[Difference]) -> None:
         wholes = []
         for difference in changed:
             address = self._address(difference.name)
-            names = (difference.name.removesuffix(".weight"), address.component)
-            if not self.selection.takes(*names) or address.component == OTHER:
+            is_taken = self.selection.takes(*self.names_of(difference.name))
+            if not is_taken or address.component == OTHER:
                 self.omitted.append(difference)
             elif self._is_layer(difference, address):
                 self.changes.append(self._low_rank(difference, address))
@@ -81,6 +95,7 @@ class Sorting:
         tied = tie.members(self.tuned) if tie else []
         adapted = {change.address.module for change in self.changes}
         names = [d.name for d in self.carried if d.name not in tied[1:] or tied[0] not in weights]
+        untouched = {d.name: d.base for d in self.omitted if not d.is_new}
         members: dict[str, list[str]] = {}
         for name in weights:
             members.setdefault(name.rpartition(".")[0], []).append(name)
@@ -90,23 +105,35 @@ class Sorting:
             is_plain = all(n.endswith((".weight", ".bias")) for n in members[module])
             is_plain = is_plain and f"{module}.weight" in weights
             is_apart = address.module not in adapted and not (len(tied) > 1 and name in tied)
+            is_apart = is_apart and not self._is_shared(name)
             if is_plain and is_apart and module not in parents and not self.survey.naming:
                 self.saved_modules.append(address.module)
                 names += members[module]
-        self.changes += map(self._value, dict.fromkeys(names))
+        self.changes += [self._value(name, untouched.get(name)) for name in dict.fromkeys(names)]
+
+    def _is_shared(self, name: str) -> bool:
+        """transformers ties a tensor's aliases to it, unless they are stored with other values."""
+        aliases = self._parameters[name].aliases if name in self._parameters else ()
+        weights = self.tuned.weights
+        return any(same_values(weights.get(a, weights[name]), weights[name]) for a in aliases)
 
     def _address(self, name: str) -> Address:
         address = self.survey.addresses.get(name) or address_of(name)
         has_components = self.survey.naming or self.tuned.is_pipeline
-        if has_components or address.component in ENCODERS:
+        if has_components or (address.component in ENCODERS and not self.models.skeleton):
             return address._replace(component=address.component or DENOISER)
         return Address(DENOISER, re.sub(r"\.(weight|bias)$", "", name), address.is_bias)
 
     def _is_layer(self, difference: Difference, address: Address) -> bool:
         name, shape, module = difference.name, difference.tuned.shape, address.module
+        if parameter := self._parameters.get(name):
+            if not parameter.suits_lora or parameter.kind is Kind.EMBEDDING:
+                return False
+            if parameter.kind is Kind.STACK:
+                return difference.base is not None and difference.base.shape == shape
         has_bias = name.removesuffix("weight") + "bias" in self.tuned.weights
         may_be_table = len(shape) == 2 and "emb" in module.rpartition(".")[2] and not has_bias
-        is_head = name == head_name(self.tuned) or (
+        is_head = name in (head_name(self.tuned), "lm_head.weight") or (
             LABEL_LAYER.fullmatch(name) and not self.survey.naming
         )
         return not (
@@ -121,14 +148,34 @@ class Sorting:
 
     def _low_rank(self, difference: Difference, address: Address) -> Change:
         shape, dtype = difference.tuned.shape, common_dtype([difference.tuned.dtype])
-        if len(shape) == 2 and self._orientations.is_transposed(difference.name):
-            terms = (Term.of(transposed(difference)),)
-            return Change(address, shape[::-1], terms, dtype, is_conv1d=True)
-        return Change(address, shape, (Term.of(difference),), dtype)
+        parameter = self._parameters.get(difference.name)
+        update: Update = difference
+        is_conv1d = len(shape) == 2 and self._is_conv1d(difference.name)
+        if is_conv1d:
+            update, shape = transposed(difference), shape[::-1]
+        elif parameter and parameter.kind is Kind.STACK:
+            experts: tuple[Update, ...] = difference.by_expert()
+            experts = tuple(map(transposed, experts)) if parameter.is_transposed else experts
+            shape = experts[0].shape
+            update = Stacked(experts, experts[0].shape)
+        change = Change(address, shape, (Term.of(update),), dtype, is_conv1d=is_conv1d)
+        return named(change, difference.name, parameter) if parameter else change
 
-    def _value(self, name: str) -> Change:
-        tensor, address = self.tuned.weights[name], self._address(name)
+    def _is_conv1d(self, name: str) -> bool:
+        """PEFT goes by the layer's class, so where that is known --fan-in-fan-out cannot count."""
+        if parameter := self._parameters.get(name):
+            is_conv1d = parameter.kind is Kind.CONV1D
+        elif self.models.is_plain:
+            is_conv1d = self._shown_orientations.is_transposed(name)
+        else:
+            return self._orientations.is_transposed(name)
+        self.overruled += [] if self.fan_in_fan_out in (None, is_conv1d) else [name]
+        return is_conv1d
+
+    def _value(self, name: str, tensor: Stored | None = None) -> Change:
+        tensor, address = tensor or self.tuned.weights[name], self._address(name)
         is_bare = not name.endswith(("weight", "bias", ".scale"))
+        is_bare = is_bare or (self.target.replaces and address.module == name)
         terms = (Term.of(Dense(Matrix.of(tensor))),)
         bare = address.module if is_bare else None
         return Change(address, tensor.shape, terms, tensor.dtype, replaces=True, parameter=bare)

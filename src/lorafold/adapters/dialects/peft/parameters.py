@@ -9,11 +9,10 @@ from lorafold.adapters.adapter import Orientation
 from lorafold.adapters.dialects.peft.config import Config
 from lorafold.adapters.updates.base import Factored
 from lorafold.errors import InputError, UnsupportedError
+from lorafold.layouts.transformers import EXPERT_STACKS
 from lorafold.wording import some
 
 _INNER = ".base_layer"
-# Wrappers nest in the order in which the model defines its parameters, the first innermost.
-_DEFINED_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -55,12 +54,13 @@ def _bare_target(
     stem: str, parameters: set[str], update: Factored, stems: Mapping[str, object], config: Config
 ) -> Target:
     module = stem.replace(_INNER, "")
-    if len(parameters) > 1 and not parameters.issubset(_DEFINED_ORDER):
+    if len(parameters) > 1 and not parameters.issubset(EXPERT_STACKS):
         raise UnsupportedError(
             f"{config.label}: the keys of {module} do not tell apart {some(sorted(parameters))}; "
             "merge it in PEFT, with merge_and_unload()"
         )
-    outermost_first = [p for p in reversed(_DEFINED_ORDER) if p in parameters] or list(parameters)
+    # Wrappers nest in the order in which the model defines its parameters, the first innermost.
+    outermost_first = [p for p in reversed(EXPERT_STACKS) if p in parameters] or list(parameters)
     depth = stem.count(_INNER)
     if depth >= len(parameters) or module + _INNER * (len(parameters) - 1) not in stems:
         raise InputError(f"{config.label}: target_parameters does not fit the factors of {module}")

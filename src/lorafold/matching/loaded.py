@@ -1,0 +1,92 @@
+"""Finds in a checkpoint what the installed transformers loads under an in-memory name."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cached_property
+
+from lorafold.errors import UnsupportedError
+from lorafold.layouts.loading.model_types import PLAIN_TYPES
+from lorafold.layouts.loading.parameters import Parameter
+from lorafold.layouts.loading.skeleton import NoSkeletonError, Skeleton
+from lorafold.layouts.loading.strips import Layout, Strips, height_of, with_runs
+from lorafold.layouts.spellings import NameIndex
+from lorafold.matching.sites import Site
+from lorafold.weights.models import Model
+
+
+class LoadedNames:
+    """Answers for names that lorafold's tables lack, and imports transformers only when asked."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def parameter(self, name: str) -> Parameter | None:
+        """Describes the parameter of that name, if transformers knows it."""
+        found, skeleton = self._index.find(name), self._skeleton
+        return skeleton.parameters[found] if found and skeleton else None
+
+    def site(self, name: str) -> Site | None:
+        """Returns where a parameter is stored, unless it is a stack that is put together."""
+        layout = self._layout(name)
+        return self._site(name, layout.matrices[0]) if layout and not layout.is_stack else None
+
+    def expert_sites(self, name: str) -> list[Site]:
+        """Returns where each expert of a stacked parameter is stored."""
+        layout = self._layout(name)
+        if layout and layout.is_copy:
+            shape = self._model.weights[layout.sources[0]].shape
+            return [Site(layout.sources, expert=e) for e in range(shape[0] if shape[2:] else 0)]
+        return [self._site(name, m) for m in layout.matrices] if layout and layout.is_stack else []
+
+    @cached_property
+    def _skeleton(self) -> Skeleton | None:
+        with suppress(NoSkeletonError):  # the names then stay unmatched, which is an error
+            return None if self._model.model_type in PLAIN_TYPES else Skeleton(self._model)
+        return None
+
+    @cached_property
+    def _layouts(self) -> dict[str, Layout]:
+        if not (skeleton := self._skeleton):
+            return {}
+        stored = skeleton.layouts(self._model.weights)
+        tied = {
+            alias: layout
+            for name, layout in stored.items()
+            for alias in skeleton.parameters[name].aliases
+            if _leaf(alias) == _leaf(name)  # one layer in several places, and not a tied head
+        }
+        return tied | stored
+
+    @cached_property
+    def _index(self) -> NameIndex:
+        return NameIndex(self._layouts, self._model.label)
+
+    def _layout(self, name: str) -> Layout | None:
+        if not (found := self._index.find(name)):
+            return None
+        if not self._layouts[found].matrices:
+            raise self._unknown(name)
+        return self._layouts[found]
+
+    def _site(self, name: str, strips: Strips) -> Site:
+        first, tensors = strips[0], tuple(dict.fromkeys(strip.tensor for strip in strips))
+        shapes = [self._model.weights[t].shape[first.expert is not None :] or (1,) for t in tensors]
+        heights = [shape[first.transposed] for shape in shapes]
+        if [strip.rows for strip in strips] == list(map(range, heights)):
+            return Site(tensors, expert=first.expert, transposed=first.transposed)
+        if len(tensors) > 1:
+            raise self._unknown(name)
+        rows = tuple(run for _, run in with_runs(strips))
+        part, span = (0, heights[0]), height_of(strips)  # each row counts as a part
+        return Site(tensors, part, first.expert, span, transposed=first.transposed, rows=rows)
+
+    def _unknown(self, name: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"transformers computes {name} from the tensors of {self._model.label} in a way that "
+            "lorafold cannot follow; merge the adapter in PEFT, with merge_and_unload()"
+        )
+
+
+def _leaf(name: str) -> list[str]:
+    return name.split(".")[-2:]

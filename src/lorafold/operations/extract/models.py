@@ -1,0 +1,72 @@
+"""Prepares a base and its fine-tune for comparison, under the names that the adapter needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from lorafold.layouts.loading.model_types import loads_as_stored
+from lorafold.layouts.loading.skeleton import NoSkeletonError, Skeleton
+from lorafold.layouts.loading.views import as_loaded
+from lorafold.operations.extract.settings import changed_settings
+from lorafold.storage.tensors import Stored
+from lorafold.weights.models import CONFIG, Model
+from lorafold.weights.ties import Tie, find_tie
+
+
+@dataclass(frozen=True)
+class Models:
+    """Holds the two models, and what is known about how transformers loads them."""
+
+    base: Model
+    tuned: Model
+    skeleton: Skeleton | None = None
+    unchecked: str | None = None  # why the names could not be checked against transformers
+    is_plain: bool = False  # transformers is known to load the fine-tune as it is stored
+    sources: dict[str, tuple[str, ...]] = field(default_factory=dict)  # stored names, by parameter
+    ignored: frozenset[str] = frozenset()  # the base's tensors that transformers does not load
+    tie: Tie | None = None  # of the fine-tune, unless the base keeps those tensors apart
+
+
+def in_memory(base: Model, tuned: Model) -> Models:
+    """Returns the models as transformers loads them, which is how PEFT names their weights."""
+    described = tuned if tuned.model_type else replace(tuned, config=base.config)
+    if loads_as_stored(described):
+        return Models(base, tuned, is_plain=True)
+    try:
+        skeleton = Skeleton(described)
+    except NoSkeletonError as error:
+        return Models(base, tuned, unchecked=str(error))
+    old, new = (skeleton.layouts(model.weights) for model in (base, tuned))
+    used = [{name for layout in own.values() for name in layout.sources} for own in (old, new)]
+    if described is not tuned and tuned.weights.keys() - used[1] - base.weights.keys():
+        return Models(base, tuned, unchecked=f"{tuned.label} has no {CONFIG} that names its class")
+    # Under other settings, what the fine-tune's class ignores may be layers that it has lost.
+    is_alike = not changed_settings(base.config, described.config)
+    return Models(
+        _holding(base, as_loaded(base.weights, old, skeleton)),
+        _holding(tuned, as_loaded(tuned.weights, new, skeleton)),
+        skeleton,
+        sources={name: layout.sources for name, layout in new.items()},
+        ignored=frozenset(base.weights.keys() - used[0] if is_alike else ()),
+    )
+
+
+def with_ties(models: Models) -> Models:
+    """Lists a table that both models tie only once, and one that only the fine-tune ties twice."""
+    base, tuned = models.base, models.tuned
+    if not (tie := find_tie(tuned, tuned.architecture)):
+        return models
+    old_tie = find_tie(base, base.architecture)
+    shared = old_tie.members(base) if old_tie else []
+    twins = tie.members(tuned)[1:]
+    weights = {n: t for n, t in tuned.weights.items() if n not in twins or n not in shared}
+    apart = [name for name in twins if name in base.weights and name not in shared]
+    weights |= {name: replace(tie.table, name=name) for name in apart}
+    if weights.keys() != tuned.weights.keys():
+        tuned = _holding(tuned, weights)
+    return replace(models, tuned=tuned, tie=None if apart else tie)
+
+
+def _holding(model: Model, tensors: dict[str, Stored]) -> Model:
+    shard = replace(model.checkpoint.shards[0], tensors=tensors)
+    return replace(model, checkpoint=replace(model.checkpoint, shards=(shard,)))

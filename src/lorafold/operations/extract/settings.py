@@ -1,0 +1,151 @@
+"""Finds what a fine-tune has changed besides its weights: its config and the files beside it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from lorafold.errors import InputError
+from lorafold.storage.checkpoints import WEIGHTS_NAMES, is_weights_file
+from lorafold.storage.files import File
+from lorafold.weights.models import Model
+from lorafold.weights.tokenizers import TEMPLATE, tokenizer_files
+from lorafold.wording import some
+
+_GENERATION = "generation_config.json"
+_MODULES = "modules.json"
+# Settings that change no output, or that a merge sets by itself.
+_NO_MATTER = re.compile(
+    r"^_|dtype|version|token_id|cache|drop|label|vocab_size|tie_word|architectures"
+)
+_BOOKKEEPING = re.compile(r"^_|version|cache|^output_|name_or_path|_class$|^pad")
+_SENTENCE_TRANSFORMERS = re.compile(
+    r"modules\.json|sentence_\w+_config\.json|config_sentence_transformers\.json|\d+_\w+/.*"
+)
+_OTHER_SETTINGS = re.compile(
+    r"generation_config\.json|\w*processor_config\.json|added_tokens\.json"
+    r"|scheduler/scheduler_config\.json"
+)
+# A trainer's state, and further copies of the model's own weights.
+_NOT_TRAINED = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|model|pytorch_model"
+    r"|diffusion_pytorch_model|tf_model|flax_model|rust_model|consolidated)\b.*"
+    r"|(rng_state|random_states|optimizer|pytorch_model|model)_.*|.*\.(onnx|gguf|tflite).*"
+)
+_TOKEN_KEYS = frozenset({"added_tokens", "chat_template", "eos_token", "bos_token"})
+_COMPARED_BYTES = 2**20
+
+
+def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Lists the settings that differ, of those that both configs have.
+
+    Releases of transformers differ in what they write, and where.
+    """
+
+    def flat(config: Mapping[str, Any]) -> dict[str, Any]:
+        rope = config.get("rope_parameters") or config.get("rope_scaling")
+        rope = rope if isinstance(rope, dict) else {}
+        own = {
+            key: value
+            for key, value in config.items()
+            if not key.startswith("rope_") or key == "rope_theta"
+        }
+        return own | rope | {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
+
+    old, new, changed = flat(old), flat(new), []
+    for key in [key for key in new if key in old and not _NO_MATTER.search(key)]:
+        if isinstance(old[key], dict) and isinstance(new[key], dict):
+            changed += changed_settings(old[key], new[key])
+        elif old[key] != new[key]:
+            changed.append(key)
+    return changed
+
+
+def carried_files(tuned: Model) -> dict[str, File]:
+    """Returns the files that go into a PEFT folder, where their loaders look for them."""
+    files = _files(tuned)
+    has_modules = _MODULES in files
+    return tokenizer_files(tuned.checkpoint) | {
+        name: file
+        for name, file in files.items()
+        if name == _GENERATION or (has_modules and _SENTENCE_TRANSFORMERS.fullmatch(name))
+    }
+
+
+def settings_warnings(base: Model, tuned: Model, carried: Collection[str]) -> Iterator[str]:
+    """Names each trained setting or file that will not take effect with the adapter."""
+    old, files = _files(base), _files(tuned)
+    changed = [name for name, file in files.items() if _is_changed(name, file, old.get(name), base)]
+    if _GENERATION in changed and _GENERATION in carried:
+        yield (
+            f"{files[_GENERATION].label} differs from the base's settings. It is copied beside the "
+            "adapter, but PEFT does not read it; load it with GenerationConfig.from_pretrained"
+        )
+    if lost := [name for name in changed if name not in carried]:
+        yield (
+            f"the adapter does not hold {some(lost, 8)}, which {tuned.label} has changed or added; "
+            "take them from there when you use it"
+        )
+    keys = changed_settings(base.config, tuned.config)
+    ends = [model.setting("eos_token_id") for model in (base, tuned)]
+    keys += ["eos_token_id"] if None not in ends and ends[0] != ends[1] else []
+    labels = tuned.config.get("id2label")
+    if isinstance(labels, dict) and labels != base.config.get("id2label"):
+        is_placeholder = all(name == f"LABEL_{index}" for index, name in labels.items())
+        keys += [] if is_placeholder or not base.config else ["id2label"]
+    if keys:
+        yield (
+            f"the two configs differ in {some(keys, 8)}, which no adapter holds; use the "
+            "fine-tune's settings with it"
+        )
+
+
+def _files(model: Model) -> dict[str, File]:
+    """Returns the files in a model's folder that may have been trained, but for its weights."""
+    checkpoint = model.checkpoint
+    if not checkpoint.location or not checkpoint.is_folder:
+        return {}
+    own = {shard.name for shard in checkpoint.shards} | {checkpoint.index_name, *WEIGHTS_NAMES}
+    names = [n for n in checkpoint.location.folder.names if n not in own and _may_be_trained(n)]
+    return {name: file for name in names if (file := checkpoint.beside(name))}
+
+
+def _may_be_trained(name: str) -> bool:
+    if any(kind.fullmatch(name) for kind in (_SENTENCE_TRANSFORMERS, _OTHER_SETTINGS, TEMPLATE)):
+        return True
+    is_weights = "/" not in name and is_weights_file(name) and not _NOT_TRAINED.fullmatch(name)
+    return is_weights or name in ("tokenizer.json", "tokenizer_config.json")
+
+
+def _is_changed(name: str, file: File, old: File | None, base: Model) -> bool:
+    if name == _GENERATION and not old:  # transformers then takes these settings from the config
+        return any(base.setting(k) != v for k, v in _settings(file).items() if v is not None)
+    if TEMPLATE.fullmatch(name) and not old:  # earlier releases keep it in the tokenizer's config
+        config = base.checkpoint.beside("tokenizer_config.json")
+        template = str(config.read_json().get("chat_template")) if config else ""
+        return template.encode().strip() != file.read().strip()
+    if not old:  # releases differ in which of a tokenizer's files they write
+        return "token" not in name or not tokenizer_files(base.checkpoint)
+    if not name.endswith(".json") or name == _MODULES:
+        return not _same_bytes(file, old)
+    ours, theirs = _settings(file), _settings(old)
+    if name.startswith("tokenizer"):
+        return any(ours[key] != theirs[key] for key in _TOKEN_KEYS & ours.keys() & theirs.keys())
+    keys = ours.keys() | theirs.keys() if name == _GENERATION else ours.keys() & theirs.keys()
+    return any(ours.get(key) != theirs.get(key) for key in keys)
+
+
+def _settings(file: File) -> dict[str, Any]:
+    try:
+        return {k: v for k, v in file.read_json().items() if not _BOOKKEEPING.search(k)}
+    except InputError:  # it is only compared, so any content will do
+        return {"content": file.read()}
+
+
+def _same_bytes(first: File, second: File) -> bool:
+    if first.size_bytes != second.size_bytes:
+        return False
+    with first.open() as ours, second.open() as theirs:
+        pieces = iter(lambda: ours.read(_COMPARED_BYTES), b"")
+        return all(piece == theirs.read(len(piece)) for piece in pieces)
