@@ -132,3 +132,9 @@ def test_adapter_with_one_pair_per_expert(tmp_path, family, fused):
     models.edit_adapter_config(adapter.path, target_modules=projections, peft_version="0.18.0")
     expected = models.logits_with(base, "CausalLM", updates)
     merge_and_check(base, models.Trained(adapter.path, "CausalLM", adapter.before, expected))
+
+
+def test_stacks_that_were_trained_whole_replace_each_stored_expert(tmp_path):
+    base = moe_base(tmp_path, "mixtral")
+    adapter = train(base, tmp_path / "adapter", lora(["v_proj"], modules_to_save=["experts"]))
+    assert len(merge_and_check(base, adapter)) == 2 * (1 + 4 * 3)

@@ -3,7 +3,7 @@
 import pytest
 
 import lorafold
-from tests.support import models
+from tests.support import loading, models
 from tests.support.models import PREFIX, assert_merged, lora, rename_tensors, train
 
 VIT_IN_MEMORY = ["q_proj", "k_proj", "v_proj", "o_proj", "fc1", "fc2"]
@@ -149,3 +149,17 @@ def test_old_bert_norms_are_replaced_as_gamma_and_beta(tmp_path, options, suffix
         rename_tensors(base, ("Norm.weight", "Norm.gamma"), ("Norm.bias", "Norm.beta"))
     changed = merge_and_check(base, adapter)
     assert {name.rpartition(".")[2] for name in changed if "LayerNorm" in name} == suffixes
+
+
+@pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
+@pytest.mark.parametrize("family", ["gte", "molmo2_text"])
+def test_names_that_no_table_has_are_asked_of_transformers(tmp_path, family, dora, monkeypatch):
+    model = loading.save_base(tmp_path / "base", family)
+    wrapped = models.attach(model, lora("all-linear", use_dora=dora))
+    wrapped.save_pretrained(tmp_path / "adapter")
+    lorafold.merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "out")
+    merged = type(model).from_pretrained(tmp_path / "out")
+    loading.assert_same_weights(merged, wrapped.merge_and_unload())
+    loading.hide_transformers(monkeypatch)
+    with pytest.raises(lorafold.LorafoldError, match=r"no place in|nothing in"):
+        lorafold.merge(tmp_path / "base", tmp_path / "adapter")

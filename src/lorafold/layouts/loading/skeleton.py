@@ -23,7 +23,8 @@ from lorafold.weights.models import CONFIG, Model
 INSTALL = "pip install 'lorafold[calibrate]'"
 # Config entries by which a file could make transformers fetch or run other code.
 _UNSAFE = re.compile(r"auto_map|custom_pipelines|quantization_config|.*_implementation.*")
-_DEPTH = re.compile(r"(layers?|blocks|depths?)$")
+_DEPTH = re.compile(r"(^|_)(layers?|blocks|depths?)$")
+_MOST_LAYERS = 4096  # beyond the number of stored tensors
 _MOST_LABELS = 1_000_000
 _QUIET = threading.Lock()
 
@@ -154,14 +155,15 @@ def _safe(config: Mapping[str, Any], tensor_count: int) -> dict[str, Any]:
     safe = {}
     for key, value in config.items():
         counts = [n for n in (value if isinstance(value, list) else [value]) if type(n) is int]
-        most = _MOST_LABELS if key == "num_labels" else max(tensor_count, 100)
+        most = _MOST_LABELS if key == "num_labels" else tensor_count + _MOST_LAYERS
         is_count = key == "num_labels" or (_DEPTH.search(key) and "_per_" not in key)
         if is_count and max(counts, default=0) > most:
             raise ValueError(f"{key} is more than the weights can hold")
         if key == "architecture" and ":" in str(value):  # timm's way to name a Hub repository
             raise ValueError("its architecture is defined elsewhere")
         if not _UNSAFE.fullmatch(key):
-            safe[key] = _decoded(value, tensor_count)
+            is_labels = key in ("id2label", "label2id")  # whose keys are no settings
+            safe[key] = copy.copy(value) if is_labels else _decoded(value, tensor_count)
     return safe
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -26,11 +26,8 @@ from lorafold.operations.extract.report import ExtractReport, Omission, option_w
 from lorafold.operations.extract.settings import carried_files, settings_warnings
 from lorafold.operations.extract.sorting import Sorting
 from lorafold.operations.writing import Writer
-from lorafold.reducing.methods import Method
-from lorafold.reducing.reducer import Reducer, Result
 from lorafold.reducing.sizing import Sizing
-from lorafold.reducing.stacks import by_expert
-from lorafold.reducing.subjects import subjects_of
+from lorafold.rewriting.adapters import Rewritten
 from lorafold.rewriting.respelling import Respelling
 from lorafold.storage.files import File
 from lorafold.storage.hub import Access, Progress
@@ -127,7 +124,7 @@ def _extracted(
     sorting: Sorting,
     paired: Sequence[Difference],
     writer: Writer,
-    files: Mapping[str, File],
+    files: dict[str, File],
     left_out: Sequence[str],
 ) -> ExtractReport:
     old, new, target = sorting.models.base, sorting.tuned, sorting.target
@@ -154,8 +151,8 @@ def _extracted(
         for difference in sorting.carried
     ]
 
-    result = _reduced(adapter, writer)
-    fields = writer.store(result, result, warnings, left_out, files)
+    _require_within_size(adapter, writer)
+    fields = writer.write(Rewritten(adapter, warnings, (), left_out, files))
     whole = math.hypot(*norms, *(module.norm for module in fields["modules"])) or 1.0
     omitted = [Omission(d.name, n / whole) for d, n in zip(sorting.omitted, norms, strict=False)]
     losses = [*(module.norm * module.error for module in fields["modules"]), *rounding]
@@ -192,19 +189,16 @@ def _adapter(sorting: Sorting) -> tuple[Adapter, list[str]]:
     return write_named(changes, sheet, None), warnings
 
 
-def _reduced(adapter: Adapter, writer: Writer) -> Result:
-    subjects = [by_expert(subject) for subject in subjects_of(adapter, writer.device)]
-    reducer, method = Reducer(subjects, writer.runner), Method(seed=writer.seed)
-    form = writer.form(adapter, {subject: subject.rank for subject in subjects})
-    if subjects:
-        return reducer.sized(form, writer.sizing, method)
-    result, limit_bytes = reducer.at(form, {}, method), writer.sizing.max_size_bytes
-    if limit_bytes and result.draft.size_bytes > limit_bytes:
+def _require_within_size(adapter: Adapter, writer: Writer) -> None:
+    """With no factors, there is no rank that --max-size could lower."""
+    limit_bytes = writer.sizing.max_size_bytes
+    if not limit_bytes or any("up" in module.tensors for module in adapter.modules):
+        return
+    if writer.form(adapter, {}).draft({}).size_bytes > limit_bytes:
         raise OutputError(
             f"{adapter.label} changes only tensors that are stored whole, which take more than "
             f"--max-size {size_text(limit_bytes)}; leave some out with --skip"
         )
-    return result
 
 
 def _is_diffusion_model(model: Model) -> bool:

@@ -137,8 +137,8 @@ def differences(
                 f"{name} is {shape_text(tensor.shape)} in {tuned.label}, but "
                 f"{shape_text(old.shape)} in {base.label}; is that the model that was fine-tuned?"
             )
-    missing = [n for n, t in unused.items() if t.dtype.is_float and not BUFFERS.search(n)]
-    missing = [n for n in missing if n not in ignored and (not tie or n not in tie.names)]
+    missing = [n for n, t in unused.items() if t.count and t.dtype.is_float and n not in ignored]
+    missing = [n for n in missing if not BUFFERS.search(n) and (not tie or n not in tie.names)]
     blocks = [] if catalogue.components.survey.naming else list(filter(_IN_A_BLOCK.search, missing))
     for names, owner, other in ((strays, tuned, base), (blocks, base, tuned)):
         if names:

@@ -36,9 +36,6 @@ def option_warnings(report: ExtractReport, sizing: Sizing, sorting: Sorting) -> 
     yield from selection.warnings(
         [name for name in tuned.weights if not selection.takes(*sorting.names_of(name))]
     )
-    layers = [change for change in sorting.changes if not change.replaces and not change.is_dense]
-    if sizing.conv_rank and not any(change.shape[2:] for change in layers):
-        yield f"--conv-rank has no effect, since no convolution of {tuned.label} gets factors"
     if sorting.overruled:
         flag = "--fan-in-fan-out" if sorting.fan_in_fan_out else "--no-fan-in-fan-out"
         yield (

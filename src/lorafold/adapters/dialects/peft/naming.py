@@ -27,12 +27,13 @@ from lorafold.weights.models import Model
 from lorafold.wording import some
 
 MERGE_APPLIES_IT = "`lorafold merge` applies all of it"
+_OWN_KEY = re.compile(r"lora_B$|^(transformer|unet)\..*\.lora_B\.weight$")  # loralib's, diffusers'
 
 
 def is_named_in_memory(module: Module | None) -> bool:
     """Tells whether a module's name is one that its trainer had in memory, as PEFT's are."""
     key = module.tensors["up"].name if module and "up" in module.tensors else ""
-    return key.startswith(PREFIX) or bool(re.search(r"lora_B(_[qkv])?$", key))
+    return key.startswith(PREFIX) or bool(_OWN_KEY.search(key))
 
 
 def skeleton_for(base: Model, training: Training, names: Collection[str]) -> Skeleton:
@@ -185,4 +186,5 @@ def named(change: Change, name: str, parameter: Parameter) -> Change:
     is_bare = address.module == name
     if not change.replaces and parameter.kind in (Kind.MATRIX, Kind.STACK):
         is_bare = True
-    return replace(change, address=address, parameter=name if is_bare else None)
+    is_table = parameter.kind is Kind.EMBEDDING and not change.is_conv1d
+    return replace(change, address=address, parameter=name if is_bare else None, is_table=is_table)

@@ -37,12 +37,12 @@ def write_peft(changes: Sequence[Change], sheet: Sheet) -> Adapter:
     base, names = sheet.base, [change.name for change in changes]
     modules = [term.module for change in changes if not change.replaces for term in change.terms]
     trained = [m.parameter for m in modules if m and naming.is_named_in_memory(m)]
-    is_trusted = bool(trained) or naming.is_llama_style(names)
+    is_trusted = bool(trained) and {c.name for c in changes if _is_layer(c)} <= set(trained)
     if base and base.model_type and not loads_as_stored(base):
         try:
             skeleton = naming.skeleton_for(base, sheet.training, trained)
         except NoSkeletonError as error:
-            sheet.warnings += naming.unchecked_warnings(names, str(error), bool(trained))
+            sheet.warnings += naming.unchecked_warnings(names, str(error), is_trusted)
         else:
             renaming = naming.Renaming(base, skeleton, sheet.reduces)
             changes = renaming.renamed(changes)
@@ -50,6 +50,7 @@ def write_peft(changes: Sequence[Change], sheet: Sheet) -> Adapter:
             return write_named(changes, sheet, skeleton)
     elif not (base and base.model_type) and not is_for_diffusers(changes, sheet):
         reason = f"{base.label} has no config.json" if base else "no --base was given"
+        is_trusted = is_trusted or naming.is_llama_style(names)
         sheet.warnings += naming.unchecked_warnings(names, reason, is_trusted)
     return write_named(list(map(_as_trained, changes)), sheet, None)
 
@@ -127,11 +128,18 @@ def _declare_renamed_modules(sheet: Sheet, renaming: naming.Renaming) -> None:
 
 
 def _as_trained(change: Change) -> Change:
-    """A weight that PEFT reached through `target_parameters` may belong to no linear layer."""
+    """With no skeleton, the keys of a PEFT adapter are what shows the type of each layer."""
     for module in filter(None, (term.module for term in change.terms)):
-        if naming.is_named_in_memory(module) and module.name == module.parameter:
-            return replace(change, parameter=module.parameter)
+        key = module.tensors["up"].name if "up" in module.tensors else ""
+        if key.startswith(reading.PREFIX) and module.name == change.name:
+            return replace(change, parameter=change.name)  # it was among the `target_parameters`
+        if key.startswith(reading.PREFIX) and ".lora_embedding_" not in key:
+            return replace(change, is_table=False)
     return change
+
+
+def _is_layer(change: Change) -> bool:
+    return not change.replaces and not change.address.is_bias
 
 
 def _is_target_parameter(change: Change) -> bool:
@@ -183,7 +191,7 @@ def _unapplied(
             f"{skeleton.architecture} has no parameter {some(absent)} in memory, so PEFT skips "
             f"that part of this adapter; {naming.MERGE_APPLIES_IT}"
         )
-    layers = [c.name for c in changes if not c.replaces and not c.address.is_bias]
+    layers = [change.name for change in changes if _is_layer(change)]
     if odd := [name for name in layers if name in known and known[name].kind is Kind.OTHER]:
         yield (
             f"PEFT cannot attach factors to {some(odd)}, and will not load this adapter; "
