@@ -2,6 +2,7 @@
 
 import pytest
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto import modeling_auto
 
 from lorafold.layouts.loading.model_types import PLAIN_TYPES, loads_as_stored
@@ -38,9 +39,7 @@ def test_a_plain_type_loads_as_stored_and_has_only_ordinary_layers(model_type):
     )
     model = described(model_type, skeleton.parameters)
     assert loads_as_stored(model)
-    assert not transformers.conversion_mapping.get_model_conversion_mapping(
-        skeleton._network, add_legacy=False
-    )
+    assert not get_model_conversion_mapping(skeleton._network, add_legacy=False)
     linear = Kind.CONV1D if model_type in CONV1D_MODELS else Kind.LINEAR
     for name, parameter in skeleton.parameters.items():
         module = name.removesuffix(".weight")

@@ -87,6 +87,24 @@ def test_only_takes_either_name(pattern, tmp_path):
     assert names == [f"model.layers.{i}.mlp.experts.down_proj" for i in range(2)]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"max_size": "14kB"}, {"max_error": 1e-3}, {"max_error": 1e-3, "pad": True}],
+    ids=str,
+)
+def test_stacks_of_unequal_ranks_load(options, tmp_path):
+    model = fine_tune(loading.save_base(tmp_path / "base", "qwen3_moe"), "experts")
+    fine_tune(model, r"1\.mlp\.experts\.down_proj").save_pretrained(tmp_path / "tuned")
+    report = extract_and_check(model, tmp_path / "base", tmp_path / "tuned", **options)
+    assert (len({module.rank for module in report.modules}) == 1) == ("pad" in options)
+
+
+def test_a_model_that_also_has_its_own_code_is_told_which_class_to_load(tmp_path):
+    _, base, tuned = saved_pair(tmp_path, "nomic_bert")
+    models.edit_config(tuned, auto_map={"AutoModel": "modeling.Model"})
+    assert "without trust_remote_code" in lorafold.extract(base, tuned, rank=2).warnings[-1]
+
+
 def test_factors_that_peft_itself_loses_are_named(tmp_path):
     _, base, tuned = saved_pair(tmp_path, "laguna")
     (warning,) = notable(lorafold.extract(base, tuned, rank=3))

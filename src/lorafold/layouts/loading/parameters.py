@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from importlib import import_module
 from typing import Any
 
-from lorafold.deferred import torch, transformers
+from lorafold.deferred import torch
 from lorafold.layouts.transformers import EXPERT_STACKS
 
 # PEFT refuses the `out_proj` and `conv1d` of these model types.
@@ -85,7 +86,7 @@ def _kind(module: Any, path: str, attribute: str, tensor: torch.Tensor) -> Kind:
     if attribute == "weight":
         if isinstance(module, nn.Linear) and not _has_own_forward(module):
             return Kind.LINEAR
-        if isinstance(module, transformers.pytorch_utils.Conv1D):
+        if isinstance(module, import_module("transformers.pytorch_utils").Conv1D):
             return Kind.CONV1D
         if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
             return Kind.CONVOLUTION

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from lorafold.adapters.dialects.peft.naming import has_own_code
 from lorafold.operations.extract.differences import changed_integers
 from lorafold.operations.extract.models import Models
 from lorafold.operations.extract.sorting import Sorting
@@ -50,7 +51,7 @@ def option_warnings(report: ExtractReport, sizing: Sizing, sorting: Sorting) -> 
 
 
 def warnings_of(report: ExtractReport, missing: Sequence[str], models: Models) -> Iterator[str]:
-    """Names the tensors whose change the adapter lacks."""
+    """Names the changes that the adapter lacks, or that its loader may not apply."""
     if omitted := report.omitted:
         worst = sorted(omitted, key=lambda omission: -omission.error)
         yield (
@@ -62,6 +63,13 @@ def warnings_of(report: ExtractReport, missing: Sequence[str], models: Models) -
         yield (
             f"{report.tuned} has other whole numbers in {some(integers)}, which the adapter does "
             "not hold; use the fine-tune itself if they matter"
+        )
+    renamed = [name for name, stored in models.sources.items() if stored != (name,)]
+    if models.skeleton and renamed and has_own_code(models.tuned):
+        yield (
+            f"the adapter has the names of transformers' own {models.skeleton.architecture}, not "
+            f"those of the code that {report.tuned} comes with; load the base without "
+            "trust_remote_code"
         )
     if missing:
         yield f"{report.tuned} lacks {some(missing)}, which the adapter leaves as in the base"

@@ -100,6 +100,18 @@ def test_the_names_of_an_earlier_release_are_brought_up_to_date(tmp_path):
     ]
 
 
+def test_an_adapter_for_a_model_s_own_code_keeps_its_names(tmp_path):
+    _, base, adapter = trained(tmp_path, "nomic_bert", lora(["o_proj"]))
+    models.edit_config(base, auto_map={"AutoModel": "modeling.Model"})
+    stored = next(name for name in models.read_tensors(base) if "0.attn.out_proj" in name)
+    models.rename_tensors(
+        adapter, ("nomic_bert.", stored.partition("layers")[0]), ("self_attn.o_", "attn.out_")
+    )
+    assert lorafold.combine([adapter], base=base).tensors.keys() == set(
+        models.read_tensors(adapter)
+    )
+
+
 def test_pairs_of_some_experts_are_stacked_without_loss(tmp_path):
     model, base, adapter = trained(tmp_path, "mixtral", lora(["v_proj"]))
     factors, stack = models.read_tensors(adapter), model.model.layers[1].mlp.experts.gate_up_proj

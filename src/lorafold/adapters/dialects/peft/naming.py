@@ -42,13 +42,21 @@ def skeleton_for(base: Model, training: Training, names: Collection[str]) -> Ske
     Raises `NoSkeletonError`.
     """
     first = Skeleton(base, training.model_class)
-    if training.model_class or first.parameters.keys() >= set(names):
+    if first.parameters.keys() >= set(names):
         return first
-    for architecture in other_classes(base, training.task):
+    if has_own_code(base) and base.weights.keys() >= set(names):
+        raise NoSkeletonError(f"the adapter may be for the code that {base.label} comes with")
+    for architecture in () if training.model_class else other_classes(base, training.task):
         with suppress(NoSkeletonError):
             if (other := Skeleton(base, architecture)).parameters.keys() >= set(names):
                 return other
     return first
+
+
+def has_own_code(model: Model) -> bool:
+    """Tells whether a model may also be loaded with `trust_remote_code`, which renames nothing."""
+    classes = model.config.get("auto_map")
+    return isinstance(classes, dict) and any(key.startswith("AutoModel") for key in classes)
 
 
 def unchecked_warnings(names: Sequence[str], reason: str, is_trusted: bool) -> list[str]:
