@@ -126,3 +126,10 @@ def test_a_file_beside_the_adapter_is_an_input_too(job):
     )
     with pytest.raises(lorafold.LorafoldError, match="is, or contains, the input"):
         lorafold.merge(job.base, job.adapter, file, force=True)
+
+
+def test_a_setting_that_the_trainer_changed_is_named(job):
+    models.edit_config(job.base, rope_theta=1e4, use_cache=True)
+    (job.adapter / "config.json").write_text(json.dumps({"rope_theta": 1e6, "use_cache": False}))
+    (warning,) = lorafold.merge(job.base, job.adapter, job.out).warnings
+    assert "config in rope_theta, and" in warning

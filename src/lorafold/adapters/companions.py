@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lorafold.adapters.files import PEFT_CONFIG
-from lorafold.errors import InputError
 from lorafold.storage.checkpoints import Checkpoint, is_weights_file
 from lorafold.storage.files import File
 from lorafold.weights.tokenizers import is_tokenizer_file
@@ -90,16 +89,18 @@ def lost_file_warnings(
 
 def lost_files(files: Mapping[str, File], kept: Mapping[str, File]) -> list[str]:
     """Returns the names of those files whose content is not among the `kept` ones."""
-    return [name for name, file in files.items() if not _is_same(file, kept.get(name))]
+    return [n for n, file in files.items() if n not in kept or not same_content(file, kept[n])]
 
 
-def _is_same(file: File, other: File | None) -> bool:
-    if other is None or other.label == file.label:
-        return other is not None
-    try:
-        return other.size_bytes == file.size_bytes and other.read() == file.read()
-    except InputError:
+def same_content(first: File, second: File) -> bool:
+    """Whether two files have the same bytes. One that was edited in memory counts as its source."""
+    if first.label == second.label:
+        return True
+    if first.size_bytes != second.size_bytes:
         return False
+    with first.open() as ours, second.open() as theirs:
+        pieces = iter(lambda: ours.read(2**20), b"")
+        return all(piece == theirs.read(len(piece)) for piece in pieces)
 
 
 def _is_carried(name: str) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.folding.encoding import Retyped, as_stored
 from lorafold.folding.planning import Choices, Plan, plan_merge
 from lorafold.folding.side_files import SideFiles, side_files
 from lorafold.folding.special_tokens import with_trained_tokens
-from lorafold.weights.models import Model
+from lorafold.weights.configs import changed_settings
+from lorafold.weights.models import CONFIG, Model
+from lorafold.wording import some
 
 
 @dataclass(frozen=True)
@@ -28,4 +30,16 @@ def plan_merged_model(
     """Plans the merge, and raises every refusal that does not depend on where the output goes."""
     plan, retyped = as_stored(plan_merge(base, weighted, choices), choices.dtype)
     plan, files = with_trained_tokens(plan, side_files(plan.model, plan.adapters))
-    return MergedModel(plan, files, retyped)
+    warnings = (*plan.warnings, *_config_warnings(base, plan.adapters))
+    return MergedModel(replace(plan, warnings=warnings), files, retyped)
+
+
+def _config_warnings(base: Model, adapters: Sequence[Adapter]) -> Iterator[str]:
+    """Some trainers save the model's config beside the adapter, with what they changed in it."""
+    for checkpoint in (adapter.checkpoint for adapter in adapters):
+        file = checkpoint.beside(CONFIG) if checkpoint.is_folder else None
+        if file and (keys := changed_settings(base.config, file.read_json())):
+            yield (
+                f"{file.label} differs from the base's config in {some(keys, 8)}, and the result "
+                "keeps the base's values; change them if the adapter was trained with the others"
+            )

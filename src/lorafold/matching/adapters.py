@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.errors import MismatchError, UnsupportedError
+from lorafold.layouts.loading.model_types import loads_as_stored
 from lorafold.matching.likeness import unlike
 from lorafold.matching.modules import Match, place, sites_of
 from lorafold.matching.names import Catalogue
@@ -130,16 +132,24 @@ def require_fit(
                 f"nothing in {adapter.label} fits {model.label}: the adapter has names like "
                 f"{unmatched[-1]}, and the base like {_typical_name(model)}"
                 + (f"; it was trained on {trained_on}" if trained_on else "")
+                + _without_transformers(model)
             )
         if unmatched and not allow_unmatched:
             raise MismatchError(
                 f"{adapter.label} has {counted(len(unmatched), 'module')} with no place in "
                 f"{model.label}: {some(unmatched)}; check the base"
                 + (f", or leave them out with {option}" if option else "")
+                + _without_transformers(model)
             )
     if not any(matching.matches or matching.swaps for matching in matchings):
         names = [name for matching in matchings for name in matching.skipped]
         raise MismatchError(f"--only and --skip leave no module that fits; there are {some(names)}")
+
+
+def _without_transformers(model: Model) -> str:
+    if not model.model_type or loads_as_stored(model) or find_spec("transformers"):
+        return ""
+    return "; transformers may rename them on loading, which lorafold follows if it is installed"
 
 
 def _of_another_kind(matching: Matching, model: Model, difference: str) -> str:

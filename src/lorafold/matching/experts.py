@@ -63,8 +63,8 @@ def _is_flipped(
     module: Module, site: Site, catalogue: Catalogue, orientations: Orientations
 ) -> bool:
     """Whether a square expert's factors give the transpose of the stored matrix's update."""
-    if orientations.declared is not None:
-        return orientations.declared
+    if (declared := orientations.declared(site.targets[0])) is not None:
+        return declared
     transposed = orientations.model.model_type in TRANSPOSED_EXPERTS
     if not transposed and is_stack_transposed(site, catalogue):
         if not (stack := catalogue.loaded and catalogue.loaded.parameter(module.parameter)):

@@ -6,8 +6,10 @@ from collections.abc import Container
 from functools import cached_property
 
 from lorafold.adapters.adapter import Module, Orientation
+from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError
 from lorafold.layouts.transformers import CONV1D_LAYERS, CONV1D_MODELS
+from lorafold.storage.tensors import Blank
 from lorafold.weights.models import Model
 from lorafold.weights.ties import TABLE
 
@@ -26,26 +28,33 @@ def may_be_table(name: str, weights: Container[str]) -> bool:
 class Orientations:
     def __init__(self, model: Model, declared: bool | None) -> None:
         """`declared` is the user's word on square weights."""
-        self.model, self.declared = model, declared
+        self.model, self._declared = model, declared
+
+    def declared(self, target: str) -> bool | None:
+        """Returns the user's word, for a weight whose orientation its shape does not settle."""
+        if not isinstance(self.model.weights.get(target), Blank):  # or else there is no base
+            took_effect("fan_in_fan_out")
+        return self._declared
 
     def options(self, module: Module, target: str) -> tuple[bool, ...]:
         """The values of `transposed` that may be right, the likelier first."""
         if module.orientation in (Orientation.PLAIN, Orientation.TRANSPOSED):
             return (module.orientation is Orientation.TRANSPOSED,)
         known = self._by_architecture(module, target)
-        return (False, True) if known is not False or self.declared else (False,)
+        return (False, True) if known is not False or self._declared else (False,)
 
     def is_transposed(self, target: str) -> bool:
         """Of a linear layer, with no factors to go by."""
+        declared = self.declared(target)
         if _layer(target) not in CONV1D_LAYERS:
-            return bool(self.declared)
-        shown = self._shown_by_base(target) if self.declared is None else self.declared
+            return bool(declared)
+        shown = self._shown_by_base(target) if declared is None else declared
         return self.model.model_type in CONV1D_MODELS if shown is None else shown
 
     def settle(self, module: Module, target: str, votes: set[bool]) -> bool:
         """For a weight that fits both ways. `votes` are the ways that oblong ones fitted."""
-        if self.declared is not None:
-            return self.declared
+        if (declared := self.declared(target)) is not None:
+            return declared
         if module.orientation is Orientation.DOUBTFUL and TABLE.search(target):
             return True
         named_so = "emb" in _layer(target) and may_be_table(target, self.model.weights)

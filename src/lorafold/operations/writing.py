@@ -26,6 +26,7 @@ from lorafold.reducing.methods import Method
 from lorafold.reducing.outcomes import ResizedModule
 from lorafold.reducing.reducer import Reducer, Result
 from lorafold.reducing.sizing import Sizing
+from lorafold.reducing.stacks import by_expert
 from lorafold.reducing.subjects import WideSubject, subjects_of
 from lorafold.rewriting.adapters import Rewritten
 from lorafold.rewriting.skipped import squared_norm
@@ -105,7 +106,8 @@ class Writer:
 
     def write(self, rewritten: Rewritten) -> dict[str, Any]:
         """Makes its factors, and then does as `store`."""
-        reducer = Reducer(subjects_of(rewritten.adapter, self.device), self.runner)
+        subjects = map(by_expert, subjects_of(rewritten.adapter, self.device))
+        reducer = Reducer(list(subjects), self.runner)
         ranks = {subject: max(1, subject.rank) for subject in reducer.subjects}
         form, method = self.form(rewritten.adapter, ranks), Method(seed=self.seed)
         if self.reduces and ranks:

@@ -154,10 +154,10 @@ def _share_no_stack(changes: Sequence[Change]) -> bool:
 def _require_rewritable(adapter: Adapter, has_base: bool, choices: Choices) -> None:
     adapter.require_usable()
     for module in adapter.modules:
-        if module.experts:
+        if module.experts and not has_base:
             raise UnsupportedError(
                 f"{adapter.label}: {module.name} adapts stacked experts, which only its own PEFT "
-                "config describes; merge or resize it instead"
+                "config describes; pass a --base that stores them one by one, or merge it instead"
             )
         if not has_base and (module.initial or (module.magnitude and not choices.keeps_dora)):
             raise base_required(adapter.label, f"the effect of {module.kind} depends on the base")
@@ -221,6 +221,10 @@ class _Changes:
 
     def of_swap(self, swap: Swap) -> Change:
         tensor, spec = swap.replacement.tensor, swap.spec
+        if swap.placement and (swap.placement.transposed or swap.placement.expert is not None):
+            raise UnsupportedError(
+                f"{tensor.origin}: the base stores {tensor.name} in another shape; leave out --base"
+            )
         term = Term.of(Dense(Matrix.of(tensor, matrix_shape(spec)[1])))
         term = replace(
             term, rows=swap.placement.rows if swap.placement else term.rows, origin=self.origin
@@ -258,13 +262,13 @@ class _Changes:
     ) -> Change:
         spec, update = self.specs[placement.target], term.update
         is_only = is_only and term.update.shape in (placement.shape, placement.shape[::-1])
-        address = self._address(
-            module.parameter, placement.target, is_only or module.packing.spread()[1] > 1
-        )
+        is_named_whole = is_only or (module.packing.spread()[1] > 1 and not module.experts)
+        address = self._address(module.parameter, placement.target, is_named_whole)
         shape, table = spec.shape, is_table(address.module, spec.shape)
         if placement.expert is not None:
             raise UnsupportedError(
-                f"{module.origin}: {module.name} is one of stacked experts; leave out --base"
+                f"{module.origin}: the base stacks the experts of {module.name}; "
+                + ("merge or resize it instead" if module.experts else "leave out --base")
             )
         if placement.shape != matrix_shape(spec):
             term = self._viewed(term, reshaped(update, matrix_shape(spec)))
@@ -310,7 +314,9 @@ class _Changes:
         is_named = is_encoder(ours.component) and not theirs.component and has_components
         if is_named or ours.component in SECOND_DENOISERS:
             return theirs._replace(component=ours.component)
-        if self.survey.naming or is_encoder(theirs.component):
+        # In a PEFT adapter, `text_encoder` is a module of the model, as in BLIP.
+        is_own_module = self.matching.adapter.dialect == "peft" and bool(ours.component)
+        if self.survey.naming or (is_encoder(theirs.component) and not is_own_module):
             return theirs._replace(component=theirs.component or DENOISER)
         names = unmarked(parameter)[0], target
         whole = [re.sub(r"\.(weight|bias)$", "", name) for name in names]

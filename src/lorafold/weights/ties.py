@@ -16,6 +16,7 @@ TABLE = re.compile(
     r"|tokens_embed|transformer\.w)\.weight$"
 )
 _USUAL_HEAD = "lm_head"
+_RENAMED_HEAD = re.compile(r"(^|\.)(output|head|unembed|embed_out|ff_out)\.weight$")
 _HEADS = {
     "proj_out": "whisper moonshine",
     "embed_out": "gpt_neox gpt_neox_japanese",
@@ -81,6 +82,9 @@ def find_tie(model: Model, architecture: str) -> Tie | None:
         only_head = declared and head in model.weights
         return Tie(model.weights[head], (head,), True, splittable=False) if only_head else None
 
+    if declared is None and head not in model.weights:  # it may be stored under another name
+        others = (name for name, weight in model.weights.items() if weight.shape == table.shape)
+        declared = False if any(map(_RENAMED_HEAD.search, others)) else None
     names = [table.name]
     if model.model_type in _ONE_TABLE_FOR_BOTH_STACKS:
         prefix = re.sub(r"(shared|(en|de)coder\.embed_tokens)\.weight$", "", table.name)

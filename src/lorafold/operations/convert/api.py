@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import open_base
+from lorafold.adapters.dialects.peft.naming import needs_renaming, outdated_name_warnings
 from lorafold.adapters.files import ConfigSource
 from lorafold.adapters.reading import open_adapter
 from lorafold.adapters.writing import target_named
@@ -95,10 +96,11 @@ def convert(
         [*hints.paths, *source.checkpoint.paths, *(model.checkpoint.paths if model else ())]
     )
 
-    if source.dialect == to == "peft" and _stays(source, writer, alpha, only, skip):
+    is_copied = source.dialect == to == "peft" and _stays(source, writer, alpha, only, skip)
+    if is_copied and not (model and needs_renaming(source, model)):
         if model:
             require_fitting(model, source, fan_in_fan_out, "--skip")
-        result = writer.mirrored(source)
+        result = writer.mirrored(source, [] if model else outdated_name_warnings(source))
     else:
         choices = Choices(
             schedule,

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from lorafold.adapters.adapter import Adapter, Training
+from lorafold.adapters.dialects.diffusion.binding import require_known_qkv_order
 from lorafold.adapters.dialects.peft.naming import is_llama_style, unchecked_warnings
 from lorafold.adapters.dialects.peft.writing import is_for_diffusers, write_named
 from lorafold.adapters.sheets import Sheet
@@ -20,6 +21,7 @@ from lorafold.execution.runner import Memo
 from lorafold.execution.runs import Run
 from lorafold.layouts.diffusion.families import Survey
 from lorafold.matching.selection import Patterns, Selection
+from lorafold.operations.calls import operation
 from lorafold.operations.extract.differences import Difference, differences
 from lorafold.operations.extract.models import Models, in_memory, with_ties
 from lorafold.operations.extract.report import ExtractReport, Omission, option_warnings, warnings_of
@@ -41,6 +43,7 @@ _Value = TypeVar("_Value")
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
 
 
+@operation
 def extract(
     base: Source,
     tuned: Source,
@@ -99,6 +102,7 @@ def extract(
         raise UnsupportedError(
             "llama.cpp reorders the rows of these models; use the safetensors ones"
         )
+    require_known_qkv_order(old, new)
     target = asked or target_named(_usual_dialect(new, writer.is_one_file))
     is_for_transformers = target.name == "peft" and not _is_diffusion_model(new)
     models = with_ties(in_memory(old, new) if is_for_transformers else Models(old, new))

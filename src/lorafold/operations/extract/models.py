@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from lorafold.layouts.loading.model_types import loads_as_stored
 from lorafold.layouts.loading.skeleton import NoSkeletonError, Skeleton
 from lorafold.layouts.loading.views import as_loaded
-from lorafold.operations.extract.settings import changed_settings
 from lorafold.storage.tensors import Stored
+from lorafold.weights.configs import changed_settings
 from lorafold.weights.models import CONFIG, Model
 from lorafold.weights.ties import Tie, find_tie
 

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from lorafold.adapters.companions import GENERATION_CONFIG, MODULES, same_content
 from lorafold.errors import InputError
 from lorafold.storage.checkpoints import WEIGHTS_NAMES, is_weights_file
 from lorafold.storage.files import File
+from lorafold.weights.configs import changed_settings
 from lorafold.weights.models import Model
 from lorafold.weights.tokenizers import TEMPLATE, tokenizer_files
 from lorafold.wording import some
 
-_GENERATION = "generation_config.json"
-_MODULES = "modules.json"
-# Settings that change no output, or that a merge sets by itself.
-_NO_MATTER = re.compile(
-    r"^_|dtype|version|token_id|cache|drop|label|vocab_size|tie_word|architectures"
-)
 _BOOKKEEPING = re.compile(r"^_|version|cache|^output_|name_or_path|_class$|^pad")
 _SENTENCE_TRANSFORMERS = re.compile(
     r"modules\.json|sentence_\w+_config\.json|config_sentence_transformers\.json|\d+_\w+/.*"
@@ -34,42 +30,16 @@ _NOT_TRAINED = re.compile(
     r"|(rng_state|random_states|optimizer|pytorch_model|model)_.*|.*\.(onnx|gguf|tflite).*"
 )
 _TOKEN_KEYS = frozenset({"added_tokens", "chat_template", "eos_token", "bos_token"})
-_COMPARED_BYTES = 2**20
-
-
-def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Lists the settings that differ, of those that both configs have.
-
-    Releases of transformers differ in what they write, and where.
-    """
-
-    def flat(config: Mapping[str, Any]) -> dict[str, Any]:
-        rope = config.get("rope_parameters") or config.get("rope_scaling")
-        rope = rope if isinstance(rope, dict) else {}
-        own = {
-            key: value
-            for key, value in config.items()
-            if not key.startswith("rope_") or key == "rope_theta"
-        }
-        return own | rope | {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
-
-    old, new, changed = flat(old), flat(new), []
-    for key in [key for key in new if key in old and not _NO_MATTER.search(key)]:
-        if isinstance(old[key], dict) and isinstance(new[key], dict):
-            changed += changed_settings(old[key], new[key])
-        elif old[key] != new[key]:
-            changed.append(key)
-    return changed
 
 
 def carried_files(tuned: Model) -> dict[str, File]:
     """Returns the files that go into a PEFT folder, where their loaders look for them."""
     files = _files(tuned)
-    has_modules = _MODULES in files
+    has_modules = MODULES in files
     return tokenizer_files(tuned.checkpoint) | {
         name: file
         for name, file in files.items()
-        if name == _GENERATION or (has_modules and _SENTENCE_TRANSFORMERS.fullmatch(name))
+        if name == GENERATION_CONFIG or (has_modules and _SENTENCE_TRANSFORMERS.fullmatch(name))
     }
 
 
@@ -77,9 +47,9 @@ def settings_warnings(base: Model, tuned: Model, carried: Collection[str]) -> It
     """Names each trained setting or file that will not take effect with the adapter."""
     old, files = _files(base), _files(tuned)
     changed = [name for name, file in files.items() if _is_changed(name, file, old.get(name), base)]
-    if _GENERATION in changed and _GENERATION in carried:
+    if GENERATION_CONFIG in changed and GENERATION_CONFIG in carried:
         yield (
-            f"{files[_GENERATION].label} differs from the base's settings. It is copied beside the "
+            f"{files[GENERATION_CONFIG].label} differs from the base's settings. It is copied beside the "
             "adapter, but PEFT does not read it; load it with GenerationConfig.from_pretrained"
         )
     if lost := [name for name in changed if name not in carried]:
@@ -119,7 +89,9 @@ def _may_be_trained(name: str) -> bool:
 
 
 def _is_changed(name: str, file: File, old: File | None, base: Model) -> bool:
-    if name == _GENERATION and not old:  # transformers then takes these settings from the config
+    if (
+        name == GENERATION_CONFIG and not old
+    ):  # transformers then takes these settings from the config
         return any(base.setting(k) != v for k, v in _settings(file).items() if v is not None)
     if TEMPLATE.fullmatch(name) and not old:  # earlier releases keep it in the tokenizer's config
         config = base.checkpoint.beside("tokenizer_config.json")
@@ -127,12 +99,12 @@ def _is_changed(name: str, file: File, old: File | None, base: Model) -> bool:
         return template.encode().strip() != file.read().strip()
     if not old:  # releases differ in which of a tokenizer's files they write
         return "token" not in name or not tokenizer_files(base.checkpoint)
-    if not name.endswith(".json") or name == _MODULES:
-        return not _same_bytes(file, old)
+    if not name.endswith(".json") or name == MODULES:
+        return not same_content(file, old)
     ours, theirs = _settings(file), _settings(old)
     if name.startswith("tokenizer"):
         return any(ours[key] != theirs[key] for key in _TOKEN_KEYS & ours.keys() & theirs.keys())
-    keys = ours.keys() | theirs.keys() if name == _GENERATION else ours.keys() & theirs.keys()
+    keys = ours.keys() | theirs.keys() if name == GENERATION_CONFIG else ours.keys() & theirs.keys()
     return any(ours.get(key) != theirs.get(key) for key in keys)
 
 
@@ -141,11 +113,3 @@ def _settings(file: File) -> dict[str, Any]:
         return {k: v for k, v in file.read_json().items() if not _BOOKKEEPING.search(k)}
     except InputError:  # it is only compared, so any content will do
         return {"content": file.read()}
-
-
-def _same_bytes(first: File, second: File) -> bool:
-    if first.size_bytes != second.size_bytes:
-        return False
-    with first.open() as ours, second.open() as theirs:
-        pieces = iter(lambda: ours.read(_COMPARED_BYTES), b"")
-        return all(piece == theirs.read(len(piece)) for piece in pieces)

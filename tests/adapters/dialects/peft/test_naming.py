@@ -146,3 +146,9 @@ def test_target_modules_select_no_module_that_only_ends_alike():
 )
 def test_a_module_is_not_saved_whole_if_its_name_would_select_others(adapted, others, expected):
     assert saved_modules(["norm"], ["norm.weight"], adapted, ["norm.weight", *others]) == expected
+
+
+def test_stacked_experts_combine_over_a_base_that_stores_them_one_by_one(tmp_path):
+    config = lora(["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    model, base, adapter = trained(tmp_path, "mixtral", config)
+    combine_and_check(model, base, adapter, base=base)

@@ -88,10 +88,7 @@ def _ordered_as(
 ) -> Adapter:
     """Adds the base's order to the marks, and says where it was assumed."""
     is_fused = any(_fused_head(naming, name) for name in base.addresses)
-    checkpoint = model.checkpoint
-    is_one_file = bool(checkpoint.location) and not checkpoint.is_folder
-    is_one_file &= len(checkpoint.shards) == 1 and is_single_file(checkpoint.shards[0].name)
-    order = qkv_order or ("stacked" if is_one_file else None)
+    order = qkv_order or ("stacked" if _is_one_file(model) else None)
     is_interleaved, reached = _is_interleaved(adapter), []
 
     def orders_of(parameter: str, _: Orders) -> Orders:
@@ -113,6 +110,29 @@ def _ordered_as(
             "single file; if it was made from the makers' shards, pass --qkv-order interleaved"
         )
     return replace(adapter, warnings=tuple(warnings))
+
+
+def require_known_qkv_order(first: Model, second: Model) -> None:
+    """Refuses to compare two models whose fused QKV rows may be in different orders."""
+    fused = []
+    for model in (first, second):
+        survey = Survey.of(model.weights, model.label)
+        if (naming := _with_two_orders(survey)) and any(
+            _fused_head(naming, name) for name in survey.addresses
+        ):
+            fused.append(model)
+    doubtful = [model for model in fused if not _is_one_file(model)]
+    if len(doubtful) == 1:
+        raise MismatchError(
+            f"the files of {doubtful[0].label} do not show whether its fused QKV rows are stacked "
+            "or interleaved; give both models as single files, or both in diffusers' layout"
+        )
+
+
+def _is_one_file(model: Model) -> bool:
+    checkpoint = model.checkpoint
+    is_file = bool(checkpoint.location) and not checkpoint.is_folder
+    return is_file and len(checkpoint.shards) == 1 and is_single_file(checkpoint.shards[0].name)
 
 
 def _is_interleaved(adapter: Adapter) -> bool:

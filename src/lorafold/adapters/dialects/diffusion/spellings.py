@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from lorafold.adapters.wrappers import unwrapped
+
 _NAMED = r"(?:\.(?!weight$|bias$)[^.]+)?"  # a raw PEFT state dict has the adapter's name here
 _LYCORIS = """
     hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1 hada_t2
@@ -76,8 +78,9 @@ PREFIXES = (
 
 def split_prefix(stem: str) -> tuple[str, str, str]:
     """The dialect, the prefix, and the module's path after it."""
+    stem = unwrapped(stem)
     prefix, found = next((p, found) for p in PREFIXES if (found := re.match(p.pattern, stem)))
-    path = stem[found.end() :]
+    path = re.sub(r"(^|_)_?orig_mod_", r"\1", unwrapped(stem[found.end() :]))  # also flattened
     block, _, layer = path.partition(".processor.")
     if name := _XLABS.get(block.partition("_blocks.")[0], {}).get(layer):
         path = f"{block}.{name}"

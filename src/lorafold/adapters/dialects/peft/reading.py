@@ -39,15 +39,20 @@ _ROLES = {
 _TOKENS = re.compile(r"\.token_adapter\.trainable_tokens_delta$")
 _WRAPPERS = re.compile(r"\.(?:token_adapter|base_layer)(?=\.|$)")
 _HEADS = ("lm_head.weight", "embed_out.weight", "proj_out.weight", "decoder.weight")
-_BORROWED = re.compile(r"\.alpha$|(\.lora[._]|_lora\.|_layer\.)down\.weight$")
-_OTHER_METHODS = re.compile(r"\.(?:lora|hada|lokr|oft|boft|vera|ia3|dora)_|\.alpha$|\.lora\.")
+_BORROWED = re.compile(r"(\.lora[._]|_lora\.|_layer\.)down\.weight$")
+_OTHER_METHODS = re.compile(r"\.(?:lora|hada|lokr|oft|boft|vera|ia3|dora)_|\.lora\.")
 
 
 def recognises(files: AdapterFiles) -> bool:
     """Other trainers borrow PEFT's prefix, but keep their scale in the file."""
-    if "lora_adapter_metadata" in files.checkpoint.metadata or any(
-        map(_BORROWED.search, files.tensors)
-    ):
+    if "lora_adapter_metadata" in files.checkpoint.metadata:
+        return False
+    # A model's own parameter may be called alpha too, but it has no factors beside it.
+    adapted = {re.split(r"\.(?:lora|hada|lokr)_", key)[0] for key in files.tensors}
+    has_alphas = any(
+        key.endswith(".alpha") and key.removesuffix(".alpha") in adapted for key in files.tensors
+    )
+    if has_alphas or any(map(_BORROWED.search, files.tensors)):
         return False
     if any(map(keys.has_prefix, files.tensors)):
         return True
