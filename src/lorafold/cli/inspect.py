@@ -17,8 +17,7 @@ _METADATA_LINES = 12
 
 
 @o.taking(
-    f"base spectrum alpha {o.HINTS} plot",
-    alpha=o.option("--alpha", "CURVE", "The alpha that a merge into --base would be given."),
+    f"base spectrum {o.HINTS} plot",
     base=o.option("--base", "BASE", "Say whether the adapter fits this model."),
     spectrum=o.switch("--spectrum", "Add norms, effective ranks and each rank's error."),
 )
@@ -54,6 +53,8 @@ def _facts(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
     yield "trained on", report.trained_on or ""
     if fit := report.fit:
         changes = f"yes, it changes {counted(fit.weights_changed, 'weight')} of {fit.base}"
+        if any(module.scale is None for module in modules):
+            changes = f"only with --alpha; it then changes {counted(fit.weights_changed, 'weight')}"
         yield "fits", changes if fit.fits else f"no: {fit.problem}"
     yield "modules", ", ".join(f"{n:,} {k}" for k, n in Counter(m.kind for m in modules).items())
     if scaled := [module for module in modules if module.kind != "dense"]:

@@ -36,7 +36,7 @@ def with_pairs(adapter: Adapter, kernels: Mapping[Module, tuple[int, ...]]) -> A
             role: Blank(dtype, shape, f"{module.name}.lora_{role}.weight", module.origin)
             for role, shape in shapes.items()
         }
-        own["alpha"] = in_memory(f"{module.name}.alpha", torch.tensor(1.0))
+        own["alpha"] = in_memory(f"{module.name}.alpha", torch.tensor(1.0, dtype=torch.float32))
         own |= {role: t for role, t in module.tensors.items() if role in BESIDE_ANY_KIND}
         tensors |= {tensor.name: tensor for tensor in own.values()}
         modules[module] = replace(module, tensors=own)

@@ -56,7 +56,8 @@ def test_a_narrowed_model_merges_and_extracts_across_layouts(title, tmp_path):
     merged = lorafold.merge(old := as_original(base), source, qkv_order="stacked").tensors
     plain.assert_same(merged, as_original(tuned), 1e-4)
     save_file(dict(merged), path := tmp_path / "merged.safetensors")
-    extracted = lorafold.extract(old, path, to="diffusers", rank=6, only="blocks|layers").tensors
+    save_file({n: t.float().clone() for n, t in old.items()}, first := tmp_path / "old.safetensors")
+    extracted = lorafold.extract(first, path, to="diffusers", rank=6, only="blocks|layers").tensors
     found, wanted = updates(extracted), updates(source)
     assert found
     torch.testing.assert_close(found, {name: wanted[name] for name in found}, atol=1e-3, rtol=1e-3)

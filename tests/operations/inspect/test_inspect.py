@@ -105,11 +105,11 @@ def test_what_merge_refuses_does_not_fit(job, tmp_path):
             plain.save_peft(tmp_path / "head", plain.factors(["lm_head"], (7, 32))),
         ),
         "vocab_size": (plain.save_model(tmp_path / "toy", toy, vocab_size=5), tmp_path / "grown"),
-        "--alpha": (job.base, job.adapter),
     }
     for words, (base, lora) in cases.items():
         with pytest.raises(lorafold.LorafoldError, match=words) as refusal:
             lorafold.merge(base, lora)
         fit = lorafold.inspect(lora, base=base).fit
         assert (fit.fits, fit.problem) == (False, str(refusal.value)) and fit.weights_changed
-    assert lorafold.inspect(job.adapter, base=job.base, alpha=5).fit.fits
+    report = lorafold.inspect(job.adapter, base=job.base)  # without its config, and so its alpha
+    assert report.fit.fits and "merge refuses it until you pass" in " ".join(report.warnings)

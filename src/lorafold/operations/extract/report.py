@@ -33,10 +33,7 @@ class ExtractReport(WrittenAdapter):
 
 def option_warnings(report: ExtractReport, sizing: Sizing, sorting: Sorting) -> Iterator[str]:
     """Names the options that had no effect, or not all of it."""
-    tuned, selection = sorting.tuned, sorting.selection
-    yield from selection.warnings(
-        [name for name in tuned.weights if not selection.takes(*sorting.names_of(name))]
-    )
+    yield from sorting.selection.warnings()
     if sorting.overruled:
         flag = "--fan-in-fan-out" if sorting.fan_in_fan_out else "--no-fan-in-fan-out"
         yield (

@@ -49,8 +49,9 @@ def settings_warnings(base: Model, tuned: Model, carried: Collection[str]) -> It
     changed = [name for name, file in files.items() if _is_changed(name, file, old.get(name), base)]
     if GENERATION_CONFIG in changed and GENERATION_CONFIG in carried:
         yield (
-            f"{files[GENERATION_CONFIG].label} differs from the base's settings. It is copied beside the "
-            "adapter, but PEFT does not read it; load it with GenerationConfig.from_pretrained"
+            f"{files[GENERATION_CONFIG].label} differs from the base's settings. It is copied "
+            "beside the adapter, but PEFT does not read it; load it with "
+            "GenerationConfig.from_pretrained"
         )
     if lost := [name for name in changed if name not in carried]:
         yield (

@@ -43,7 +43,6 @@ def inspect(
     *,
     base: Source | None = None,
     spectrum: bool = False,
-    alpha: float | str | None = None,
     config: ConfigSource | None = None,
     fused_parts: str | Iterable[int] | None = None,
     initial: Source | None = None,
@@ -83,10 +82,7 @@ def inspect(
     )
     if base is not None:
         model = open_base(base, adapter, Access(download=False))
-        choices = Choices(
-            Schedule.parse(1, alpha, "block", None), Selection(), fan_in_fan_out=fan_in_fan_out
-        )
-        fit, warnings = _fit(adapter, model, choices)
+        fit, warnings = _fit(adapter, model, fan_in_fan_out)
         report = replace(report, fit=fit, warnings=(*report.warnings, *warnings))
     if spectrum:
         from lorafold.operations.inspect.spectra import with_spectra  # spares start-up time
@@ -154,8 +150,14 @@ def _warnings(adapter: Adapter, spectrum: bool) -> Iterator[str]:
         )
 
 
-def _fit(adapter: Adapter, model: Model, choices: Choices) -> tuple[Fit, Sequence[str]]:
-    """Plans the merge as `merge` does, and returns how it fits with that plan's warnings."""
+def _fit(adapter: Adapter, model: Model, fan_in_fan_out: bool | None) -> tuple[Fit, Sequence[str]]:
+    """Plans the merge as `merge` does, and returns how it fits with that plan's warnings.
+
+    An alpha that the files leave open is no fault of the base, so the plan supposes one.
+    """
+    open_scale = next((m.scale for m in adapter.modules if m.scale.value is None), None)
+    schedule = Schedule.parse(1, 1 if open_scale else None, "block", None)
+    choices = Choices(schedule, Selection(), fan_in_fan_out=fan_in_fan_out)
     problem, warnings = None, tuple(filter(None, [other_base_warning(adapter, model)]))
     matching = Matching(adapter)
     try:
@@ -166,12 +168,14 @@ def _fit(adapter: Adapter, model: Model, choices: Choices) -> tuple[Fit, Sequenc
                 file.require_content()
     except LorafoldError as error:
         problem = str(error)
-        took_effect("alpha", "fan_in_fan_out")  # they may well be needed once this is mended
+        took_effect("fan_in_fan_out")  # it may well be needed once this is mended
         with suppress(LorafoldError):
             bound_model, adapters = bound(model, [adapter])
             (matching,), _ = match_adapters(
                 bound_model, adapters, choices.selection, choices.fan_in_fan_out
             )
+    if open_scale:
+        warnings += (f"{open_scale.source}; merge refuses it until you pass that value as --alpha",)
     changed = {name for match in matching.matches for name in match.targets}
     changed |= {swap.target for swap in matching.swaps}
     unmatched = tuple(matching.unmatched)
