@@ -72,8 +72,8 @@ def original(naming, shapes: dict[str, tuple[int, ...]], prefix: str) -> dict[st
 
 
 def write_sdxl(folder: Path, scale: float) -> None:
-    from lorafold.layouts.diffusion import text_encoders
-    from lorafold.layouts.diffusion.families import Survey
+    from lorafold.architectures.core import text_encoders
+    from lorafold.architectures.core.detection import Survey
 
     unet, first, second = sdxl_shapes(scale).values()
     tensors = original(Survey(unet, True).naming, unet, "model.diffusion_model.")
@@ -118,7 +118,7 @@ def write_flux(folder: Path) -> None:
     import torch
     from diffusers import FluxTransformer2DModel
 
-    from lorafold.layouts.diffusion import flux
+    from lorafold.architectures import flux
     from lorafold.storage import safetensors
     from lorafold.storage.dtypes import DTYPES
     from lorafold.storage.shards import Contents

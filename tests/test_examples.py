@@ -13,10 +13,9 @@ import typer
 from safetensors.torch import save_file
 
 import lorafold
-from lorafold.adapters import reading
+from lorafold.architectures.core import detection, width_lookup
 from lorafold.cli import app
-from lorafold.layouts.diffusion import families
-from lorafold.layouts.widths import architectures
+from lorafold.dialects import reading
 from tests.support import examples, plain
 
 ROOT = Path(__file__).parents[1]
@@ -83,8 +82,8 @@ def extensions(monkeypatch):
         exec(code, vars(modules[-1]))
     dialect, layout, table = modules
     monkeypatch.setattr(reading, "DIALECTS", (dialect, *reading.DIALECTS))
-    monkeypatch.setattr(families, "FAMILIES", (*families.FAMILIES, layout))
-    monkeypatch.setattr(architectures, "ARCHITECTURES", (table.Mine,))
+    monkeypatch.setattr(detection, "FAMILIES", (*detection.FAMILIES, layout))
+    monkeypatch.setattr(width_lookup, "ARCHITECTURES", (table.Mine,))
 
 
 def test_the_example_dialect_merges_through_the_example_layout(extensions, tmp_path):

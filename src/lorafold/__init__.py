@@ -9,17 +9,15 @@ from typing import TYPE_CHECKING
 from lorafold.errors import LorafoldError
 
 if TYPE_CHECKING:
-    from lorafold.operations.combine.api import CombineReport, combine
-    from lorafold.operations.convert.api import ConvertReport, convert
+    from lorafold.operations.combine import CombineReport, combine
+    from lorafold.operations.convert import ConvertReport, convert
     from lorafold.operations.extract.api import extract
     from lorafold.operations.extract.report import ExtractReport
     from lorafold.operations.inspect.api import inspect
     from lorafold.operations.inspect.report import InspectReport
-    from lorafold.operations.merge.api import merge
-    from lorafold.operations.merge.report import MergeReport
+    from lorafold.operations.merge import MergeReport, merge
     from lorafold.operations.resize.api import ResizeReport, resize
-    from lorafold.operations.shrink.api import shrink
-    from lorafold.operations.shrink.report import ShrinkReport
+    from lorafold.operations.shrink import ShrinkReport, shrink
     from lorafold.operations.verify.api import VerifyReport, verify
 
 __all__ = [
@@ -42,6 +40,8 @@ __all__ = [
     "verify",
 ]
 
+_SINGLE_MODULES = ("combine", "convert", "merge", "shrink")  # the other commands are packages
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
@@ -49,7 +49,8 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module 'lorafold' has no attribute {name!r}")
         command = name.removesuffix("Report").lower()
-        return getattr(import_module(f"lorafold.operations.{command}.api"), name)
+        module = command if command in _SINGLE_MODULES else f"{command}.api"
+        return getattr(import_module(f"lorafold.operations.{module}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -15,7 +15,7 @@ import torch
 import yaml
 
 import lorafold
-from lorafold.adapters.dialects.diffusion.spellings import ROLES
+from lorafold.dialects.single_file.keys import ROLES
 from tests.fuzzing import mutations as mutate
 from tests.support import native, plain, quantised, single_files
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import lorafold
 from lorafold.errors import MismatchError, UsageError
-from lorafold.matching.curves import Curve
+from lorafold.matching.schedules import Curve
 from tests.support import families, plain
 
 SCALE = plain.ALPHA / plain.RANK

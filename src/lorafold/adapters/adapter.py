@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from lorafold.adapters.matrices import Matrix
 from lorafold.adapters.packings import Experts, Packing
-from lorafold.adapters.updates.base import Update
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.linalg.arithmetic import Arithmetic
 from lorafold.linalg.factored import Pair
+from lorafold.linalg.precision import Arithmetic
+from lorafold.methods.matrices import Matrix
+from lorafold.methods.updates import Update
+from lorafold.models.model import Model
+from lorafold.models.ties import TABLE
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.containers import Container
 from lorafold.storage.shards import Envelope
 from lorafold.storage.tensors import Stored
-from lorafold.weights.models import Model
-from lorafold.weights.ties import TABLE
 
 
 @dataclass(frozen=True)

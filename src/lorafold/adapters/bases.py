@@ -7,10 +7,10 @@ import re
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.errors import InputError, UsageError
+from lorafold.models.model import Model
+from lorafold.models.opening import open_model
 from lorafold.storage.hub import Access
 from lorafold.storage.sources import Source
-from lorafold.weights.models import Model
-from lorafold.weights.opening import open_model
 
 _QUANTISED_COPY = re.compile(r"(-unsloth)?-(bnb-\dbit|gptq|awq|fp8|[48]bit)$")
 

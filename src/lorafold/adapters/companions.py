@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from lorafold.adapters.files import PEFT_CONFIG
+from lorafold.models.tokenizers import is_tokenizer_file
 from lorafold.storage.checkpoints import Checkpoint, is_weights_file
 from lorafold.storage.files import File
-from lorafold.weights.tokenizers import is_tokenizer_file
 from lorafold.wording import some
 
 GENERATION_CONFIG = "generation_config.json"

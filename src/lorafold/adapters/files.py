@@ -67,3 +67,13 @@ class AdapterFiles:
     @property
     def tensors(self) -> dict[str, Stored]:
         return self.checkpoint.tensors
+
+
+WEIGHTS_NAMES = (
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "pytorch_lora_weights.safetensors",
+    "pytorch_lora_weights.bin",
+    "lit_model.pth.lora",
+    "adapters.safetensors",
+)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError
-from lorafold.layouts.placement import Run
 from lorafold.linalg.factored import Pair
+from lorafold.placement import Run
 
 
 @dataclass(frozen=True)

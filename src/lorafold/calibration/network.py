@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from lorafold.architectures.core.widths import Language
 from lorafold.deferred import torch, transformers
 from lorafold.errors import InputError, MismatchError
-from lorafold.layouts.widths.base import Language
-from lorafold.linalg.arithmetic import all_finite
+from lorafold.linalg.precision import all_finite
 from lorafold.storage.tensors import Stored, row_tiles
 
 _HEAD = "lm_head.weight"

@@ -18,8 +18,8 @@ from lorafold.calibration.tokenizers import load_tokenizer
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch, transformers
 from lorafold.errors import OutputError
-from lorafold.layouts.widths.anatomy import Anatomy
 from lorafold.linalg.isolation import SharedOverride
+from lorafold.models.labelling import Anatomy
 from lorafold.storage.files import File, LocalFile
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Location, locate

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from lorafold.deferred import torch
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.linalg.arithmetic import choose_device
+from lorafold.linalg.precision import choose_device
 from lorafold.storage.sources import local_path
 from lorafold.wording import parse_count
 

@@ -8,14 +8,10 @@ from typing import Any
 
 from lorafold.deferred import transformers
 from lorafold.errors import InputError
+from lorafold.models.model import CONFIG
+from lorafold.models.tokenizers import VOCABULARY, is_tokenizer_file, with_tokenizer
 from lorafold.storage.files import File
 from lorafold.storage.sources import Location
-from lorafold.weights.models import CONFIG
-from lorafold.weights.tokenizers import (
-    VOCABULARY,
-    is_tokenizer_file,
-    with_tokenizer,
-)
 
 
 def load_tokenizer(

@@ -83,7 +83,7 @@ def _metadata(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
 
 def _roles(report: "lorafold.InspectReport") -> Iterator[str]:
     """A heading for each stack of blocks, and under it a row for each role."""
-    from lorafold.layouts.roles import stack_of
+    from lorafold.architectures.core.blocks import stack_of
 
     stacks: dict[str, dict[str, list[int]]] = {}
     for index, module in enumerate(report.modules):

@@ -18,13 +18,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from lorafold.adapters.files import PEFT_CONFIG
-from lorafold.adapters.reading import WEIGHTS_NAMES as ADAPTER_NAMES
+from lorafold.adapters.files import WEIGHTS_NAMES as ADAPTER_NAMES
 from lorafold.call_log import file_version
 from lorafold.errors import OutputError
+from lorafold.models.model import CONFIG
+from lorafold.models.tokenizers import TEMPLATE, TOKENIZER
 from lorafold.storage import pipelines
 from lorafold.storage.checkpoints import WEIGHTS_NAMES, is_model_file, is_weights_file
-from lorafold.weights.models import CONFIG
-from lorafold.weights.tokenizers import TEMPLATE, TOKENIZER
 from lorafold.wording import some
 
 WORK_ENDING = ".lorafold"  # of the hidden folders that hold a run's unfinished files

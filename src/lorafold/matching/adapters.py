@@ -8,16 +8,16 @@ from importlib.util import find_spec
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.layouts.loading.model_types import loads_as_stored
-from lorafold.matching.likeness import unlike
+from lorafold.matching.mismatches import unlike
 from lorafold.matching.modules import Match, place, sites_of
 from lorafold.matching.names import Catalogue
 from lorafold.matching.orientation import Orientations
 from lorafold.matching.replacements import Swap, swaps_for
 from lorafold.matching.selection import Selection
-from lorafold.weights.heads import LABEL_LAYER
-from lorafold.weights.models import Model
-from lorafold.weights.ties import Tie, find_tie, has_language_head
+from lorafold.models.heads import LABEL_LAYER
+from lorafold.models.loading.model_types import loads_as_stored
+from lorafold.models.model import Model
+from lorafold.models.ties import Tie, find_tie, has_language_head
 from lorafold.wording import counted, some
 
 

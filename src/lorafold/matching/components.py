@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from lorafold.errors import MismatchError
-from lorafold.layouts.diffusion import text_encoders
-from lorafold.layouts.diffusion.components import (
+from lorafold.architectures.core import text_encoders
+from lorafold.architectures.core.components import (
     DENOISER,
     DENOISERS,
     ENCODERS,
@@ -21,10 +20,11 @@ from lorafold.layouts.diffusion.components import (
     is_encoder,
     split_ending,
 )
-from lorafold.layouts.diffusion.families import Survey
-from lorafold.layouts.diffusion.links import Link, Naming, flat
-from lorafold.layouts.diffusion.qkv_order import OPEN, divides, unmarked
-from lorafold.matching.sites import Site
+from lorafold.architectures.core.detection import Survey
+from lorafold.architectures.core.name_tables import Link, Naming, flat
+from lorafold.architectures.core.qkv_order import OPEN, divides, unmarked
+from lorafold.errors import MismatchError
+from lorafold.matching.refs import Site
 from lorafold.storage.tensors import Spec
 from lorafold.wording import some
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import cached_property
 
+from lorafold.architectures.core.alternative_names import NameIndex
 from lorafold.errors import UnsupportedError
-from lorafold.layouts.loading.model_types import PLAIN_TYPES
-from lorafold.layouts.loading.parameters import Parameter
-from lorafold.layouts.loading.skeleton import NoSkeletonError, Skeleton
-from lorafold.layouts.loading.strips import Layout, Strips, height_of, with_runs
-from lorafold.layouts.spellings import NameIndex
-from lorafold.matching.sites import Site
-from lorafold.weights.models import Model
+from lorafold.matching.refs import Site
+from lorafold.models.loading.model_types import PLAIN_TYPES
+from lorafold.models.loading.parameters import Parameter
+from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
+from lorafold.models.loading.strips import Layout, Strips, height_of, with_runs
+from lorafold.models.model import Model
 
 
 class LoadedNames:

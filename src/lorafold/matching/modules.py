@@ -8,20 +8,24 @@ from functools import cached_property
 
 from lorafold.adapters.adapter import Module
 from lorafold.adapters.packings import Experts, Fused, Reshaped
-from lorafold.adapters.updates.base import Update
-from lorafold.adapters.updates.sums import FactoredSum, Term
+from lorafold.adapters.sums import FactoredSum, Term
+from lorafold.architectures.generic import TRANSPOSED_EXPERTS
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.layouts.placement import Placement, Run
-from lorafold.layouts.rotary import interleaving
-from lorafold.layouts.transformers import TRANSPOSED_EXPERTS
-from lorafold.matching.experts import expert_sites, is_stack_transposed, unstack
-from lorafold.matching.fitting import fit, misfit
-from lorafold.matching.fused import unfuse
-from lorafold.matching.names import Catalogue
+from lorafold.matching.names import Catalogue, fit, misfit
 from lorafold.matching.orientation import Orientations, may_be_table
-from lorafold.matching.reshaped import as_kernel, with_layer_type
-from lorafold.matching.sites import Site
-from lorafold.weights.models import Model
+from lorafold.matching.packed import (
+    as_kernel,
+    expert_sites,
+    is_stack_transposed,
+    unfuse,
+    unstack,
+    with_layer_type,
+)
+from lorafold.matching.refs import Site
+from lorafold.methods.updates import Update
+from lorafold.models.model import Model
+from lorafold.models.rotary import interleaving
+from lorafold.placement import Placement, Run
 
 Piece = tuple[Update, tuple[Placement, ...]]
 

@@ -6,12 +6,12 @@ from collections.abc import Container
 from functools import cached_property
 
 from lorafold.adapters.adapter import Module, Orientation
+from lorafold.architectures.generic import CONV1D_LAYERS, CONV1D_MODELS
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError
-from lorafold.layouts.transformers import CONV1D_LAYERS, CONV1D_MODELS
+from lorafold.models.model import Model
+from lorafold.models.ties import TABLE
 from lorafold.storage.tensors import Blank
-from lorafold.weights.models import Model
-from lorafold.weights.ties import TABLE
 
 _WIDENING_LAYERS = ("c_attn", "c_fc")
 

@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter, Replacement
 from lorafold.errors import MismatchError
-from lorafold.layouts.loading.views import expert_of
-from lorafold.layouts.placement import Placement, Run
-from lorafold.matching.experts import is_stack_transposed, stack_sites
-from lorafold.matching.fitting import fit, matrix_shape, misfit
-from lorafold.matching.names import Catalogue
-from lorafold.matching.sites import Site
+from lorafold.matching.names import Catalogue, fit, matrix_shape, misfit
+from lorafold.matching.packed import is_stack_transposed, stack_sites
+from lorafold.matching.refs import Site
+from lorafold.models.heads import LABEL_LAYER
+from lorafold.models.loading.views import expert_of
+from lorafold.models.ties import TABLE
+from lorafold.placement import Placement, Run
 from lorafold.storage.tensors import Spec
-from lorafold.weights.heads import LABEL_LAYER
-from lorafold.weights.ties import TABLE
 
 _IN_A_BLOCK = re.compile(r"\.\d+\.\w+\.")
 _HEAD = re.compile(r"classifier|head|pooler|score|summary|^cls$")

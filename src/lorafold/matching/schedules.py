@@ -2,21 +2,83 @@
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from lorafold.adapters.adapter import Adapter, Scale
+from lorafold.architectures.core.blocks import Block, Blocks
+from lorafold.architectures.core.components import ENCODERS
+from lorafold.architectures.core.depths import block_names, lbw_blocks, main_blocks
+from lorafold.architectures.core.detection import Survey
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError, UsageError
-from lorafold.layouts.blocks import Block, Blocks
-from lorafold.layouts.diffusion.components import ENCODERS
-from lorafold.layouts.diffusion.depths import block_names, lbw_blocks, main_blocks
-from lorafold.layouts.diffusion.families import Survey
-from lorafold.matching.curves import Curve, numbers
 from lorafold.matching.modules import Match
 from lorafold.matching.separation import require_apart
 from lorafold.storage.tensors import Spec
 from lorafold.wording import counted
+
+
+@dataclass(frozen=True)
+class Curve:
+    points: tuple[tuple[float, float], ...]  # (depth, value), by rising depth
+
+    @staticmethod
+    def parse(curve: float | str, option: str) -> Curve:
+        """`0.8` is constant, `1..0.5` linear, and `0:1,0.5:2,1:0` a polyline in any order."""
+        text = str(curve)
+        try:
+            if ":" in text:
+                pairs = [point.split(":") for point in text.split(",")]
+                points = sorted((number(depth), number(value)) for depth, value in pairs)
+            elif ".." in text and "..." not in text:
+                first, last = text.split("..")
+                points = [(0.0, number(first)), (1.0, number(last))]
+            else:
+                points = [(0.0, number(text))]
+        except ValueError:
+            raise UsageError(
+                f"{option} {text!r} is not a curve; write a number (0.8), a line from the first "
+                "block to the last (1..0.5), or depth:value points (0:1,0.5:2,1:0)"
+            ) from None
+        depths = [depth for depth, _ in points]
+        if repeated := [depth for depth, after in pairwise(depths) if depth == after]:
+            raise UsageError(f"{option} {text!r} gives the depth {repeated[0]:g} twice")
+        if depths[0] < 0 or depths[-1] > 1:
+            raise UsageError(f"{option} {text!r}: depths run from 0 (first block) to 1 (last)")
+        return Curve(tuple(points))
+
+    @property
+    def varies(self) -> bool:
+        return len({value for _, value in self.points}) > 1
+
+    def at(self, depth: float) -> float:
+        """Flat beyond its ends."""
+        after = bisect_right(self.points, (depth, math.inf))
+        if after in (0, len(self.points)):
+            return self.points[max(after - 1, 0)][1]
+        (start, low), (stop, high) = self.points[after - 1 : after + 1]
+        return low + (high - low) * (depth - start) / (stop - start)
+
+
+def number(value: object) -> float:
+    """Raises ValueError unless it is finite in float32."""
+    parsed = float(str(value))
+    if not abs(parsed) < 1e30:
+        raise ValueError(value)
+    return parsed
+
+
+def numbers(values: str | Iterable[float], option: str) -> tuple[float, ...]:
+    """From a sequence, or from text such as `1,0,0.5` or `[1, 0, 0.5]`."""
+    try:
+        items = values.strip().strip("[]").split(",") if isinstance(values, str) else values
+        return tuple(number(int(item) if isinstance(item, bool) else item) for item in items)
+    except (ValueError, TypeError):
+        raise UsageError(f"{option} is a list of numbers such as 1,0,1, not {values!r}") from None
+
 
 _ENCODERS_OWN = Block("", -1)  # stands for the weights of text encoders that are in no block
 

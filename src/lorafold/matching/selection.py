@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from lorafold.adapters.patterns import Pattern
+from lorafold.architectures.core.components import address_of
 from lorafold.errors import UsageError
-from lorafold.layouts.diffusion.components import address_of
 
 Patterns = str | Sequence[str] | None
 

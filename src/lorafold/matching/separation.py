@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from lorafold.architectures.core.components import DENOISERS, address_of, is_encoder, prefix_of
 from lorafold.errors import MismatchError
-from lorafold.layouts.diffusion.components import DENOISERS, address_of, is_encoder, prefix_of
 from lorafold.matching.modules import Match
 
 

@@ -12,14 +12,14 @@ from typing import TypeAlias
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import open_base, open_named_base
 from lorafold.adapters.files import PEFT_CONFIG, QKV_ORDERS, ConfigSource, Hints
-from lorafold.adapters.reading import open_adapter
 from lorafold.call_log import call_log
+from lorafold.dialects.reading import open_adapter
 from lorafold.errors import NotAnAdapterError, UsageError
 from lorafold.execution.staging import Destination
-from lorafold.matching.curves import number, numbers
+from lorafold.matching.schedules import number, numbers
+from lorafold.models.model import Model
 from lorafold.storage.hub import Access
 from lorafold.storage.sources import Source
-from lorafold.weights.models import Model
 
 Adapters: TypeAlias = "Source | Iterable[Source | tuple[Source, float]]"
 

@@ -15,25 +15,25 @@ from lorafold.adapters.companions import BASE_WEIGHTS
 from lorafold.adapters.files import PEFT_CONFIG
 from lorafold.adapters.trigger_words import trigger_keys
 from lorafold.call_log import took_effect
+from lorafold.converting.conversion import Rewritten
+from lorafold.converting.skipped import squared_norm
 from lorafold.deferred import torch
 from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
-from lorafold.linalg.arithmetic import choose_device
+from lorafold.linalg.precision import choose_device
 from lorafold.operations.reports import Report, unreported
-from lorafold.reducing import outcomes, storing
-from lorafold.reducing.drafts import Form, Kept
-from lorafold.reducing.methods import Method
-from lorafold.reducing.outcomes import ResizedModule
-from lorafold.reducing.reducer import Reducer, Result
-from lorafold.reducing.sizing import Sizing
-from lorafold.reducing.stacks import by_expert
-from lorafold.reducing.subjects import WideSubject, subjects_of
-from lorafold.rewriting.adapters import Rewritten
-from lorafold.rewriting.skipped import squared_norm
+from lorafold.quantisation.rounding import parse_dtype
+from lorafold.resizing import outcomes, storing
+from lorafold.resizing.methods import Method
+from lorafold.resizing.modules import WideSubject, subjects_of
+from lorafold.resizing.outcomes import ResizedModule
+from lorafold.resizing.plans import Form, Kept
+from lorafold.resizing.reducer import Reducer, Result
+from lorafold.resizing.sizing import Sizing
+from lorafold.resizing.stacks import by_expert
 from lorafold.storage.containers import SAFETENSORS, container_for
 from lorafold.storage.dtypes import DType
 from lorafold.storage.hub import Progress
-from lorafold.weights.rounding import parse_dtype
 from lorafold.wording import some
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import lorafold
-from lorafold.layouts.roles import block_and_role
+from lorafold.architectures.core.blocks import block_and_role
 from tests.support import plain, quantised
 from tests.support.single_files import adapter, updates
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lorafold
-from lorafold.folding import recipes
+from lorafold.merging import recipes
 from tests.support import plain
 
 NAME = "layers.0.proj"

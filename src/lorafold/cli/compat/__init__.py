@@ -1,8 +1,53 @@
 """lorafold compat: the flags of the scripts that lorafold replaces, translated to its own calls."""
 
+import argparse
 from importlib import import_module
+from typing import Any
 
 import typer
+
+import lorafold
+from lorafold.cli import merge
+from lorafold.cli.progress import progress_bar
+from lorafold.cli.terminal import complain, show
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, script: str, description: str | None, example: str) -> None:
+        program = f"lorafold compat {script}"
+        super().__init__(program, description=description, epilog=f"Example: {program} {example}")
+
+    def flag(self, name: str, text: str, **settings: Any) -> None:
+        """Under both `--a_b` and `--a-b`."""
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+        self.add_argument(*spellings, help=text, **settings)
+
+    def switch(self, name: str, text: str) -> None:
+        """Alone, or with `=True` or `=False`."""
+        self.flag(name, text, nargs="?", const=True, default=False, type=boolean, metavar="BOOL")
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise ValueError(text)
+    return text.lower() in ("true", "1")
+
+
+def run(
+    base: str, adapter: str, output: str, assumed: str, **options: Any
+) -> "lorafold.MergeReport":
+    """Like the originals, it replaces an existing output."""
+    try:
+        with progress_bar(quiet=False) as progress:
+            report = lorafold.merge(base, adapter, output, force=True, progress=progress, **options)
+    except lorafold.LorafoldError as error:
+        if " --" in str(error):
+            raise type(error)(f"{error} (these are options of `lorafold merge`)") from error
+        raise
+    show(report, False, merge.lines)
+    complain("assumed", assumed)
+    return report
+
 
 SCRIPTS = {
     "rwkv-merge": "Merge an RWKV adapter, with a schedule for alpha.",

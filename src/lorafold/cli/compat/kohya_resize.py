@@ -1,17 +1,16 @@
 """Resizes an adapter to the ranks that kohya's resize_lora.py chooses, replacing any old output."""
 
 from lorafold.adapters.files import Hints
-from lorafold.adapters.reading import open_adapter
 from lorafold.cli import resize
-from lorafold.cli.compat.flags import Parser
+from lorafold.cli.compat import Parser
 from lorafold.cli.progress import progress_bar
 from lorafold.cli.terminal import complain, show
+from lorafold.dialects.reading import open_adapter
 from lorafold.operations.calls import operation
 from lorafold.operations.resize.api import ResizeReport, resize_opened
 from lorafold.operations.writing import Writer
-from lorafold.reducing import rules
-from lorafold.reducing.methods import Method
-from lorafold.reducing.sizing import Sizing
+from lorafold.resizing.methods import Method
+from lorafold.resizing.sizing import NAMES, Kohya, Least, Sizing
 from lorafold.storage.hub import Access
 from lorafold.wording import parse_count
 
@@ -25,7 +24,7 @@ def main(arguments: list[str]) -> None:
     parser.flag("save_to", "the file to write", required=True)
     parser.flag("new_rank", "the rank, or its cap under a method (default 4)", type=int, default=4)
     parser.flag("new_conv_rank", "likewise for convolutions (default: new_rank)", type=int)
-    parser.flag("dynamic_method", ", ".join(rules.NAMES), choices=rules.NAMES, metavar="RULE")
+    parser.flag("dynamic_method", ", ".join(NAMES), choices=NAMES, metavar="RULE")
     parser.flag("dynamic_param", "the rule's parameter", type=float)
     parser.flag(
         "save_precision",
@@ -41,12 +40,12 @@ def main(arguments: list[str]) -> None:
     if flags.dynamic_method:
         if flags.dynamic_param is None:
             parser.error("--dynamic_method needs --dynamic_param")
-        criterion = rules.Least.parse(f"{flags.dynamic_method}={flags.dynamic_param}")
+        criterion = Least.parse(f"{flags.dynamic_method}={flags.dynamic_param}")
     elif flags.dynamic_param is not None:
         complain("warning", "--dynamic_param has no effect without --dynamic_method")
     rank, conv = parse_count(flags.new_rank, "--new_rank"), flags.new_conv_rank
     conv_rank = None if conv is None else parse_count(conv, "--new_conv_rank")
-    sizing = Sizing(rank, conv_rank, rule=rules.Kohya(criterion))
+    sizing = Sizing(rank, conv_rank, rule=Kohya(criterion))
     with progress_bar(quiet=False) as progress:
         dtype = _TYPES[flags.save_precision]
         writer = Writer.of(sizing, flags.save_to, dtype, flags.device, progress, force=True)

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from lorafold.cli.compat import merging
-from lorafold.cli.compat.flags import Parser
+from lorafold.cli import compat
+from lorafold.cli.compat import Parser
 
 _ALPHA = 16
 _PATHS = {
@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> None:
     parser.flag("accelerator", "default auto", choices=devices, default="auto")
     flags = parser.parse_args(arguments)
     adapter, gpu = flags.lora_path, "mps" if sys.platform == "darwin" else "cuda"
-    merging.run(
+    compat.run(
         flags.checkpoint_path,
         adapter,
         adapter.parent / f"{adapter.stem}-lora-merged-weights{adapter.suffix}",

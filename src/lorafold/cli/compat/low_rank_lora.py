@@ -2,7 +2,7 @@
 
 import lorafold
 from lorafold.cli import resize
-from lorafold.cli.compat.flags import Parser
+from lorafold.cli.compat import Parser
 from lorafold.cli.progress import progress_bar
 from lorafold.cli.terminal import show
 

@@ -4,8 +4,8 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
 import lorafold
-from lorafold.cli.compat import merging
-from lorafold.cli.compat.flags import Parser
+from lorafold.cli import compat
+from lorafold.cli.compat import Parser
 from lorafold.deferred import torch
 from lorafold.errors import InputError, MismatchError
 
@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
         raise MismatchError(f"{doubts[0]}; is it the config that was trained with?")
     assumed = f"the base is {base}, by the config; the output is float32"
     base = _downloaded(base) if urlsplit(base).scheme in ("http", "https") else base
-    merging.run(base, flags.src, flags.dst, assumed, config=flags.cfg, dtype="float32")
+    compat.run(base, flags.src, flags.dst, assumed, config=flags.cfg, dtype="float32")
 
 
 def _downloaded(url: str) -> str:

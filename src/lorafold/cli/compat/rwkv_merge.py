@@ -1,9 +1,8 @@
 """Merges an RWKV adapter, with an alpha that may vary over the adapted weights."""
 
 import lorafold
-from lorafold.cli import plots
-from lorafold.cli.compat import merging
-from lorafold.cli.compat.flags import Parser
+from lorafold.cli import compat, plots
+from lorafold.cli.compat import Parser
 from lorafold.cli.terminal import complain
 from lorafold.errors import MismatchError
 from lorafold.storage.containers import container_for
@@ -39,7 +38,7 @@ def main(arguments: list[str]) -> None:
             assumed += f"; {name} is the rank, {ends[name]}"
         alpha = "..".join(map(str, ends.values()))
     files = flags.base_model, flags.lora_load, flags.save
-    report = merging.run(*files, assumed, alpha=alpha, depth_by="tensor")
+    report = compat.run(*files, assumed, alpha=alpha, depth_by="tensor")
     plots.draw("merge", report, f"{flags.save}.png" if flags.plot else None)
 
 

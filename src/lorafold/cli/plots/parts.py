@@ -9,9 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import Formatter, MaxNLocator, PercentFormatter
 
+from lorafold.architectures.core.blocks import block_and_role, natural, stack_of
 from lorafold.cli.terminal import printable
-from lorafold.layouts.blocks import natural
-from lorafold.layouts.roles import block_and_role, stack_of
 
 PERCENT = PercentFormatter(1)
 _MAX_ROLES = 60

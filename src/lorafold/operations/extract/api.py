@@ -9,18 +9,22 @@ from dataclasses import replace
 from typing import TypeVar
 
 from lorafold.adapters.adapter import Adapter, Training
-from lorafold.adapters.dialects.diffusion.binding import require_known_qkv_order
-from lorafold.adapters.dialects.peft.naming import is_llama_style, unchecked_warnings
-from lorafold.adapters.dialects.peft.writing import is_for_diffusers, write_named
-from lorafold.adapters.sheets import Sheet
-from lorafold.adapters.writing import target_named
+from lorafold.adapters.builder import Sheet
+from lorafold.architectures.core.detection import Survey
+from lorafold.converting.conversion import Rewritten
+from lorafold.converting.renaming import Respelling
 from lorafold.deferred import torch
+from lorafold.dialects.peft.memory_names import is_llama_style, unchecked_warnings
+from lorafold.dialects.peft.writing import is_for_diffusers, write_named
+from lorafold.dialects.single_file.binding import require_known_qkv_order
+from lorafold.dialects.writing import target_named
 from lorafold.errors import MismatchError, OutputError, UnsupportedError, UsageError
 from lorafold.execution.journal import Record
 from lorafold.execution.runner import Memo
 from lorafold.execution.runs import Run
-from lorafold.layouts.diffusion.families import Survey
 from lorafold.matching.selection import Patterns, Selection
+from lorafold.models.model import Model
+from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
 from lorafold.operations.extract.differences import Difference, differences
 from lorafold.operations.extract.models import Models, in_memory, with_ties
@@ -28,15 +32,11 @@ from lorafold.operations.extract.report import ExtractReport, Omission, option_w
 from lorafold.operations.extract.settings import carried_files, settings_warnings
 from lorafold.operations.extract.sorting import Sorting
 from lorafold.operations.writing import Writer
-from lorafold.reducing.sizing import Sizing
-from lorafold.rewriting.adapters import Rewritten
-from lorafold.rewriting.respelling import Respelling
+from lorafold.quantisation.schemes import refuse_quantised
+from lorafold.resizing.sizing import Sizing
 from lorafold.storage.files import File
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
-from lorafold.weights.models import Model
-from lorafold.weights.opening import open_model
-from lorafold.weights.quantised import refuse_quantised
 from lorafold.wording import size_text, some
 
 _Value = TypeVar("_Value")

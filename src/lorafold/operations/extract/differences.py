@@ -7,23 +7,22 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from lorafold.adapters.matrices import Matrix
-from lorafold.adapters.updates.base import Computed
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError
-from lorafold.folding.drafts import base_recipes
-from lorafold.folding.edits import Inputs, whole_weight
-from lorafold.layouts.loading.views import expert_of
-from lorafold.linalg.arithmetic import Arithmetic
-from lorafold.matching.fitting import fit, matrix_shape
-from lorafold.matching.names import Catalogue
+from lorafold.linalg.precision import Arithmetic
+from lorafold.matching.names import Catalogue, fit, matrix_shape
+from lorafold.matching.refs import Site
 from lorafold.matching.replacements import may_resize
-from lorafold.matching.sites import Site
+from lorafold.merging.applying import base_recipes
+from lorafold.merging.edits import Inputs, whole_weight
+from lorafold.methods.matrices import Matrix
+from lorafold.methods.updates import Computed
+from lorafold.models.heads import LABEL_LAYER
+from lorafold.models.loading.views import expert_of
+from lorafold.models.model import BUFFERS, Model
+from lorafold.models.ties import find_tie
 from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored, same_values
-from lorafold.weights.heads import LABEL_LAYER
-from lorafold.weights.models import BUFFERS, Model
-from lorafold.weights.ties import find_tie
 from lorafold.wording import counted, shape_text, some
 
 _NEW_HEAD = re.compile(r"(^|\.)(pooler|pre_classifier|classifier)\.")

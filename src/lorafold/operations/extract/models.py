@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from lorafold.layouts.loading.model_types import loads_as_stored
-from lorafold.layouts.loading.skeleton import NoSkeletonError, Skeleton
-from lorafold.layouts.loading.views import as_loaded
+from lorafold.models.configs import changed_settings
+from lorafold.models.loading.model_types import loads_as_stored
+from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
+from lorafold.models.loading.views import as_loaded
+from lorafold.models.model import CONFIG, Model
+from lorafold.models.ties import Tie, find_tie
 from lorafold.storage.tensors import Stored
-from lorafold.weights.configs import changed_settings
-from lorafold.weights.models import CONFIG, Model
-from lorafold.weights.ties import Tie, find_tie
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lorafold.adapters.dialects.peft.naming import has_own_code
+from lorafold.dialects.peft.memory_names import has_own_code
 from lorafold.operations.extract.differences import changed_integers
 from lorafold.operations.extract.models import Models
 from lorafold.operations.extract.sorting import Sorting
 from lorafold.operations.writing import WrittenAdapter
-from lorafold.reducing.sizing import Sizing
+from lorafold.resizing.sizing import Sizing
 from lorafold.wording import counted, some
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from lorafold.adapters.companions import GENERATION_CONFIG, MODULES, same_content
 from lorafold.errors import InputError
+from lorafold.models.configs import changed_settings
+from lorafold.models.model import Model
+from lorafold.models.tokenizers import TEMPLATE, tokenizer_files
 from lorafold.storage.checkpoints import WEIGHTS_NAMES, is_weights_file
 from lorafold.storage.files import File
-from lorafold.weights.configs import changed_settings
-from lorafold.weights.models import Model
-from lorafold.weights.tokenizers import TEMPLATE, tokenizer_files
 from lorafold.wording import some
 
 _BOOKKEEPING = re.compile(r"^_|version|cache|^output_|name_or_path|_class$|^pad")

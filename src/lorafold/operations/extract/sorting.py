@@ -6,26 +6,26 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from lorafold.adapters.changes import Change, common_dtype
-from lorafold.adapters.dialects.peft.naming import named
-from lorafold.adapters.matrices import Matrix
-from lorafold.adapters.updates.base import Update
-from lorafold.adapters.updates.dense import Dense
-from lorafold.adapters.updates.stacked import Stacked
-from lorafold.adapters.updates.sums import Term
-from lorafold.adapters.updates.views import transposed
-from lorafold.adapters.writing import Target
-from lorafold.layouts.diffusion.components import DENOISER, ENCODERS, OTHER, Address, address_of
-from lorafold.layouts.diffusion.families import Survey
-from lorafold.layouts.loading.parameters import Kind
+from lorafold.adapters.output_dialects import Target
+from lorafold.adapters.stacked import Stacked
+from lorafold.adapters.sums import Term
+from lorafold.adapters.weight_updates import Change, common_dtype
+from lorafold.architectures.core.components import DENOISER, ENCODERS, OTHER, Address, address_of
+from lorafold.architectures.core.detection import Survey
+from lorafold.converting.locating import is_table
+from lorafold.dialects.peft.memory_names import named
 from lorafold.matching.orientation import Orientations
 from lorafold.matching.selection import Selection
+from lorafold.methods.dense import Dense
+from lorafold.methods.matrices import Matrix
+from lorafold.methods.updates import Update
+from lorafold.methods.views import transposed
+from lorafold.models.heads import LABEL_LAYER
+from lorafold.models.loading.parameters import Kind
+from lorafold.models.ties import head_name
 from lorafold.operations.extract.differences import Difference
 from lorafold.operations.extract.models import Models
-from lorafold.rewriting.locating import is_table
 from lorafold.storage.tensors import Stored, same_values
-from lorafold.weights.heads import LABEL_LAYER
-from lorafold.weights.ties import head_name
 
 _ROUTER = re.compile(r"(mlp|moe)\.(gate|router)$")  # which transformers has as no linear layer
 

@@ -9,32 +9,31 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.adapters.bases import open_base, other_base_warning
-from lorafold.adapters.files import ConfigSource
-from lorafold.adapters.reading import WEIGHTS_NAMES, read_adapter
+from lorafold.adapters.files import WEIGHTS_NAMES, ConfigSource
+from lorafold.architectures.core.blocks import Blocks, block_and_role, natural
 from lorafold.call_log import took_effect
+from lorafold.dialects.reading import read_adapter
 from lorafold.errors import (
     LorafoldError,
     NotAnAdapterError,
     UsageError,
 )
-from lorafold.folding.merged_model import plan_merged_model
-from lorafold.folding.planning import Choices
-from lorafold.layouts.blocks import Blocks, natural
-from lorafold.layouts.roles import block_and_role
 from lorafold.matching.adapters import Matching, bound, match_adapters
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Selection
+from lorafold.merging.merged_model import plan_merged_model
+from lorafold.merging.planning import Choices
+from lorafold.models.decoding import decoded
+from lorafold.models.model import Model, model_of
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import hints_of
 from lorafold.operations.inspect.report import Fit, InspectedModule, InspectReport, ShardSummary
+from lorafold.quantisation.schemes import quantisation
 from lorafold.storage import checkpoints
 from lorafold.storage.checkpoints import Checkpoint, is_model_file
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.pipelines import open_weights
 from lorafold.storage.sources import Source
-from lorafold.weights.codecs import decoded
-from lorafold.weights.models import Model, model_of
-from lorafold.weights.quantised import quantisation
 
 
 @operation

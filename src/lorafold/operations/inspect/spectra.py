@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.execution.runner import Runner
-from lorafold.linalg.arithmetic import Arithmetic
+from lorafold.linalg.precision import Arithmetic
 from lorafold.operations.inspect.report import InspectedModule, InspectReport, RankCost
-from lorafold.reducing.blanks import with_pairs
-from lorafold.reducing.drafts import Form
-from lorafold.reducing.reducer import Reducer
-from lorafold.reducing.sizing import Sizing, Spectra, squared_loss
-from lorafold.reducing.subjects import subjects_of
+from lorafold.resizing.blanks import with_pairs
+from lorafold.resizing.modules import subjects_of
+from lorafold.resizing.plans import Form
+from lorafold.resizing.reducer import Reducer
+from lorafold.resizing.sizing import Sizing, Spectra, squared_loss
 from lorafold.storage.hub import Progress
 
 

@@ -9,26 +9,26 @@ from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.adapters.bases import open_base, other_base_warning
-from lorafold.adapters.dialects.diffusion.kinds import WIDE_KINDS
 from lorafold.adapters.files import ConfigSource
-from lorafold.adapters.reading import open_adapter
 from lorafold.calibration.settings import Settings, TextSource
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch
+from lorafold.dialects.reading import open_adapter
 from lorafold.errors import UnsupportedError, UsageError
-from lorafold.folding.bases import WeightLoader, on_base
-from lorafold.folding.frozen_base import without_frozen_base
-from lorafold.matching.reshaped import may_be_convolution
+from lorafold.matching.packed import may_be_convolution
+from lorafold.merging.base_weights import WeightLoader, on_base
+from lorafold.merging.frozen_base import without_frozen_base
+from lorafold.methods.kinds import WIDE_KINDS
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import hints_of
 from lorafold.operations.resize.calibrating import Calibration
 from lorafold.operations.writing import Writer, WrittenAdapter
-from lorafold.reducing.blanks import with_pairs
-from lorafold.reducing.methods import Method
-from lorafold.reducing.outcomes import relative_error
-from lorafold.reducing.reducer import Reducer
-from lorafold.reducing.sizing import Sizing
-from lorafold.reducing.subjects import subjects_of
+from lorafold.resizing.blanks import with_pairs
+from lorafold.resizing.methods import Method
+from lorafold.resizing.modules import subjects_of
+from lorafold.resizing.outcomes import relative_error
+from lorafold.resizing.reducer import Reducer
+from lorafold.resizing.sizing import Sizing
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
 

@@ -7,29 +7,29 @@ from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import Hints
-from lorafold.adapters.reading import read_adapter
 from lorafold.calibration.network import Network, watching
 from lorafold.calibration.scores import Prediction, divergence, predict
 from lorafold.calibration.session import Session
 from lorafold.calibration.settings import Settings
 from lorafold.deferred import torch
+from lorafold.dialects.reading import read_adapter
 from lorafold.errors import UnsupportedError
-from lorafold.folding.planning import Choices, Plan, plan_merge
-from lorafold.folding.recipes import Recipe
-from lorafold.layouts.widths.anatomy import anatomy_of
-from lorafold.linalg.arithmetic import Arithmetic
+from lorafold.linalg.precision import Arithmetic
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Selection
-from lorafold.reducing import storing
-from lorafold.reducing.reducer import Result
-from lorafold.reducing.subjects import CalibratedSubject, Subject, WideSubject
+from lorafold.merging.planning import Choices, Plan, plan_merge
+from lorafold.merging.recipes import Recipe
+from lorafold.models.labelling import anatomy_of
+from lorafold.models.model import CONFIG, Model, updated
+from lorafold.models.tokenizers import tokenizer_files
+from lorafold.resizing import storing
+from lorafold.resizing.modules import CalibratedSubject, Subject, WideSubject
+from lorafold.resizing.reducer import Result
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.shards import Shard
 from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored
-from lorafold.weights.models import CONFIG, Model, updated
-from lorafold.weights.tokenizers import tokenizer_files
 
 _RIDGE = 0.03  # the share of plain weight error that is mixed in, for what the text never shows
 

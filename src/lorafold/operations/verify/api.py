@@ -13,11 +13,12 @@ from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
 from lorafold.execution.runner import Runner
 from lorafold.execution.runs import Run
-from lorafold.folding.edits import Add
-from lorafold.folding.planning import Choices, Plan, plan_merge
-from lorafold.linalg.arithmetic import choose_device
+from lorafold.linalg.precision import choose_device
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
+from lorafold.merging.edits import Add
+from lorafold.merging.planning import Choices, Plan, plan_merge
+from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import Adapters, hints_of, open_inputs
 from lorafold.operations.reports import Report, UsedAdapter
@@ -25,11 +26,10 @@ from lorafold.operations.verify import judging
 from lorafold.operations.verify.evidence import Compare, Evidence
 from lorafold.operations.verify.judging import Finding
 from lorafold.operations.verify.pairing import Pairing, pair_up
+from lorafold.quantisation.rounding import LOW_SHARE_KEPT
+from lorafold.quantisation.schemes import quantisation
 from lorafold.storage.hub import Access, Progress
 from lorafold.storage.sources import Source
-from lorafold.weights.opening import open_model
-from lorafold.weights.quantised import quantisation
-from lorafold.weights.rounding import LOW_SHARE_KEPT
 from lorafold.wording import some
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from lorafold.deferred import torch
-from lorafold.folding.recipes import Recipe
-from lorafold.linalg.arithmetic import Arithmetic
+from lorafold.linalg.precision import Arithmetic
+from lorafold.merging.recipes import Recipe
+from lorafold.quantisation.rounding import spacing
 from lorafold.storage.tensors import Stored
-from lorafold.weights.rounding import spacing
 
 # Other tools may form the update from 16-bit factors, with errors of about this share of it.
 SLACK = 0.02

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from lorafold.folding.planning import Plan
-from lorafold.folding.recipes import Recipe
-from lorafold.matching.fitting import matrix_shape
-from lorafold.matching.names import Catalogue
+from lorafold.matching.names import Catalogue, matrix_shape
+from lorafold.merging.planning import Plan
+from lorafold.merging.recipes import Recipe
+from lorafold.models.model import BUFFERS, Model
+from lorafold.models.ties import find_tie
 from lorafold.storage.tensors import Stored
-from lorafold.weights.models import BUFFERS, Model
-from lorafold.weights.ties import find_tie
 
 
 @dataclass

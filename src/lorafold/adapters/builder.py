@@ -1,0 +1,175 @@
+"""An adapter that is being written: its keys are settled, and its factors still to be made."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from lorafold.adapters.adapter import Adapter, Training
+from lorafold.adapters.files import AdapterFiles
+from lorafold.adapters.sums import Sum, Term, sum_of
+from lorafold.adapters.weight_updates import Change, common_dtype
+from lorafold.architectures.core.name_tables import Naming
+from lorafold.deferred import torch
+from lorafold.errors import UnsupportedError
+from lorafold.linalg.precision import Arithmetic
+from lorafold.methods.dense import Dense
+from lorafold.methods.matrices import Matrix
+from lorafold.methods.updates import Factored, Update
+from lorafold.methods.views import transposed
+from lorafold.models.model import Model
+from lorafold.quantisation.rounding import narrowed
+from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.dtypes import FLOAT32, DType
+from lorafold.storage.files import File
+from lorafold.storage.shards import Entry, Shard
+from lorafold.storage.sources import in_memory
+from lorafold.storage.tensors import Blank, Stored
+
+AS_PLAIN_LORA = "pass --rank or --max-error to turn it into plain LoRA"
+LEAST_SCALE = 1e-30  # a smaller one might round to an alpha of 0
+_BUNDLE = "bundle_emb.safetensors"
+
+
+@dataclass
+class Sheet:
+    label: str
+    target: str
+    naming: Naming | None
+    reduces: bool  # whether ranks will be lowered, so that an update need not be held exactly
+    training: Training = field(default_factory=Training)
+    metadata: dict[str, str] = field(default_factory=dict)
+    bundled: Mapping[str, Stored] = field(default_factory=dict)
+    is_one_file: bool = False
+    base: Model | None = None
+    header: dict[str, Entry] | None = None
+    tensors: dict[str, Stored] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    _updates: dict[str, Update] = field(default_factory=dict)  # by the key of `up`
+
+    def refusal(self, what: str, remedy: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.label}: --to {self.target} cannot hold {what}; {remedy}")
+
+    def put(self, key: str, tensor: Stored | torch.Tensor) -> None:
+        if key in self.tensors:
+            raise self.refusal(f"two tensors as {key}", "take one component at a time, with --only")
+        self.tensors[key] = (
+            replace(tensor, name=key) if isinstance(tensor, Stored) else in_memory(key, tensor)
+        )
+
+    def pair(
+        self,
+        change: Change,
+        down: str,
+        up: str,
+        scale: float,
+        is_transposed: bool = False,
+        flipped: tuple[str, ...] = (),
+    ) -> int:
+        """Factors whose product, times `scale`, is the change. Gives their rank."""
+        terms = [replace(term, scale=term.scale / scale) for term in change.terms]
+        update, shape = sum_of(terms, change.matrix), change.shape
+        if not isinstance(update, Factored) and not self.reduces:
+            kind = next(t.update.kind for t in terms if not isinstance(t.update, Factored))
+            raise self.refusal(f"{change.address.module} as {kind}", AS_PLAIN_LORA)
+        if is_transposed:
+            update, shape = transposed(update), shape[::-1]
+        rank, dtype = max(1, update.rank or 0), self._dtype(change, terms)
+        shapes = {"down": (rank, *shape[1:]), "up": (shape[0], rank, *[1] * (len(shape) - 2))}
+        for key, (role, own) in zip((down, up), shapes.items(), strict=True):
+            self.put(key, Blank(dtype, own[::-1] if role in flipped else own, key, self.label))
+        self._updates[up] = update
+        return rank
+
+    def refuse_dora(self, change: Change) -> None:
+        if any(term.module and term.module.magnitude for term in change.terms):
+            what = f"the DoRA of {change.address.module}"
+            raise self.refusal(what, f"with --base, {AS_PLAIN_LORA}")
+
+    def whole(self, change: Change, key: str, scale: float = 1.0) -> None:
+        """The change as one tensor, which `scale` will multiply."""
+        if change.is_of_unknown_role:
+            raise self.refusal(
+                f"{change.sources[0].parameter}, a tensor of unknown role",
+                "if it is a new value for a parameter, pass --base; or leave it out with --skip",
+            )
+        terms = [replace(term, scale=term.scale / scale) for term in change.terms]
+        first, (height, _) = terms[0], change.matrix
+        if change.replaces and sum(term.height for term in terms) != height:
+            raise self.refusal(
+                f"a new value for only some rows of {change.name}", "merge it instead"
+            )
+        is_as_stored = len(terms) == 1 and first.scale == 1 and first.is_all_of(height)
+        if is_as_stored and isinstance(first.update, Dense):
+            stored = first.update.values.stored
+            if stored.shape == change.shape and not first.update.values.transposed:
+                self.put(key, stored)
+                return
+        values = Sum(tuple(terms), change.matrix).whole(Arithmetic(change.dtype.name == "float64"))
+        self.put(key, narrowed(values, self._dtype(change, terms), key).view(change.shape))
+
+    def put_scaled(self, key: str, tensor: Stored, scale: float) -> None:
+        """Stores a tensor times `scale`, in float32 or wider so as not to round it again."""
+        values = Matrix.of(tensor).load(Arithmetic(double=True)).mul_(scale)
+        dtype = common_dtype([tensor.dtype, FLOAT32])
+        self.put(key, narrowed(values, dtype, key).view(tensor.shape))
+
+    def magnitudes(self, change: Change) -> torch.Tensor | None:
+        """DoRA's, one for each row; None if the change is not DoRA."""
+        owners = [(t, t.module.magnitude) for t in change.terms if t.module and t.module.magnitude]
+        if not owners:
+            return None
+        is_whole = len(owners) == len(change.terms) and not change.is_table
+        if (
+            not is_whole
+            or sum(t.height for t in change.terms) != change.shape[0]
+            or any(m.axis for _, m in owners)
+        ):
+            self.refuse_dora(change)
+        terms = tuple(Term(Dense(magnitude.values), 1, term.rows) for term, magnitude in owners)
+        dtype = common_dtype(magnitude.values.stored.dtype for _, magnitude in owners)
+        return (
+            Sum(terms, (change.shape[0], 1)).whole(Arithmetic(double=True)).to(dtype.native)[:, 0]
+        )
+
+    def read_as(
+        self, read: Callable[[AdapterFiles], Adapter], name: str, config: File | None = None
+    ) -> Adapter:
+        """By the dialect's own reader, so that what is written means what it is read as."""
+        # An input's one alpha for all modules is in the factors or the alpha tensors by now.
+        metadata = {"format": "pt"} | {k: v for k, v in self.metadata.items() if k != "alpha"}
+        shards = [Shard(name, self.tensors, metadata=metadata, header=self.header)]
+        if self.bundled and self.is_one_file:
+            raise self.refusal(
+                "bundled embeddings in its one file",
+                f"write a folder, which gets a {_BUNDLE}, or pass --skip bundle_emb",
+            )
+        shards += [Shard(_BUNDLE, dict(self.bundled))] if self.bundled else []
+        adapter = read(AdapterFiles(Checkpoint(self.label, tuple(shards[:1])), config))
+        modules = tuple(
+            replace(m, update=self._updates[m.tensors["up"].name], magnitude=None)
+            if isinstance(m.tensors.get("up"), Blank)
+            else m
+            for m in adapter.modules
+        )
+        checkpoint = Checkpoint(self.label, tuple(shards))
+        return replace(
+            adapter, checkpoint=checkpoint, modules=modules, warnings=tuple(self.warnings)
+        )
+
+    def _dtype(self, change: Change, terms: Sequence[Term]) -> DType:
+        """Values that have to be computed are stored in float32, so as not to round them again."""
+        is_copied = all(
+            term.update.kind in ("lora", "dense") and abs(math.frexp(term.scale)[0]) in (0, 0.5)
+            for term in terms
+        )
+        is_copied = is_copied and (
+            len(terms) == 1 or terms[0].update.kind == "lora" or change.replaces
+        )
+        return change.dtype if is_copied or self.reduces else common_dtype([change.dtype, FLOAT32])
+
+
+def own_scale(change: Change) -> float:
+    """The one under which the factors stay as they are, as far as possible."""
+    return next((abs(term.scale) for term in change.terms if abs(term.scale) > LEAST_SCALE), 1.0)

@@ -1,0 +1,132 @@
+"""Updates made of the rows of others: cut, fused, reordered, scaled and added."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from lorafold.adapters.adapter import Module
+from lorafold.deferred import torch
+from lorafold.linalg.precision import Arithmetic
+from lorafold.methods.lora import LowRank
+from lorafold.methods.updates import Computed, Factored, Update
+from lorafold.placement import Run, as_slice
+from lorafold.storage.tensors import same_values
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    update: Update
+    scale: float
+    rows: tuple[Run, ...]
+    module: Module | None = None  # whose stored tensors it stands for
+    origin: int = 0  # which of several adapters it comes from
+    strength: float = 1.0  # the part of its scale that the user gave
+
+    @staticmethod
+    def of(update: Update, scale: float = 1.0) -> Term:
+        return Term(update, scale, (Run.of(update.shape[0]),))
+
+    def moved(self, moves: Sequence[Run]) -> Term:
+        """Only its rows that some move takes, at the places that it takes them to."""
+        rows = []
+        for source, target in self.rows:
+            for old, new in moves:
+                cut = slice(bisect_left(target, old.start), bisect_left(target, old.stop))
+                if kept := target[cut]:
+                    places = slice(kept.start - old.start, kept.stop - old.start, kept.step)
+                    rows.append(Run(source[cut], new[places]))
+        return replace(self, rows=tuple(rows))
+
+    @property
+    def height(self) -> int:
+        return sum(len(run.source) for run in self.rows)
+
+    def is_all_of(self, height: int) -> bool:
+        """Whether it is its update, with every row in its place, and no row beside."""
+        in_place = all(source == target for source, target in self.rows)
+        return in_place and self.height == height == self.update.shape[0]
+
+    def add_to(self, total: torch.Tensor, values: torch.Tensor, scale: float) -> None:
+        for source, target in self.rows:
+            total[as_slice(target)].add_(values[as_slice(source)], alpha=scale)
+
+
+@dataclass(frozen=True, eq=False)
+class Sum(Computed):
+    kind = "sum"
+    terms: tuple[Term, ...]
+    size: tuple[int, int]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size
+
+    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
+        first = self.terms[0]
+        if len(self.terms) == 1 and first.is_all_of(self.size[0]):
+            return first.update.whole(arithmetic).mul_(first.scale)
+        total = arithmetic.zeros(*self.size)
+        for term in self.terms:
+            term.add_to(total, term.update.whole(arithmetic), term.scale)
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class FactoredSum(Factored):
+    """The `down`s are stacked and the `up`s side by side, so there are no cross terms."""
+
+    kind = "lora"
+    terms: tuple[Term, ...]
+    size: tuple[int, int]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size
+
+    @cached_property
+    def _groups(self) -> list[list[Term]]:
+        """Parts that were once cut from one pair still have one `down`, and so need one rank."""
+        groups: list[list[Term]] = []
+        for term in self.terms:
+            if group := next((g for g in groups if _share_down(g[0], term)), None):
+                group.append(term)
+            else:
+                groups.append([term])
+        return groups
+
+    @property
+    def rank(self) -> int:
+        return sum(group[0].update.rank or 0 for group in self._groups)
+
+    def factors(
+        self, outs: range, ins: range, arithmetic: Arithmetic
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ups, downs = [], []
+        for group in self._groups:
+            # Half of the scale's exponent goes to `down`, which rounds nothing.
+            share = 2.0 ** int((math.frexp(group[0].scale)[1] - 1) / 2)
+            ups.append(arithmetic.zeros(self.size[0], group[0].update.rank or 0))
+            for term in group:
+                assert isinstance(term.update, Factored)
+                up, down = term.update.whole_factors(arithmetic)
+                term.add_to(ups[-1], up, term.scale / share)
+            downs.append(down * share)
+        return torch.cat(ups, 1)[as_slice(outs)], torch.cat(downs)[:, as_slice(ins)]
+
+
+def _share_down(first: Term, second: Term) -> bool:
+    ours, theirs = first.update, second.update
+    if not isinstance(ours, LowRank) or not isinstance(theirs, LowRank):
+        return False
+    is_alike = (ours.down.rows, ours.down.columns) == (theirs.down.rows, theirs.down.columns)
+    is_apart = first.origin == second.origin and first.rows != second.rows
+    return is_alike and is_apart and same_values(ours.down.stored, theirs.down.stored)
+
+
+def sum_of(terms: Sequence[Term], shape: tuple[int, int]) -> Update:
+    is_thin = all(isinstance(term.update, Factored) for term in terms)
+    return (FactoredSum if is_thin else Sum)(tuple(terms), shape)

@@ -1,0 +1,106 @@
+"""What is to be done to one weight, in no dialect. The writers start from this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from lorafold.adapters.sums import Sum, Term
+from lorafold.architectures.core.components import Address
+from lorafold.architectures.core.name_tables import flat
+from lorafold.errors import MismatchError
+from lorafold.linalg.precision import Arithmetic
+from lorafold.storage.dtypes import DTYPES, DType
+from lorafold.wording import shape_text
+
+
+class Source(NamedTuple):
+    """This is the name under which an adapter gave a change."""
+
+    dialect: str  # empty if the key's prefix is not that of the adapter's dialect
+    parameter: str
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    address: Address
+    shape: tuple[int, ...]  # (out, in, *kernel) for a layer, and else the stored one
+    terms: tuple[Term, ...]
+    dtype: DType
+    replaces: bool = False  # the terms are the new value, and not added to the old
+    is_dense: bool = False  # it is to be stored whole, whatever its terms
+    is_table: bool = False  # an embedding
+    is_conv1d: bool = False  # the base stores it (in, out)
+    parameter: str | None = None  # its own name, if that does not end in weight or bias
+    is_of_unknown_role: bool = False  # nothing shows that the base has the tensor it replaces
+    sources: tuple[Source, ...] = ()  # none if it is the difference of two models
+    prefix: str = ""  # of its keys in the dialect that is written, once that is settled
+
+    @property
+    def name(self) -> str:
+        ending = "bias" if self.address.is_bias else "weight"
+        return self.parameter or f"{self.address.module}.{ending}"
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        return math.prod(self.shape[:1]), math.prod(self.shape[1:])
+
+
+def gathered(changes: Iterable[Change]) -> list[Change]:
+    """One change of each kind for each weight. Pieces of one update become one term again."""
+    found: dict[tuple[Address, bool], Change] = {}
+    for change in changes:
+        key = change.address._replace(module=flat(change.address.module)), change.replaces
+        if (first := found.setdefault(key, change)) is change:
+            continue
+        if first.matrix != change.matrix:
+            raise MismatchError(
+                f"{change.name} is {shape_text(first.shape)} in one adapter and "
+                f"{shape_text(change.shape)} in another; were they trained on one model?"
+            )
+        named = first if "." in first.address.module else change
+        found[key] = replace(
+            named,
+            shape=max(first.shape, change.shape, key=len),
+            terms=_rejoined([*first.terms, *_new_terms(first, change)]),
+            dtype=common_dtype([first.dtype, change.dtype]),
+            sources=tuple(dict.fromkeys(first.sources + change.sources)),
+        )
+    return list(found.values())
+
+
+def _new_terms(first: Change, second: Change) -> list[Term]:
+    """Two replacements of the same rows must agree, and then count once."""
+    if not first.replaces:
+        return list(second.terms)
+    taken = {row for term in first.terms for run in term.rows for row in run.target}
+    repeated = [
+        term for term in second.terms if any(not taken.isdisjoint(r.target) for r in term.rows)
+    ]
+    if repeated:
+        ours, theirs = (Sum(c.terms, c.matrix).whole(Arithmetic()) for c in (first, second))
+        if not ours.equal(theirs):
+            raise MismatchError(
+                f"two adapters replace {first.name}, with different values; "
+                "leave it out with --skip"
+            )
+    return [term for term in second.terms if term not in repeated]
+
+
+def _rejoined(terms: Iterable[Term]) -> tuple[Term, ...]:
+    joined: dict[tuple[int, float], Term] = {}
+    for term in terms:
+        first = joined.setdefault(key := (id(term.update), term.scale), term)
+        if first is not term:
+            joined[key] = replace(first, rows=first.rows + term.rows)
+    return tuple(joined.values())
+
+
+def common_dtype(dtypes: Iterable[DType]) -> DType:
+    """One that holds the values of them all."""
+    found = {DTYPES["bfloat16"] if d.is_float and not d.holds_weights else d for d in dtypes}
+    if len(found) == 1:
+        return found.pop()
+    return DTYPES["float64" if DTYPES["float64"] in found else "float32"]

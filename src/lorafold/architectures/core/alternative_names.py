@@ -1,0 +1,74 @@
+"""Looks up a tensor under the other names that the tables of transformers' renames give it."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from lorafold.architectures.generic import RENAMES, TOWER_WORDS
+from lorafold.errors import MismatchError
+from lorafold.wording import some
+
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+class NameIndex:
+    """Holds the tensor names of one model, and finds the one that an adapter's name means."""
+
+    def __init__(self, names: Iterable[str], label: str) -> None:
+        self._label = label
+        self._names: set[str] = set()
+        self._by_tail: dict[str, list[str]] = defaultdict(list)
+        for name in names:
+            self.add(name)
+        self.tops = {name.partition(".")[0] for name in self._names}
+
+    def add(self, name: str) -> None:
+        """Adds a name, such as that of a new head."""
+        if name not in self._names:
+            self._names.add(name)
+            self._by_tail[name.partition(".")[2]].append(name)
+
+    def find(self, wanted: str) -> str | None:
+        """Returns the model's name for `wanted`, if it has one. Two candidates are an error."""
+        if wanted in self._names:
+            return wanted
+        names = spellings(wanted)
+        return self._only(wanted, names) or self._only(wanted, self._reprefixed(names))
+
+    def _only(self, wanted: str, names: Iterable[str]) -> str | None:
+        found = sorted(self._names.intersection(names))
+        if len(found) > 1:
+            raise MismatchError(
+                f"{wanted} could mean {some(found)} in {self._label}; "
+                "merge into the model that the adapter was trained on"
+            )
+        return found[0] if found else None
+
+    def _reprefixed(self, names: Iterable[str]) -> Iterator[str]:
+        """A head puts the body under a prefix. One is added or dropped, but never exchanged."""
+        for name in names:
+            top, _, tail = name.partition(".")
+            if top not in self.tops:
+                yield from self._by_tail.get(name, ())
+                if not any(word in top for word in TOWER_WORDS):
+                    yield tail
+
+
+def spellings(name: str) -> list[str]:
+    """Returns the name, and every other that the naming tables give it."""
+    numbers = _NUMBER.findall(name)
+    places = iter(range(len(numbers)))
+    # No rule depends on a number's value, so all blocks share one search of the tables.
+    pattern = _NUMBER.sub(lambda _: str(next(places)), name)
+    return [_NUMBER.sub(lambda n: numbers[int(n[0])], other) for other in _spellings(pattern)]
+
+
+@lru_cache(maxsize=4096)
+def _spellings(name: str) -> tuple[str, ...]:
+    names = [name]
+    for stage in RENAMES:
+        names += [other for known in names for rule in stage for other in rule.spellings(known)]
+    return tuple(dict.fromkeys(names))

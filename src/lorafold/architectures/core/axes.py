@@ -1,0 +1,129 @@
+"""Gives each axis of each tensor its role, by the tensor's name in an architecture's table.
+
+In a name, `#` is a block's number and `{a,b}` a choice. A module's name stands for its weight, and
+its bias follows one axis of that. Axes are separated by spaces, and the chunks of a fused axis by
+`+`. A chunk is a role, `1` for a single row, or `-` for a whole axis that stays; `*c` or `/c` after
+it scales what is kept by one of the architecture's factors.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from lorafold.architectures.core.widths import Architecture, Kept
+from lorafold.errors import MismatchError, UnsupportedError
+from lorafold.storage.tensors import Stored
+from lorafold.wording import counted, shape_text, some
+
+FIXED, ROW = "-", "1"
+_NO_GUESS = "shrink does not guess from sizes how to cut a tensor"
+
+
+class Chunk(NamedTuple):
+    role: str
+    factor: str
+    power: int
+
+
+Axis = tuple[Chunk, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A tensor with its roles."""
+
+    tensor: Stored
+    key: str  # its name in the model without a head
+    block: int | None
+    axes: tuple[Axis, ...]
+
+    def roles(self, axis: int) -> list[str]:
+        return [chunk.role for chunk in self.axes[axis]]
+
+
+def assign_roles(
+    architecture: Architecture, tensors: Mapping[str, Stored], label: str
+) -> tuple[dict[str, Part], list[str]]:
+    """The parts by their stored names, and the names of obsolete buffers."""
+    parts, obsolete, unknown = {}, [], []
+    for name, tensor in tensors.items():
+        key = architecture.module_name(name)
+        if any(_pattern(old).fullmatch(key) for old in architecture.OBSOLETE):
+            obsolete.append(name)
+        elif part := _part(architecture, key, tensor):
+            parts[name] = part
+        else:
+            unknown.append(name)
+    if unknown:
+        wrapped = re.match(r"(_orig_mod|module)\.", unknown[0])
+        remedy = f"save it without the prefix {wrapped[0]}" if wrapped else _NO_GUESS
+        raise UnsupportedError(
+            f"{label} has {counted(len(unknown), 'tensor')} with no role in {architecture.name} "
+            f"({some(unknown)}); {remedy}"
+        )
+    blocks = {part.block for part in parts.values()} - {None}
+    if len(blocks) != architecture.layers or blocks != set(range(len(blocks))):
+        raise MismatchError(
+            f"{label} has {counted(len(blocks), 'block')}, but {architecture.label} says "
+            f"{architecture.layers}; is it the whole model, and this its config?"
+        )
+    sizes = architecture.slices(architecture.widths)
+    for part in parts.values():
+        _check(part, sizes, architecture.label)
+    return parts, obsolete
+
+
+def _part(architecture: Architecture, key: str, tensor: Stored) -> Part | None:
+    module, _, last = key.rpartition(".")
+    for name in (key, module) if last in ("weight", "bias") else (key,):
+        for pattern, notation in architecture.tensors.items():
+            if found := _pattern(pattern).fullmatch(name):
+                axes = _axes(notation)
+                if name == module and last == "bias":
+                    axes = (axes[architecture.BIAS_AXIS],)
+                block = next((int(number) for number in found.groups() if number), None)
+                return Part(tensor, key, block, axes)
+    return None
+
+
+@cache
+def _pattern(name: str) -> re.Pattern[str]:
+    spellings: dict[str, str | int | None] = {
+        ".": r"\.",
+        "#": r"(\d+)",
+        "{": "(?:",
+        ",": "|",
+        "}": ")",
+    }
+    return re.compile(name.translate(str.maketrans(spellings)))
+
+
+@cache
+def _axes(notation: str) -> tuple[Axis, ...]:
+    def chunk(text: str) -> Chunk:
+        role, operator, factor = text.partition("/" if "/" in text else "*")
+        return Chunk(role, factor, -1 if operator == "/" else 1)
+
+    return tuple(tuple(map(chunk, axis.split("+"))) for axis in notation.split())
+
+
+def _check(part: Part, sizes: Mapping[str, Kept], config: str) -> None:
+    tensor = part.tensor
+    if not tensor.dtype.holds_weights:
+        raise UnsupportedError(
+            f"{tensor.origin}: {tensor.name} is {tensor.dtype.name}; shrink the 16-bit original"
+        )
+    lengths = [*tensor.shape, *[1] * len(part.axes)]
+    expected = tuple(
+        sum({FIXED: length, ROW: 1}.get(c.role) or sizes[c.role].size for c in axis)
+        for axis, length in zip(part.axes, (max(1, n) for n in lengths), strict=False)
+    )
+    if expected != tensor.shape:
+        raise MismatchError(
+            f"{tensor.origin}: {tensor.name} is {shape_text(tensor.shape)}, but {config} makes "
+            f"it {shape_text(expected)}; is it this model's config?"
+        )

@@ -1,0 +1,214 @@
+"""Lists the diffusion families, and surveys a model or an adapter to tell which one it is for."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from functools import cached_property
+
+from lorafold.architectures import (
+    auraflow,
+    chroma,
+    cosmos,
+    flux,
+    flux2,
+    flux3,
+    framepack,
+    hidream,
+    hunyuan_video,
+    ideogram4,
+    krea2,
+    ltx,
+    ltx2,
+    lumina2,
+    minimax_h3,
+    pixart,
+    qwen_image,
+    qwen_image21,
+    sd3,
+    unet,
+    wan,
+    z_image,
+)
+from lorafold.architectures.core import text_encoders
+from lorafold.architectures.core.components import (
+    DENOISERS,
+    FIRST_ENCODER,
+    SECOND_DENOISERS,
+    SECOND_ENCODER,
+    T5,
+    UNSAID,
+    Address,
+    address_of,
+    is_encoder,
+    prefix_of,
+)
+from lorafold.architectures.core.name_tables import Link, Naming, flat
+from lorafold.architectures.core.recognition import Family, Sample, Verdict, recognise
+from lorafold.storage.tensors import Spec
+
+# Where several fit equally and agree on every module, messages name the first.
+FAMILIES: tuple[Family, ...] = (
+    unet,
+    flux,
+    sd3,
+    wan,
+    pixart,
+    qwen_image,
+    chroma,
+    flux2,
+    flux3,
+    hunyuan_video,
+    framepack,
+    auraflow,
+    hidream,
+    qwen_image21,
+    z_image,
+    lumina2,
+    ideogram4,
+    cosmos,
+    krea2,
+    minimax_h3,
+    ltx,
+    ltx2,
+)
+
+_LONE_ENCODERS = {
+    FIRST_ENCODER: re.compile(r"(text_model\.)?embeddings\.token_embedding$"),
+    T5: re.compile(r"encoder\.block\.0\.layer\.0\.SelfAttention\.q$"),
+}
+_CLIP_G_WIDTH = 1280
+_ORIGINAL_PREFIXES = ("lora_unet_", "diffusion_model.")
+
+
+class Survey:
+    """This holds the family and the components that parameter names and shapes show.
+
+    `is_whole` is true for a full model, and false for the parameters that an adapter changes.
+    """
+
+    def __init__(
+        self, shapes: Mapping[str, tuple[int, ...]], is_whole: bool, label: str = ""
+    ) -> None:
+        self.addresses = {name: address_of(name) for name in shapes}
+        self.is_whole = is_whole
+        self.folder = re.split(r"[/\\]", label.rstrip("/\\"))[-1]  # if it is one, of a component
+        if is_whole and (encoder := self._lone_encoder(shapes)):
+            self.addresses = {
+                name: a if a.component else a._replace(component=encoder)
+                for name, a in self.addresses.items()
+            }
+        self._keep_t5s_apart()
+        self.has_prefix = any(a.component in DENOISERS for a in self.addresses.values())
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._layers: set[str] = set()
+        for name, (component, module, is_bias) in self.addresses.items():
+            if component in (*DENOISERS, UNSAID) and (shape := shapes[name]):
+                matrix = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else shape
+                if not is_bias or flat(module) not in self.shapes:
+                    self.shapes[flat(module)] = matrix[: 2 - is_bias]
+                is_layer = name.endswith(".weight") and len(matrix) > 1 and min(matrix) > 1
+                if is_layer and not self.is_beside_denoiser(component):
+                    self._layers.add(flat(module))
+
+    @staticmethod
+    def of(weights: Mapping[str, Spec], label: str = "", is_whole: bool = True) -> Survey:
+        return Survey({name: weight.shape for name, weight in weights.items()}, is_whole, label)
+
+    @cached_property
+    def is_pipeline(self) -> bool:
+        """Says whether the keys tell which of a pipeline's transformers each is in."""
+        folders = tuple(f"{name}." for name in ("transformer", *SECOND_DENOISERS))
+        return any(name.startswith(folders) for name in self.addresses)
+
+    def is_beside_denoiser(self, component: str) -> bool:
+        """Says whether it is an unnamed part of a model whose denoiser has a prefix of its own."""
+        return self.is_whole and self.has_prefix and component == UNSAID
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """Gives the evidence for each family that is not ruled out."""
+        has_original_prefix = any(name.startswith(_ORIGINAL_PREFIXES) for name in self.addresses)
+        sample = Sample(
+            self.shapes, self._layers, self.is_whole, self.has_prefix, has_original_prefix
+        )
+        return recognise(sample, FAMILIES)
+
+    @cached_property
+    def candidates(self) -> list[Naming]:
+        """Lists the tables of the families that fit best."""
+        return [evidence.naming for evidence in self.verdict.likely]
+
+    @cached_property
+    def is_known(self) -> bool:
+        """Says whether it is one of the candidates, and not merely named like many other models."""
+        return any(evidence.is_convincing for evidence in self.verdict.likely)
+
+    @cached_property
+    def is_published(self) -> bool:
+        """Says whether it is known, and has the sizes of a published model."""
+        return self.is_known and bool(self.verdict.likely[0].published)
+
+    @cached_property
+    def naming(self) -> Naming | None:
+        """Gives the table to follow: None unless all candidates map every module here alike."""
+        if not self.is_known:
+            return None
+        first, *others = self.candidates
+        for name in self.verdict.likely[0].known:
+            if any(_mapping(other, name) != _mapping(first, name) for other in others):
+                return None
+        return first
+
+    @property
+    def title(self) -> str:
+        """Names the family for a message, or the first few that it could be."""
+        return " or ".join(n.title for n in ([self.naming] if self.naming else self.candidates[:3]))
+
+    def may_be(self, other: Survey) -> bool:
+        """Says whether one family could have the parameters of both."""
+        ours, theirs = self.verdict.possible, other.verdict.possible
+        return any(a.naming.may_be(b.naming) for a in ours for b in theirs)
+
+    def naming_of(self, address: Address) -> Naming | None:
+        """Gives the table for the component that an address is in."""
+        if is_encoder(address.component):
+            return text_encoders.NAMING
+        return self.naming if address.component in (*DENOISERS, UNSAID) else None
+
+    def link_of(self, address: Address) -> Link | None:
+        """Gives the diffusers modules that a module holds, if all candidates agree on them."""
+        if naming := self.naming_of(address):
+            return naming.resolve(address.module)
+        if not self.is_known or address.component not in (*DENOISERS, UNSAID):
+            return None
+        first, *others = (naming.resolve(address.module) for naming in self.candidates)
+        return first if all(_rows(link) == _rows(first) for link in others) else None
+
+    def _lone_encoder(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+        for name, (component, module, _) in self.addresses.items():
+            for encoder, pattern in _LONE_ENCODERS.items() if not component else ():
+                if pattern.match(module):
+                    is_named = self.folder.endswith(SECOND_ENCODER)
+                    is_second = encoder != T5 and (is_named or shapes[name][-1] == _CLIP_G_WIDTH)
+                    return SECOND_ENCODER if is_second else encoder
+        return None
+
+    def _keep_t5s_apart(self) -> None:
+        """Where a pipeline has several T5s, each goes by its folder."""
+        prefixes = {n: prefix_of(n) for n, a in self.addresses.items() if a.component == T5}
+        folders = {n: p[:-1] for n, p in prefixes.items() if re.match(r"text_encoder[._]", p)}
+        if len(set(folders.values())) > 1:
+            for name, folder in folders.items():
+                self.addresses[name] = self.addresses[name]._replace(component=folder)
+
+
+def _rows(link: Link | None) -> object:
+    return link and (link.parts, link.shares, link.swapped)
+
+
+def _mapping(naming: Naming, module: str) -> object:
+    """Gives what a table makes of a module, in both directions."""
+    found = naming.from_diffusers(module)
+    return _rows(naming.resolve(module)), found and (flat(found[0].original), _rows(found[0]))

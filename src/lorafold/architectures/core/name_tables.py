@@ -1,0 +1,195 @@
+"""What a naming table says. Names are those of modules, and `{}` in them stands for a number."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+
+from lorafold.architectures.core.encoders import Encoder
+from lorafold.architectures.core.traits import Traits
+
+Shapes = Mapping[str, tuple[int, ...]]  # by flattened module name: (out, in), or (out,) for a bias
+
+ORIGINAL, DIFFUSERS = "original", "diffusers"  # the two layouts
+
+_NUMBER = re.compile(r"(?<![^_])(?:\d+|\{\})(?![^_])")
+
+
+def flat(name: str) -> str:
+    return name.replace(".", "_")
+
+
+@dataclass(frozen=True)
+class Link:
+    """One module of the original layout, and the diffusers modules that hold its rows in order."""
+
+    original: str
+    parts: tuple[str, ...]
+    shares: tuple[int, ...]  # of the rows
+    swapped: bool = False  # the two halves of the rows are the other way round
+    transposed: bool = False
+    head_rows: int = 0  # if some files interleave its parts head by head, the rows of one head
+    only_in: str | None = None  # the one layout in which its name is known
+
+    @property
+    def changes_rows(self) -> bool:
+        """Says whether the layouts differ in more than this module's name."""
+        return len(self.parts) > 1 or self.swapped or self.transposed
+
+    def span(self, index: int) -> range:
+        """Of one part, in shares."""
+        return range(sum(self.shares[:index]), sum(self.shares[: index + 1]))
+
+
+def links(
+    original: str,
+    diffusers: str,
+    table: Mapping[str, str],
+    swapped: bool = False,
+    transposed: bool = False,
+) -> list[Link]:
+    """Under two prefixes. `a b*4` are fused parts, of which `b` has four times the rows."""
+    made = []
+    for ours, theirs in table.items():
+        entries = [entry.partition("*") for entry in theirs.split()]
+        parts = tuple(diffusers + name for name, _, _ in entries)
+        shares = tuple(int(share or 1) for _, _, share in entries)
+        made.append(Link(original + ours, parts, shares, swapped, transposed))
+    return made
+
+
+def same(names: str) -> dict[str, str]:
+    return {name: name for name in names.split()}
+
+
+def unchanged(name: str) -> Link:
+    """Links a module to itself."""
+    return Link(name, (name,), (1,))
+
+
+def unpaired(layout: str, names: Iterable[str]) -> list[Link]:
+    """Lists modules that a family has in one layout, and that cannot be moved to the other."""
+    return [replace(unchanged(name), only_in=layout) for name in names]
+
+
+def embedder(
+    original: str, diffusers: str, steps: tuple[str, str] = ("in_layer", "out_layer")
+) -> dict[str, str]:
+    """Links the two layers of an MLP that diffusers calls `linear_1` and `linear_2`."""
+    return {f"{original}.{step}": f"{diffusers}.linear_{n}" for n, step in enumerate(steps, 1)}
+
+
+@dataclass(frozen=True, eq=False)
+class Naming:
+    """Where several links have one name, the first is the one that is written."""
+
+    title: str
+    links: list[Link]
+    component: str = "transformer"  # of a pipeline
+    traits: Traits = field(default_factory=Traits)
+    encoders: tuple[Encoder, ...] = ()
+    own_folders: tuple[str, ...] = ()  # parts of the denoiser that a pipeline keeps beside it
+    kohya_keeps_diffusers_names: bool = False
+    kohya_takes_both_layouts: bool = False
+    comfy_takes_diffusers_layers: bool = False
+    has_alpha_in_header: bool = False  # its loaders read a header entry `alpha`
+    # Warnings, by the dialect that is written and a regex on the flattened names in it.
+    cautions: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    doubt: str = ""  # a warning for when diffusers' names alone are taken to show this family
+    kernels: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by a regex on a part
+    models: tuple[str, ...] = ()  # that a vague title stands for, or whose adapters it also takes
+
+    def may_be(self, other: Naming) -> bool:
+        """Whether one model could have both. Names and shapes may leave several open."""
+        ours, theirs = (n.models or (n.title,) for n in (self, other))
+        return not set(ours).isdisjoint(theirs)
+
+    def from_original(self, module: str) -> Link | None:
+        found = [link for link, _ in _find(self, ORIGINAL, module)]
+        return next((link for link in found if link.original == module), next(iter(found), None))
+
+    def from_diffusers(self, module: str) -> tuple[Link, int] | None:
+        """The link that it is a part of, and which part."""
+        return next(iter(_find(self, DIFFUSERS, module)), None)
+
+    def resolve(self, module: str) -> Link | None:
+        """A module under either name, dotted or flattened, as the diffusers modules it holds."""
+        if link := self.from_original(module):
+            return link
+        if found := self.from_diffusers(module):
+            return unchanged(found[0].parts[found[1]])
+        return None
+
+    def layout_of(self, module: str) -> str | None:
+        """Gives the layout that a name belongs to; None if it is in both, or in neither."""
+        if link := self.from_original(module):
+            is_shared = link.parts == (link.original,) and not link.swapped
+            return link.only_in or (None if is_shared else ORIGINAL)
+        return DIFFUSERS if self.from_diffusers(module) else None
+
+    def may_know(self, patterns: Set[str]) -> bool:
+        """Says quickly whether the table has any of these names, as `pattern_of` gives them."""
+        return not (patterns.isdisjoint(self._originals) and patterns.isdisjoint(self._parts))
+
+    def kernel(self, part: str) -> tuple[int, ...]:
+        return next((size for name, size in self.kernels.items() if re.search(name, part)), ())
+
+    @cached_property
+    def _originals(self) -> _Index:
+        return _index((link.original, link, 0) for link in self.links)
+
+    @cached_property
+    def _parts(self) -> _Index:
+        return _index((p, link, i) for link in self.links for i, p in enumerate(link.parts))
+
+
+_Index = Mapping[str, list[tuple[tuple[str, ...], Link, int]]]
+
+
+@lru_cache(maxsize=16384)
+def _find(naming: Naming, layout: str, module: str) -> tuple[tuple[Link, int], ...]:
+    """Finds the links that have this name in a layout, with its numbers filled in."""
+    pattern, numbers = _split(flat(module))
+    index, found = naming._originals if layout == ORIGINAL else naming._parts, []
+    for wanted, link, part in index.get(pattern, ()):
+        for ours, theirs in zip(wanted, numbers, strict=True):
+            if ours != theirs and ours != "{}":
+                break
+        else:
+            free = [theirs for ours, theirs in zip(wanted, numbers, strict=True) if ours == "{}"]
+            parts = tuple(name.format(*free) for name in link.parts)
+            found.append((replace(link, original=link.original.format(*free), parts=parts), part))
+    return tuple(found)
+
+
+def pattern_of(name: str) -> str:
+    """Gives a flattened name without its numbers."""
+    return _split(name)[0]
+
+
+@lru_cache(maxsize=8192)
+def _split(name: str) -> tuple[str, tuple[str, ...]]:
+    """Splits a flattened name into what is left without its numbers, and those numbers."""
+    return _NUMBER.sub("#", name), tuple(_NUMBER.findall(name))
+
+
+def _index(entries: Iterable[tuple[str, Link, int]]) -> _Index:
+    """By the name without its numbers."""
+    index = defaultdict(list)
+    for name, link, part in entries:
+        pattern, numbers = _split(flat(name))
+        index[pattern].append((numbers, link, part))
+    return index
+
+
+def has(shapes: Shapes, *patterns: str) -> bool:
+    """Whether each of the regexes is found in some name."""
+    return all(any(map(re.compile(pattern).search, shapes)) for pattern in patterns)
+
+
+def usual_width(shapes: Shapes) -> int:
+    widths = [shape[1] for shape in shapes.values() if len(shape) > 1 and shape[1] > 1]
+    return max(set(widths), key=widths.count, default=0)

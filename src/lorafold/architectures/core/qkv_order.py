@@ -1,0 +1,65 @@
+"""Tells matching where the rows of a fused QKV weight are interleaved head by head.
+
+Shapes do not show this order, so it travels as a mark in the name of an adapter's parameter.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lorafold.placement import Run
+
+_PARTS = 3
+_MARK = re.compile(r"@qkv:(\d+):(-?\d+)(?=(\.\w+)?$)")
+_SHARD = re.compile(r"-\d+-of-\d+\.")
+_ENDINGS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
+OPEN = -1
+
+
+class Orders(NamedTuple):
+    """These are the rows of a head on each side: 0 if it is stacked, and `OPEN` if not known."""
+
+    adapter: int = 0
+    base: int = 0
+
+
+def marked(parameter: str, orders: Orders) -> str:
+    """Puts a mark in a parameter's name, in place of any that it has. Stacked rows need none."""
+    module, dot, ending = unmarked(parameter)[0].rpartition(".")
+    mark = f"@qkv:{orders.adapter}:{orders.base}" if any(orders) else ""
+    return f"{module}{mark}{dot}{ending}" if dot else ending
+
+
+def unmarked(parameter: str) -> tuple[str, Orders]:
+    """Splits a parameter into its plain name and what its mark says."""
+    if "@" not in parameter or not (found := _MARK.search(parameter)):
+        return parameter, Orders()
+    return _MARK.sub("", parameter), Orders(int(found[1]), int(found[2]))
+
+
+def is_single_file(name: str) -> bool:
+    """Says whether a file's name is that of a whole model, all published ones being stacked."""
+    return name.endswith(_ENDINGS) and not _SHARD.search(name)
+
+
+def divides(rows: int, head_rows: int) -> bool:
+    """Says whether a fused weight consists of whole heads. A stacked one always does."""
+    return not head_rows or rows % (_PARTS * head_rows) == 0
+
+
+def regrouped(run: Run, orders: Orders, source_rows: int, target_rows: int) -> Iterator[Run]:
+    """Turns a run between two stacked weights into the runs between them as they are stored."""
+    step = max(orders)
+    for offset in range(0, len(run.source), step):
+        source = _stored_row(run.source[offset], source_rows, orders.adapter)
+        yield Run.of(step, source, _stored_row(run.target[offset], target_rows, orders.base))
+
+
+def _stored_row(row: int, rows: int, head_rows: int) -> int:
+    """Finds the first row of one head's Q, K or V, given its place in the stacked order."""
+    if not head_rows:
+        return row
+    part, within = divmod(row, rows // _PARTS)
+    return _PARTS * within + part * head_rows

@@ -1,0 +1,223 @@
+"""Weighs names and shapes against every family's table, and keeps the families that fit."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from lorafold.architectures.core.blocks import split_block
+from lorafold.architectures.core.name_tables import ORIGINAL, Naming, Shapes, pattern_of
+from lorafold.architectures.core.traits import WIDTH, Size
+
+# A model this wide was made to be used, so its sizes are evidence. A toy's may be anything.
+_FULL_SIZE = 1024
+_FIRST_NUMBER = re.compile(r"(?<=_)\d{1,9}(?=_)")
+_TEXT_STREAM = re.compile(r"_add_[qkv]_proj$|_ff_context_")
+_DIFFUSERS_WORDS = re.compile(r"transformer_blocks|_to_(q|k|v|out)")
+
+
+class Family(Protocol):
+    """This is what the module of one model family provides."""
+
+    def recognises(self, shapes: Shapes) -> bool:
+        """Says whether any of these names, which its table knows, is rare in other models."""
+
+    def naming(self, shapes: Shapes, is_whole: bool) -> Naming:
+        """Gives the family's table, with any details that these shapes settle."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """These are the modules of one denoiser, or those of them that an adapter changes."""
+
+    shapes: Shapes
+    layers: Collection[str]  # those that are linear layers or convolutions of the denoiser
+    is_whole: bool
+    has_prefix: bool  # the keys say that they are a denoiser's
+    has_original_prefix: bool  # kohya's or ComfyUI's, after which original names are usual
+
+
+@dataclass
+class Evidence:
+    """This is how well a sample fits one family."""
+
+    naming: Naming
+    known: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    unknown: list[str] = field(default_factory=list)
+    unknown_layers: list[str] = field(default_factory=list)
+    parts: set[str] = field(default_factory=set)  # the known modules, under diffusers' names
+    lengths: dict[str, int] = field(default_factory=dict)  # by the letters of its proportions
+    blocks: dict[str, int] = field(default_factory=dict)  # the least count in each stack
+    is_proportioned: bool = True
+    has_original_names: bool = False
+    has_telltale: bool = False
+
+    @property
+    def width(self) -> int:
+        """Gives the hidden size, or 0 if no layer shows it."""
+        return self.lengths.get(WIDTH, 0)
+
+    @property
+    def has_core(self) -> bool:
+        """Says whether the sample has every layer that marks a model as one of the family."""
+        return all(any(re.fullmatch(c, p) for p in self.parts) for c in self.naming.traits.core)
+
+    @property
+    def published(self) -> list[Size]:
+        """Lists the family's published models that the sample could be a part of."""
+        return [
+            size
+            for size in self.naming.traits.published
+            if self.width and self.is_proportioned and self.is_within(size)
+            if all(size.lengths.get(letter, n) == n for letter, n in self.lengths.items())
+        ]
+
+    def is_within(self, size: Size) -> bool:
+        """Says whether a model of this size has all of the sample's blocks."""
+        return all(self.blocks.get(stack, 0) <= count for stack, count in size.blocks.items())
+
+    def ends_with(self, size: Size) -> bool:
+        """Says whether two or more stacks all end where this model's do, which is no accident."""
+        return len(size.blocks) > 1 and all(self.blocks.get(s) == n for s, n in size.blocks.items())
+
+    @property
+    def is_scaled_copy(self) -> bool:
+        """Says whether all lengths relate to the width as they do in a published model."""
+        return any(
+            all(
+                size.lengths[letter] * self.width == length * size.lengths[WIDTH]
+                for letter, length in self.lengths.items()
+                if letter in size.lengths
+            )
+            for size in self.naming.traits.published
+        )
+
+    @property
+    def may_be_lookalike(self) -> bool:
+        """Says whether a model that only shares the family's diffusers names fits as well."""
+        return not self.has_original_names and any(
+            size.lengths[WIDTH] == self.width and (self.ends_with(size) or not self.published)
+            for size in self.naming.traits.lookalikes
+        )
+
+    @property
+    def is_convincing(self) -> bool:
+        """Says whether names or sizes set the family apart from models that have no table."""
+        return (self.has_telltale or bool(self.published)) and not self.may_be_lookalike
+
+    @property
+    def is_of_unpublished_size(self) -> bool:
+        """Says whether the sample is too wide for a toy, but like no published model."""
+        return self.width >= _FULL_SIZE and not self.published
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """These are the families that a sample may belong to."""
+
+    likely: Sequence[Evidence]  # those that fit best
+    possible: Sequence[Evidence]  # those too that only the proportions of a toy speak against
+    resembled: Sequence[Naming]  # all that have telltale names in it, though it may be none of them
+    acquainted: Sequence[Naming]  # all that know any name in it
+
+
+def recognise(sample: Sample, families: Iterable[Family]) -> Verdict:
+    """Asks every family. Their order only decides the order of the result."""
+    typical = _typical(sample.shapes)
+    patterns = set(map(pattern_of, typical))
+    tables = ((family, family.naming(sample.shapes, sample.is_whole)) for family in families)
+    weighed = [
+        _weigh(f, naming, sample, typical) for f, naming in tables if naming.may_know(patterns)
+    ]
+    weighed = [evidence for evidence in weighed if evidence.known]
+    found = [e for e in weighed if not _is_another_model(e, sample)]
+    fewest = min((len(e.unknown) for e in found), default=0)
+    found = [e for e in found if len(e.unknown) == fewest]
+    found = [e for e in found if _has_fitting_size(e, is_alone=len(found) == 1)]
+    if not sample.has_original_prefix or sample.is_whole:
+        found = _preferring(found, lambda e: not e.naming.traits.borrows_names)
+    found = _preferring(found, lambda e: bool(e.published))
+    possible = _preferring(found, lambda e: any(map(e.ends_with, e.published)))
+    likely = _preferring(possible, lambda e: e.is_proportioned)
+    if any(e.has_telltale for e in likely):
+        likely = _preferring(likely, lambda e: e.is_scaled_copy)
+    return Verdict(
+        likely, possible, [e.naming for e in weighed if e.has_telltale], [e.naming for e in weighed]
+    )
+
+
+def _preferring(found: list[Evidence], test: Callable[[Evidence], bool]) -> list[Evidence]:
+    return list(filter(test, found)) or found
+
+
+def _typical(shapes: Shapes) -> Shapes:
+    """Keeps, of the blocks that have a module of one name and shape, only the last."""
+    last: dict[object, tuple[int, str]] = {}
+    for name, shape in shapes.items():
+        found = _FIRST_NUMBER.search(name)
+        key = (name[: found.start()], name[found.end() :], shape) if found else name
+        entry = int(found[0]) if found else 0, name
+        last[key] = max(last.get(key, entry), entry)
+    return {name: shapes[name] for _, name in last.values()}
+
+
+def _weigh(family: Family, naming: Naming, sample: Sample, typical: Shapes) -> Evidence:
+    evidence = Evidence(naming)
+    for name, shape in typical.items():
+        if not (link := naming.resolve(name)):
+            evidence.unknown.append(name)
+            evidence.unknown_layers += [name] if name in sample.layers else []
+            continue
+        evidence.known[name] = shape
+        evidence.parts.update(link.parts)
+        evidence.has_original_names |= naming.layout_of(name) == ORIGINAL
+        if found := split_block(link.parts[0]):
+            stack, number = found[0]
+            evidence.blocks[stack] = max(evidence.blocks.get(stack, 0), number + 1)
+        if name in sample.layers:
+            unit, rest = divmod(shape[0], sum(link.shares))
+            evidence.is_proportioned &= not rest
+            for part, share in zip(link.parts, link.shares, strict=True):
+                own = unit * share, shape[1]
+                evidence.is_proportioned &= naming.traits.measure(part, own, evidence.lengths)
+    evidence.has_telltale = family.recognises(evidence.known)
+    return evidence
+
+
+def _is_another_model(evidence: Evidence, sample: Sample) -> bool:
+    """Tells a model of the family that has additions from one that only shares some names."""
+    if not evidence.has_telltale:
+        # Vision and language models have `blocks.0.attn.qkv` and `layers.0.feed_forward.w1` too.
+        looks_like_denoiser = sample.has_prefix or any(map(_DIFFUSERS_WORDS.search, evidence.known))
+        return bool(evidence.unknown_layers) or not looks_like_denoiser
+    if not evidence.unknown_layers or evidence.has_core:
+        return False
+    stacks = {
+        name[: found.start()] for name in evidence.known if (found := _FIRST_NUMBER.search(name))
+    }
+    has_usual_blocks = not any(name.startswith(tuple(stacks)) for name in evidence.unknown_layers)
+    if evidence.has_original_names and stacks and has_usual_blocks and not sample.is_whole:
+        return False  # original names are copied from model to model far less than diffusers'
+    has_ends = any(not split_block(part) for part in evidence.parts)
+    has_other_blocks = sample.is_whole and any(map(_FIRST_NUMBER.search, evidence.unknown_layers))
+    return has_ends or has_other_blocks or len(evidence.unknown_layers) > len(evidence.known)
+
+
+def _has_fitting_size(evidence: Evidence, is_alone: bool) -> bool:
+    """A full-size model is a published one, or one that was narrowed from it."""
+    published = evidence.naming.traits.published
+    if evidence.width < _FULL_SIZE or not published:
+        is_distinct = evidence.has_telltale and (evidence.has_original_names or is_alone)
+        return evidence.is_proportioned or is_distinct
+    if evidence.published or evidence.may_be_lookalike:
+        return evidence.is_proportioned
+    is_narrowed = any(
+        evidence.width == size.lengths[WIDTH]
+        or (evidence.width < size.lengths[WIDTH] and evidence.is_within(size))
+        for size in published
+    )
+    # Plain attention at a size of its own is likelier a stranger's than a narrowed model's.
+    is_specific = evidence.has_telltale or any(map(_TEXT_STREAM.search, evidence.known))
+    return evidence.is_proportioned and is_specific and is_narrowed

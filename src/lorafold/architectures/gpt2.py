@@ -1,0 +1,34 @@
+"""GPT-2, whose weights are stored (in, out) and whose query, key and value are one tensor."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from lorafold.architectures.core.widths import Architecture, Language, Widths
+
+
+class Gpt2(Architecture):
+    MODEL_TYPES = ("gpt2",)
+    PREFIX = r"transformer\."
+    TENSORS: ClassVar = {
+        "{wte,wpe}": "- R",
+        "{h.#.ln_1,h.#.ln_2,ln_f}.weight": "R*c",
+        "{h.#.ln_1,h.#.ln_2,ln_f}.bias": "R",
+        "h.#.attn.c_attn": "R Q*q+Q+H",
+        "h.#.attn.c_proj": "H R",
+        "h.#.mlp.c_fc": "R M",
+        "h.#.mlp.c_proj": "M R",
+        "{lm_head,score,classifier,qa_outputs,multiple_choice_head.summary}.weight": "- R",
+        "{classifier,qa_outputs,multiple_choice_head.summary}.bias": "-",
+    }
+    REQUIRED = ("wpe.weight", "ln_f.weight")
+    OBSOLETE = ("h.#.attn.{bias,masked_bias}",)
+    KEYS: ClassVar = {"hidden": "n_embd", "mlp": "n_inner", "heads": "n_head"}
+    LAYERS = "n_layer"
+    EPSILON = ("layer_norm_epsilon", 1e-5)
+    BIAS_AXIS = -1
+    LANGUAGE = Language("wte", "h", "ln_f")
+
+    def factors(self, new: Widths) -> dict[str, float]:
+        is_scaled = self.config.get("scale_attn_weights", True)
+        return super().factors(new) | ({} if is_scaled else {"q": 1.0})

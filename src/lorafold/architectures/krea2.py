@@ -1,0 +1,69 @@
+"""Maps Krea 2, whose layers are only renamed."""
+
+from lorafold.architectures.core.name_tables import (
+    DIFFUSERS,
+    ORIGINAL,
+    Naming,
+    Shapes,
+    embedder,
+    has,
+    links,
+    unpaired,
+)
+from lorafold.architectures.core.traits import Traits, size
+
+_BLOCK = {
+    **{f"attn.w{p}": f"attn.to_{p}" for p in "qkv"},
+    **{f"attn.qknorm.{p}norm": f"attn.norm_{p}" for p in "qk"},
+    **{f"mlp.{p}": f"ff.{p}" for p in ("gate", "up", "down")},
+    "attn.wo": "attn.to_out.0",
+    "attn.gate": "attn.to_gate",
+    "prenorm": "norm1",
+    "postnorm": "norm2",
+}
+_STACKS = {
+    "blocks": "transformer_blocks",
+    "txtfusion.layerwise_blocks": "text_fusion.layerwise_blocks",
+    "txtfusion.refiner_blocks": "text_fusion.refiner_blocks",
+}
+_TOP = {
+    "first": "img_in",
+    **embedder("tmlp", "time_embed", ("0", "2")),
+    "tproj.1": "time_mod_proj",
+    "txtmlp.0": "txt_in.norm",
+    **embedder("txtmlp", "txt_in", ("1", "3")),
+    "txtfusion.projector": "text_fusion.projector",
+    "last.linear": "final_layer.linear",
+    "last.norm": "final_layer.norm",
+    "last.modulation.lin": "final_layer.scale_shift_table",
+}
+_PROPORTIONS = {
+    r"^text_fusion\.": "* *",
+    r"\.to_(q|gate)$": "a h",
+    r"\.to_[kv]$": "k h",
+    r"\.to_out\.0$": "h a",
+    r"\.ff\.(gate|up)$": "m h",
+    r"\.ff\.down$": "h m",
+}
+_NAMING = Naming(
+    "Krea 2",
+    [link for a, b in _STACKS.items() for link in links(a + ".{}.", b + ".{}.", _BLOCK)]
+    + links("", "", _TOP)
+    # A block's modulation is one vector in the original layout, and six rows in diffusers'.
+    + unpaired(ORIGINAL, ["blocks.{}.mod.lin"])
+    + unpaired(DIFFUSERS, ["transformer_blocks.{}.scale_shift_table"]),
+    traits=Traits(
+        _PROPORTIONS,
+        (size({"transformer_blocks": 28}, h=6144, a=6144, k=1536, m=16384),),
+        core=("time_mod_proj", "text_fusion.projector"),
+    ),
+    comfy_takes_diffusers_layers=True,
+)
+
+
+def recognises(shapes: Shapes) -> bool:
+    return has(shapes, r"_attn_(w[qkvo]|to_gate)$|_ff_(gate|up|down)$|^(txtfusion|text_fusion)_")
+
+
+def naming(shapes: Shapes, is_whole: bool) -> Naming:
+    return _NAMING

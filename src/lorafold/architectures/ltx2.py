@@ -1,0 +1,46 @@
+"""Maps LTX-2, which adds a stream for audio to LTX-Video, and attention between the two."""
+
+from lorafold.architectures import ltx
+from lorafold.architectures.core.name_tables import Naming, Shapes, has, links, same
+from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
+from lorafold.architectures.ltx import BLOCK, STACK
+
+_CROSSING = ("audio_to_video_attn", "video_to_audio_attn")
+_MODULATIONS = {
+    "av_ca_video_scale_shift_adaln_single": "av_cross_attn_video_scale_shift",
+    "av_ca_audio_scale_shift_adaln_single": "av_cross_attn_audio_scale_shift",
+    "av_ca_a2v_gate_adaln_single": "av_cross_attn_video_a2v_gate",
+    "av_ca_v2a_gate_adaln_single": "av_cross_attn_audio_v2a_gate",
+    "prompt_adaln_single": "prompt_adaln",
+    "audio_prompt_adaln_single": "audio_prompt_adaln",
+}
+_BLOCK = {
+    "scale_shift_table_a2v_ca_video": "video_a2v_cross_attn_scale_shift_table",
+    "scale_shift_table_a2v_ca_audio": "audio_a2v_cross_attn_scale_shift_table",
+    **same("prompt_scale_shift_table audio_prompt_scale_shift_table"),
+    **{
+        f"{name}.to_gate_logits": f"{name}.to_gate_logits"
+        for name in ("attn1", "attn2", "audio_attn1", "audio_attn2", *_CROSSING)
+    },
+}
+_NAMING = Naming(
+    "LTX-2",
+    ltx.stream("")
+    + ltx.stream("audio_")
+    + [link for name in _CROSSING for link in ltx.attention(name)]
+    + [link for names in _MODULATIONS.items() for link in ltx.modulation(*names)]
+    + links(BLOCK, BLOCK, _BLOCK),
+    traits=Traits(
+        {"audio": "* *"} | ATTENTION | FEED_FORWARD,
+        (size({STACK: 48}, h=4096, a=4096, m=16384),),
+        core=("proj_in", "audio_proj_in", "time_embed.linear", "proj_out"),
+    ),
+)
+
+
+def recognises(shapes: Shapes) -> bool:
+    return ltx.recognises(shapes) or has(shapes, "_audio_|^audio_(patchify|adaln|time)|^av_")
+
+
+def naming(shapes: Shapes, is_whole: bool) -> Naming:
+    return _NAMING

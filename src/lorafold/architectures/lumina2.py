@@ -1,0 +1,62 @@
+"""Maps Lumina Image 2.0, whose fused attention has fewer rows for K and V than for Q."""
+
+import math
+import re
+from functools import cache
+
+from lorafold.architectures.core.encoders import language_model
+from lorafold.architectures.core.name_tables import Naming, Shapes, embedder, has, links, same
+from lorafold.architectures.core.traits import ATTENTION, Traits, size
+
+_BLOCK = {
+    "attention.out": "attn.to_out.0",
+    **{f"attention.{p}_norm": f"attn.norm_{p}" for p in "qk"},
+    **{f"feed_forward.w{n}": f"feed_forward.linear_{n}" for n in "123"},
+    "attention_norm2": "norm2",
+    **same("ffn_norm1 ffn_norm2"),
+}
+_MODULATED = {"adaLN_modulation.1": "norm1.linear", "attention_norm1": "norm1.norm"}
+_STACKS = {
+    "layers.{}.": _MODULATED,
+    "noise_refiner.{}.": _MODULATED,
+    "context_refiner.{}.": {"attention_norm1": "norm1"},
+}
+_TOP = {
+    "x_embedder": "x_embedder",
+    **{f"cap_embedder.{n}": f"time_caption_embed.caption_embedder.{n}" for n in "01"},
+    **embedder("t_embedder.mlp", "time_caption_embed.timestep_embedder", ("0", "2")),
+    **embedder("final_layer", "norm_out", ("adaLN_modulation.1", "linear")),
+}
+_TRAITS = Traits(
+    {r"\.to_[kv]$": "k h", r"ward\.linear_[13]$": "m h", r"ward\.linear_2$": "h m"} | ATTENTION,
+    (size({"layers": 26}, h=2304, a=2304, k=768, m=9216),),
+    core=("x_embedder", "time_caption_embed.caption_embedder.1", "norm_out.linear_2"),
+)
+_KEYS = re.compile(r"_\d+_(?:attention_(qkv)|attn_to_[kv])$")
+
+
+def recognises(shapes: Shapes) -> bool:
+    return has(shapes, r"^(layers|\w+_refiner)_\d+_(attention_(qkv|out)|attn_to_\w+)$")
+
+
+def naming(shapes: Shapes, is_whole: bool) -> Naming:
+    """Q has as many rows as the model is wide, and the shapes show how many K and V have."""
+    for name, shape in shapes.items():
+        if len(shape) == 2 and (found := _KEYS.search(name)):
+            rows, width = shape
+            if 0 < (keys := (rows - width) // 2 if found[1] else rows) <= width:
+                unit = math.gcd(width, keys)
+                return _naming(width // unit, keys // unit)
+    return _naming(3, 1)
+
+
+@cache
+def _naming(queries: int, keys: int) -> Naming:
+    fused = {"attention.qkv": f"attn.to_q*{queries} attn.to_k*{keys} attn.to_v*{keys}"}
+    table = [link for at, own in _STACKS.items() for link in links(at, at, fused | _BLOCK | own)]
+    return Naming(
+        "Lumina 2",
+        table + links("", "", _TOP),
+        traits=_TRAITS,
+        encoders=(language_model("gemma2_2b", 2304), language_model("gemma3_4b", 2560)),
+    )

@@ -1,0 +1,35 @@
+"""Qwen-Image has one set of names. The table only restores their dots."""
+
+from lorafold.architectures.core.encoders import language_model
+from lorafold.architectures.core.name_tables import Naming, Shapes, has, links, same
+from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
+
+_BLOCK = """
+    attn.to_q attn.to_k attn.to_v attn.to_out.0 attn.add_q_proj attn.add_k_proj attn.add_v_proj
+    attn.to_add_out attn.norm_q attn.norm_k attn.norm_added_q attn.norm_added_k img_mod.1 txt_mod.1
+    img_mlp.net.0.proj img_mlp.net.2 txt_mlp.net.0.proj txt_mlp.net.2
+"""
+_TOP = """
+    img_in txt_in txt_norm norm_out.linear proj_out time_text_embed.timestep_embedder.linear_1
+    time_text_embed.timestep_embedder.linear_2
+"""
+_NAMING = Naming(
+    "Qwen-Image",
+    links("transformer_blocks.{}.", "transformer_blocks.{}.", same(_BLOCK))
+    + links("", "", same(_TOP)),
+    traits=Traits(
+        ATTENTION | FEED_FORWARD | {r"_mod\.1$": "6h h"},
+        (size({"transformer_blocks": 60}, h=3072, a=3072, m=12288),),
+        core=("img_in", "txt_in", "proj_out"),
+    ),
+    encoders=(language_model("qwen25_7b", 3584),),
+)
+
+
+def recognises(shapes: Shapes) -> bool:
+    """Its blocks go on where those of its neighbours have ended."""
+    return has(shapes, r"^transformer_blocks_(\d+_(img|txt)_m(od|lp)_|59_attn_to_)")
+
+
+def naming(shapes: Shapes, is_whole: bool) -> Naming:
+    return _NAMING

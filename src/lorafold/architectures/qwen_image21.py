@@ -1,0 +1,30 @@
+"""Maps Qwen-Image 2.1, whose gated MLP is fused in ComfyUI's files."""
+
+from lorafold.architectures.core.name_tables import Naming, Shapes, has, links, same
+from lorafold.architectures.core.traits import ATTENTION, Traits, size
+
+_BLOCK = {
+    **same("attn.to_q attn.to_k attn.to_v attn.to_out.0 attn.norm_q attn.norm_k img_mlp.out"),
+    "img_mlp.gate_up": "img_mlp.gate_layer img_mlp.proj",
+}
+_TOP = """
+    img_in txt_in.in_layer txt_in.out_layer txt_in.text_norm modulation.1 norm_out.linear proj_out
+    time_text_embed.timestep_embedder.linear_1 time_text_embed.timestep_embedder.linear_2
+"""
+_NAMING = Naming(
+    "Qwen-Image 2.1",
+    links("transformer_blocks.{}.", "transformer_blocks.{}.", _BLOCK) + links("", "", same(_TOP)),
+    traits=Traits(
+        ATTENTION | {r"_mlp\.(gate_layer|proj)$": "m h", r"_mlp\.out$": "h m"},
+        (size({"transformer_blocks": 32}, h=4096, a=4096, m=12288),),
+        core=("img_in", "modulation.1", "proj_out"),
+    ),
+)
+
+
+def recognises(shapes: Shapes) -> bool:
+    return has(shapes, r"_img_mlp_(gate_up|gate_layer|proj|out)$|^modulation_1$")
+
+
+def naming(shapes: Shapes, is_whole: bool) -> Naming:
+    return _NAMING

@@ -1,0 +1,68 @@
+"""Words the warnings for an output whose module names may not be those that its loader expects."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from lorafold.adapters.output_dialects import Target
+from lorafold.adapters.weight_updates import Change
+from lorafold.architectures.core.components import DENOISERS
+from lorafold.architectures.core.detection import Survey
+from lorafold.architectures.core.name_tables import flat
+from lorafold.wording import some
+
+_DIFFUSION_DIALECTS = ("diffusers", "kohya", "comfy")
+
+
+def of_unknown_family(
+    label: str, changes: Sequence[Change], target: Target, has_base: bool
+) -> Iterator[str]:
+    """Says that names were kept for want of a table, unless no loader could want others."""
+    dialects = {source.dialect for change in changes for source in change.sources}
+    if target.keeps_layout and dialects == {target.name}:
+        return
+    if target.name not in _DIFFUSION_DIALECTS and not dialects & {"kohya", "comfy"}:
+        return
+    if not dialects:
+        remedy = "they are right for a loader that reads these model files"
+    elif has_base:
+        remedy = "they are those of --base, which should be the model that the loader reads"
+    else:
+        remedy = "pass the model that the loader reads as --base, to check them"
+    yield (
+        f"lorafold does not know the model family of {label}, so its module names are kept, "
+        f"though a loader for --to {target.name} may expect others; {remedy}"
+    )
+
+
+def of_family(label: str, survey: Survey, has_base: bool) -> Iterator[str]:
+    """Says where a table was followed between layouts on less than full evidence."""
+    evidence, title = survey.verdict.likely[0], survey.title
+    check = "" if has_base else "; --base checks that"
+    if evidence.unknown_layers:
+        yield (
+            f"{label} is taken for a variant of {title}, whose table lacks "
+            f"{some(evidence.unknown_layers)}; its own loader may use other names{check}"
+        )
+    elif not has_base and evidence.is_of_unpublished_size:
+        yield (
+            f"{label} has the names and proportions of {title}, but not its published sizes, and "
+            f"is taken for a resized one{check}"
+        )
+    elif not has_base and evidence.naming.doubt and not evidence.has_original_names:
+        yield f"{label} is taken for {title}, though {evidence.naming.doubt}{check}"
+
+
+def of_names(changes: Sequence[Change], survey: Survey, target: Target) -> Iterator[str]:
+    """Says which of a known family's modules a loader of the new dialect may skip."""
+    naming = survey.candidates[0]
+    modules = [c.address.module for c in changes if c.address.component in DENOISERS]
+    if unknown := [module for module in modules if not naming.resolve(module)]:
+        yield (
+            f"the table for {survey.title} lacks {some(unknown)}, whose names are kept; a loader "
+            "may know them by others"
+        )
+    for (dialect, pattern), caution in naming.cautions.items():
+        if dialect == target.name and any(re.search(pattern, flat(name)) for name in modules):
+            yield caution

@@ -1,0 +1,188 @@
+"""Chooses the prefix under which a dialect's loaders look for each component."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from lorafold.adapters.weight_updates import Change
+from lorafold.architectures.core import encoders
+from lorafold.architectures.core.components import (
+    DENOISER,
+    DENOISERS,
+    NAMED_ENCODER,
+    SECOND_DENOISERS,
+    is_encoder,
+    prefix_of,
+)
+from lorafold.architectures.core.detection import Survey
+from lorafold.architectures.core.encoders import Encoder, Kind
+from lorafold.architectures.core.text_encoders import kind_of, rewrapped
+from lorafold.errors import UnsupportedError
+
+_DENOISER_PREFIXES = {"kohya": "lora_unet_", "comfy": "diffusion_model."}
+_DIALECTS = (*_DENOISER_PREFIXES, "diffusers")  # that have prefixes
+_FOLDERS = ("unet.", "transformer.", "prior.")
+_IN_A_UNET = re.compile(r"(down_blocks|up_blocks|mid_block|(in|out)put_blocks|middle_block)[._]")
+_OUTPUT_LAYER = re.compile(r"(o_proj|down_proj|fc2|c_proj|[._]w?o)$")  # its rows are the width
+
+
+@dataclass
+class Prefixes:
+    """This gives changes their prefixes in one dialect, and collects what the user should know."""
+
+    label: str
+    survey: Survey
+    dialect: str
+    warnings: list[str] = field(default_factory=list)
+
+    def added(self, changes: Sequence[Change]) -> list[Change]:
+        """Returns the changes in their order. Refuses if two components would share a prefix."""
+        groups = _by_component(changes)
+        has_several = sum(is_encoder(component) for component, _ in groups) > 1
+        owners: dict[str, str] = {}
+        done: dict[Change, Change] = {}
+        for (component, kind), own in groups.items():
+            self._warn_of_second_denoiser(component)
+            if self.dialect not in _DIALECTS:
+                return list(changes)
+            if kind:
+                named = self._encoder(component, kind, own, has_several)
+            else:
+                named = [replace(c, prefix=self._prefix(component, own)) for c in own]
+            if (other := owners.setdefault(named[0].prefix, component)) != component:
+                what = "two text encoders" if kind else "two transformers"
+                raise self._refusal(
+                    f"{what}, which it names alike",
+                    f"write one file with --only '^{other}$', and one with --only '^{component}$'",
+                )
+            done |= zip(own, named, strict=True)
+        return [done[change] for change in changes]
+
+    def _prefix(self, component: str, changes: Sequence[Change]) -> str:
+        if self.dialect in _DENOISER_PREFIXES:
+            if component not in DENOISERS:
+                remedy = "use --to diffusers, or leave it out with --skip"
+                raise self._refusal(f"{component}.{changes[0].name}", remedy)
+            return _DENOISER_PREFIXES[self.dialect]
+        if component != DENOISER:
+            return f"{component}."
+        if self.survey.is_known:
+            return f"{self.survey.candidates[0].component}."
+        given = [source.parameter for source in changes[0].sources] or list(self.survey.addresses)
+        is_unet = _IN_A_UNET.match(changes[0].address.module)
+        usual = "unet." if is_unet else "transformer."
+        return next((p for p in map(prefix_of, given) if p in _FOLDERS), usual)
+
+    def _warn_of_second_denoiser(self, component: str) -> None:
+        if component == DENOISER and self.survey.folder in SECOND_DENOISERS:
+            component = self.survey.folder  # the base is that component's folder
+        elif component == "transformer_2" and self.dialect == "diffusers":
+            self.warnings.append(
+                "a diffusers pipeline's load_lora_weights skips keys under transformer_2; load "
+                'them with pipeline.transformer_2.load_lora_adapter(..., prefix="transformer_2")'
+            )
+            return
+        elif self.dialect == "diffusers":
+            return
+        if component in SECOND_DENOISERS:
+            self.warnings.append(
+                f"the result is for {component} ({SECOND_DENOISERS[component]}), which its keys "
+                "do not show; load it into that one"
+            )
+
+    def _encoder(
+        self, component: str, kind: Kind, changes: Sequence[Change], has_several: bool
+    ) -> list[Change]:
+        if self.dialect == "diffusers" and kind is not Kind.CLIP:
+            what = "T5" if kind is Kind.T5 else f"this family's {component}"
+            self.warnings.append(f"diffusers' pipelines load no adapter into {what}; `merge` does")
+        if prefix := self._given_prefix(component, changes):
+            return [replace(change, prefix=prefix) for change in changes]
+        encoder = self._identified(component, kind, changes)
+        if self.dialect == "diffusers":
+            return [replace(change, prefix=f"{encoder.folder}.") for change in changes]
+        if self.dialect == "comfy" and encoder.comfy:
+            prefix, wrapper = f"{NAMED_ENCODER}{encoder.comfy}.transformer.", "model."
+        elif self.dialect == "kohya" and encoder.kohya:
+            is_numbered = has_several and kind is Kind.CLIP and encoder.kohya == "lora_te_"
+            prefix, wrapper = "lora_te1_" if is_numbered else encoder.kohya, ""
+        else:
+            other = "comfy" if encoder.comfy else "diffusers"
+            base = "" if encoder.comfy or self.survey.is_whole else "pass the model as --base, "
+            raise self._refusal(
+                f"{component}, since lorafold knows no name under which its loaders find that "
+                "text encoder",
+                f"{base}use --to {other}, or leave it out with --skip '^{component}$'",
+            )
+        return [
+            replace(c, prefix=prefix, address=c.address._replace(module=module))
+            for c in changes
+            for module in [rewrapped(c.address.module, wrapper)]
+        ]
+
+    def _given_prefix(self, component: str, changes: Sequence[Change]) -> str | None:
+        """Finds the prefix that an input, or the base, has for this encoder in this dialect."""
+        sources = (source for change in changes for source in change.sources)
+        given = [source.parameter for source in sources if source.dialect == self.dialect]
+        if given:
+            return prefix_of(given[0])
+        start = {"comfy": NAMED_ENCODER, "diffusers": r"text_encoder(_\d)?\."}.get(self.dialect)
+        names = (name for name, a in self.survey.addresses.items() if a.component == component)
+        name = next(names, "") if self.survey.is_whole else ""
+        is_as_loaded = self.dialect == "diffusers" or prefix_of(name).endswith(".transformer.")
+        return prefix_of(name) if start and re.match(start, name) and is_as_loaded else None
+
+    def _identified(self, component: str, kind: Kind, changes: Sequence[Change]) -> Encoder:
+        """Takes the encoder from its name or the family, and warns where it has to assume one."""
+        known = [e for naming in self.survey.candidates for e in naming.encoders]
+        known = known if self.survey.is_known else []
+        name = component.removeprefix(NAMED_ENCODER) if component.startswith(NAMED_ENCODER) else ""
+        if name:
+            encoder = next((e for e in known if e.comfy == name), None)
+        else:
+            encoder = encoders.choose(known, kind, _width(changes), component)
+        if encoder:
+            return encoder
+        if not name and (
+            usual := encoders.choose(encoders.USUAL, kind, _width(changes), component)
+        ):
+            encoder = usual
+            if kind is Kind.CLIP and not self.survey.shapes:
+                return encoder
+        else:
+            kohya = "lora_te_" if kind is Kind.OTHER else None
+            encoder = Encoder(kind, "text_encoder" if name else component, name, kohya)
+        if called := {"kohya": encoder.kohya, "comfy": not name and encoder.comfy}.get(
+            self.dialect, encoder.folder
+        ):
+            self.warnings.append(
+                f"{self.label} does not show what loaders call its text encoder ({component}), so "
+                f"it is written as {called}; check that yours finds it under that name"
+            )
+        return encoder
+
+    def _refusal(self, what: str, remedy: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.label}: --to {self.dialect} cannot hold {what}; {remedy}")
+
+
+def _by_component(changes: Sequence[Change]) -> dict[tuple[str, Kind | None], list[Change]]:
+    """Groups changes by component, and a text encoder's also by its kind."""
+    kinds: dict[str, Kind] = {}
+    for component, module, _ in (change.address for change in changes):
+        if is_encoder(component) and (kind := kind_of(module)):
+            kinds.setdefault(component, kind)
+    groups: dict[tuple[str, Kind | None], list[Change]] = defaultdict(list)
+    for change in changes:
+        component, module, _ = change.address
+        kind = kind_of(module) or kinds.get(component, Kind.OTHER)
+        groups[component, kind if is_encoder(component) else None].append(change)
+    return groups
+
+
+def _width(changes: Sequence[Change]) -> int:
+    layers = (change for change in changes if len(change.shape) == 2)
+    widths = Counter(c.shape[not _OUTPUT_LAYER.search(c.address.module)] for c in layers)
+    return max(widths, key=widths.__getitem__, default=0)

@@ -1,0 +1,76 @@
+"""Measures how much of an adapter's update `--only` and `--skip` leave out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+from lorafold.adapters.adapter import Adapter, Module, Replacement
+from lorafold.architectures.core.blocks import Blocks
+from lorafold.deferred import torch
+from lorafold.errors import InputError
+from lorafold.linalg.factored import Pair
+from lorafold.linalg.precision import Arithmetic
+from lorafold.matching.adapters import bound
+from lorafold.matching.names import Catalogue
+from lorafold.matching.schedules import Schedule
+from lorafold.methods.updates import Factored
+from lorafold.models.model import Model
+
+
+def skipped_squared_norm(
+    weighted: Sequence[tuple[Adapter, float]],
+    skipped: Collection[str],
+    schedule: Schedule,
+    base: Model | None,
+) -> float:
+    """Returns the squared norm of the updates and whole tensors that have the `skipped` names.
+
+    A whole tensor counts with its difference from the base's, or in full where that is unknown.
+    """
+    if not skipped:
+        return 0.0
+    adapters = [adapter for adapter, _ in weighted]
+    base, adapters = bound(base, adapters) if base else (None, adapters)
+    squares: list[float] = []
+    for adapter, (_, strength) in zip(adapters, weighted, strict=True):
+        squares += (strength**2 * s for s in _module_squares(adapter, set(skipped), schedule))
+        wholes = (r for r in adapter.replacements if r.parameter in skipped and not r.frozen)
+        squares += (_squared_change(replacement, base) for replacement in wholes)
+    return math.fsum(squares)
+
+
+def squared_norm(module: Module) -> float:
+    """Returns that of a module's update before it is scaled. One that is not finite counts as 0."""
+    update, arithmetic = module.update, Arithmetic()
+    try:
+        if isinstance(update, Factored):
+            pairs = module.packing.split(Pair(*update.whole_factors(arithmetic)))
+            return sum(pair.squared_norm for pair in pairs)
+        return float(update.whole(arithmetic).norm()) ** 2
+    except InputError:  # which may be the very reason to skip it
+        return 0.0
+
+
+def _module_squares(adapter: Adapter, names: set[str], schedule: Schedule) -> Iterator[float]:
+    blocks = Blocks(module.parameter for module in adapter.modules)
+    for module in (module for module in adapter.modules if module.name in names):
+        depth, scale = blocks.depth(module.parameter), module.scale
+        value = 1 / (scale.divisor or 1) if scale.value is None else scale.value
+        if schedule.alpha and scale.divisor:
+            value = schedule.alpha.at(depth) / scale.divisor
+        yield (value * schedule.strength.at(depth)) ** 2 * squared_norm(module)
+
+
+def _squared_change(replacement: Replacement, base: Model | None) -> float:
+    tensor = replacement.tensor
+    if not tensor.dtype.is_float:
+        return 0.0
+    name = Catalogue(base.weights, base.label).name(replacement.parameter) if base else None
+    old = base.weights[name] if base and name and replacement.rows is None else None
+    shared = min(old.count, tensor.count) if old and old.shape[1:] == tensor.shape[1:] else 0
+    norms = [float(chunk.double().norm()) for chunk in tensor.chunks(range(shared, tensor.count))]
+    if old and shared:
+        pairs = zip(tensor.chunks(range(shared)), old.chunks(range(shared)), strict=True)
+        norms += [float(torch.dist(ours.double(), theirs.double())) for ours, theirs in pairs]
+    return math.fsum(norm**2 for norm in norms if math.isfinite(norm))

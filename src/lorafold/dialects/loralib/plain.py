@@ -1,0 +1,34 @@
+"""loralib itself. Its files tell neither a layer's type, nor the mask of a merged one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lorafold.adapters.adapter import Adapter, Module, Orientation
+from lorafold.adapters.files import AdapterFiles
+from lorafold.adapters.packings import Fused, Reshaped
+from lorafold.dialects.loralib.pairs import Trainer, in_blocks, part_count, stems
+from lorafold.methods.lora import misfit
+
+_TRAINER = Trainer("loralib", "1, or 128 in its GPT-2 example", Orientation.DOUBTFUL)
+
+
+def recognises(files: AdapterFiles) -> bool:
+    return bool(stems(files))
+
+
+def read(files: AdapterFiles) -> Adapter:
+    adapter, mask = _TRAINER.read(files), files.given_fused_parts()
+    return replace(adapter, modules=tuple(_laid_out(m, mask) for m in adapter.modules))
+
+
+def _laid_out(module: Module, mask: tuple[bool, ...] | None) -> Module:
+    count, rows = part_count(module), module.update.shape[0]
+    if rows % count:
+        raise misfit(*module.tensors.values())
+    if count == 1:  # it may also be one part of a merged layer, which only the base shows
+        part = in_blocks(module, mask).packing if mask and sum(mask) == 1 else None
+        return replace(module, packing=Reshaped(otherwise=part))
+    if mask:
+        return in_blocks(module, mask)
+    return replace(module, packing=Fused(count, (rows // count,) * count))

@@ -1,0 +1,101 @@
+"""Factors under `backbone.module.`, and the neck and head whole."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lorafold.adapters.adapter import (
+    Adapter,
+    Module,
+    Orientation,
+    Ranks,
+    Replacement,
+    Revision,
+    Scale,
+    Training,
+)
+from lorafold.adapters.files import AdapterFiles
+from lorafold.dialects.mmpretrain.assembly import assemble
+from lorafold.dialects.mmpretrain.config import read_config
+from lorafold.dialects.mmpretrain.settings import Settings, exact_target
+from lorafold.dialects.open_alpha import keep_alpha
+from lorafold.errors import InputError
+from lorafold.methods.keys import group_by_module, require
+from lorafold.methods.lora import LowRank
+from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.containers import ARCHIVE
+from lorafold.storage.files import MemoryFile
+from lorafold.storage.shards import Envelope
+
+_WRAPPED = "backbone.module."
+_ROLES = {"down": r"\.lora_down\.weight", "up": r"\.lora_up\.weight"}
+_FACTOR = re.compile(r"backbone\.module\..*\.lora_(down|up)\.weight")
+
+
+def recognises(files: AdapterFiles) -> bool:
+    return any(map(_FACTOR.fullmatch, files.tensors))
+
+
+def _meta(checkpoint: Checkpoint) -> dict[str, Any]:
+    envelope = checkpoint.shards[0].envelope
+    meta = envelope.root.get("meta") if envelope else None
+    return meta if isinstance(meta, dict) else {}
+
+
+def read(files: AdapterFiles) -> Adapter:
+    meta, file = _meta(files.checkpoint), files.given_config()
+    if not file and isinstance(text := meta.get("cfg"), str):
+        file = MemoryFile(f"the config in {files.label}", text.encode(errors="replace"))
+    config = Settings(read_config(file) if file else {}, file.label if file else files.label)
+    backbone = config.inner("model", "backbone")
+    if file and backbone.type != "LoRAModel":
+        raise InputError(f"{file.label}: model.backbone is not a LoRAModel")
+
+    grouping, modules = group_by_module(files.tensors, _ROLES), []
+    for stem, tensors in grouping.modules.items():
+        update, name = LowRank.of(*require(tensors, "up", "down")), _unwrapped(stem)
+        doubt = f"{files.label} holds no config (see --config; mmpretrain's default alpha is 1)"
+        scale = Scale(doubt, None, update.rank)
+        if file:
+            source = file.label if files.config else "the checkpoint's config"
+            scale = backbone.scale_of(stem.removeprefix(_WRAPPED), update.rank, source)
+        modules.append(Module(name, f"{name}.weight", update, scale, tensors, Orientation.PLAIN))
+    return Adapter(
+        "mmpretrain",
+        files.checkpoint,
+        tuple(modules),
+        partial(_revise, config, meta) if file else keep_alpha,
+        tuple(Replacement(_unwrapped(key), tensor) for key, tensor in grouping.others.items()),
+        Training(base=backbone.pretrained.get("checkpoint", str)),
+        bind=partial(assemble, backbone, meta),
+    )
+
+
+def _unwrapped(key: str) -> str:
+    return key.replace(_WRAPPED, "backbone.", 1).replace(".original_layer.", ".")
+
+
+def _revise(
+    config: Settings, meta: dict[str, Any], adapter: Adapter, ranks: Ranks, uniform: bool
+) -> Revision:
+    """The checkpoint's config gets a target for each module, with its new rank."""
+    targets = [
+        exact_target(module.name.removeprefix("backbone."), rank, module.scale.known * rank)
+        for module, rank in ranks.items()
+    ]
+    model = config.inner("model")
+    backbone = model.inner("backbone").entries | {"rank": max(ranks.values()), "targets": targets}
+    text = repr(model.entries | {"backbone": backbone})
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise InputError(f"{config.label}: model cannot be read whole without running it") from None
+    before = meta["cfg"] if isinstance(meta.get("cfg"), str) else ""
+    meta = meta | {"cfg": f"{before}\nmodel = {text}\n"}
+    old = adapter.checkpoint.shards[0].envelope or Envelope({"state_dict": {}}, ("state_dict",))
+    envelope = replace(old, root=old.root | {"meta": meta})
+    return Revision({}, envelope=envelope, container=ARCHIVE)

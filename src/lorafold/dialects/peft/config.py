@@ -1,0 +1,192 @@
+"""What the fields of a PEFT config mean for the weights."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+from lorafold.adapters.adapter import Initial, Scale, Training
+from lorafold.adapters.patterns import Overrides, Pattern
+from lorafold.adapters.wrappers import unwrapped
+from lorafold.errors import InputError, UnsupportedError
+from lorafold.methods.pissa import leading_qr_part, principal_part
+
+_Value = TypeVar("_Value")
+
+_IN_PEFT = "merge it in PEFT, with merge_and_unload()"
+_AS_PLAIN_LORA = (
+    "save it as plain LoRA, with save_pretrained(path_initial_model_for_weight_conversion=...)"
+)
+_UNMERGEABLE_FIELDS = {
+    "alora_invocation_tokens": "aLoRA acts only after its invocation tokens; serve it unmerged",
+    "arrow_config": "Arrow picks adapters token by token; serve it unmerged",
+    "use_qalora": "QA-LoRA pools the inputs of a quantised layer; serve it unmerged",
+    "kasa_config": f"KaSA cuts components out of the base; {_IN_PEFT}",
+    "use_bdlora": f"BD-LoRA packs its factors as blocks; {_IN_PEFT}",
+    "layer_replication": "it was trained on a deeper model; save that model with its layers "
+    "copied, remove this field and merge into that",
+    "enable_lora": "it comes from a PEFT release with fused factors; merge it with that release",
+}
+_UNMERGEABLE_STARTS = {
+    "corda": f"CorDA removed a part of the base that depends on data; {_AS_PLAIN_LORA}",
+    "astra": f"Astra removed a part of the base that depends on data; {_AS_PLAIN_LORA}",
+    "lora_ga": f"LoRA-GA removed a part of the base that depends on data; {_AS_PLAIN_LORA}",
+    "pissa_niter_": f"fast PiSSA removed a randomly estimated part of the base; {_AS_PLAIN_LORA}",
+    "loftq": "LoftQ belongs on a quantised and restored base; merge into the base saved then, "
+    "with init_lora_weights set to true",
+}
+_PLAIN_STARTS = frozenset(
+    {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
+)
+_INITIALS = {
+    "pissa": Initial("pissa", principal_part, scaled=False),
+    "olora": Initial("olora", leading_qr_part, scaled=True),
+}
+_KNOWN_FIELDS = frozenset(_UNMERGEABLE_FIELDS) | frozenset(
+    """task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode
+    r target_modules exclude_modules lora_alpha lora_dropout fan_in_fan_out bias use_rslora
+    modules_to_save init_lora_weights layers_to_transform layers_pattern rank_pattern alpha_pattern
+    megatron_config megatron_core trainable_token_indices loftq_config eva_config corda_config
+    astra_config lora_ga_config use_dora velora_config qalora_group_size monteclora_config
+    runtime_config lora_bias target_parameters ensure_weight_tying merge_weights target_r init_r
+    tinit tfinal deltaT beta1 beta2 orth_reg_weight total_step lora_dtype lorap_lr_ratio
+    lorap_emb_lr""".split()
+)
+_NAMING_FIELDS = frozenset(
+    """target_modules target_parameters exclude_modules modules_to_save rank_pattern alpha_pattern
+    trainable_token_indices""".split()
+)
+_SOUNDS_LIKE_MATH = re.compile(r"^use_|_config$|scal|alpha|rank")
+
+
+def without_wrappers(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a config whose names of modules fit the model as it is without torch's wrappers."""
+
+    def cleaned(value: object) -> object:
+        if isinstance(value, dict):
+            return {unwrapped(name): entry for name, entry in value.items()}
+        if isinstance(value, list):
+            return list(map(cleaned, value))
+        return "|".join(map(unwrapped, value.split("|"))) if isinstance(value, str) else value
+
+    return {k: cleaned(value) if k in _NAMING_FIELDS else value for k, value in fields.items()}
+
+
+class Config:
+    def __init__(self, fields: Mapping[str, Any], label: str, source: str) -> None:
+        """`label` names the config in errors, and `source` in a report of scales."""
+        self.fields, self.label, self._source = fields, label, source
+        method = self.get("peft_type", str, "LORA").upper()
+        if method not in ("LORA", "ADALORA"):
+            remedy = "it has no weights to merge" if "TUNING" in method else _IN_PEFT
+            raise UnsupportedError(f"{label}: {method} is not a LoRA method; {remedy}")
+        self.adaptive = method == "ADALORA"
+        self.rslora = self.get("use_rslora", bool, False)
+        self._start = str(fields.get("init_lora_weights")).lower()
+        # AdaLoRA keeps its pruning masks in rank_pattern.
+        self._ranks = self._overrides("rank_pattern" if not self.adaptive else "")
+        self._alphas = self._overrides("alpha_pattern" if not self.adaptive else "")
+        targets = fields.get("target_modules")
+        self._targets = (
+            Pattern(f"^(?:{targets})$", f"{label}: target_modules")
+            if isinstance(targets, str) and targets != "all-linear"
+            else None
+        )
+
+    def get(self, key: str, kind: type[_Value], default: _Value) -> _Value:
+        value = self.fields.get(key)
+        if value is None:
+            return default
+        if not isinstance(value, kind):
+            raise InputError(f"{self.label}: {key} should be a {kind.__name__}, not {value!r}")
+        return value
+
+    def names(self, key: str) -> tuple[str, ...]:
+        value = self.fields.get(key)
+        return (value,) if isinstance(value, str) else tuple(map(str, self.get(key, list, [])))
+
+    def _number(self, key: str, value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e30:
+            raise InputError(f"{self.label}: {key} should be a finite number, not {value!r}")
+        return value
+
+    def _overrides(self, key: str) -> Overrides[object]:
+        return Overrides(self.get(key, dict, {}), f"{self.label}: {key}")
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """Empty for files from before PEFT 0.18. A pre-release counts as its release."""
+        found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", self.get("peft_version", str, ""))
+        return tuple(map(int, found.groups())) if found else ()
+
+    @property
+    def initial(self) -> Initial | None:
+        return _INITIALS.get(self._start)
+
+    @property
+    def training(self) -> Training:
+        model_class = self.get("auto_mapping", dict, {}).get("base_model_class")
+        return Training(
+            base=self.get("base_model_name_or_path", str, "") or None,
+            revision=self.get("revision", str, "") or None,
+            task=self.get("task_type", str, "") or None,
+            model_class=model_class if isinstance(model_class, str) else None,
+            keeps_ties=self.get("ensure_weight_tying", bool, False),
+            saved_modules=self.names("modules_to_save"),
+        )
+
+    @property
+    def unknown_fields(self) -> list[str]:
+        return [key for key, value in self.fields.items() if value and key not in _KNOWN_FIELDS]
+
+    @property
+    def obstacle(self) -> str | None:
+        for key, cause in _UNMERGEABLE_FIELDS.items():
+            if self.fields.get(key):
+                return f"{self.label} sets {key}: {cause}"
+        for key in self.unknown_fields:
+            if isinstance(self.fields[key], bool | dict) or _SOUNDS_LIKE_MATH.search(key):
+                return (
+                    f"{self.label} sets {key}, an unknown field that may change the weights; "
+                    "remove it if it does not"
+                )
+        if self._start in _PLAIN_STARTS or self._start in _INITIALS:
+            return None
+        causes = (
+            why for start, why in _UNMERGEABLE_STARTS.items() if self._start.startswith(start)
+        )
+        cause = next(causes, f"its effect on the base is unknown; {_IN_PEFT}")
+        return f"{self.label} has init_lora_weights={self._start!r}: {cause}"
+
+    def rank_of(self, name: str) -> int:
+        return int(self._number("r", self._ranks.get(name, self.fields.get("r", 8))))
+
+    def scale_of(self, name: str, rank: int) -> Scale:
+        """`rank` is that of the factors, which the config has to agree with."""
+        alpha = self._alphas.get(name, self.fields.get("lora_alpha", 8))
+        alpha = self._number("lora_alpha", alpha)
+        if self.adaptive:
+            first_rank = abs(self._number("init_r", self.fields.get("init_r", 12)))
+            return Scale(self._source, alpha, first_rank + 1e-5)
+        divisor = (math.sqrt(rank) if self.rslora else rank) or 1
+        if (declared := self.rank_of(name)) != rank:
+            doubt = f"{self.label} gives {name} rank {declared}, but its factors have rank {rank}"
+            return Scale(doubt, None, divisor)
+        if "lora_alpha" not in self.fields:
+            return Scale("PEFT's default", alpha, divisor)
+        return Scale(self._source + (" (rsLoRA)" if self.rslora else ""), alpha, divisor)
+
+    def selects(self, name: str) -> bool:
+        """False only where PEFT would surely leave the module out."""
+        if self._targets:
+            return self._targets.found_in(name)
+        segments = name.split(".")
+        tails = (".".join(segments[start:]) for start in range(len(segments)))
+        return self._listed_targets <= {"all-linear"} or not self._listed_targets.isdisjoint(tails)
+
+    @cached_property
+    def _listed_targets(self) -> frozenset[str]:
+        return frozenset(self.names("target_modules"))

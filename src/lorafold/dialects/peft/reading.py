@@ -1,0 +1,211 @@
+"""Reads PEFT's keys: `base_model.model.`, the module's path, and an ending for the role."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, Replacement, Scale
+from lorafold.adapters.files import PEFT_CONFIG as CONFIG
+from lorafold.adapters.files import AdapterFiles
+from lorafold.adapters.packings import Experts, Packing
+from lorafold.dialects.open_alpha import keep_alpha
+from lorafold.dialects.peft import keys
+from lorafold.dialects.peft.config import Config, without_wrappers
+from lorafold.dialects.peft.parameters import target_of
+from lorafold.dialects.peft.resizing import revise
+from lorafold.errors import InputError, UnsupportedError
+from lorafold.methods.adalora import Adaptive
+from lorafold.methods.dense import Dense
+from lorafold.methods.keys import group_by_module, require
+from lorafold.methods.lora import LowRank, misfit
+from lorafold.methods.matrices import Matrix
+from lorafold.models.ties import TABLE
+from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.tensors import Stored
+from lorafold.wording import some
+
+NAME = "peft"
+PREFIX = keys.PREFIX
+_ROLES = {
+    "down": r"\.lora_(?:embedding_)?A(?:\.weight)?",
+    "up": r"\.lora_(?:embedding_)?B(?:\.weight)?",
+    "bias": r"\.lora_B\.bias",
+    "gains": r"\.lora_E",
+    "magnitude": r"\.lora_magnitude_vector(?:\.weight)?",
+}
+_TOKENS = re.compile(r"\.token_adapter\.trainable_tokens_delta$")
+_WRAPPERS = re.compile(r"\.(?:token_adapter|base_layer)(?=\.|$)")
+_HEADS = ("lm_head.weight", "embed_out.weight", "proj_out.weight", "decoder.weight")
+_BORROWED = re.compile(r"(\.lora[._]|_lora\.|_layer\.)down\.weight$")
+_OTHER_METHODS = re.compile(r"\.(?:lora|hada|lokr|oft|boft|vera|ia3|dora)_|\.lora\.")
+
+
+def recognises(files: AdapterFiles) -> bool:
+    """Other trainers borrow PEFT's prefix, but keep their scale in the file."""
+    if "lora_adapter_metadata" in files.checkpoint.metadata:
+        return False
+    # A model's own parameter may be called alpha too, but it has no factors beside it.
+    adapted = {re.split(r"\.(?:lora|hada|lokr)_", key)[0] for key in files.tensors}
+    has_alphas = any(
+        key.endswith(".alpha") and key.removesuffix(".alpha") in adapted for key in files.tensors
+    )
+    if has_alphas or any(map(_BORROWED.search, files.tensors)):
+        return False
+    if any(map(keys.has_prefix, files.tensors)):
+        return True
+    return files.checkpoint.is_folder and files.checkpoint.beside(CONFIG) is not None
+
+
+def read(files: AdapterFiles) -> Adapter:
+    file = files.peft_config
+    fields = without_wrappers(file.read_json()) if file else {}
+    config = Config(fields, file.label if file else files.label, CONFIG)
+    checkpoint = keys.as_saved(files.checkpoint)
+    grouping = group_by_module(_by_name(checkpoint), _ROLES)
+    if strange := [key for key in grouping.others if _OTHER_METHODS.search(key)]:
+        raise UnsupportedError(
+            config.obstacle or f"{files.label} has tensors of an unknown kind: {some(strange)}"
+        )
+    modules = [
+        module
+        for stem, tensors in grouping.modules.items()
+        for module in _modules(stem, tensors, grouping.modules, config)
+    ]
+    # A weight that is saved whole has had its initial factors taken out already.
+    saved = {_WRAPPERS.sub("", key) for key in grouping.others}
+    modules = [replace(m, initial=None) if m.parameter in saved else m for m in modules]
+    if not file:
+        doubt = f"{files.label} comes without its {CONFIG}, which holds alpha (see also --config)"
+        modules = [replace(m, scale=Scale(doubt, None, m.scale.divisor)) for m in modules]
+    incidental = _incidental(grouping.others, modules, config, keys.trained_copies(files.tensors))
+    replacements = [
+        replace(_replacement(key, tensor, config), is_incidental=key in incidental)
+        for key, tensor in grouping.others.items()
+    ]
+    beside = {n: t for own in files.base_weights for n, t in _by_name(keys.as_saved(own)).items()}
+    replacements += [
+        _replacement(key, tensor, config)
+        for key, tensor in beside.items()
+        if key not in grouping.others  # the trainers load the adapter's own file last
+    ]
+    return Adapter(
+        NAME,
+        checkpoint,
+        tuple(modules),
+        partial(revise, config) if file else keep_alpha,
+        tuple(replacements),
+        config.training,
+        tuple(_warnings(modules, config)),
+        config.obstacle,
+        base_weights=files.base_weights,
+    )
+
+
+def _by_name(checkpoint: Checkpoint) -> dict[str, Stored]:
+    return {key.removeprefix(PREFIX): tensor for key, tensor in checkpoint.tensors.items()}
+
+
+def _incidental(
+    others: Collection[str], modules: Sequence[Module], config: Config, copied: Collection[str]
+) -> set[str]:
+    """Returns the keys that only a whole model's state dict has, as `save_pretrained` omits them.
+
+    The sign of such a state dict is the frozen weight beside the factors of an ordinary layer.
+    """
+    frozen = {_WRAPPERS.sub("", key) for key in others if ".base_layer." in key}
+    if not any(m.parameter in frozen and not _may_be_resized(m.parameter) for m in modules):
+        return set()
+    adapted, bias = {module.parameter for module in modules}, config.fields.get("bias")
+    whole = [*config.names("modules_to_save"), *(key.removeprefix(PREFIX) for key in copied)]
+
+    def is_saved(key: str) -> bool:
+        name = _WRAPPERS.sub("", key)
+        if name in adapted:  # PiSSA and its kin have changed that weight
+            return _may_be_resized(name) or config.initial is not None
+        is_layers_bias = name.removesuffix("bias") + "weight" in adapted
+        if name.endswith("bias") and (bias == "all" or (bias == "lora_only" and is_layers_bias)):
+            return True
+        return bool(_TOKENS.search(key)) or any(f"{module}." in key for module in whole)
+
+    return {key for key in others if not is_saved(key)}
+
+
+def _may_be_resized(parameter: str) -> bool:
+    """PEFT saves an adapted token table or head whole, since its vocabulary may have grown."""
+    return bool(TABLE.search(parameter)) or parameter.endswith(_HEADS)
+
+
+def _modules(
+    stem: str, tensors: dict[str, Stored], stems: Mapping[str, object], config: Config
+) -> Iterator[Module]:
+    up, down = require(tensors, "up", "down")
+    update = (
+        Adaptive.of(*require(tensors, "up", "down", "gains"))
+        if config.adaptive or "gains" in tensors
+        else LowRank.of(up, down)
+    )
+    if "gains" in tensors and not config.adaptive:
+        raise InputError(f"{up.origin} holds AdaLoRA factors, but its config is not AdaLoRA's")
+    target = target_of(stem, update, stems, config)
+    embedding = ".lora_embedding_" in down.name
+    scale = config.scale_of(target.name, update.rank // (target.experts or 1))
+    if scale.alpha is not None:
+        scale = replace(scale, alpha=scale.alpha * target.boost)
+
+    magnitude = None
+    if config.get("use_dora", bool, False) or "magnitude" in tensors:
+        (norms,) = require(tensors, "magnitude")
+        if norms.count != update.shape[0]:
+            raise misfit(up, norms)
+        magnitude = Magnitude(Matrix.of(norms, 1), axis=0)
+    yield Module(
+        target.name,
+        target.parameter,
+        update,
+        scale,
+        {role: tensor for role, tensor in tensors.items() if role != "bias"},
+        Orientation.TRANSPOSED if embedding else target.orientation,
+        magnitude,
+        None if embedding else config.initial,
+        Experts(target.experts) if target.experts else Packing(),
+    )
+    if bias := tensors.get("bias"):
+        name = f"{target.name}.bias"
+        yield Module(
+            name, name, Dense(Matrix.of(bias, 1)), scale, {"bias": bias}, Orientation.PLAIN
+        )
+
+
+def _replacement(key: str, tensor: Stored, config: Config) -> Replacement:
+    if not (found := _TOKENS.search(key)):
+        is_copy = any(f"{module}." in key for module in config.names("modules_to_save"))
+        in_place = bool(_WRAPPERS.search(key) or (config.fields and not is_copy))
+        return Replacement(_WRAPPERS.sub("", key), tensor, in_place=in_place)
+    name = key[: found.start()]
+    rows = config.fields.get("trainable_token_indices")
+    if isinstance(rows, dict):  # a head that is tied to the table has no entry of its own
+        own = [entry for module, entry in rows.items() if name.endswith(module)]
+        rows = next(iter(own or rows.values()), None)
+    if (
+        not isinstance(rows, list)
+        or not all(type(row) is int and row >= 0 for row in rows)
+        or tensor.shape[:1] != (len(rows),)
+    ):
+        raise InputError(f"{config.label}: trainable_token_indices does not list the rows of {key}")
+    return Replacement(f"{name}.weight", tensor, tuple(rows), in_place=True)
+
+
+def _warnings(modules: list[Module], config: Config) -> Iterator[str]:
+    if config.unknown_fields and not config.obstacle:
+        yield f"{config.label}: ignored the unknown fields {some(config.unknown_fields)}"
+    if config.fields.get("target_parameters") or config.training.keeps_ties:
+        return
+    names = [m.name for m in modules if "up" in m.tensors and not m.name.endswith(".out_proj")]
+    if unlisted := [name for name in names if not config.selects(name)]:
+        yield (
+            f"{config.label}: target_modules omits {some(unlisted)}, whose factors are in the file "
+            "and are used; PEFT would leave them out, as --skip does"
+        )

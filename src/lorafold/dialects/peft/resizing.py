@@ -1,0 +1,79 @@
+"""The config under which PEFT gives modules of new ranks the scales that they had."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from lorafold.adapters.adapter import Adapter, Module, Ranks, Revision
+from lorafold.dialects.peft.config import Config
+
+_ADALORA_FIELDS = "target_r init_r tinit tfinal deltaT beta1 beta2 orth_reg_weight total_step"
+# Some releases of transformers have no `text_model` level, and diffusers drops it from the keys.
+_OPTIONAL_LEVEL = "text_model."
+
+
+def revise(config: Config, adapter: Adapter, ranks: Ranks, uniform: bool) -> Revision:
+    names = {module: module.name for module in adapter.modules}
+    fields, gains = revised_fields(config, names, ranks, uniform)
+    keys = {}
+    if config.adaptive:  # its gains are folded into the factors, which leaves plain LoRA
+        fields = {k: v for k, v in fields.items() if k not in _ADALORA_FIELDS.split()}
+        fields["peft_type"] = "LORA"
+        keys = {m: (_as_layer(m, "up"), _as_layer(m, "down")) for m in ranks}
+    if config.initial:
+        fields["init_lora_weights"] = True
+    return Revision(gains, keys=keys, config=fields)
+
+
+def _as_layer(module: Module, role: str) -> str:
+    return module.tensors[role].name.removesuffix(".weight") + ".weight"
+
+
+def revised_fields(
+    config: Config, names: Mapping[Module, str], ranks: Ranks, uniform: bool
+) -> tuple[dict[str, Any], dict[Module, float]]:
+    """`names` are the modules under the config, as its patterns know them."""
+    ranked = {name: module for module, name in names.items() if module in ranks}
+    scales = {name: config.scale_of(name, m.rank or 0).known for name, m in ranked.items()}
+    if not scales:
+        return dict(config.fields), {}
+    usual = Counter(filter(None, scales.values())).most_common(1) or [(1.0, 0)]
+    new_scales = dict.fromkeys(scales, usual[0][0]) if uniform else scales
+    fields = {
+        **config.fields,
+        **scale_fields({name: (ranks[m], new_scales[name]) for name, m in ranked.items()}),
+    }
+    if config.rslora:
+        fields["use_rslora"] = False
+    gains = {
+        module: scales[owner] / usual[0][0]
+        for module, name in names.items()
+        if uniform and (owner := name.removesuffix(".bias")) in scales
+    }
+    return fields, {module: gain for module, gain in gains.items() if not math.isclose(gain, 1)}
+
+
+def scale_fields(modules: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
+    """For each module's rank and scale. vLLM reads only `r` and `lora_alpha`, for all modules."""
+    alphas = {name: _tidy(rank * scale) for name, (rank, scale) in modules.items()}
+    rank = max(rank for rank, _ in modules.values())
+    alpha = _tidy(rank * Counter(scale for _, scale in modules.values()).most_common(1)[0][0])
+    return {
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {_exactly(n): own for n, (own, _) in modules.items() if own != rank},
+        "alpha_pattern": {_exactly(n): own for n, own in alphas.items() if own != alpha},
+    }
+
+
+def _tidy(alpha: float) -> float:
+    return round(alpha) if math.isclose(alpha, round(alpha), rel_tol=1e-12) else alpha
+
+
+def _exactly(name: str) -> str:
+    optional = f"({re.escape(_OPTIONAL_LEVEL)})?" if name.startswith(_OPTIONAL_LEVEL) else ""
+    return f"^{optional}{re.escape(name.removeprefix(_OPTIONAL_LEVEL))}"

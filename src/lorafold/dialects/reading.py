@@ -1,0 +1,92 @@
+"""Opens an adapter in whichever dialect it speaks."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Protocol
+
+from lorafold.adapters import companions
+from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.files import WEIGHTS_NAMES, AdapterFiles, ConfigSource, Hints
+from lorafold.call_log import took_effect
+from lorafold.dialects import gguf, mlx
+from lorafold.dialects.loralib import lit_llama, litgpt, plain, rwkv
+from lorafold.dialects.mmpretrain import reading as mmpretrain
+from lorafold.dialects.peft import reading as peft
+from lorafold.dialects.single_file import reading as diffusion
+from lorafold.dialects.single_file.binding import with_layout_checks
+from lorafold.errors import NotAnAdapterError, UsageError
+from lorafold.methods.pissa import LessInitial
+from lorafold.storage.archives.checksums import require_undamaged
+from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.containers import read_shard
+from lorafold.storage.files import File, MemoryFile
+from lorafold.storage.hub import Access
+from lorafold.storage.opening import open_checkpoint
+from lorafold.storage.sources import Source, locate
+from lorafold.wording import some
+
+
+class Dialect(Protocol):
+    def recognises(self, files: AdapterFiles) -> bool: ...
+
+    def read(self, files: AdapterFiles) -> Adapter: ...
+
+
+# The first that recognises a file reads it.
+DIALECTS: tuple[Dialect, ...] = (
+    gguf,
+    mlx,
+    peft,
+    mmpretrain,
+    litgpt,
+    rwkv,
+    lit_llama,
+    plain,
+    diffusion,
+)
+
+
+def _config_file(config: ConfigSource | None, access: Access) -> File | None:
+    if isinstance(config, Mapping):
+        return MemoryFile("the config", json.dumps(dict(config), default=list).encode())
+    return None if config is None else locate(config, access).file
+
+
+def open_adapter(source: Source, access: Access, hints: Hints) -> Adapter:
+    return read_adapter(open_checkpoint(source, access, WEIGHTS_NAMES), access, hints)
+
+
+def read_adapter(checkpoint: Checkpoint, access: Access, hints: Hints) -> Adapter:
+    initial = None if hints.initial is None else open_checkpoint(hints.initial, access)
+    config = _config_file(hints.config, access)
+    base_weights = tuple(_base_weights(checkpoint, access))
+    files = AdapterFiles(
+        checkpoint, config, hints.fused_parts, initial, hints.qkv_order, base_weights
+    )
+    dialect = next((dialect for dialect in DIALECTS if dialect.recognises(files)), None)
+    if not dialect:
+        raise NotAnAdapterError(
+            f"{files.label} is not an adapter of a known kind; it holds {some(files.tensors)}"
+        )
+    adapter = with_layout_checks(dialect.read(files), hints.qkv_order)
+    if initial and not any(isinstance(module.update, LessInitial) for module in adapter.modules):
+        raise UsageError(
+            f"--initial is for RWKV-PEFT's PiSSA, and {files.label} is {adapter.dialect}"
+        )
+    took_effect("initial")
+    sources = [*adapter.base_weights, *filter(None, [initial])]
+    used = [shard.file.label for source in sources for shard in source.shards if shard.file]
+    warnings = (*adapter.warnings, *companions.unused_file_warnings(checkpoint, used))
+    return replace(adapter, warnings=warnings)
+
+
+def _base_weights(checkpoint: Checkpoint, access: Access) -> Iterator[Checkpoint]:
+    """Opens the files of whole tensors beside an adapter. Trainers also save empty ones."""
+    for name, file in companions.base_weight_files(checkpoint).items():
+        shard = read_shard(file, name)
+        if access.download:
+            require_undamaged([shard], access.progress)
+        yield Checkpoint(file.label, (shard,))

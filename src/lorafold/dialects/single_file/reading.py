@@ -1,0 +1,177 @@
+"""Reads a file's keys into modules, each with the scale that the file gives it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, Replacement, Scale
+from lorafold.adapters.families import survey_of
+from lorafold.adapters.files import PEFT_CONFIG, AdapterFiles
+from lorafold.dialects.peft.config import Config
+from lorafold.dialects.single_file import header, resizing
+from lorafold.dialects.single_file.binding import with_layout_checks
+from lorafold.dialects.single_file.keys import BUNDLED, FOREIGN, ROLES, TELLTALE, split_prefix
+from lorafold.errors import InputError, UnsupportedError
+from lorafold.methods.dense import Dense
+from lorafold.methods.keys import Grouping, group_by_module
+from lorafold.methods.kinds import update_of
+from lorafold.methods.lora import misfit
+from lorafold.methods.matrices import Matrix
+from lorafold.methods.updates import Update
+from lorafold.storage.tensors import Stored, scalars
+from lorafold.wording import some
+
+_NO_ALPHA = Scale("no alpha")
+_LACKING = "the lack of an alpha"
+_APART = ("bias", "diff", "diff_b", "diff_m", "set_weight")  # roles that need no factors
+
+
+def recognises(files: AdapterFiles) -> bool:
+    names = files.tensors
+    paired = (key.endswith((".up.weight", ".down.weight", ".alpha")) for key in names)
+    return any(map(TELLTALE.search, names)) or (all(paired) and len(names) > 1)
+
+
+def read(files: AdapterFiles) -> Adapter:
+    _refuse_foreign(files)
+    bundled = tuple(key for key in files.tensors if key.startswith(BUNDLED))
+    grouping = group_by_module({k: t for k, t in files.tensors.items() if k not in bundled}, ROLES)
+    _refuse_strays(grouping)
+    configs = header.read_configs(files.checkpoint.metadata, files.label)
+    stored = {stem: own["alpha"] for stem, own in grouping.modules.items() if "alpha" in own}
+    alphas = dict(zip(stored, _numbers(list(stored.values())), strict=True))
+    if not configs and not alphas and (file := files.peft_config):
+        configs = {"": Config(file.read_json(), file.label, PEFT_CONFIG)}
+
+    modules: list[Module] = []
+    replacements = [Replacement(key, tensor) for key, tensor in grouping.others.items()]
+    for stem, tensors in grouping.modules.items():
+        modules += _modules(stem, tensors, alphas.get(stem), configs)
+        if whole := tensors.get("set_weight"):
+            replacements.append(Replacement(f"{stem}.weight", whole))
+    dialects = Counter(split_prefix(stem)[0] for stem in grouping.modules)
+    dialect = max(dialects, key=dialects.__getitem__, default="plain")
+    adapter = Adapter(
+        dialect,
+        files.checkpoint,
+        tuple(modules),
+        partial(resizing.revise, configs),
+        tuple(replacements),
+        warnings=tuple(_zero_alpha_warning(modules, files.label)),
+        obstacle=next(filter(None, (config.obstacle for config in configs.values())), None),
+        bundled=bundled,
+    )
+    return with_layout_checks(adapter if alphas or configs else _scaled(adapter), files.qkv_order)
+
+
+def _scaled(adapter: Adapter) -> Adapter:
+    """Scales a file that has no alpha tensors and no config, or warns where that is a guess."""
+    alpha, label = header.read_alpha(adapter.checkpoint.metadata), adapter.label
+    lacking = {m: m.scale.divisor for m in adapter.modules if m.scale.source == _LACKING}
+    if alpha is None:
+        doubt = f"{label} has no alpha and no config, so its scale is taken to be 1"
+        return replace(adapter, warnings=(doubt,)) if adapter.dialect == "plain" else adapter
+    if not (naming := survey_of(adapter).naming) or not naming.has_alpha_in_header:
+        doubt = (
+            f"the header of {label} has an alpha of {alpha:g}, which its loaders ignore, so the "
+            "scale is taken to be 1; to apply it, pass it as --alpha to merge or convert"
+        )
+        return adapter if set(lacking.values()) <= {alpha} else replace(adapter, warnings=(doubt,))
+    modules = (
+        replace(m, scale=Scale(header.ALPHA_SOURCE, alpha, lacking[m])) if m in lacking else m
+        for m in adapter.modules
+    )
+    return replace(adapter, modules=tuple(modules))
+
+
+def _zero_alpha_warning(modules: list[Module], label: str) -> Iterator[str]:
+    if names := [m.name for m in modules if "alpha" in m.tensors and m.scale.alpha == 0]:
+        yield (
+            f"{label} has an alpha of 0 for {some(names)}, which is taken as a scale of 0, as in "
+            "ComfyUI; LyCORIS and kohya's scripts take it as 1, and to have that, pass the rank as "
+            "--alpha to merge or convert"
+        )
+
+
+def _refuse_foreign(files: AdapterFiles) -> None:
+    for pattern, method in FOREIGN.items():
+        if key := next(filter(re.compile(pattern).search, files.tensors), None):
+            raise UnsupportedError(
+                f"{files.label} is {method}, as {key} shows, which lorafold does not apply; "
+                "use its trainer's own tools"
+            )
+
+
+def _refuse_strays(grouping: Grouping) -> None:
+    """A tensor of an unknown role beside a module's factors may change what they mean."""
+    for key, tensor in grouping.others.items():
+        stem, _, ending = key.removesuffix(".weight").rpartition(".")
+        if grouping.modules.get(stem, {}).keys() - _APART and ending != "bias":
+            raise UnsupportedError(f"{tensor.origin} has a tensor of an unknown kind: {key}")
+
+
+def _numbers(tensors: list[Stored]) -> list[float]:
+    if odd := [tensor for tensor in tensors if tensor.count != 1]:
+        raise InputError(f"{odd[0].origin}: {odd[0].name} should be one number")
+    values = scalars(tensors)
+    for tensor, value in zip(tensors, values, strict=True):
+        if not math.isfinite(value):
+            raise InputError(f"{tensor.origin}: {tensor.name} is {value}; the file is damaged")
+    return values
+
+
+def _modules(
+    stem: str, tensors: dict[str, Stored], alpha: float | None, configs: Mapping[str, Config]
+) -> Iterator[Module]:
+    _, prefix, path = split_prefix(stem)
+    weight, bias = f"{prefix}{path}.weight", f"{prefix}{path}.bias"
+    separator = "_" if prefix.endswith("_") else "."
+    own = {role: tensor for role, tensor in tensors.items() if role not in _APART}
+    scale = _NO_ALPHA
+    if own and (own.keys() != {"alpha"} or len(tensors) == 1):
+        update = update_of(own)
+        scale = _scale(stem, update, alpha, configs)
+        magnitude = _magnitude(own, update)
+        config, _ = resizing.config_of(stem, configs)
+        initial = config.initial if config else None
+        yield Module(stem, weight, update, scale, own, magnitude=magnitude, initial=initial)
+    for role, name, parameter, its_scale in (
+        ("diff", f"{stem}.diff" if own.keys() - {"alpha"} else stem, weight, _NO_ALPHA),
+        ("diff_b", f"{stem}.bias", bias, _NO_ALPHA),
+        ("bias", f"{stem}.bias", bias, scale),
+        ("diff_m", f"{stem}.diff_m", f"{prefix}{path}{separator}modulation", _NO_ALPHA),
+    ):
+        if tensor := tensors.get(role):
+            dense = Dense(Matrix.of(tensor))
+            yield Module(name, parameter, dense, its_scale, {role: tensor}, Orientation.PLAIN)
+
+
+def _scale(stem: str, update: Update, alpha: float | None, configs: Mapping[str, Config]) -> Scale:
+    if update.rank is None:  # LoKr with whole factors, whose alpha means nothing
+        return _NO_ALPHA
+    if alpha is not None:
+        return Scale("the .alpha tensors", alpha, update.rank)
+    config, name = resizing.config_of(stem, configs)
+    if config:
+        return config.scale_of(name, update.rank)
+    return Scale(_LACKING, update.rank, update.rank)
+
+
+def _magnitude(tensors: Mapping[str, Stored], update: Update) -> Magnitude | None:
+    """Only the place of the 1s in its shape tells the axis, since many weights are square."""
+    norms = tensors.get("dora_scale") or tensors.get("magnitude")
+    if not norms:
+        return None
+    axis = int("dora_scale" in tensors and norms.count > 1 and norms.shape[0] == 1)
+    group = 1
+    if axis:  # LoHa and LoKr may keep a kernel flattened, so that only this count shows it
+        is_flattened = not update.kernel and len(norms.shape) > 2
+        group = update.shape[1] // norms.count if is_flattened else math.prod(update.kernel)
+    if norms.count * group != update.shape[axis]:
+        raise misfit(*(t for role, t in tensors.items() if role != "alpha"))
+    return Magnitude(Matrix.of(norms, 1), axis, group)

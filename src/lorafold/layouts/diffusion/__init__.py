@@ -1,1 +1,0 @@
-"""Diffusion models under their original names and under those of diffusers."""

@@ -1,1 +1,0 @@
-"""The role of every axis of every tensor: one table for each architecture."""

@@ -1,0 +1,59 @@
+"""What an adapter's names and shapes show about the model that it is for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import permutations
+
+from lorafold.adapters.adapter import Adapter, Module
+from lorafold.adapters.families import difference, survey_of
+from lorafold.architectures.core.detection import Survey
+from lorafold.errors import MismatchError, UnsupportedError
+from lorafold.methods.kinds import WIDE_KINDS
+from lorafold.models.model import Model
+
+
+def kernel_of(module: Module, survey: Survey) -> tuple[int, ...]:
+    """LoHa and LoKr may store a convolution flattened, so that only a table knows its kernel."""
+    update, address = module.update, survey.addresses[module.parameter]
+    if update.kernel or update.kind not in WIDE_KINDS:
+        return update.kernel
+    naming = survey.naming_of(address)
+    link = naming.resolve(address.module) if naming else None
+    kernel = naming.kernel(link.parts[0]) if naming and link else ()
+    if (not link and "conv" in address.module) or update.shape[1] % math.prod(kernel):
+        raise UnsupportedError(
+            f"{module.origin} does not show the kernel of {module.name}; pass the model that it "
+            "is for as --base"
+        )
+    return kernel
+
+
+def require_alike(adapters: Sequence[Adapter]) -> None:
+    """With no base to match on, only their names can show that they are for different models."""
+    surveys = [(adapter, survey_of(adapter)) for adapter in adapters]
+    for (first, ours), (second, theirs) in permutations(surveys, 2):
+        if not ours.is_known or not theirs.shapes or ours.may_be(theirs):
+            continue
+        namings = [evidence.naming for evidence in ours.verdict.possible]
+        has_its_names = any(naming.resolve(name) for naming in namings for name in theirs.shapes)
+        if theirs.is_known or not has_its_names:
+            raise MismatchError(
+                f"{first.label} is for {ours.title}, and {second.label} for "
+                f"{theirs.title if theirs.is_known else 'another model'}; if one model has "
+                "the layers of both, pass it as --base"
+            )
+
+
+def unlike(adapter: Adapter, model: Model) -> str | None:
+    """None unless they look like different kinds of model."""
+    own, base = survey_of(adapter), Survey.of(model.weights, model.label)
+    if not own.candidates or own.may_be(base):
+        return None
+    if base.is_known:
+        return difference(own, base.title)
+    if not own.is_known or any(a.may_be(b) for a in own.candidates for b in base.verdict.resembled):
+        return None
+    theirs = model.model_type or model.config.get("_class_name")
+    return difference(own, theirs) if theirs else None

@@ -1,0 +1,102 @@
+"""Lays out a merged model like its base: a file, a folder, or a pipeline of folders."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from lorafold.errors import UsageError
+from lorafold.execution.staging import Destination
+from lorafold.merging.merged_model import MergedModel
+from lorafold.merging.planning import Plan
+from lorafold.merging.recipes import Recipe
+from lorafold.models.model import CONFIG, QUANTISATION, Model, dtype_settings, model_of, updated
+from lorafold.storage.arrangement import Arrangement, Tensors, arrange
+from lorafold.storage.dtypes import DType
+from lorafold.storage.files import File, MemoryFile, json_bytes
+from lorafold.storage.pipelines import WholePipeline
+from lorafold.storage.tensors import Stored
+
+_Value = TypeVar("_Value")
+_MODELOPT_CONFIG = "hf_quant_config.json"  # with it, vLLM would take decoded weights for fp8
+
+
+class Store:
+    def __init__(
+        self,
+        merged: MergedModel,
+        destination: Destination,
+        max_shard_bytes: int | None,
+        dtype: DType | None,
+    ) -> None:
+        self._destination, self._max_shard_bytes = destination, max_shard_bytes
+        plan, checkpoint = merged.plan, merged.plan.model.checkpoint
+        if isinstance(checkpoint, WholePipeline):
+            self._of_pipeline(plan, checkpoint, dtype)
+            return
+        tensors = _tensors(plan.recipes, plan.model.weights)
+        changes = {} if checkpoint.is_gguf else plan.config_changes
+        self.arrangement = self._of_model(plan.model, tensors, changes, merged.files.merged, dtype)
+        left_out = checkpoint.left_out(destination.path)
+        self.left_out = [name for name in left_out if name not in self.arrangement.copies]
+
+    def _of_model(
+        self,
+        model: Model,
+        tensors: Tensors,
+        changes: dict[str, object],
+        copies: Mapping[str, File],
+        dtype: DType | None,
+    ) -> Arrangement:
+        destination = self._destination
+        arrangement = arrange(model.checkpoint, tensors, destination.path, self._max_shard_bytes)
+        if destination.is_file:
+            return arrangement
+        edited = {
+            name: file.read() for name, file in copies.items() if isinstance(file, MemoryFile)
+        }
+        texts = arrangement.texts | edited
+        if changes or (model.config and CONFIG not in copies):
+            texts[CONFIG] = json_bytes(updated(model.config, changes))
+        stale = {*texts, *arrangement.plans, *[_MODELOPT_CONFIG] * bool(dtype)}
+        copies = {name: file for name, file in copies.items() if name not in stale}
+        return replace(arrangement, texts=texts, copies=copies)
+
+    def _of_pipeline(self, plan: Plan, whole: WholePipeline, dtype: DType | None) -> None:
+        """A component that changes loses its other variants. The rest keep all their files."""
+        if self._destination.is_file:
+            raise UsageError(
+                f"{whole.label} is a pipeline, so the output must be a folder, not the file "
+                f"{self._destination.label}"
+            )
+        changed, self.left_out = {}, []
+        for component, checkpoint in whole.components.items():
+            recipes, before = _within(component, plan.recipes), _within(component, whole.tensors)
+            tensors, model = _tensors(recipes, before), model_of(checkpoint)
+            if len(tensors.unchanged) < len(recipes) or self._max_shard_bytes:
+                changes = dtype_settings(model.config, dtype) if dtype else {}
+                if len(recipes) < len(before):  # its scales are gone
+                    changes |= {QUANTISATION: None} if QUANTISATION in model.config else {}
+                copies = checkpoint.side_files()[0]
+                changed[component] = self._of_model(model, tensors, changes, copies, dtype)
+                names = checkpoint.left_out(self._destination.path)
+                self.left_out += [f"{component}/{name}" for name in names]
+        self.arrangement = whole.pipeline.holding(changed)
+        self.left_out += whole.pipeline.around(changed)[1]
+
+
+def _within(component: str, named: Mapping[str, _Value]) -> dict[str, _Value]:
+    prefix = f"{component}."
+    return {n.removeprefix(prefix): value for n, value in named.items() if n.startswith(prefix)}
+
+
+def _tensors(recipes: Mapping[str, Recipe], before: Mapping[str, Stored]) -> Tensors:
+    return Tensors(
+        {name: recipe.stored for name, recipe in recipes.items()},
+        {name for name, r in recipes.items() if r.is_copy and r.source is before.get(name)},
+        {
+            name: (r.source.identity, r.spec.dtype, r.edits, r.follows)
+            for name, r in recipes.items()
+        },
+    )

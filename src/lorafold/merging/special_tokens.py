@@ -1,0 +1,110 @@
+"""Keeps a merged model's settings in agreement with the tokenizer that an adapter brings.
+
+Generation stops at the token that the generation config names, or in a GGUF file the header, and
+not at the tokenizer's. So where training chose another end token, those have to follow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lorafold.adapters.companions import GENERATION_CONFIG
+from lorafold.merging.planning import Plan
+from lorafold.merging.side_files import SideFiles
+from lorafold.models.model import CONFIG, updated
+from lorafold.models.tokenizers import DEFAULT_TEMPLATE, Tokenizer, is_tokenizer_file
+from lorafold.storage import gguf
+from lorafold.storage.files import MemoryFile, json_bytes
+from lorafold.storage.shards import Entry
+from lorafold.wording import some
+
+_GGUF_ROLES = {"eos": "eos", "bos": "bos", "pad": "padding"}
+_GGUF_TEMPLATE, _GGUF_TOKENS = "tokenizer.chat_template", "tokenizer.ggml.tokens"
+
+
+def with_trained_tokens(plan: Plan, files: SideFiles) -> tuple[Plan, SideFiles]:
+    """Returns the plan and the files with the special tokens of the adapter's tokenizer."""
+    if not any(map(is_tokenizer_file, files.from_adapters)):
+        return plan, files
+    numbers, warnings = _changed_tokens(Tokenizer(files.merged), Tokenizer(files.of_base), plan)
+    plan = replace(plan, warnings=(*plan.warnings, *warnings))
+    if plan.model.checkpoint.is_gguf:
+        return _in_gguf(plan, Tokenizer(files.merged), numbers), files
+    changes = plan.config_changes
+    stated = {key: plan.model.setting(key) for key in (f"{role}_token_id" for role in numbers)}
+    for key, value in _settings(stated, numbers, keeps_old_end=False).items():
+        changes = updated(changes, plan.model.with_setting(key, value))
+    if file := files.merged.get(GENERATION_CONFIG):
+        fields = file.read_json()
+        if fresh := _settings(fields, numbers, keeps_old_end=True):
+            file = MemoryFile(file.label, json_bytes(fields | fresh))
+            files = replace(files, merged={**files.merged, GENERATION_CONFIG: file})
+    return replace(plan, config_changes=changes), files
+
+
+def _changed_tokens(new: Tokenizer, old: Tokenizer, plan: Plan) -> tuple[dict[str, int], list[str]]:
+    """Returns, by role, the numbers of the special tokens that are not those of the base."""
+    numbers, warnings = {}, []
+    size = plan.token_count
+    for role in _GGUF_ROLES:
+        if (text := new.special_token(role)) is None:
+            continue
+        number = new.token_id(text)
+        if text == old.special_token(role) and number in (None, old.token_id(text)):
+            continue
+        if number is not None and (size is None or number < size):
+            numbers[role] = number
+        else:
+            where = "the header" if plan.model.checkpoint.is_gguf else GENERATION_CONFIG
+            cause = "its files do not number" if number is None else "the model has no row for"
+            warnings.append(
+                f"the adapter's tokenizer has the {role} token {text}, which {cause}; check "
+                f"{role}_token_id in the result's {where} and {CONFIG}"
+            )
+    return numbers, warnings
+
+
+def _settings(
+    stated: Mapping[str, Any], numbers: Mapping[str, int], keeps_old_end: bool
+) -> dict[str, object]:
+    """Returns the entries that have to change. Generation may stop at any of several tokens."""
+    changes: dict[str, object] = {}
+    for role, number in numbers.items():
+        old = stated.get(key := f"{role}_token_id")
+        listed = old if isinstance(old, list) else [old] * (old is not None)
+        if number not in listed:
+            is_list = role == "eos" and listed and (keeps_old_end or isinstance(old, list))
+            changes[key] = [number, *listed] if is_list else number
+    return changes
+
+
+def _in_gguf(plan: Plan, tokenizer: Tokenizer, numbers: Mapping[str, int]) -> Plan:
+    """Puts the chat templates and special tokens into the header. Its vocabulary stays."""
+    checkpoint = plan.model.checkpoint
+    header: dict[str, Entry] = dict(checkpoint.shards[0].header or {})
+    fresh: dict[str, Entry] = {}
+    if templates := tokenizer.chat_templates:
+        header = {k: e for k, e in header.items() if not k.startswith(f"{_GGUF_TEMPLATE}.")}
+        for name, text in templates.items():
+            key = _GGUF_TEMPLATE if name == DEFAULT_TEMPLATE else f"{_GGUF_TEMPLATE}.{name}"
+            fresh[key] = gguf.entry(key, text)
+    for role, number in numbers.items():
+        key = f"tokenizer.ggml.{_GGUF_ROLES[role]}_token_id"
+        fresh[key] = gguf.entry(key, number, gguf.UINT32)
+    changes = {k: e.value for k, e in fresh.items() if checkpoint.noted(k) != e.value}
+    warnings = plan.warnings
+    if _GGUF_TOKENS in header:
+        tokens = dict(enumerate(gguf.strings(header[_GGUF_TOKENS])))
+        added = tokenizer.added_tokens.items()
+        # llama.cpp's converter writes SentencePiece's mark for a space as a space.
+        if unknown := [t for t, n in added if tokens.get(n) not in (t, t.replace("▁", " "))]:
+            warnings += (
+                f"the adapter's tokenizer has {some(unknown)}, which the vocabulary in "
+                f"{checkpoint.label} lacks; merge into the safetensors original, then convert "
+                "that with llama.cpp",
+            )
+    shards = (replace(checkpoint.shards[0], header=header | fresh), *checkpoint.shards[1:])
+    model = replace(plan.model, checkpoint=replace(checkpoint, shards=shards))
+    return replace(plan, model=model, config_changes=changes, warnings=warnings)

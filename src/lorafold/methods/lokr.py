@@ -1,0 +1,44 @@
+"""LoKr: the Kronecker product of two small matrices, each whole or itself factored."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lorafold.deferred import torch
+from lorafold.linalg.precision import Arithmetic
+from lorafold.methods.updates import Adder, Update
+from lorafold.placement import Patch, as_slice
+
+
+@dataclass(frozen=True)
+class Kronecker(Update):
+    kind = "lokr"
+    outer: Update
+    inner: Update
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.outer.shape[0] * self.inner.shape[0], self.outer.shape[1] * self.inner.shape[1]
+
+    @property
+    def rank(self) -> int | None:
+        """That of a factored half, by which alpha is divided."""
+        return self.inner.rank or self.outer.rank
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return self.inner.kernel
+
+    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
+        outer, inner = self.outer.whole(arithmetic), self.inner.whole(arithmetic)
+        all_rows = torch.arange(outs.start, outs.stop, outs.step, device=inner.device)
+
+        def add(patch: Patch, scale: float) -> None:
+            rows, columns = all_rows[patch.outs], ins[patch.ins]
+            left, right = outer[rows // len(inner), :, None], inner[rows % len(inner), None]
+            if len(columns) == self.shape[1]:
+                patch.values.unflatten(1, (-1, inner.shape[1])).addcmul_(left, right, value=scale)
+            else:
+                patch.values.add_((left * right).flatten(1)[:, as_slice(columns)], alpha=scale)
+
+        return add

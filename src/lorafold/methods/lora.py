@@ -1,0 +1,57 @@
+"""LoRA: up @ down. A convolution's factors are flattened after their first axis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lorafold.deferred import torch
+from lorafold.errors import InputError
+from lorafold.linalg.precision import Arithmetic
+from lorafold.methods.matrices import Matrix
+from lorafold.methods.updates import Factored
+from lorafold.storage.tensors import Stored
+from lorafold.wording import shape_text
+
+
+@dataclass(frozen=True)
+class LowRank(Factored):
+    kind = "lora"
+    up: Matrix  # (out, rank)
+    down: Matrix  # (rank, in)
+
+    @staticmethod
+    def of(up: Stored, down: Stored) -> LowRank:
+        if min(len(up.shape), len(down.shape)) >= 2:
+            update = LowRank(Matrix.of(up), Matrix.of(down))
+            if update.up.shape[1] == update.down.shape[0]:
+                return update
+        raise misfit(up, down)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.up.shape[0], self.down.shape[1]
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0]
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return self.down.stored.shape[2:]
+
+    @property
+    def T(self) -> LowRank:
+        return LowRank(self.down.T, self.up.T)
+
+    def factors(
+        self, outs: range, ins: range, arithmetic: Arithmetic
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.up.cut(outs).load(arithmetic), self.down.cut(columns=ins).load(arithmetic)
+
+
+def misfit(*factors: Stored) -> InputError:
+    shapes = " and ".join(f"{factor.name} ({shape_text(factor.shape)})" for factor in factors)
+    cause = "they cannot be multiplied"
+    if not all(factor.count and len(factor.shape) > 1 for factor in factors):
+        cause += "; were they saved as ZeRO-3 or FSDP shards, without gathering?"
+    return InputError(f"{factors[0].origin} has the factors {shapes}, but {cause}")

@@ -1,0 +1,90 @@
+"""What every kind of update can do: add any rectangle of itself to a tile."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+from lorafold.deferred import torch
+from lorafold.linalg.precision import Arithmetic
+from lorafold.placement import Patch, as_slice
+
+Adder = Callable[[Patch, float], None]  # adds the patch's part of an update, times a scale
+
+
+class Update(ABC):
+    """An (out, in) matrix that need not be formed whole."""
+
+    kind: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def rank(self) -> int | None:
+        return None
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        """The trailing axes that were flattened into `in`, where the file shows them."""
+        return ()
+
+    @abstractmethod
+    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
+        """Reads what those rows and columns need."""
+
+    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
+        values, (outs, ins) = arithmetic.zeros(*self.shape), map(range, self.shape)
+        self.load(outs, ins, arithmetic)(Patch(values, slice(None), slice(None)), 1.0)
+        return values
+
+
+class Computed(Update):
+    """An update that is only ever formed whole, and may have any rank."""
+
+    @property
+    def rank(self) -> int:
+        return min(self.shape)
+
+    @abstractmethod
+    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
+        """A new tensor."""
+
+    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
+        return dense_adder(self.whole(arithmetic)[as_slice(outs), as_slice(ins)])
+
+
+class Factored(Update):
+    """An update that is the product of two thin matrices."""
+
+    @property
+    @abstractmethod
+    def rank(self) -> int: ...
+
+    @abstractmethod
+    def factors(
+        self, outs: range, ins: range, arithmetic: Arithmetic
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """up: (outs, rank) and down: (rank, ins)."""
+
+    def whole_factors(self, arithmetic: Arithmetic) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.factors(range(self.shape[0]), range(self.shape[1]), arithmetic)
+
+    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
+        return product_adder(*self.factors(outs, ins, arithmetic))
+
+
+def dense_adder(values: torch.Tensor) -> Adder:
+    def add(patch: Patch, scale: float) -> None:
+        patch.values.add_(values[patch.outs, patch.ins], alpha=scale)
+
+    return add
+
+
+def product_adder(up: torch.Tensor, down: torch.Tensor) -> Adder:
+    def add(patch: Patch, scale: float) -> None:
+        patch.values.addmm_(up[patch.outs], down[:, patch.ins], alpha=scale)
+
+    return add

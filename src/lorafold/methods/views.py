@@ -1,0 +1,93 @@
+"""An update in another shape."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lorafold.deferred import torch
+from lorafold.linalg.precision import Arithmetic
+from lorafold.methods.updates import Computed, Factored, Update
+from lorafold.placement import as_slice
+
+
+def transposed(update: Update) -> Update:
+    return _TransposedPair(update) if isinstance(update, Factored) else _Transposed(update)
+
+
+@dataclass(frozen=True, eq=False)
+class _Transposed(Computed):
+    kind = "sum"
+    inner: Update
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.inner.shape[::-1]
+
+    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
+        return self.inner.whole(arithmetic).T
+
+
+@dataclass(frozen=True, eq=False)
+class _TransposedPair(Factored):
+    kind = "lora"
+    inner: Factored
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.inner.shape[::-1]
+
+    @property
+    def rank(self) -> int:
+        return self.inner.rank
+
+    def factors(
+        self, outs: range, ins: range, arithmetic: Arithmetic
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        up, down = self.inner.factors(ins, outs, arithmetic)
+        return down.T, up.T
+
+
+def reshaped(update: Update, shape: tuple[int, int]) -> Update:
+    """The same elements in the same order, which is how loralib's product becomes a kernel."""
+    count, rest = divmod(update.shape[0], shape[0])
+    if isinstance(update, Factored) and not rest:
+        return _JoinedRows(update, count)
+    return _Reshaped(update, shape)
+
+
+@dataclass(frozen=True, eq=False)
+class _Reshaped(Computed):
+    kind = "a grouped convolution"
+    inner: Update
+    size: tuple[int, int]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size
+
+    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
+        return self.inner.whole(arithmetic).view(self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class _JoinedRows(Factored):
+    """Every `count` rows as one."""
+
+    kind = "lora"
+    inner: Factored
+    count: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.inner.shape[0] // self.count, self.inner.shape[1] * self.count
+
+    @property
+    def rank(self) -> int:
+        return self.inner.rank * self.count
+
+    def factors(
+        self, outs: range, ins: range, arithmetic: Arithmetic
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        up, down = self.inner.whole_factors(arithmetic)
+        joined = up.reshape(-1, self.rank)
+        return joined[as_slice(outs)], torch.block_diag(*[down] * self.count)[:, as_slice(ins)]

@@ -1,0 +1,56 @@
+"""Records which stored rows make up a parameter, so that nothing is loaded to find them."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from lorafold.placement import Run
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Names some rows of a stored tensor, with every axis after the rows flattened."""
+
+    tensor: str
+    rows: range
+    width: int
+    expert: int | None = None  # the rows are this expert's, in a stored stack
+    transposed: bool = False  # they are columns of the stored matrix
+
+
+Strips = tuple[Strip, ...]  # one matrix, from top to bottom
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Says how transformers makes one parameter out of stored tensors."""
+
+    sources: tuple[str, ...]
+    matrices: tuple[Strips, ...] = ()  # one for each expert of a stack; none if unknown
+    is_stack: bool = False
+    is_copy: bool = False  # it is its one source, at most under another name
+
+
+def height_of(strips: Strips) -> int:
+    """Returns the number of rows of a matrix."""
+    return sum(len(strip.rows) for strip in strips)
+
+
+def with_runs(strips: Strips) -> Iterator[tuple[Strip, Run]]:
+    """Pairs each strip with a run from its rows in the parameter to its stored rows."""
+    start = 0
+    for strip in strips:
+        yield strip, Run(range(start, start + len(strip.rows)), strip.rows)
+        start += len(strip.rows)
+
+
+def take_rows(strips: Strips, rows: range) -> Strips:
+    """Returns those rows of a matrix, which must be in rising order."""
+    taken = []
+    for strip, (own, _) in with_runs(strips):
+        if inside := rows[bisect_left(rows, own.start) : bisect_left(rows, own.stop)]:
+            cut = slice(inside[0] - own.start, inside[-1] - own.start + 1, inside.step)
+            taken.append(replace(strip, rows=strip.rows[cut]))
+    return tuple(taken)

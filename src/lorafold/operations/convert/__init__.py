@@ -1,1 +1,0 @@
-"""Writes an adapter in another dialect."""

@@ -1,1 +1,0 @@
-"""Runs the recipes of a fold as tasks, and stores the result like its base."""

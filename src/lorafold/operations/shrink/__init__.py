@@ -1,1 +1,0 @@
-"""Narrows a model: its residual stream, its MLPs and its heads."""

@@ -1,1 +1,0 @@
-"""The ways to choose, from activations, what a narrowed model keeps."""

@@ -1,0 +1,175 @@
+"""A module as rank reduction sees it: low-rank pairs, and the shapes that they take at a rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorafold.adapters.adapter import Adapter, Module
+from lorafold.deferred import torch
+from lorafold.linalg import dense
+from lorafold.linalg.factored import Pair
+from lorafold.linalg.precision import Arithmetic
+from lorafold.merging.base_weights import WeightLoader
+from lorafold.methods.pissa import LessInitial
+from lorafold.methods.updates import Factored, Update
+from lorafold.quantisation.rounding import seeded
+from lorafold.storage.dtypes import DType
+from lorafold.storage.tensors import Blank, Spec
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    module: Module
+    update: Update
+    arithmetic: Arithmetic
+    base: WeightLoader | None = None
+
+    @property
+    def scale(self) -> float:
+        """Where alpha is open it is one for all modules, and so drops out of relative errors."""
+        scale = self.module.scale
+        return 1 / (scale.divisor or 1) if scale.value is None else scale.value
+
+    @property
+    def rank(self) -> int:
+        """Of its whole effect on the base, which includes taking out any initial factors."""
+        return (self.module.rank or 0) * (2 if self.module.initial and self.base else 1)
+
+    @property
+    def side(self) -> int:
+        """The rank that a matrix of its shape can have."""
+        return math.ceil(min(self.update.shape) / self.module.packing.width)
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether its stored tensors mean the same without any initial factors."""
+        is_blank = isinstance(self.module.tensors["up"], Blank)
+        return not (is_blank or self.module.initial or isinstance(self.update, LessInitial))
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return self.update.kernel or self.module.tensors["down"].shape[2:]
+
+    @property
+    def is_convolution(self) -> bool:
+        return bool(self.kernel) or self.module.packing.width > 1
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(self.module.tensors[role].size_bytes for role in self.factor_roles)
+
+    @property
+    def factor_roles(self) -> list[str]:
+        return [role for role in self.module.tensors if role in ("up", "down", "mid", "gains")]
+
+    def specs(self, rank: int, dtype: DType | None) -> tuple[Spec, Spec]:
+        """Of `up` and `down`. A Tucker core goes into `down`."""
+        up, down = self.module.tensors["up"], self.module.tensors["down"]
+        columns, rows = (rank * spread for spread in self.module.packing.spread())
+        if flipped := self.module.flipped:
+            shapes = {"up": (self.update.shape[0], columns), "down": (rows, self.update.shape[1])}
+            first, second = (
+                Spec(
+                    dtype or self.module.tensors[role].dtype,
+                    shape[::-1] if role in flipped else shape,
+                )
+                for role, shape in shapes.items()
+            )
+            return first, second
+        return (
+            Spec(dtype or up.dtype, (up.shape[0], columns, *[1] * (len(up.shape) - 2))),
+            Spec(dtype or down.dtype, (rows, down.shape[1], *self.kernel)),
+        )
+
+    def as_stored(self, up: torch.Tensor, down: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """And back again."""
+        flipped = self.module.flipped
+        return up.T if "up" in flipped else up, down.T if "down" in flipped else down
+
+    def pairs(self, weight: torch.Tensor | None) -> list[Pair]:
+        """Not scaled."""
+        assert isinstance(self.update, Factored)
+        stored = Pair(*self.update.whole_factors(self.arithmetic))
+        if (initial := self.module.initial) and weight is not None:
+            stored += initial.factors(weight, stored.rank, self.scale, self.arithmetic).times(-1)
+        return self.module.packing.split(stored.padded(max(1, stored.rank)))
+
+    def leading(
+        self, weight: torch.Tensor | None, rank: int, seed: int
+    ) -> tuple[list[Pair], float]:
+        """Pairs that hold at least the best `rank` directions, and the squared norm of the rest."""
+        return self.pairs(weight), 0.0
+
+    def truncated(self, pair: Pair, index: int, rank: int) -> Pair:
+        """The best of that rank for one of its pairs."""
+        return pair.truncated(rank)
+
+    def weighed(self, pair: Pair, index: int) -> Pair:
+        """A pair whose norm is the one that matters."""
+        return pair
+
+    def spectrum(self) -> list[float]:
+        """For each unit of rank, the norm of the unscaled update's part that it holds."""
+        pairs = self.pairs(self.base() if self.base and self.module.initial else None)
+        squares = torch.stack(
+            [self.weighed(pair, i).singular_values().square() for i, pair in enumerate(pairs)]
+        ).sum(0)
+        values: list[float] = squares.view(-1, self.module.packing.width).sum(1).sqrt().tolist()
+        return values[: self.side]
+
+    @property
+    def working_bytes(self) -> int:
+        """Roughly, while it is reduced."""
+        whole = 4 * math.prod(self.update.shape) if self.base else 0
+        return 12 * (self.update.rank or 0) * sum(self.update.shape) + whole
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CalibratedSubject(Subject):
+    """Its error is that of its outputs on some data."""
+
+    roots: torch.Tensor  # for each pair, the root of the second moments of `down`'s outputs
+
+    def weighed(self, pair: Pair, index: int) -> Pair:
+        return Pair(pair.up, self.roots[index].to(pair.up))
+
+    def truncated(self, pair: Pair, index: int, rank: int) -> Pair:
+        basis = torch.linalg.qr(self.weighed(pair, index).truncated(rank).up).Q
+        return Pair(basis, basis.T @ pair.up @ pair.down).truncated(rank).padded(rank)
+
+
+class WideSubject(Subject):
+    """Its update has no thin factors, and is formed whole."""
+
+    @property
+    def rank(self) -> int:
+        return self.side
+
+    def leading(
+        self, weight: torch.Tensor | None, rank: int, seed: int
+    ) -> tuple[list[Pair], float]:
+        values = self.update.whole(self.arithmetic)
+        pair = dense.leading(values, min(rank, self.side), seeded(seed, self.module.name))
+        return [pair], dense.squared_norm(values.addmm_(pair.up, pair.down, alpha=-1))
+
+    def spectrum(self) -> list[float]:
+        return dense.singular_values(self.update.whole(self.arithmetic)).tolist()
+
+    @property
+    def working_bytes(self) -> int:
+        return 8 * math.prod(self.update.shape)
+
+
+def subjects_of(
+    adapter: Adapter, device: str = "cpu", bases: Mapping[Module, WeightLoader] | None = None
+) -> list[Subject]:
+    double = any(t.dtype.name == "float64" for m in adapter.modules for t in m.tensors.values())
+    arithmetic = Arithmetic(double, "cpu" if device == "mps" else device)  # mps has no float64
+    return [
+        kind(m, m.update, arithmetic, (bases or {}).get(m) if m.needs_base else None)
+        for m in adapter.modules
+        for kind in [Subject if isinstance(m.update, Factored) else WideSubject]
+        if "up" in m.tensors
+    ]

@@ -1,0 +1,103 @@
+"""All of a narrowed model that follows from its sizes and method, and how its values are made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lorafold.architectures.core.widths import Architecture, Request, Widths
+from lorafold.calibration.session import Session
+from lorafold.calibration.settings import Settings
+from lorafold.errors import UnsupportedError, UsageError
+from lorafold.models.labelling import Anatomy
+from lorafold.models.model import dtype_settings
+from lorafold.shrinking.activation import select
+from lorafold.shrinking.pruning import Retention
+from lorafold.shrinking.rotation import rotated
+from lorafold.shrinking.sizes import legal_widths
+from lorafold.storage.dtypes import DType
+from lorafold.storage.tensors import Spec, Stored
+
+METHODS = ("slice", "activation", "rotate")
+
+
+@dataclass(frozen=True)
+class Plan:
+    anatomy: Anatomy
+    method: str
+    refits: bool
+    turns: bool  # the stream into another basis
+    widths: Widths
+    sliced: Retention
+    specs: dict[str, Spec]
+    config_changes: dict[str, object]
+
+    def tensors(self, session: Session) -> dict[str, Stored]:
+        anatomy, specs = self.anatomy, self.specs
+        if self.method == "rotate":
+            tensors = rotated(session, anatomy, self.widths, specs, self.turns, self.refits)
+        else:
+            is_blind = self.method == "slice"
+            kept = self.sliced if is_blind else select(session, anatomy, self.widths, self.sliced)
+            tensors = {n: kept.cut(part, specs[n].dtype) for n, part in anatomy.parts.items()}
+        tied = [name for name in anatomy.tied if name in tensors]
+        return tensors | {
+            n: tensors[tied[0]] for n in tied if specs[n].dtype == specs[tied[0]].dtype
+        }
+
+    def warnings(self) -> Iterator[str]:
+        architecture = self.anatomy.architecture
+        if self.widths == architecture.widths:
+            yield "these are the sizes that the model has, so nothing is narrowed"
+        elif self.method == "slice":
+            better = "; --calibrate TEXT keeps far more" if architecture.LANGUAGE else ""
+            yield (
+                "slice looks at no data, so the result is a starting point for training and not "
+                f"a finished model{better}"
+            )
+        if architecture.config.get("auto_map"):
+            yield (
+                f"{architecture.label} names code of its own (auto_map); the model was narrowed as "
+                f"a stock {architecture.name}"
+            )
+
+
+def plan_shrink(
+    anatomy: Anatomy,
+    request: Request,
+    method: str | None,
+    settings: Settings,
+    refit: bool,
+    dtype: DType | None,
+) -> Plan:
+    architecture, config = anatomy.architecture, anatomy.model.config
+    widths = legal_widths(architecture, request)
+    method = _method(method, architecture, settings, refit)
+    sliced = Retention(architecture.slices(widths), architecture.factors(widths))
+    specs = {n: Spec(dtype or p.tensor.dtype, sliced.shape(p)) for n, p in anatomy.parts.items()}
+    changes = {k: v for k, v in architecture.settings(widths).items() if config.get(k) != v}
+    changes |= dtype_settings(config, dtype) if dtype else {}
+    rotates = method == "rotate"
+    turns = rotates and request.hidden is not None
+    return Plan(anatomy, method, rotates and refit, turns, widths, sliced, specs, changes)
+
+
+def _method(asked: str | None, architecture: Architecture, settings: Settings, refit: bool) -> str:
+    """By default the best that the inputs allow."""
+    if asked not in (None, *METHODS):
+        raise UsageError(f"--method is one of {', '.join(METHODS)}, not {asked!r}")
+    language, name = architecture.LANGUAGE, architecture.name
+    possible = METHODS[: 1 + bool(language) + bool(language and language.sublayers)]
+    method = asked or (possible[-1] if settings.calibrate else "slice")
+    if method not in possible:
+        raise UnsupportedError(f"--method {method} is not for {name}; use {' or '.join(possible)}")
+    if settings.calibrate and not language:
+        raise UnsupportedError(f"--calibrate is for language models, and {name} is none")
+    if settings.evaluate and not (language and language.final_norm):
+        raise UnsupportedError(f"--evaluate needs a model that predicts the next token, not {name}")
+    if (method == "slice") == bool(settings.calibrate):
+        need = "uses no data, so leave out" if settings.calibrate else "needs"
+        raise UsageError(f"--method {method} {need} --calibrate TEXT")
+    if not refit and method != "rotate":
+        raise UsageError(f"--no-refit belongs to --method rotate, and this is {method}")
+    return method

@@ -1,0 +1,143 @@
+"""Narrowed tensors, computed a few rows at a time whenever they are read."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lorafold.architectures.core.axes import FIXED, ROW, Axis, Part
+from lorafold.architectures.core.widths import Kept
+from lorafold.deferred import torch
+from lorafold.quantisation.rounding import narrowed
+from lorafold.storage.dtypes import DType
+from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored, row_tiles
+
+_TILE_ELEMENTS = 2**18
+
+
+class Pick(NamedTuple):
+    """The positions that an axis keeps, and what multiplies each."""
+
+    positions: torch.Tensor
+    factors: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Retention:
+    """What each role keeps. In one block, a role may keep positions of its own."""
+
+    kept: Mapping[str, Kept]
+    factors: Mapping[str, float]
+    kept_in_block: Mapping[tuple[str, int | None], Kept] = field(default_factory=dict)
+
+    def shape(self, part: Part) -> tuple[int, ...]:
+        return tuple(
+            sum(len(kept.positions) for kept, _ in self._chunks(part, axis, length))
+            for axis, length in zip(part.axes, part.tensor.shape, strict=True)
+        )
+
+    def cut(self, part: Part, dtype: DType) -> Stored:
+        """The tensor itself, if nothing about it changes."""
+        source = part.tensor
+        picks = [self._pick(part, *axis) for axis in zip(part.axes, source.shape, strict=True)]
+        if dtype == source.dtype and not any(picks):
+            return source
+        return Cut(dtype, self.shape(part), source.name, source.origin, source, tuple(picks))
+
+    def _chunks(self, part: Part, axis: Axis, length: int) -> Iterator[tuple[Kept, float]]:
+        factors = {"": 1.0, **self.factors}
+        kept = {FIXED: Kept(length, range(length)), ROW: Kept(1, [0]), **self.kept}
+        for role, factor, power in axis:
+            yield self.kept_in_block.get((role, part.block), kept[role]), factors[factor] ** power
+
+    def _pick(self, part: Part, axis: Axis, length: int) -> Pick | None:
+        chunks = list(self._chunks(part, axis, length))
+        is_scaled = any(factor != 1 for _, factor in chunks)
+        if not is_scaled and all(len(kept.positions) == kept.size for kept, _ in chunks):
+            return None
+        positions, factors, start = [], [], 0
+        for kept, factor in chunks:
+            positions.append(start + torch.tensor(kept.positions))
+            factors.append(torch.full(positions[-1].shape, factor, dtype=torch.float64))
+            start += kept.size
+        return Pick(torch.cat(positions), torch.cat(factors) if is_scaled else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Derived(Stored):
+    """A tensor whose rows are computed from another's, and rounded once."""
+
+    source: Stored
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self)
+
+    def rows(self, rows: range) -> Iterator[torch.Tensor]:
+        """Those rows, in pieces of any size and type."""
+        raise NotImplementedError
+
+    def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
+        width = self.count // self.shape[0]
+        pieces = self.rows(range(elements.start // width, -(-elements.stop // width)))
+        buffer = torch.empty(min(step, len(elements)), dtype=self.dtype.native)
+        piece, skipped = buffer[:0], elements.start % width
+        for start in elements[::step]:
+            chunk = unfilled = buffer[: elements.stop - start]
+            while len(unfilled):
+                if not len(piece):
+                    piece = narrowed(next(pieces), self.dtype, self.name).view(-1)[skipped:]
+                    skipped = 0
+                count = min(len(piece), len(unfilled))
+                unfilled[:count] = piece[:count]
+                piece, unfilled = piece[count:], unfilled[count:]
+            yield chunk
+
+
+@dataclass(frozen=True, eq=False)
+class Cut(Derived):
+    picks: tuple[Pick | None, ...]
+
+    def rows(self, rows: range) -> Iterator[torch.Tensor]:
+        first, *others = self.picks
+        everything = torch.arange(self.shape[0]) if first is None else first.positions
+        wanted, done = everything[rows.start : rows.stop], rows.start
+        span = range(int(wanted[0]), int(wanted[-1]) + 1)
+        for start, tile in row_tiles(self.source, _TILE_ELEMENTS, span):
+            count = int(torch.searchsorted(everything[: rows.stop], start + len(tile))) - done
+            if not count:
+                continue
+            here = slice(done, done + count)
+            factors = None if first is None or first.factors is None else first.factors[here]
+            for axis, pick in enumerate([Pick(everything[here] - start, factors), *others]):
+                tile = _picked(tile, axis, pick) if pick else tile
+            done += count
+            yield tile
+
+
+@dataclass(frozen=True, eq=False)
+class Turned(Derived):
+    """The source in another basis along its first or last axis."""
+
+    basis: torch.Tensor  # (old, new)
+    is_first: bool
+
+    def rows(self, rows: range) -> Iterator[torch.Tensor]:
+        if self.is_first:
+            yield self.basis.T[rows.start : rows.stop] @ self.source.load().to(self.basis.dtype)
+            return
+        for _, tile in row_tiles(self.source, 4 * _TILE_ELEMENTS, rows):
+            yield tile.to(self.basis.dtype) @ self.basis
+
+
+def _picked(tile: torch.Tensor, axis: int, pick: Pick) -> torch.Tensor:
+    positions, factors = pick
+    if int(positions[-1] - positions[0]) + 1 == len(positions):
+        tile = tile.narrow(axis, int(positions[0]), len(positions))
+    else:
+        tile = tile.index_select(axis, positions)
+    if factors is None:
+        return tile
+    wide = torch.promote_types(tile.dtype, torch.float32)
+    return tile * factors.to(wide).view(-1, *[1] * (tile.ndim - axis - 1))

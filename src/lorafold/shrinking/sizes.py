@@ -1,0 +1,53 @@
+"""Turns the sizes that were asked for into an architecture's widths, or names legal ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+from lorafold.architectures.core.widths import Architecture, IllegalSizeError, Request, Widths
+from lorafold.errors import UnsupportedError, UsageError
+from lorafold.wording import parse_count
+
+
+def parse_request(hidden: int | None, mlp: int | None, heads: int | None) -> Request:
+    if not (given := _given(Request(hidden, mlp, heads))):
+        raise UsageError("give at least one of --hidden, --mlp and --heads")
+    return Request(**{name: parse_count(size, f"--{name}") for name, size in given.items()})
+
+
+def legal_widths(architecture: Architecture, request: Request) -> Widths:
+    try:
+        return _widths(architecture, request)
+    except IllegalSizeError as error:
+        asked = " ".join(f"--{name} {size}" for name, size in _given(request).items())
+        nearest = " or ".join(_nearest(architecture, request))
+        remedy = f"the nearest legal: {nearest}" if nearest else "try one option at a time"
+        raise UnsupportedError(
+            f"{asked} is not legal for this {architecture.name}: {error}; {remedy}"
+        ) from None
+
+
+def _given(request: Request) -> dict[str, int]:
+    return {name: size for name, size in asdict(request).items() if size is not None}
+
+
+def _widths(architecture: Architecture, request: Request) -> Widths:
+    for name, size in _given(request).items():
+        if size > (limit := getattr(architecture.widths, name)):
+            raise IllegalSizeError(f"--{name} cannot grow beyond its present {limit}")
+    return architecture.narrowed(request)
+
+
+def _nearest(architecture: Architecture, request: Request) -> Iterator[str]:
+    """Below and above each size, while the other options stay."""
+    for name, asked in _given(request).items():
+        limit = getattr(architecture.widths, name)
+        for sizes in (range(min(asked - 1, limit), 0, -1), range(asked + 1, limit + 1)):
+            for size in sizes:
+                try:
+                    _widths(architecture, replace(request, **{name: size}))
+                except IllegalSizeError:
+                    continue
+                yield f"--{name} {size}"
+                break
