@@ -73,10 +73,10 @@ def original(naming, shapes: dict[str, tuple[int, ...]], prefix: str) -> dict[st
 
 def write_sdxl(folder: Path, scale: float) -> None:
     from lorafold.architectures.core import text_encoders
-    from lorafold.architectures.core.detection import Survey
+    from lorafold.architectures.core.detection import DetectedLayout
 
     unet, first, second = sdxl_shapes(scale).values()
-    tensors = original(Survey(unet, True).naming, unet, "model.diffusion_model.")
+    tensors = original(DetectedLayout(unet, True).naming, unet, "model.diffusion_model.")
     tensors |= {f"conditioner.embedders.0.transformer.{n}": Noise(s) for n, s in first.items()}
     tensors |= original(text_encoders.NAMING, second, "conditioner.embedders.1.model.")
     tensors["first_stage_model.weight"] = Noise((round(83_653_863 * scale),))  # as large as the VAE
@@ -122,7 +122,7 @@ def write_flux(folder: Path) -> None:
     from lorafold.storage import safetensors
     from lorafold.storage.dtypes import DTYPES
     from lorafold.storage.shards import Contents
-    from lorafold.storage.tensors import Spec
+    from lorafold.storage.tensors import TensorSpec
 
     with torch.device("meta"):
         state = FluxTransformer2DModel(guidance_embeds=True).state_dict()
@@ -130,7 +130,7 @@ def write_flux(folder: Path) -> None:
     write_adapter(folder, {"lora_transformer_": shapes}, "locon")
     tensors = original(flux.naming({}, True), shapes, "")
     plan = safetensors.plan(
-        Contents({n: Spec(DTYPES["bfloat16"], t.shape) for n, t in tensors.items()})
+        Contents({n: TensorSpec(DTYPES["bfloat16"], t.shape) for n, t in tensors.items()})
     )
     with (folder / BASE).open("wb") as file:
         file.write(next(iter(plan.frame({})))[1])

@@ -29,7 +29,7 @@ def decompositions(title: str, differences) -> None:
     seconds, squares, whole = [0.0, 0.0], [0.0, 0.0], 0.0
     for difference in differences:
         start = time.perf_counter()
-        pair = dense.leading(difference, RANK, torch.Generator().manual_seed(0))
+        pair = dense.randomised_svd(difference, RANK, torch.Generator().manual_seed(0))
         middle = time.perf_counter()
         values = torch.linalg.svd(difference, full_matrices=False).S
         seconds = [seconds[0] + middle - start, seconds[1] + time.perf_counter() - middle]

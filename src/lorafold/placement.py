@@ -10,15 +10,15 @@ from typing import NamedTuple
 from lorafold.deferred import torch
 
 
-class Run(NamedTuple):
+class IndexMap(NamedTuple):
     """Indices along one axis of an update, and the indices of the target that they go to."""
 
     source: range
     target: range
 
     @staticmethod
-    def of(length: int, source_start: int = 0, target_start: int = 0) -> Run:
-        return Run(
+    def of(length: int, source_start: int = 0, target_start: int = 0) -> IndexMap:
+        return IndexMap(
             range(source_start, source_start + length), range(target_start, target_start + length)
         )
 
@@ -27,8 +27,8 @@ class Run(NamedTuple):
 class Placement:
     target: str
     shape: tuple[int, int]  # of the target, or of one expert in it, as a stored matrix
-    rows: tuple[Run, ...]  # along the update's output axis
-    columns: tuple[Run, ...]  # along its input axis
+    rows: tuple[IndexMap, ...]  # along the update's output axis
+    columns: tuple[IndexMap, ...]  # along its input axis
     transposed: bool = False  # the target is stored (in, out)
     expert: int | None = None
 
@@ -38,12 +38,12 @@ class Placement:
         shift = height * (self.expert or 0)
         down, across = (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
         for source, target in down:
-            rows = Run(source, range(target.start + shift, target.stop + shift, target.step))
+            rows = IndexMap(source, range(target.start + shift, target.stop + shift, target.step))
             for columns in across:
                 window = Window(width, rows, columns, self.transposed)
                 if elements is not None:
                     cut = window.overlap(elements.start, elements.stop)
-                    window = replace(window, rows=Run(rows.source[cut], rows.target[cut]))
+                    window = replace(window, rows=IndexMap(rows.source[cut], rows.target[cut]))
                 if window.rows.source:
                     yield window
 
@@ -53,8 +53,8 @@ class Window:
     """A rectangle of a stored matrix."""
 
     width: int
-    rows: Run
-    columns: Run
+    rows: IndexMap
+    columns: IndexMap
     transposed: bool
 
     @property

@@ -20,7 +20,7 @@ KEYS = st.builds(
 @given(st.lists(KEYS, max_size=8, unique=True), st.lists(NAMES.map(".".join), max_size=8))
 def test_the_first_key_that_peft_finds_wins(keys, names):
     values = {key: number for number, key in enumerate(keys)}
-    overrides = patterns.Overrides(values, "a config")
+    overrides = patterns.PatternOverrides(values, "a config")
     for name in names:
         assert overrides.get(name, None) == values.get(get_pattern_key(keys, name))
 
@@ -32,6 +32,6 @@ def test_a_key_for_every_module_costs_one_search_each_at_most(monkeypatch):
     for start in ("", "^", ".*", r".*\.", r"^(text_model\.)?"):
         searches.clear()
         keys = [start + name.removeprefix("model." * ("*" in start)) for name in names]
-        overrides = patterns.Overrides(dict(zip(keys, range(300), strict=True)), "a config")
+        overrides = patterns.PatternOverrides(dict(zip(keys, range(300), strict=True)), "a config")
         assert [overrides.get(name, None) for name in names] == list(range(300))
         assert len(searches) <= len(names)

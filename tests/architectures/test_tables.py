@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import lorafold
-from lorafold.architectures.core.detection import Survey
+from lorafold.architectures.core.detection import DetectedLayout
 from tests.support import families, plain
 from tests.support.families import FAMILIES, lora, skeleton_of, updates
 
@@ -28,7 +28,7 @@ def test_the_original_layout_is_the_one_that_diffusers_converts(title):
 
     report = lorafold.convert(pairs | families.as_differences(rest), to="comfy")
     original = families.as_checkpoint(report.tensors, FAMILIES[title].scales, probed=True)
-    assert Survey(shapes, is_whole=True).title == title
+    assert DetectedLayout(shapes, is_whole=True).title == title
     plain.assert_same(FAMILIES[title].to_diffusers(original), expected, 1e-4)
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorafold.linalg.factored import Pair
+from lorafold.linalg.factored import Factors
 from tests.support.plain import noise
 from tests.support.single_files import truncated
 
@@ -16,7 +16,7 @@ SIDES = st.integers(1, 30)
 def test_truncation_is_optimal_however_the_factors_are_scaled(out, width, rank, kept, skew, seed):
     lengths = 10 ** (skew * noise(rank, seed=seed).double())
     up, down = noise(out, rank, seed=seed + 1) * lengths, noise(rank, width, seed=seed + 2)
-    pair = Pair(up, down / lengths[:, None])
+    pair = Factors(up, down / lengths[:, None])
     product, best = pair.up @ pair.down, pair.truncated(kept)
     torch.testing.assert_close(best.up @ best.down, truncated(product, kept), atol=1e-5, rtol=0)
     distance = (product - best.up @ best.down).norm().item()
@@ -26,7 +26,7 @@ def test_truncation_is_optimal_however_the_factors_are_scaled(out, width, rank, 
 
 
 def test_a_high_rank_has_the_dense_singular_values():
-    pair = Pair(noise(2500, 150, seed=1), noise(150, 160, seed=2))
+    pair = Factors(noise(2500, 150, seed=1), noise(150, 160, seed=2))
     expected = torch.linalg.svdvals(pair.up.double() @ pair.down.double())[:150]
     torch.testing.assert_close(pair.singular_values(), expected)
     lost = pair.squared_distance(pair.truncated(70))
@@ -35,7 +35,7 @@ def test_a_high_rank_has_the_dense_singular_values():
 
 def test_a_small_difference_of_large_products_is_resolved():
     up, down = noise(40, 4, seed=1).double(), noise(4, 30, seed=2).double()
-    pair = Pair(up + 1e-3 * noise(40, 4, seed=3), down + 1e-3 * noise(4, 30, seed=4))
-    pair += Pair(-up, down)
+    pair = Factors(up + 1e-3 * noise(40, 4, seed=3), down + 1e-3 * noise(4, 30, seed=4))
+    pair += Factors(-up, down)
     best, product = pair.truncated(3), pair.up @ pair.down
     assert (best.up @ best.down - truncated(product, 3)).norm() < 1e-6 * product.norm()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lorafold
-from lorafold.adapters.stacked import Stacked
+from lorafold.adapters.stacked import StackedExperts
 from tests.support import loading
 
 
@@ -15,7 +15,7 @@ def test_each_expert_gets_its_best_pair_and_the_error_counts_them_all(tmp_path, 
     change[1] = 0
     stack.data += change
     model.save_pretrained(tmp_path / "tuned")
-    monkeypatch.setattr(Stacked, "factors", None)  # which would hold all experts at once
+    monkeypatch.setattr(StackedExperts, "factors", None)  # which would hold all experts at once
     report = lorafold.extract(tmp_path / "base", tmp_path / "tuned", tmp_path / "adapter", rank=3)
     merged = loading.in_peft(model, tmp_path / "base", tmp_path / "adapter").merge_and_unload()
     lost = (merged.model.layers[0].mlp.experts.down_proj - stack).norm().item()

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import lorafold
 from lorafold.errors import LorafoldError, MismatchError, OutputError, UsageError
-from lorafold.shrinking.pruning import Cut, Pick
+from lorafold.shrinking.pruning import Pick, PrunedTensor
 from lorafold.storage.sources import in_memory
 from tests.support import plain, widths
 
@@ -110,7 +110,9 @@ def test_any_range_of_a_cut_is_that_of_plain_indexing(data, width):
     columns = torch.tensor(sorted(data.draw(st.sets(st.integers(0, 6), min_size=1))))
     factors, stored = 1 + rows.double(), in_memory("x", source)
     expected = source[rows][:, columns] * factors.float()[:, None]
-    cut = Cut(stored.dtype, expected.shape, "x", "", stored, (Pick(rows, factors), Pick(columns)))
+    cut = PrunedTensor(
+        stored.dtype, expected.shape, "x", "", stored, (Pick(rows, factors), Pick(columns))
+    )
     start = data.draw(st.integers(0, cut.count - 1))
     span, step = (
         range(start, data.draw(st.integers(start + 1, cut.count))),

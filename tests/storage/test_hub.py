@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import lorafold
 from lorafold import deferred
 from lorafold.errors import InputError
-from lorafold.storage.hub import Reference
+from lorafold.storage.hub import HubReference
 from tests.support import models, plain
 
 COMMIT = "c" * 40
@@ -55,7 +55,7 @@ def fake_hub(job, monkeypatch):
     ],
 )
 def test_references_are_split(text, parts):
-    assert Reference.parse(text) == Reference(*parts)
+    assert HubReference.parse(text) == HubReference(*parts)
 
 
 def test_other_copies_of_the_weights_are_not_downloaded(job, fake_hub):

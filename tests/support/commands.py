@@ -5,7 +5,7 @@ import json
 import torch
 
 import lorafold
-from lorafold.storage.hub import Access
+from lorafold.storage.hub import HubAccess
 from lorafold.storage.opening import open_checkpoint
 from tests.support import native, plain, widths
 
@@ -62,7 +62,7 @@ def run_all(inputs, out, spell=str, **options):
 
 
 def _values(output):
-    checkpoint = open_checkpoint(output, Access())
+    checkpoint = open_checkpoint(output, HubAccess())
     return {name: tensor.load().clone() for name, tensor in checkpoint.tensors.items()}
 
 

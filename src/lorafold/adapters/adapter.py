@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from lorafold.adapters.packings import Experts, Packing
+from lorafold.adapters.packings import ExpertPacking, Packing
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.linalg.factored import Pair
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.matrices import Matrix
+from lorafold.linalg.factored import Factors
+from lorafold.linalg.precision import Precision
+from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.updates import Update
 from lorafold.models.model import Model
-from lorafold.models.ties import TABLE
+from lorafold.models.ties import TOKEN_EMBEDDING
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.containers import Container
 from lorafold.storage.shards import Envelope
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 
 @dataclass(frozen=True)
@@ -57,22 +57,22 @@ class Orientation(Enum):
 class Magnitude:
     """DoRA: after the update, each slice of the weight is rescaled to a trained norm."""
 
-    values: Matrix  # (length, 1)
+    values: LazyMatrix  # (length, 1)
     axis: int  # of the (out, in) update that the values run along
     group: int = 1  # how many neighbours along it share a value, as a kernel's taps do
 
 
 @dataclass(frozen=True)
-class Initial:
+class BaseInit:
     """The part of the base weight that training began by taking out of it."""
 
     kind: str
     part: Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]
     scaled: bool  # whether it was taken out times the module's scale
 
-    def factors(self, weight: torch.Tensor, rank: int, scale: float, sums: Arithmetic) -> Pair:
+    def factors(self, weight: torch.Tensor, rank: int, scale: float, sums: Precision) -> Factors:
         """In the units of an update that `scale` will multiply."""
-        part = Pair(*map(sums.take, self.part(weight, rank)))
+        part = Factors(*map(sums.take, self.part(weight, rank)))
         return part if self.scaled else part.times(1 / (scale or 1))
 
 
@@ -82,10 +82,10 @@ class Module:
     parameter: str  # the weight that it changes, in the trainer's naming
     update: Update
     scale: Scale
-    tensors: Mapping[str, Stored]  # all that it is made of, by role
+    tensors: Mapping[str, LazyTensor]  # all that it is made of, by role
     orientation: Orientation = Orientation.BY_LAYER
     magnitude: Magnitude | None = None
-    initial: Initial | None = None
+    initial: BaseInit | None = None
     packing: Packing = Packing()
     flipped: tuple[str, ...] = ()  # those of `up` and `down` that are stored transposed
     is_interleaved: bool = False  # if it is Q or K, its rows are in llama.cpp's order
@@ -97,7 +97,7 @@ class Module:
     @property
     def experts(self) -> int:
         """How many the factors are stacked for."""
-        return self.packing.count if isinstance(self.packing, Experts) else 0
+        return self.packing.count if isinstance(self.packing, ExpertPacking) else 0
 
     @property
     def needs_base(self) -> bool:
@@ -106,7 +106,9 @@ class Module:
 
     @property
     def is_token_table(self) -> bool:
-        return bool(TABLE.search(self.parameter)) or self.parameter.endswith("lm_head.weight")
+        return bool(TOKEN_EMBEDDING.search(self.parameter)) or self.parameter.endswith(
+            "lm_head.weight"
+        )
 
     @property
     def kind(self) -> str:
@@ -126,7 +128,7 @@ class Replacement:
     """A trained value that takes the place of the base's, whatever the strength."""
 
     parameter: str
-    tensor: Stored
+    tensor: LazyTensor
     rows: tuple[int, ...] | None = None  # that it overwrites; by default it is the whole tensor
     in_place: bool = False  # it is the base's own tensor, so whatever is tied to that follows
     frozen: bool = False  # it should be an untrained copy of the base's
@@ -136,7 +138,7 @@ class Replacement:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingInfo:
     """What an adapter records about the model that it was trained on."""
 
     base: str | None = None
@@ -149,10 +151,10 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Revision:
+class ScaleSettings:
     """What a dialect changes around the factors when their ranks change."""
 
-    gains: dict[Module, float]  # the old scale over the new, where they differ
+    rescale: dict[Module, float]  # the old scale over the new, where they differ
     keys: dict[Module, tuple[str, str]] = field(default_factory=dict)  # of `up` and `down`, if new
     constants: dict[str, torch.Tensor] = field(default_factory=dict)  # new values, by key
     metadata: dict[str, str] = field(default_factory=dict)  # all of the header's, if it changes
@@ -165,7 +167,9 @@ class Revision:
 
 
 Ranks = Mapping[Module, int]
-Reviser = Callable[["Adapter", Ranks, bool], Revision]  # the flag asks for one rank and one scale
+ResizePlanner = Callable[
+    ["Adapter", Ranks, bool], ScaleSettings
+]  # the flag asks for one rank and one scale
 Binder = Callable[[Model, "Adapter"], tuple[Model, "Adapter"]]
 
 
@@ -174,11 +178,11 @@ class Adapter:
     dialect: str
     checkpoint: Checkpoint
     modules: tuple[Module, ...]
-    revise: Reviser
+    plan_resized: ResizePlanner
     replacements: tuple[Replacement, ...] = ()
-    training: Training = Training()
+    training: TrainingInfo = TrainingInfo()
     warnings: tuple[str, ...] = ()
-    obstacle: str | None = None  # why it cannot be merged, though it can be read
+    unsupported_reason: str | None = None  # why it cannot be merged, though it can be read
     has_one_rank: bool = False  # its trainer cannot load mixed ranks
     bundled: tuple[str, ...] = ()  # the keys of text embeddings that come with it
     bind: Binder | None = None  # settles what an adapter and its base only show together
@@ -202,5 +206,5 @@ class Adapter:
         return self.needs_base or any(r.is_incidental for r in self.replacements)
 
     def require_usable(self) -> None:
-        if self.obstacle:
-            raise UnsupportedError(self.obstacle)
+        if self.unsupported_reason:
+            raise UnsupportedError(self.unsupported_reason)

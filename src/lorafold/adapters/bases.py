@@ -9,17 +9,17 @@ from lorafold.adapters.adapter import Adapter
 from lorafold.errors import InputError, UsageError
 from lorafold.models.model import Model
 from lorafold.models.opening import open_model
-from lorafold.storage.hub import Access
+from lorafold.storage.hub import HubAccess
 from lorafold.storage.sources import Source
 
 _QUANTISED_COPY = re.compile(r"(-unsloth)?-(bnb-\dbit|gptq|awq|fp8|[48]bit)$")
 
 
-def open_base(base: Source, adapter: Adapter, access: Access) -> Model:
+def open_base(base: Source, adapter: Adapter, access: HubAccess) -> Model:
     return open_model(base, access, adapter.training.weights_name)
 
 
-def open_named_base(adapter: Adapter, access: Access) -> Model:
+def open_named_base(adapter: Adapter, access: HubAccess) -> Model:
     name, revision = adapter.training.base, adapter.training.revision
     if not name:
         raise UsageError(f"{adapter.label} does not name its base; give the base before it")

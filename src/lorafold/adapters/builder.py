@@ -6,26 +6,26 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from lorafold.adapters.adapter import Adapter, Training
+from lorafold.adapters.adapter import Adapter, TrainingInfo
 from lorafold.adapters.files import AdapterFiles
-from lorafold.adapters.sums import Sum, Term, sum_of
-from lorafold.adapters.weight_updates import Change, common_dtype
-from lorafold.architectures.core.name_tables import Naming
+from lorafold.adapters.sums import FullRankSum, Term, sum_of
+from lorafold.adapters.weight_updates import WeightUpdate, common_dtype
+from lorafold.architectures.core.name_tables import NameTable
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.dense import Dense
-from lorafold.methods.matrices import Matrix
-from lorafold.methods.updates import Factored, Update
+from lorafold.linalg.precision import Precision
+from lorafold.methods.dense import DenseUpdate
+from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.updates import LowRankUpdate, Update
 from lorafold.methods.views import transposed
 from lorafold.models.model import Model
-from lorafold.quantisation.rounding import narrowed
+from lorafold.quantisation.rounding import cast_checked
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
 from lorafold.storage.files import File
-from lorafold.storage.shards import Entry, Shard
+from lorafold.storage.shards import GgufEntry, Shard
 from lorafold.storage.sources import in_memory
-from lorafold.storage.tensors import Blank, Stored
+from lorafold.storage.tensors import LazyTensor, MetaTensor
 
 AS_PLAIN_LORA = "pass --rank or --max-error to turn it into plain LoRA"
 LEAST_SCALE = 1e-30  # a smaller one might round to an alpha of 0
@@ -33,34 +33,34 @@ _BUNDLE = "bundle_emb.safetensors"
 
 
 @dataclass
-class Sheet:
+class AdapterBuilder:
     label: str
     target: str
-    naming: Naming | None
+    name_table: NameTable | None
     reduces: bool  # whether ranks will be lowered, so that an update need not be held exactly
-    training: Training = field(default_factory=Training)
+    training: TrainingInfo = field(default_factory=TrainingInfo)
     metadata: dict[str, str] = field(default_factory=dict)
-    bundled: Mapping[str, Stored] = field(default_factory=dict)
+    bundled: Mapping[str, LazyTensor] = field(default_factory=dict)
     is_one_file: bool = False
     base: Model | None = None
-    header: dict[str, Entry] | None = None
-    tensors: dict[str, Stored] = field(default_factory=dict)
+    header: dict[str, GgufEntry] | None = None
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     _updates: dict[str, Update] = field(default_factory=dict)  # by the key of `up`
 
     def refusal(self, what: str, remedy: str) -> UnsupportedError:
         return UnsupportedError(f"{self.label}: --to {self.target} cannot hold {what}; {remedy}")
 
-    def put(self, key: str, tensor: Stored | torch.Tensor) -> None:
+    def put(self, key: str, tensor: LazyTensor | torch.Tensor) -> None:
         if key in self.tensors:
             raise self.refusal(f"two tensors as {key}", "take one component at a time, with --only")
         self.tensors[key] = (
-            replace(tensor, name=key) if isinstance(tensor, Stored) else in_memory(key, tensor)
+            replace(tensor, name=key) if isinstance(tensor, LazyTensor) else in_memory(key, tensor)
         )
 
     def pair(
         self,
-        change: Change,
+        change: WeightUpdate,
         down: str,
         up: str,
         scale: float,
@@ -70,24 +70,24 @@ class Sheet:
         """Factors whose product, times `scale`, is the change. Gives their rank."""
         terms = [replace(term, scale=term.scale / scale) for term in change.terms]
         update, shape = sum_of(terms, change.matrix), change.shape
-        if not isinstance(update, Factored) and not self.reduces:
-            kind = next(t.update.kind for t in terms if not isinstance(t.update, Factored))
-            raise self.refusal(f"{change.address.module} as {kind}", AS_PLAIN_LORA)
+        if not isinstance(update, LowRankUpdate) and not self.reduces:
+            kind = next(t.update.kind for t in terms if not isinstance(t.update, LowRankUpdate))
+            raise self.refusal(f"{change.module_path.module} as {kind}", AS_PLAIN_LORA)
         if is_transposed:
             update, shape = transposed(update), shape[::-1]
         rank, dtype = max(1, update.rank or 0), self._dtype(change, terms)
         shapes = {"down": (rank, *shape[1:]), "up": (shape[0], rank, *[1] * (len(shape) - 2))}
         for key, (role, own) in zip((down, up), shapes.items(), strict=True):
-            self.put(key, Blank(dtype, own[::-1] if role in flipped else own, key, self.label))
+            self.put(key, MetaTensor(dtype, own[::-1] if role in flipped else own, key, self.label))
         self._updates[up] = update
         return rank
 
-    def refuse_dora(self, change: Change) -> None:
+    def refuse_dora(self, change: WeightUpdate) -> None:
         if any(term.module and term.module.magnitude for term in change.terms):
-            what = f"the DoRA of {change.address.module}"
+            what = f"the DoRA of {change.module_path.module}"
             raise self.refusal(what, f"with --base, {AS_PLAIN_LORA}")
 
-    def whole(self, change: Change, key: str, scale: float = 1.0) -> None:
+    def whole(self, change: WeightUpdate, key: str, scale: float = 1.0) -> None:
         """The change as one tensor, which `scale` will multiply."""
         if change.is_of_unknown_role:
             raise self.refusal(
@@ -101,36 +101,42 @@ class Sheet:
                 f"a new value for only some rows of {change.name}", "merge it instead"
             )
         is_as_stored = len(terms) == 1 and first.scale == 1 and first.is_all_of(height)
-        if is_as_stored and isinstance(first.update, Dense):
+        if is_as_stored and isinstance(first.update, DenseUpdate):
             stored = first.update.values.stored
             if stored.shape == change.shape and not first.update.values.transposed:
                 self.put(key, stored)
                 return
-        values = Sum(tuple(terms), change.matrix).whole(Arithmetic(change.dtype.name == "float64"))
-        self.put(key, narrowed(values, self._dtype(change, terms), key).view(change.shape))
+        values = FullRankSum(tuple(terms), change.matrix).to_dense(
+            Precision(change.dtype.name == "float64")
+        )
+        self.put(key, cast_checked(values, self._dtype(change, terms), key).view(change.shape))
 
-    def put_scaled(self, key: str, tensor: Stored, scale: float) -> None:
+    def put_scaled(self, key: str, tensor: LazyTensor, scale: float) -> None:
         """Stores a tensor times `scale`, in float32 or wider so as not to round it again."""
-        values = Matrix.of(tensor).load(Arithmetic(double=True)).mul_(scale)
+        values = LazyMatrix.of(tensor).load(Precision(double=True)).mul_(scale)
         dtype = common_dtype([tensor.dtype, FLOAT32])
-        self.put(key, narrowed(values, dtype, key).view(tensor.shape))
+        self.put(key, cast_checked(values, dtype, key).view(tensor.shape))
 
-    def magnitudes(self, change: Change) -> torch.Tensor | None:
+    def magnitudes(self, change: WeightUpdate) -> torch.Tensor | None:
         """DoRA's, one for each row; None if the change is not DoRA."""
         owners = [(t, t.module.magnitude) for t in change.terms if t.module and t.module.magnitude]
         if not owners:
             return None
-        is_whole = len(owners) == len(change.terms) and not change.is_table
+        is_whole = len(owners) == len(change.terms) and not change.is_embedding
         if (
             not is_whole
             or sum(t.height for t in change.terms) != change.shape[0]
             or any(m.axis for _, m in owners)
         ):
             self.refuse_dora(change)
-        terms = tuple(Term(Dense(magnitude.values), 1, term.rows) for term, magnitude in owners)
+        terms = tuple(
+            Term(DenseUpdate(magnitude.values), 1, term.rows) for term, magnitude in owners
+        )
         dtype = common_dtype(magnitude.values.stored.dtype for _, magnitude in owners)
         return (
-            Sum(terms, (change.shape[0], 1)).whole(Arithmetic(double=True)).to(dtype.native)[:, 0]
+            FullRankSum(terms, (change.shape[0], 1))
+            .to_dense(Precision(double=True))
+            .to(dtype.native)[:, 0]
         )
 
     def read_as(
@@ -149,7 +155,7 @@ class Sheet:
         adapter = read(AdapterFiles(Checkpoint(self.label, tuple(shards[:1])), config))
         modules = tuple(
             replace(m, update=self._updates[m.tensors["up"].name], magnitude=None)
-            if isinstance(m.tensors.get("up"), Blank)
+            if isinstance(m.tensors.get("up"), MetaTensor)
             else m
             for m in adapter.modules
         )
@@ -158,7 +164,7 @@ class Sheet:
             adapter, checkpoint=checkpoint, modules=modules, warnings=tuple(self.warnings)
         )
 
-    def _dtype(self, change: Change, terms: Sequence[Term]) -> DType:
+    def _dtype(self, change: WeightUpdate, terms: Sequence[Term]) -> DType:
         """Values that have to be computed are stored in float32, so as not to round them again."""
         is_copied = all(
             term.update.kind in ("lora", "dense") and abs(math.frexp(term.scale)[0]) in (0, 0.5)
@@ -170,6 +176,6 @@ class Sheet:
         return change.dtype if is_copied or self.reduces else common_dtype([change.dtype, FLOAT32])
 
 
-def own_scale(change: Change) -> float:
+def own_scale(change: WeightUpdate) -> float:
     """The one under which the factors stay as they are, as far as possible."""
     return next((abs(term.scale) for term in change.terms if abs(term.scale) > LEAST_SCALE), 1.0)

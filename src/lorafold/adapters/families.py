@@ -3,33 +3,45 @@
 from __future__ import annotations
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.architectures.core.detection import Survey
+from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.errors import MismatchError
 
 
-def survey_of(adapter: Adapter) -> Survey:
+def detect_layout(adapter: Adapter) -> DetectedLayout:
     """Surveys the parameters that an adapter changes."""
     shapes = {r.parameter: r.tensor.shape for r in adapter.replacements}
-    return Survey(shapes | {m.parameter: m.update.shape for m in adapter.modules}, is_whole=False)
+    return DetectedLayout(
+        shapes | {m.parameter: m.update.shape for m in adapter.modules}, is_whole=False
+    )
 
 
-def difference(own: Survey, base: str) -> str:
+def family_difference(own: DetectedLayout, base: str) -> str:
     """Words the finding that an adapter is for one family, and its base of another."""
     article = "an" if own.title.startswith(("SD", "LTX", "A", "I")) else "a"
     return f"it is {article} {own.title} adapter; the base is {base}"
 
 
-def require_same_family(own: Survey, base: Survey, label: str, base_label: str) -> None:
+def require_same_family(
+    own: DetectedLayout, base: DetectedLayout, label: str, base_label: str
+) -> None:
     """Refuses an adapter for one published family, though all of its names fit another's base.
 
     Where some names have no place in the base, matching refuses it, and lists those too.
     """
     if not own.is_published or not base.is_published or own.may_be(base):
         return
-    naming = base.candidates[0]
-    held = {part for name in base.shapes if (link := naming.resolve(name)) for part in link.parts}
-    if all((link := naming.resolve(name)) and held.issuperset(link.parts) for name in own.shapes):
+    name_table = base.candidates[0]
+    held = {
+        part
+        for name in base.shapes
+        if (mapping := name_table.resolve(name))
+        for part in mapping.parts
+    }
+    if all(
+        (mapping := name_table.resolve(name)) and held.issuperset(mapping.parts)
+        for name in own.shapes
+    ):
         raise MismatchError(
-            f"{label} does not fit {base_label} ({difference(own, base.title)}); use the model "
-            "that it was trained on"
+            f"{label} does not fit {base_label} ({family_difference(own, base.title)}); use the "
+            "model that it was trained on"
         )

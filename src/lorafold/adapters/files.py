@@ -11,7 +11,7 @@ from lorafold.call_log import took_effect
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import File
 from lorafold.storage.sources import Source, local_path
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 PEFT_CONFIG = "adapter_config.json"
 # The rows of a fused projection: all of Q, then K, then V; or Q, K and V for one head at a time.
@@ -20,7 +20,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, object]  # a file, or its f
 
 
 @dataclass(frozen=True)
-class Hints:
+class AdapterHints:
     """Facts that some trainers leave out of the adapter, as the user gives them."""
 
     config: ConfigSource | None = None
@@ -65,11 +65,11 @@ class AdapterFiles:
         return self.fused_parts
 
     @property
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, LazyTensor]:
         return self.checkpoint.tensors
 
 
-WEIGHTS_NAMES = (
+ADAPTER_WEIGHTS_NAMES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
     "pytorch_lora_weights.safetensors",

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.builder import Sheet
-from lorafold.adapters.weight_updates import Change
-from lorafold.architectures.core.name_tables import Naming
+from lorafold.adapters.builder import AdapterBuilder
+from lorafold.adapters.weight_updates import WeightUpdate
+from lorafold.architectures.core.name_tables import NameTable
 
 
-class Target(NamedTuple):
+class OutputDialect(NamedTuple):
     name: str
-    write: Callable[[Sequence[Change], Sheet], Adapter]
-    has_original_names: Callable[[Naming], bool] = lambda _: False
+    write: Callable[[Sequence[WeightUpdate], AdapterBuilder], Adapter]
+    has_original_names: Callable[[NameTable], bool] = lambda _: False
     needs_dots: bool = True
     replaces: bool = (
         False  # it holds new values of any tensor, and the tokenizer that goes with them

@@ -69,7 +69,7 @@ class Pattern:
         return found is not None
 
 
-class Overrides(Generic[_Value]):
+class PatternOverrides(Generic[_Value]):
     """PEFT's maps from patterns to values: the first key that covers a dotted tail wins.
 
     There may be a key for every module, so those that spell a name out are looked up by it, and

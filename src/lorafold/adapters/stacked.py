@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lorafold.adapters.packings import Experts
+from lorafold.adapters.packings import ExpertPacking
 from lorafold.deferred import torch
-from lorafold.linalg.factored import Pair
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.updates import Factored, Update
+from lorafold.linalg.factored import Factors
+from lorafold.linalg.precision import Precision
+from lorafold.methods.updates import LowRankUpdate, Update
 from lorafold.placement import as_slice
 
 
 @dataclass(frozen=True, eq=False)
-class Stacked(Factored):
-    """Pads every expert's pair to one rank, and packs them as `Experts` describes."""
+class StackedExperts(LowRankUpdate):
+    """Pads every expert's pair to one rank, and packs them as `ExpertPacking` describes."""
 
     kind = "lora"
     experts: tuple[Update | None, ...]  # None for one that does not change
@@ -29,19 +29,21 @@ class Stacked(Factored):
         return len(self.experts) * max(e.rank or 1 for e in self.experts if e)
 
     def factors(
-        self, outs: range, ins: range, arithmetic: Arithmetic
+        self, outs: range, ins: range, precision: Precision
     ) -> tuple[torch.Tensor, torch.Tensor]:
         count = len(self.experts)
         rank = self.rank // count
-        pair = Experts(count).join([self._pair(e, arithmetic).padded(rank) for e in self.experts])
+        pair = ExpertPacking(count).join(
+            [self._pair(e, precision).padded(rank) for e in self.experts]
+        )
         return pair.up[as_slice(outs)], pair.down[:, as_slice(ins)]
 
-    def _pair(self, expert: Update | None, arithmetic: Arithmetic) -> Pair:
+    def _pair(self, expert: Update | None, precision: Precision) -> Factors:
         outs, ins = self.size
         if expert is None:
-            return Pair(arithmetic.zeros(outs, 1), arithmetic.zeros(1, ins))
-        if isinstance(expert, Factored):
-            return Pair(*expert.whole_factors(arithmetic))
-        values, side = expert.whole(arithmetic), min(outs, ins)
-        identity = arithmetic.zeros(side, side).fill_diagonal_(1)
-        return Pair(identity, values) if outs <= ins else Pair(values, identity)
+            return Factors(precision.zeros(outs, 1), precision.zeros(1, ins))
+        if isinstance(expert, LowRankUpdate):
+            return Factors(*expert.all_factors(precision))
+        values, side = expert.to_dense(precision), min(outs, ins)
+        identity = precision.zeros(side, side).fill_diagonal_(1)
+        return Factors(identity, values) if outs <= ins else Factors(values, identity)

@@ -10,10 +10,10 @@ from functools import cached_property
 
 from lorafold.adapters.adapter import Module
 from lorafold.deferred import torch
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.lora import LowRank
-from lorafold.methods.updates import Computed, Factored, Update
-from lorafold.placement import Run, as_slice
+from lorafold.linalg.precision import Precision
+from lorafold.methods.lora import Lora
+from lorafold.methods.updates import FullRankUpdate, LowRankUpdate, Update
+from lorafold.placement import IndexMap, as_slice
 from lorafold.storage.tensors import same_values
 
 
@@ -21,16 +21,16 @@ from lorafold.storage.tensors import same_values
 class Term:
     update: Update
     scale: float
-    rows: tuple[Run, ...]
+    rows: tuple[IndexMap, ...]
     module: Module | None = None  # whose stored tensors it stands for
     origin: int = 0  # which of several adapters it comes from
     strength: float = 1.0  # the part of its scale that the user gave
 
     @staticmethod
     def of(update: Update, scale: float = 1.0) -> Term:
-        return Term(update, scale, (Run.of(update.shape[0]),))
+        return Term(update, scale, (IndexMap.of(update.shape[0]),))
 
-    def moved(self, moves: Sequence[Run]) -> Term:
+    def moved(self, moves: Sequence[IndexMap]) -> Term:
         """Only its rows that some move takes, at the places that it takes them to."""
         rows = []
         for source, target in self.rows:
@@ -38,7 +38,7 @@ class Term:
                 cut = slice(bisect_left(target, old.start), bisect_left(target, old.stop))
                 if kept := target[cut]:
                     places = slice(kept.start - old.start, kept.stop - old.start, kept.step)
-                    rows.append(Run(source[cut], new[places]))
+                    rows.append(IndexMap(source[cut], new[places]))
         return replace(self, rows=tuple(rows))
 
     @property
@@ -56,7 +56,7 @@ class Term:
 
 
 @dataclass(frozen=True, eq=False)
-class Sum(Computed):
+class FullRankSum(FullRankUpdate):
     kind = "sum"
     terms: tuple[Term, ...]
     size: tuple[int, int]
@@ -65,18 +65,18 @@ class Sum(Computed):
     def shape(self) -> tuple[int, int]:
         return self.size
 
-    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
+    def to_dense(self, precision: Precision) -> torch.Tensor:
         first = self.terms[0]
         if len(self.terms) == 1 and first.is_all_of(self.size[0]):
-            return first.update.whole(arithmetic).mul_(first.scale)
-        total = arithmetic.zeros(*self.size)
+            return first.update.to_dense(precision).mul_(first.scale)
+        total = precision.zeros(*self.size)
         for term in self.terms:
-            term.add_to(total, term.update.whole(arithmetic), term.scale)
+            term.add_to(total, term.update.to_dense(precision), term.scale)
         return total
 
 
 @dataclass(frozen=True, eq=False)
-class FactoredSum(Factored):
+class LowRankSum(LowRankUpdate):
     """The `down`s are stacked and the `up`s side by side, so there are no cross terms."""
 
     kind = "lora"
@@ -103,16 +103,16 @@ class FactoredSum(Factored):
         return sum(group[0].update.rank or 0 for group in self._groups)
 
     def factors(
-        self, outs: range, ins: range, arithmetic: Arithmetic
+        self, outs: range, ins: range, precision: Precision
     ) -> tuple[torch.Tensor, torch.Tensor]:
         ups, downs = [], []
         for group in self._groups:
             # Half of the scale's exponent goes to `down`, which rounds nothing.
             share = 2.0 ** int((math.frexp(group[0].scale)[1] - 1) / 2)
-            ups.append(arithmetic.zeros(self.size[0], group[0].update.rank or 0))
+            ups.append(precision.zeros(self.size[0], group[0].update.rank or 0))
             for term in group:
-                assert isinstance(term.update, Factored)
-                up, down = term.update.whole_factors(arithmetic)
+                assert isinstance(term.update, LowRankUpdate)
+                up, down = term.update.all_factors(precision)
                 term.add_to(ups[-1], up, term.scale / share)
             downs.append(down * share)
         return torch.cat(ups, 1)[as_slice(outs)], torch.cat(downs)[:, as_slice(ins)]
@@ -120,7 +120,7 @@ class FactoredSum(Factored):
 
 def _share_down(first: Term, second: Term) -> bool:
     ours, theirs = first.update, second.update
-    if not isinstance(ours, LowRank) or not isinstance(theirs, LowRank):
+    if not isinstance(ours, Lora) or not isinstance(theirs, Lora):
         return False
     is_alike = (ours.down.rows, ours.down.columns) == (theirs.down.rows, theirs.down.columns)
     is_apart = first.origin == second.origin and first.rows != second.rows
@@ -128,5 +128,5 @@ def _share_down(first: Term, second: Term) -> bool:
 
 
 def sum_of(terms: Sequence[Term], shape: tuple[int, int]) -> Update:
-    is_thin = all(isinstance(term.update, Factored) for term in terms)
-    return (FactoredSum if is_thin else Sum)(tuple(terms), shape)
+    is_thin = all(isinstance(term.update, LowRankUpdate) for term in terms)
+    return (LowRankSum if is_thin else FullRankSum)(tuple(terms), shape)

@@ -7,16 +7,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from lorafold.adapters.sums import Sum, Term
-from lorafold.architectures.core.components import Address
+from lorafold.adapters.sums import FullRankSum, Term
+from lorafold.architectures.core.components import ModulePath
 from lorafold.architectures.core.name_tables import flat
 from lorafold.errors import MismatchError
-from lorafold.linalg.precision import Arithmetic
+from lorafold.linalg.precision import Precision
 from lorafold.storage.dtypes import DTYPES, DType
 from lorafold.wording import shape_text
 
 
-class Source(NamedTuple):
+class SourceName(NamedTuple):
     """This is the name under which an adapter gave a change."""
 
     dialect: str  # empty if the key's prefix is not that of the adapter's dialect
@@ -24,35 +24,35 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
-    address: Address
+class WeightUpdate:
+    module_path: ModulePath
     shape: tuple[int, ...]  # (out, in, *kernel) for a layer, and else the stored one
     terms: tuple[Term, ...]
     dtype: DType
     replaces: bool = False  # the terms are the new value, and not added to the old
     is_dense: bool = False  # it is to be stored whole, whatever its terms
-    is_table: bool = False  # an embedding
+    is_embedding: bool = False  # an embedding
     is_conv1d: bool = False  # the base stores it (in, out)
     parameter: str | None = None  # its own name, if that does not end in weight or bias
     is_of_unknown_role: bool = False  # nothing shows that the base has the tensor it replaces
-    sources: tuple[Source, ...] = ()  # none if it is the difference of two models
+    sources: tuple[SourceName, ...] = ()  # none if it is the difference of two models
     prefix: str = ""  # of its keys in the dialect that is written, once that is settled
 
     @property
     def name(self) -> str:
-        ending = "bias" if self.address.is_bias else "weight"
-        return self.parameter or f"{self.address.module}.{ending}"
+        ending = "bias" if self.module_path.is_bias else "weight"
+        return self.parameter or f"{self.module_path.module}.{ending}"
 
     @property
     def matrix(self) -> tuple[int, int]:
         return math.prod(self.shape[:1]), math.prod(self.shape[1:])
 
 
-def gathered(changes: Iterable[Change]) -> list[Change]:
+def group_by_weight(changes: Iterable[WeightUpdate]) -> list[WeightUpdate]:
     """One change of each kind for each weight. Pieces of one update become one term again."""
-    found: dict[tuple[Address, bool], Change] = {}
+    found: dict[tuple[ModulePath, bool], WeightUpdate] = {}
     for change in changes:
-        key = change.address._replace(module=flat(change.address.module)), change.replaces
+        key = change.module_path._replace(module=flat(change.module_path.module)), change.replaces
         if (first := found.setdefault(key, change)) is change:
             continue
         if first.matrix != change.matrix:
@@ -60,7 +60,7 @@ def gathered(changes: Iterable[Change]) -> list[Change]:
                 f"{change.name} is {shape_text(first.shape)} in one adapter and "
                 f"{shape_text(change.shape)} in another; were they trained on one model?"
             )
-        named = first if "." in first.address.module else change
+        named = first if "." in first.module_path.module else change
         found[key] = replace(
             named,
             shape=max(first.shape, change.shape, key=len),
@@ -71,7 +71,7 @@ def gathered(changes: Iterable[Change]) -> list[Change]:
     return list(found.values())
 
 
-def _new_terms(first: Change, second: Change) -> list[Term]:
+def _new_terms(first: WeightUpdate, second: WeightUpdate) -> list[Term]:
     """Two replacements of the same rows must agree, and then count once."""
     if not first.replaces:
         return list(second.terms)
@@ -80,7 +80,9 @@ def _new_terms(first: Change, second: Change) -> list[Term]:
         term for term in second.terms if any(not taken.isdisjoint(r.target) for r in term.rows)
     ]
     if repeated:
-        ours, theirs = (Sum(c.terms, c.matrix).whole(Arithmetic()) for c in (first, second))
+        ours, theirs = (
+            FullRankSum(c.terms, c.matrix).to_dense(Precision()) for c in (first, second)
+        )
         if not ours.equal(theirs):
             raise MismatchError(
                 f"two adapters replace {first.name}, with different values; "

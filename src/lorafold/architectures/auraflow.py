@@ -1,7 +1,7 @@
 """Maps AuraFlow, in which nothing is fused."""
 
-from lorafold.architectures.core.encoders import Encoder, Kind
-from lorafold.architectures.core.name_tables import Naming, Shapes, embedder, has, links
+from lorafold.architectures.core.encoders import EncoderKind, TextEncoder
+from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 from lorafold.architectures.flux import SINGLE
 
@@ -36,18 +36,18 @@ _TOP = {
     "cond_seq_linear": "context_embedder",
     "final_linear": "proj_out",
 }
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "AuraFlow",
-    links("double_layers.{}.", _JOINT + ".{}.", _DOUBLE)
-    + links("single_layers.{}.", SINGLE + ".{}.", _SINGLE)
-    + links("", "", _TOP)
-    + links("", "", {"modF.1": "norm_out.linear"}, swapped=True),
+    mappings("double_layers.{}.", _JOINT + ".{}.", _DOUBLE)
+    + mappings("single_layers.{}.", SINGLE + ".{}.", _SINGLE)
+    + mappings("", "", _TOP)
+    + mappings("", "", {"modF.1": "norm_out.linear"}, swapped=True),
     traits=Traits(
         ATTENTION | {r"\.ff\w*\.linear_\d$": "m h", r"\.out_projection$": "h m"},
         (size({_JOINT: 4, SINGLE: 32}, h=3072, a=3072, m=8192),),
         core=("time_step_proj.linear_1", "proj_out"),
     ),
-    encoders=(Encoder(Kind.T5, "text_encoder", "pile_t5xl", None),),
+    encoders=(TextEncoder(EncoderKind.T5, "text_encoder", "pile_t5xl", None),),
 )
 
 
@@ -55,5 +55,5 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(double_layers|single_layers|joint_transformer_blocks)_|_ff_linear_\d$")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from lorafold.architectures.core.widths import Architecture, Language
+from lorafold.architectures.core.widths import CalibrationModules, WidthTable
 
 _NORMS = (
     "{embeddings,encoder.layer.#.attention.output,encoder.layer.#.output,cls.predictions.transform}"
 )
 
 
-class Bert(Architecture):
+class Bert(WidthTable):
     MODEL_TYPES = ("bert",)
     PREFIX = r"bert\."
     TENSORS: ClassVar = {
@@ -30,4 +30,4 @@ class Bert(Architecture):
     }
     REQUIRED = ("embeddings.position_embeddings.weight", "embeddings.LayerNorm.weight")
     OBSOLETE = ("embeddings.position_ids",)
-    LANGUAGE = Language("embeddings.word_embeddings", "encoder.layer")
+    LANGUAGE = CalibrationModules("embeddings.word_embeddings", "encoder.layer")

@@ -2,15 +2,15 @@
 
 from lorafold.architectures import flux
 from lorafold.architectures.core.encoders import t5
-from lorafold.architectures.core.name_tables import Naming, Shapes, embedder, links, same
+from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, mappings, same
 from lorafold.architectures.core.traits import Traits
 
 _GUIDANCE = same("in_proj out_proj norms.{}") | embedder("layers.{}", "layers.{}")
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "Chroma",
     flux.BLOCKS
-    + links("", "", flux.ENDS)
-    + links("distilled_guidance_layer.", "distilled_guidance_layer.", _GUIDANCE),
+    + mappings("", "", flux.ENDS)
+    + mappings("distilled_guidance_layer.", "distilled_guidance_layer.", _GUIDANCE),
     traits=Traits(
         flux.PROPORTIONS,
         (flux.PUBLISHED,),
@@ -24,5 +24,5 @@ _NAMING = Naming(
 recognises = flux.recognises
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

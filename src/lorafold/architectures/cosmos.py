@@ -1,7 +1,7 @@
 """Maps Cosmos Predict 2, and Anima, which adds a network between text encoder and denoiser."""
 
 from lorafold.architectures.core.encoders import language_model, t5
-from lorafold.architectures.core.name_tables import Naming, Shapes, embedder, has, links, same
+from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
 
 _ATTENTION = {
@@ -32,14 +32,16 @@ _CONDITIONER = [
 ]
 _CONDITIONER += "mlp.0 mlp.2 norm_self_attn norm_cross_attn norm_mlp".split()
 _STACK = "transformer_blocks"
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "Cosmos 2",
-    links("blocks.{}.self_attn.", _STACK + ".{}.attn1.", _ATTENTION)
-    + links("blocks.{}.cross_attn.", _STACK + ".{}.attn2.", _ATTENTION)
-    + links("blocks.{}.", _STACK + ".{}.", _BLOCK)
-    + links("", "", _TOP)
-    + links("llm_adapter.blocks.{}.", "text_conditioner.blocks.{}.", same(" ".join(_CONDITIONER)))
-    + links("llm_adapter.", "text_conditioner.", same("embed in_proj out_proj norm")),
+    mappings("blocks.{}.self_attn.", _STACK + ".{}.attn1.", _ATTENTION)
+    + mappings("blocks.{}.cross_attn.", _STACK + ".{}.attn2.", _ATTENTION)
+    + mappings("blocks.{}.", _STACK + ".{}.", _BLOCK)
+    + mappings("", "", _TOP)
+    + mappings(
+        "llm_adapter.blocks.{}.", "text_conditioner.blocks.{}.", same(" ".join(_CONDITIONER))
+    )
+    + mappings("llm_adapter.", "text_conditioner.", same("embed in_proj out_proj norm")),
     traits=Traits(
         {r"\.attn2\.to_[kv]$": "a c"} | ATTENTION | FEED_FORWARD,
         (
@@ -59,5 +61,5 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, own + r"|_norm\d_linear_\d$|^text_conditioner_")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

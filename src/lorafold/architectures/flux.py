@@ -1,7 +1,7 @@
 """FLUX.1, as Black Forest Labs names it."""
 
 from lorafold.architectures.core.encoders import CLIP_L, t5
-from lorafold.architectures.core.name_tables import Naming, Shapes, embedder, has, links
+from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
 
 DOUBLE, SINGLE = "transformer_blocks", "single_transformer_blocks"
@@ -29,13 +29,13 @@ _SINGLE = SINGLE_NORMS | {
     "linear1_qkv": "attn.to_q attn.to_k attn.to_v",  # no weight, but the rows that XLabs adapts
     "linear2": "proj_out",
 }
-BLOCKS = links("double_blocks.{}.", DOUBLE + ".{}.", _DOUBLE)
-BLOCKS += links("single_blocks.{}.", SINGLE + ".{}.", _SINGLE)
+BLOCKS = mappings("double_blocks.{}.", DOUBLE + ".{}.", _DOUBLE)
+BLOCKS += mappings("single_blocks.{}.", SINGLE + ".{}.", _SINGLE)
 _MODULATIONS = {"img_mod.lin": "norm1.linear", "txt_mod.lin": "norm1_context.linear"}
-MODULATIONS = links("double_blocks.{}.", DOUBLE + ".{}.", _MODULATIONS)
-MODULATIONS += links("single_blocks.{}.", SINGLE + ".{}.", {"modulation.lin": "norm.linear"})
+MODULATIONS = mappings("double_blocks.{}.", DOUBLE + ".{}.", _MODULATIONS)
+MODULATIONS += mappings("single_blocks.{}.", SINGLE + ".{}.", {"modulation.lin": "norm.linear"})
 ENDS = {"img_in": "x_embedder", "txt_in": "context_embedder", "final_layer.linear": "proj_out"}
-FINAL_MODULATION = links(
+FINAL_MODULATION = mappings(
     "", "", {"final_layer.adaLN_modulation.1": "norm_out.linear"}, swapped=True
 )
 EMBEDDERS = {
@@ -55,9 +55,9 @@ PROPORTIONS = {
 PUBLISHED = size({DOUBLE: 19, SINGLE: 38}, h=3072, a=3072, m=12288)
 OVIS = size({DOUBLE: 6, SINGLE: 27}, h=3072)  # its gated MLP makes `linear1` taller
 
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "FLUX",
-    BLOCKS + MODULATIONS + links("", "", ENDS | EMBEDDERS) + FINAL_MODULATION,
+    BLOCKS + MODULATIONS + mappings("", "", ENDS | EMBEDDERS) + FINAL_MODULATION,
     traits=Traits(
         PROPORTIONS,
         (PUBLISHED,),
@@ -72,5 +72,5 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(double|single|single_transformer)_blocks_")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

@@ -2,7 +2,7 @@
 
 from lorafold.architectures import flux
 from lorafold.architectures.core.encoders import language_model
-from lorafold.architectures.core.name_tables import Naming, Shapes, embedder, has, links
+from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 from lorafold.architectures.flux import DOUBLE, SINGLE
 
@@ -26,11 +26,11 @@ _PROPORTIONS = ATTENTION | {
     r"\.to_qkv_mlp_proj$": "9h h",
     r"\.to_out$": "h 4h",
 }
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "FLUX.2",
-    links("double_blocks.{}.", DOUBLE + ".{}.", _DOUBLE)
-    + links("single_blocks.{}.", SINGLE + ".{}.", _SINGLE)
-    + links("", "", _TOP)
+    mappings("double_blocks.{}.", DOUBLE + ".{}.", _DOUBLE)
+    + mappings("single_blocks.{}.", SINGLE + ".{}.", _SINGLE)
+    + mappings("", "", _TOP)
     + flux.FINAL_MODULATION,
     traits=Traits(
         _PROPORTIONS,
@@ -52,5 +52,5 @@ def recognises(shapes: Shapes) -> bool:
     return flux.recognises(shapes) or has(shapes, "_linear_(in|out)$|_stream_modulation")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

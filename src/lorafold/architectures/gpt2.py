@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from lorafold.architectures.core.widths import Architecture, Language, Widths
+from lorafold.architectures.core.widths import CalibrationModules, Widths, WidthTable
 
 
-class Gpt2(Architecture):
+class Gpt2(WidthTable):
     MODEL_TYPES = ("gpt2",)
     PREFIX = r"transformer\."
     TENSORS: ClassVar = {
@@ -27,7 +27,7 @@ class Gpt2(Architecture):
     LAYERS = "n_layer"
     EPSILON = ("layer_norm_epsilon", 1e-5)
     BIAS_AXIS = -1
-    LANGUAGE = Language("wte", "h", "ln_f")
+    LANGUAGE = CalibrationModules("wte", "h", "ln_f")
 
     def factors(self, new: Widths) -> dict[str, float]:
         is_scaled = self.config.get("scale_attn_weights", True)

@@ -1,7 +1,7 @@
 """Lists the layers of HiDream, which has one layout. The table only restores their dots."""
 
-from lorafold.architectures.core.encoders import CLIP_G, CLIP_L, Encoder, Kind, t5
-from lorafold.architectures.core.name_tables import Naming, Shapes, has, unchanged
+from lorafold.architectures.core.encoders import CLIP_G, CLIP_L, EncoderKind, TextEncoder, t5
+from lorafold.architectures.core.name_tables import NameTable, Shapes, has, unchanged
 from lorafold.architectures.core.traits import Traits, size
 
 _STACKS = {"double_stream_blocks": 16, "single_stream_blocks": 32}
@@ -15,7 +15,7 @@ _TOP = """
     p_embedder.pooled_embedder.linear_1 p_embedder.pooled_embedder.linear_2
 """
 _NAMES = [f"{stack}.{{}}.block.{layer}" for stack in _STACKS for layer in _BLOCK] + _TOP.split()
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "HiDream",
     list(map(unchanged, _NAMES)),
     traits=Traits({r"\.attn1\.to_": "h h"}, (size(_STACKS, h=2560),), core=("x_embedder.proj",)),
@@ -23,7 +23,7 @@ _NAMING = Naming(
         CLIP_L,
         CLIP_G,
         t5("text_encoder_3", "lora_te3_"),
-        Encoder(Kind.OTHER, "text_encoder_4", "llama", None, 4096),
+        TextEncoder(EncoderKind.OTHER, "text_encoder_4", "llama", None, 4096),
     ),
 )
 
@@ -32,5 +32,5 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(double|single)_stream_blocks_")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

@@ -7,8 +7,8 @@ import re
 from dataclasses import replace
 
 from lorafold.architectures import flux
-from lorafold.architectures.core.encoders import Encoder, Kind, clip
-from lorafold.architectures.core.name_tables import Naming, Shapes, embedder, has, links
+from lorafold.architectures.core.encoders import EncoderKind, TextEncoder, clip
+from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings
 from lorafold.architectures.core.traits import Traits, size
 
 _REFINER = {
@@ -29,13 +29,13 @@ _TOP = flux.EMBEDDERS | {"img_in.proj": "x_embedder.proj", "final_layer.linear":
 _COMFY = (
     flux.BLOCKS
     + flux.MODULATIONS
-    + links(
+    + mappings(
         "txt_in.individual_token_refiner.blocks.{}.",
         "context_embedder.token_refiner.refiner_blocks.{}.",
         _REFINER,
     )
-    + links("txt_in.", "context_embedder.", _TEXT)
-    + links("", "", _TOP)
+    + mappings("txt_in.", "context_embedder.", _TEXT)
+    + mappings("", "", _TOP)
     + flux.FINAL_MODULATION
 )
 _TO_TENCENT = {
@@ -57,9 +57,9 @@ def _as_tencent(name: str) -> str:
     return next((other for other in changed if other != name), name)
 
 
-_TENCENT = [replace(link, original=_as_tencent(link.original)) for link in _COMFY]
+_TENCENT = [replace(mapping, original=_as_tencent(mapping.original)) for mapping in _COMFY]
 _ONLY_TENCENT = r"_mlp_fc[12]$|_mod(ulation)?_linear$"
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "HunyuanVideo",
     _COMFY + _TENCENT,
     traits=Traits(
@@ -69,7 +69,7 @@ _NAMING = Naming(
         lookalikes=(flux.OVIS,),
     ),
     encoders=(
-        Encoder(Kind.OTHER, "text_encoder", "llama", None, 4096),
+        TextEncoder(EncoderKind.OTHER, "text_encoder", "llama", None, 4096),
         clip("clip_l", 768, "text_encoder_2"),
     ),
     cautions={
@@ -85,11 +85,11 @@ _NAMING = Naming(
     doubt="FramePack has the same names in diffusers, and keeps them in every dialect",
     kernels={r"^x_embedder\.proj$": (1, 2, 2)},
 )
-_TENCENT_FIRST = replace(_NAMING, links=_TENCENT + _COMFY)
+_TENCENT_FIRST = replace(_NAME_TABLE, mappings=_TENCENT + _COMFY)
 
 recognises = flux.recognises
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
     """Some names are the same in both spellings once flattened, and so follow the others."""
-    return _TENCENT_FIRST if has(shapes, _ONLY_TENCENT) else _NAMING
+    return _TENCENT_FIRST if has(shapes, _ONLY_TENCENT) else _NAME_TABLE

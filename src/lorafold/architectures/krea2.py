@@ -3,11 +3,11 @@
 from lorafold.architectures.core.name_tables import (
     DIFFUSERS,
     ORIGINAL,
-    Naming,
+    NameTable,
     Shapes,
     embedder,
     has,
-    links,
+    mappings,
     unpaired,
 )
 from lorafold.architectures.core.traits import Traits, size
@@ -45,10 +45,10 @@ _PROPORTIONS = {
     r"\.ff\.(gate|up)$": "m h",
     r"\.ff\.down$": "h m",
 }
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "Krea 2",
-    [link for a, b in _STACKS.items() for link in links(a + ".{}.", b + ".{}.", _BLOCK)]
-    + links("", "", _TOP)
+    [mapping for a, b in _STACKS.items() for mapping in mappings(a + ".{}.", b + ".{}.", _BLOCK)]
+    + mappings("", "", _TOP)
     # A block's modulation is one vector in the original layout, and six rows in diffusers'.
     + unpaired(ORIGINAL, ["blocks.{}.mod.lin"])
     + unpaired(DIFFUSERS, ["transformer_blocks.{}.scale_shift_table"]),
@@ -65,5 +65,5 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"_attn_(w[qkvo]|to_gate)$|_ff_(gate|up|down)$|^(txtfusion|text_fusion)_")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

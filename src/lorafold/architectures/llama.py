@@ -5,18 +5,18 @@ from __future__ import annotations
 from typing import ClassVar
 
 from lorafold.architectures.core.widths import (
-    Architecture,
+    CalibrationModules,
     IllegalSizeError,
-    Kept,
-    Language,
-    Request,
+    KeptIndices,
     Sublayer,
+    WidthRequest,
     Widths,
+    WidthTable,
     leading_of_each,
 )
 
 
-class Llama(Architecture):
+class Llama(WidthTable):
     MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
     PREFIX = r"model\.|transformer\."
     TENSORS: ClassVar = {
@@ -34,13 +34,13 @@ class Llama(Architecture):
     REQUIRED = ("norm.weight",)
     OBSOLETE = ("layers.#.self_attn.rotary_emb.inv_freq",)
     KEYS: ClassVar = {
-        **Architecture.KEYS,
+        **WidthTable.KEYS,
         "kv_heads": "num_key_value_heads",
         "head_dim": "head_dim",
     }
     IS_TIED = False
     EPSILON = ("rms_norm_eps", 1e-6)
-    LANGUAGE = Language(
+    LANGUAGE = CalibrationModules(
         "embed_tokens",
         "layers",
         "norm",
@@ -72,7 +72,7 @@ class Llama(Architecture):
         head_dim = self.count("head_dim", 128 if self.name == "qwen3" else plain.head_dim)
         return Widths(plain.hidden, plain.mlp, plain.heads, kv_heads, head_dim)
 
-    def narrowed(self, request: Request) -> Widths:
+    def narrowed(self, request: WidthRequest) -> Widths:
         """Keeps as many key-value heads as the query heads can share equally."""
         old = self.widths
         hidden, heads = request.hidden or old.hidden, request.heads or old.heads
@@ -85,10 +85,10 @@ class Llama(Architecture):
             raise IllegalSizeError(f"LlamaConfig wants {heads} heads to divide the width {hidden}")
         return Widths(hidden, request.mlp or old.mlp, heads, kv_heads, old.head_dim)
 
-    def slices(self, new: Widths) -> dict[str, Kept]:
+    def slices(self, new: Widths) -> dict[str, KeptIndices]:
         old = self.widths
         group, kept_group = (w.heads // w.kv_heads * w.head_dim for w in (old, new))
         return super().slices(new) | {
             "H": leading_of_each(old.kv_heads, group, new.kv_heads, kept_group),
-            "KV": Kept(old.kv_heads * old.head_dim, range(new.kv_heads * old.head_dim)),
+            "KV": KeptIndices(old.kv_heads * old.head_dim, range(new.kv_heads * old.head_dim)),
         }

@@ -1,38 +1,45 @@
 """Maps LTX-Video, whose blocks have nearly the same names in both layouts."""
 
 from lorafold.architectures.core.encoders import t5
-from lorafold.architectures.core.name_tables import Link, Naming, Shapes, has, links, same
+from lorafold.architectures.core.name_tables import (
+    NameMapping,
+    NameTable,
+    Shapes,
+    has,
+    mappings,
+    same,
+)
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
 
 STACK = "transformer_blocks"
 BLOCK = STACK + ".{}."
 
 
-def attention(name: str) -> list[Link]:
+def attention(name: str) -> list[NameMapping]:
     """Links one attention of every block."""
     table = same("to_q to_k to_v to_out.0") | {f"{p}_norm": f"norm_{p}" for p in "qk"}
-    return links(f"{BLOCK}{name}.", f"{BLOCK}{name}.", table)
+    return mappings(f"{BLOCK}{name}.", f"{BLOCK}{name}.", table)
 
 
-def modulation(original: str, diffusers: str) -> list[Link]:
+def modulation(original: str, diffusers: str) -> list[NameMapping]:
     """Links a network that turns the timestep into modulations."""
     layers = same("emb.timestep_embedder.linear_1 emb.timestep_embedder.linear_2 linear")
-    return links(f"{original}.", f"{diffusers}.", layers)
+    return mappings(f"{original}.", f"{diffusers}.", layers)
 
 
-def stream(mode: str) -> list[Link]:
+def stream(mode: str) -> list[NameMapping]:
     """Links the layers for video, or those that have their names after the prefix `mode`."""
     top = same("caption_projection.linear_1 caption_projection.linear_2 scale_shift_table proj_out")
     return (
         attention(f"{mode}attn1")
         + attention(f"{mode}attn2")
-        + links(BLOCK + mode, BLOCK + mode, same("ff.net.0.proj ff.net.2 scale_shift_table"))
-        + links(mode, mode, top | {"patchify_proj": "proj_in"})
+        + mappings(BLOCK + mode, BLOCK + mode, same("ff.net.0.proj ff.net.2 scale_shift_table"))
+        + mappings(mode, mode, top | {"patchify_proj": "proj_in"})
         + modulation(f"{mode}adaln_single", f"{mode}time_embed")
     )
 
 
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "LTX-Video",
     stream(""),
     traits=Traits(
@@ -48,5 +55,5 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, "^patchify_proj$") or has(shapes, "^proj_in$", "^time_embed_linear$")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

@@ -1,7 +1,7 @@
 """Maps LTX-2, which adds a stream for audio to LTX-Video, and attention between the two."""
 
 from lorafold.architectures import ltx
-from lorafold.architectures.core.name_tables import Naming, Shapes, has, links, same
+from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
 from lorafold.architectures.ltx import BLOCK, STACK
 
@@ -23,13 +23,13 @@ _BLOCK = {
         for name in ("attn1", "attn2", "audio_attn1", "audio_attn2", *_CROSSING)
     },
 }
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "LTX-2",
     ltx.stream("")
     + ltx.stream("audio_")
-    + [link for name in _CROSSING for link in ltx.attention(name)]
-    + [link for names in _MODULATIONS.items() for link in ltx.modulation(*names)]
-    + links(BLOCK, BLOCK, _BLOCK),
+    + [mapping for name in _CROSSING for mapping in ltx.attention(name)]
+    + [mapping for names in _MODULATIONS.items() for mapping in ltx.modulation(*names)]
+    + mappings(BLOCK, BLOCK, _BLOCK),
     traits=Traits(
         {"audio": "* *"} | ATTENTION | FEED_FORWARD,
         (size({STACK: 48}, h=4096, a=4096, m=16384),),
@@ -42,5 +42,5 @@ def recognises(shapes: Shapes) -> bool:
     return ltx.recognises(shapes) or has(shapes, "_audio_|^audio_(patchify|adaln|time)|^av_")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

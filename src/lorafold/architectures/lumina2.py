@@ -5,7 +5,7 @@ import re
 from functools import cache
 
 from lorafold.architectures.core.encoders import language_model
-from lorafold.architectures.core.name_tables import Naming, Shapes, embedder, has, links, same
+from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 
 _BLOCK = {
@@ -39,7 +39,7 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(layers|\w+_refiner)_\d+_(attention_(qkv|out)|attn_to_\w+)$")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
     """Q has as many rows as the model is wide, and the shapes show how many K and V have."""
     for name, shape in shapes.items():
         if len(shape) == 2 and (found := _KEYS.search(name)):
@@ -51,12 +51,14 @@ def naming(shapes: Shapes, is_whole: bool) -> Naming:
 
 
 @cache
-def _naming(queries: int, keys: int) -> Naming:
+def _naming(queries: int, keys: int) -> NameTable:
     fused = {"attention.qkv": f"attn.to_q*{queries} attn.to_k*{keys} attn.to_v*{keys}"}
-    table = [link for at, own in _STACKS.items() for link in links(at, at, fused | _BLOCK | own)]
-    return Naming(
+    table = [
+        mapping for at, own in _STACKS.items() for mapping in mappings(at, at, fused | _BLOCK | own)
+    ]
+    return NameTable(
         "Lumina 2",
-        table + links("", "", _TOP),
+        table + mappings("", "", _TOP),
         traits=_TRAITS,
         encoders=(language_model("gemma2_2b", 2304), language_model("gemma3_4b", 2560)),
     )

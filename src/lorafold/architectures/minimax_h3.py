@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from lorafold.architectures.core.name_tables import Naming, Shapes, embedder, has, links, same
+from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 
 _HEAD_ROWS = 128  # in every published model
@@ -47,17 +47,17 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"_adaln_proj_linear$|_patch_proj$|^token_refiner_")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
     """A norm of Q shows the size of a head, where there is one."""
     norms = (s[0] for name, s in shapes.items() if name.endswith(("attn_q_norm", "attn_norm_q")))
     return _naming(next(norms, 0) or _HEAD_ROWS)
 
 
 @cache
-def _naming(head_rows: int) -> Naming:
-    table = links("", "", _TOP)
+def _naming(head_rows: int) -> NameTable:
+    table = mappings("", "", _TOP)
     for original, diffusers in _STACKS.items():
-        (fused,) = links(original, diffusers, {"attn.qkv_proj": "attn.to_q attn.to_k attn.to_v"})
-        table += [replace(fused, head_rows=head_rows), *links(original, diffusers, _BLOCK)]
-        table += links(original, diffusers, {"mlp.fc1": "ff.net.0.proj"}, swapped=True)
-    return Naming("MiniMax H3", table, traits=_TRAITS, has_alpha_in_header=True)
+        (fused,) = mappings(original, diffusers, {"attn.qkv_proj": "attn.to_q attn.to_k attn.to_v"})
+        table += [replace(fused, head_rows=head_rows), *mappings(original, diffusers, _BLOCK)]
+        table += mappings(original, diffusers, {"mlp.fc1": "ff.net.0.proj"}, swapped=True)
+    return NameTable("MiniMax H3", table, traits=_TRAITS, has_alpha_in_header=True)

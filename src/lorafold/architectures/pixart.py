@@ -11,9 +11,15 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from lorafold.architectures.core.encoders import t5
-from lorafold.architectures.core.name_tables import Naming, Shapes, has, links
+from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
-from lorafold.architectures.core.widths import Architecture, IllegalSizeError, Kept, Request, Widths
+from lorafold.architectures.core.widths import (
+    IllegalSizeError,
+    KeptIndices,
+    WidthRequest,
+    Widths,
+    WidthTable,
+)
 
 _BLOCK = {
     "attn.qkv": "attn1.to_q attn1.to_k attn1.to_v",
@@ -38,9 +44,9 @@ _TOP |= {
     for ours, theirs in {"t": "timestep", "csize": "resolution", "ar": "aspect_ratio"}.items()
     for step, number in {0: 1, 2: 2}.items()
 }
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "PixArt",
-    links("blocks.{}.", "transformer_blocks.{}.", _BLOCK) + links("", "", _TOP),
+    mappings("blocks.{}.", "transformer_blocks.{}.", _BLOCK) + mappings("", "", _TOP),
     traits=Traits(
         ATTENTION | FEED_FORWARD,
         (size({"transformer_blocks": 28}, h=1152, a=1152, m=4608),),
@@ -57,15 +63,15 @@ def recognises(shapes: Shapes) -> bool:
     )
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE
 
 
 _EXPANSION = 4
 _GATED = ("geglu", "swiglu")
 
 
-class PixArt(Architecture):
+class PixArt(WidthTable):
     WEIGHTS_NAME = "diffusion_pytorch_model.safetensors"
     TENSORS: ClassVar = {
         "pos_embed.proj": "R - - -",
@@ -119,7 +125,7 @@ class PixArt(Architecture):
         heads, head_dim = self.count("num_attention_heads"), self.count("attention_head_dim")
         return Widths(heads * head_dim, _EXPANSION * heads * head_dim, heads, heads, head_dim)
 
-    def narrowed(self, request: Request) -> Widths:
+    def narrowed(self, request: WidthRequest) -> Widths:
         new = super().narrowed(request)
         if new.hidden % 4:
             raise IllegalSizeError("the position table needs a width that 4 divides")
@@ -129,7 +135,7 @@ class PixArt(Architecture):
             raise IllegalSizeError(f"the MLP is always {_EXPANSION} times --hidden")
         return replace(new, mlp=_EXPANSION * new.hidden)
 
-    def slices(self, new: Widths) -> dict[str, Kept]:
+    def slices(self, new: Widths) -> dict[str, KeptIndices]:
         old, kept = self.widths.hidden, new.hidden
         # The position table is rebuilt from the width, as four quarters of falling frequencies.
         quarter = [round(i * old / kept) for i in range(kept // 4)]
@@ -139,10 +145,10 @@ class PixArt(Architecture):
             stream = [start + i for start in range(0, old, old // 3) for i in third]
         caption = self.count("cross_attention_dim", old)
         return super().slices(new) | {
-            "R": Kept(old, stream),
-            "S": Kept(old // 3, third),
-            "T": Kept(old, range(kept)),
-            "C": Kept(caption, range(kept if self.has_projection else caption)),
+            "R": KeptIndices(old, stream),
+            "S": KeptIndices(old // 3, third),
+            "T": KeptIndices(old, range(kept)),
+            "C": KeptIndices(caption, range(kept if self.has_projection else caption)),
         }
 
     def settings(self, new: Widths) -> dict[str, object]:

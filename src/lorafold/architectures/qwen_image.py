@@ -1,7 +1,7 @@
 """Qwen-Image has one set of names. The table only restores their dots."""
 
 from lorafold.architectures.core.encoders import language_model
-from lorafold.architectures.core.name_tables import Naming, Shapes, has, links, same
+from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
 
 _BLOCK = """
@@ -13,10 +13,10 @@ _TOP = """
     img_in txt_in txt_norm norm_out.linear proj_out time_text_embed.timestep_embedder.linear_1
     time_text_embed.timestep_embedder.linear_2
 """
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "Qwen-Image",
-    links("transformer_blocks.{}.", "transformer_blocks.{}.", same(_BLOCK))
-    + links("", "", same(_TOP)),
+    mappings("transformer_blocks.{}.", "transformer_blocks.{}.", same(_BLOCK))
+    + mappings("", "", same(_TOP)),
     traits=Traits(
         ATTENTION | FEED_FORWARD | {r"_mod\.1$": "6h h"},
         (size({"transformer_blocks": 60}, h=3072, a=3072, m=12288),),
@@ -31,5 +31,5 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^transformer_blocks_(\d+_(img|txt)_m(od|lp)_|59_attn_to_)")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

@@ -1,6 +1,6 @@
 """Maps Qwen-Image 2.1, whose gated MLP is fused in ComfyUI's files."""
 
-from lorafold.architectures.core.name_tables import Naming, Shapes, has, links, same
+from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 
 _BLOCK = {
@@ -11,9 +11,10 @@ _TOP = """
     img_in txt_in.in_layer txt_in.out_layer txt_in.text_norm modulation.1 norm_out.linear proj_out
     time_text_embed.timestep_embedder.linear_1 time_text_embed.timestep_embedder.linear_2
 """
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "Qwen-Image 2.1",
-    links("transformer_blocks.{}.", "transformer_blocks.{}.", _BLOCK) + links("", "", same(_TOP)),
+    mappings("transformer_blocks.{}.", "transformer_blocks.{}.", _BLOCK)
+    + mappings("", "", same(_TOP)),
     traits=Traits(
         ATTENTION | {r"_mlp\.(gate_layer|proj)$": "m h", r"_mlp\.out$": "h m"},
         (size({"transformer_blocks": 32}, h=4096, a=4096, m=12288),),
@@ -26,5 +27,5 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"_img_mlp_(gate_up|gate_layer|proj|out)$|^modulation_1$")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

@@ -3,7 +3,7 @@
 import re
 
 from lorafold.architectures.core.encoders import CLIP_G, CLIP_L, t5
-from lorafold.architectures.core.name_tables import Naming, Shapes, has, links, usual_width
+from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, usual_width
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
 
 _BLOCK = {
@@ -45,18 +45,18 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, "^joint_blocks_") or has(shapes, "^pos_embed_proj$", "_attn_add_k_proj$")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
     """The last block's context has only a shift and a scale, which diffusers keeps swapped."""
     swapped, width = {"final_layer.adaLN_modulation.1": "norm_out.linear"}, usual_width(shapes)
     for name, shape in shapes.items():
         if (found := _CONTEXT_MODULATION.search(name)) and shape[0] == 2 * (*shape, width)[1]:
             ours = f"joint_blocks.{found[1]}.context_block.adaLN_modulation.1"
             swapped[ours] = f"transformer_blocks.{found[1]}.norm1_context.linear"
-    return Naming(
+    return NameTable(
         "SD3",
-        links("", "", swapped, swapped=True)
-        + links("joint_blocks.{}.", "transformer_blocks.{}.", _BLOCK)
-        + links("", "", _TOP),
+        mappings("", "", swapped, swapped=True)
+        + mappings("joint_blocks.{}.", "transformer_blocks.{}.", _BLOCK)
+        + mappings("", "", _TOP),
         traits=_TRAITS,
         encoders=(CLIP_L, CLIP_G, t5("text_encoder_3", "lora_te3_")),
     )

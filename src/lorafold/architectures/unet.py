@@ -10,11 +10,11 @@ from lorafold.architectures.core.encoders import CLIP_G, CLIP_L, LONE_CLIP_H, LO
 from lorafold.architectures.core.name_tables import (
     DIFFUSERS,
     ORIGINAL,
-    Link,
-    Naming,
+    NameMapping,
+    NameTable,
     Shapes,
     has,
-    links,
+    mappings,
     same,
     unpaired,
 )
@@ -55,7 +55,7 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, _LDM + r"|^((down|up)_blocks_\d|mid_block)_(resnets|attentions|\w+plers)_")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
     """With only some of a UNet's modules, of unusual sizes, the LDM names may stay unknown."""
     if not recognises(shapes):
         return _naming("SD UNet", 2, frozenset({0}))
@@ -73,14 +73,14 @@ def naming(shapes: Shapes, is_whole: bool) -> Naming:
 
 
 @cache
-def _naming(title: str, resnets: int | None, bare: frozenset[int]) -> Naming:
+def _naming(title: str, resnets: int | None, bare: frozenset[int]) -> NameTable:
     table = list(_links(resnets or _LEVELS, bare))
     if not resnets:
-        originals = (re.sub(r"(?<=put_blocks\.)\d+", "{}", link.original) for link in table)
-        diffusers = unpaired(DIFFUSERS, (link.parts[0] for link in table))
+        originals = (re.sub(r"(?<=put_blocks\.)\d+", "{}", mapping.original) for mapping in table)
+        diffusers = unpaired(DIFFUSERS, (mapping.parts[0] for mapping in table))
         table = diffusers + unpaired(ORIGINAL, dict.fromkeys(originals))
     models = _VAGUE_TITLES.get(title, (title,))
-    return Naming(
+    return NameTable(
         title,
         table,
         component="unet",
@@ -121,21 +121,21 @@ def _resnets(shapes: Shapes, is_whole: bool) -> int | None:
     return max(numbers(r"input_blocks_(\d+)"), default=2) or 2 if is_whole else None
 
 
-def _links(resnets: int, bare: frozenset[int]) -> Iterator[Link]:
-    yield from links("", "", _TOP)
-    yield from links("middle_block.0.", "mid_block.resnets.0.", _RESNET)
-    yield from links("middle_block.1.", "mid_block.attentions.0.", _ATTENTION)
-    yield from links("middle_block.2.", "mid_block.resnets.1.", _RESNET)
+def _links(resnets: int, bare: frozenset[int]) -> Iterator[NameMapping]:
+    yield from mappings("", "", _TOP)
+    yield from mappings("middle_block.0.", "mid_block.resnets.0.", _RESNET)
+    yield from mappings("middle_block.1.", "mid_block.attentions.0.", _ATTENTION)
+    yield from mappings("middle_block.2.", "mid_block.resnets.1.", _RESNET)
     for level in range(_LEVELS):
         first, down, up = level * (resnets + 1), f"down_blocks.{level}.", f"up_blocks.{level}."
         pairs = [(f"input_blocks.{first + j + 1}", down, j) for j in range(resnets)]
         pairs += [(f"output_blocks.{first + j}", up, j) for j in range(resnets + 1)]
         for ours, theirs, j in pairs:
-            yield from links(f"{ours}.0.", f"{theirs}resnets.{j}.", _RESNET)
-            yield from links(f"{ours}.1.", f"{theirs}attentions.{j}.", _ATTENTION)
-        yield from links(
+            yield from mappings(f"{ours}.0.", f"{theirs}resnets.{j}.", _RESNET)
+            yield from mappings(f"{ours}.1.", f"{theirs}attentions.{j}.", _ATTENTION)
+        yield from mappings(
             "input_blocks.", down, {f"{first + resnets + 1}.0.op": "downsamplers.0.conv"}
         )
         for place in (1, 2) if level in bare else (2, 1):
             upsampler = {f"{first + resnets}.{place}.conv": "upsamplers.0.conv"}
-            yield from links("output_blocks.", up, upsampler)
+            yield from mappings("output_blocks.", up, upsampler)

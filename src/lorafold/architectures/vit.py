@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from lorafold.architectures.core.widths import Architecture, Kept, Widths
+from lorafold.architectures.core.widths import KeptIndices, Widths, WidthTable
 
 _NORMS = "{layernorm,encoder.layer.#.layernorm_before,encoder.layer.#.layernorm_after"
 _NORMS += ",layers.#.layernorm_before,layers.#.layernorm_after}"
 
 
-class Vit(Architecture):
+class Vit(WidthTable):
     MODEL_TYPES = ("vit",)
     PREFIX = r"vit\."
     REQUIRED = ("embeddings.cls_token", "embeddings.position_embeddings", "layernorm.weight")
@@ -30,10 +30,10 @@ class Vit(Architecture):
         "decoder.0": "- R - -",
     }
 
-    def slices(self, new: Widths) -> dict[str, Kept]:
+    def slices(self, new: Widths) -> dict[str, KeptIndices]:
         pooled = self.count("pooler_output_size", self.widths.hidden)
         kept = new.hidden if pooled == self.widths.hidden else pooled
-        return super().slices(new) | {"P": Kept(pooled, range(kept))}
+        return super().slices(new) | {"P": KeptIndices(pooled, range(kept))}
 
     def settings(self, new: Widths) -> dict[str, object]:
         following = {

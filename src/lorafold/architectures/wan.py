@@ -1,7 +1,7 @@
 """Maps Wan 2.1 and 2.2, with VACE. SkyReels V2 and ChronoEdit have the same two layouts."""
 
-from lorafold.architectures.core.encoders import Encoder, Kind
-from lorafold.architectures.core.name_tables import Naming, Shapes, has, links
+from lorafold.architectures.core.encoders import EncoderKind, TextEncoder
+from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
 
 _ATTENTION = {
@@ -36,18 +36,18 @@ _TOP = {
 }
 _VACE = {"before_proj": "proj_in", "after_proj": "proj_out"}
 _STACKS = [
-    link
+    mapping
     for block in ("blocks.{}.", "vace_blocks.{}.")
-    for link in links(f"{block}self_attn.", f"{block}attn1.", _ATTENTION)
-    + links(f"{block}cross_attn.", f"{block}attn2.", _ATTENTION)
-    + links(block, block, _BLOCK)
+    for mapping in mappings(f"{block}self_attn.", f"{block}attn1.", _ATTENTION)
+    + mappings(f"{block}cross_attn.", f"{block}attn2.", _ATTENTION)
+    + mappings(block, block, _BLOCK)
 ]
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "Wan",
     _STACKS
-    + links("vace_blocks.{}.", "vace_blocks.{}.", _VACE)
-    + links("", "condition_embedder.", _CONDITIONS)
-    + links("", "", _TOP),
+    + mappings("vace_blocks.{}.", "vace_blocks.{}.", _VACE)
+    + mappings("", "condition_embedder.", _CONDITIONS)
+    + mappings("", "", _TOP),
     traits=Traits(
         {r"^condition_embedder\.": "* *"} | ATTENTION | FEED_FORWARD,
         (
@@ -62,7 +62,7 @@ _NAMING = Naming(
             "scale_shift_table",
         ),
     ),
-    encoders=(Encoder(Kind.T5, "text_encoder", "umt5xxl", None),),
+    encoders=(TextEncoder(EncoderKind.T5, "text_encoder", "umt5xxl", None),),
     kernels={"patch_embedding$": (1, 2, 2)},
 )
 
@@ -71,5 +71,5 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(vace_)?blocks_\d+_((self|cross)_attn_|attn[12]_to_|ffn_net_)")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

@@ -1,7 +1,7 @@
 """Maps Z-Image, which has Lumina's stacks, but keeps most of its original names in diffusers."""
 
 from lorafold.architectures.core.encoders import language_model
-from lorafold.architectures.core.name_tables import Naming, Shapes, has, links, same
+from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 
 # Ideogram 4 reuses these two.
@@ -25,9 +25,10 @@ _TOP = {
     **same("t_embedder.mlp.0 t_embedder.mlp.2 cap_embedder.0 cap_embedder.1"),
     **same("x_pad_token cap_pad_token"),
 }
-_NAMING = Naming(
+_NAME_TABLE = NameTable(
     "Z-Image",
-    [link for stack in _STACKS for link in links(stack, stack, _BLOCK)] + links("", "", _TOP),
+    [mapping for stack in _STACKS for mapping in mappings(stack, stack, _BLOCK)]
+    + mappings("", "", _TOP),
     traits=Traits(
         PROPORTIONS,
         (size({"layers": 30}, h=3840, a=3840, m=10240),),
@@ -49,5 +50,5 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"_attention_(qkv|out|to_\w+)$|_adaLN_modulation_0$")
 
 
-def naming(shapes: Shapes, is_whole: bool) -> Naming:
-    return _NAMING
+def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+    return _NAME_TABLE

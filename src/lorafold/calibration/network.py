@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lorafold.architectures.core.widths import Language
+from lorafold.architectures.core.widths import CalibrationModules
 from lorafold.deferred import torch, transformers
 from lorafold.errors import InputError, MismatchError
 from lorafold.linalg.precision import all_finite
-from lorafold.storage.tensors import Stored, row_tiles
+from lorafold.storage.tensors import LazyTensor, row_tiles
 
 _HEAD = "lm_head.weight"
 _TABLE_ELEMENTS = 2**21
@@ -38,8 +38,8 @@ class Network:
     def __init__(
         self,
         config: Mapping[str, Any],
-        tensors: Mapping[str, Stored],
-        language: Language,
+        tensors: Mapping[str, LazyTensor],
+        language: CalibrationModules,
         device: str,
         advance: Callable[[str, int, int], None],
     ) -> None:
@@ -50,10 +50,10 @@ class Network:
         self.blocks = list(self.model.get_submodule(language.blocks))
 
     @property
-    def head(self) -> Stored | None:
+    def head(self) -> LazyTensor | None:
         return self.tensors.get(_HEAD)
 
-    def stored(self, key: str) -> Stored:
+    def stored(self, key: str) -> LazyTensor:
         if key not in self.tensors:
             raise MismatchError(f"the model lacks {key}, so it cannot be run")
         return self.tensors[key]
@@ -61,7 +61,7 @@ class Network:
     def take(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, torch.float32)
 
-    def tiles(self, table: Stored) -> Iterator[tuple[int, torch.Tensor]]:
+    def tiles(self, table: LazyTensor) -> Iterator[tuple[int, torch.Tensor]]:
         for start, tile in row_tiles(table, elements=_TABLE_ELEMENTS):
             yield start, self.take(tile)
 

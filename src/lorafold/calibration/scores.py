@@ -9,7 +9,7 @@ from functools import cached_property
 from lorafold.calibration.network import Network
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 _TOKENS_AT_ONCE = 512
 
@@ -19,7 +19,7 @@ class Prediction:
     """Logits are formed a tile at a time, since all of them would outweigh a block."""
 
     network: Network
-    head: Stored
+    head: LazyTensor
     states: torch.Tensor
     targets: torch.Tensor
 

@@ -13,17 +13,17 @@ from typing import Any
 from lorafold.calibration import texts
 from lorafold.calibration.network import Network
 from lorafold.calibration.scores import perplexity, predict
-from lorafold.calibration.settings import Settings
+from lorafold.calibration.settings import CalibrationOptions
 from lorafold.calibration.tokenizers import load_tokenizer
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch, transformers
 from lorafold.errors import OutputError
 from lorafold.linalg.isolation import SharedOverride
-from lorafold.models.labelling import Anatomy
+from lorafold.models.labelling import LabelledModel
 from lorafold.storage.files import File, LocalFile
-from lorafold.storage.hub import Access, Progress
+from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Location, locate
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import counted
 
 _EVALUATED_WINDOWS = 16
@@ -40,18 +40,18 @@ class CalibrationSource:
     tokens: int
 
 
-class Session:
+class CalibrationSession:
     def __init__(
         self,
-        anatomy: Anatomy,
-        settings: Settings,
+        labelled: LabelledModel,
+        settings: CalibrationOptions,
         progress: Progress | None,
         config_location: Location | None = None,
         adapters_tokenizer: Mapping[str, File] | None = None,
     ) -> None:
         self._adapters_tokenizer = adapters_tokenizer or {}
-        self._anatomy, self._settings = anatomy, settings
-        self._places = [anatomy.model.checkpoint.location, config_location]
+        self._anatomy, self._settings = labelled, settings
+        self._places = [labelled.model.checkpoint.location, config_location]
         self._progress = progress or (lambda stage, done, total: None)
         self.sources: tuple[CalibrationSource, ...] = ()
         self.warnings: list[str] = []
@@ -69,7 +69,7 @@ class Session:
             ):
                 self.scratch = Path(folder)
                 given = self._settings.tokenizer
-                places = self._places if given is None else [locate(given, Access())]
+                places = self._places if given is None else [locate(given, HubAccess())]
                 label = str(given or self._anatomy.model.label)
                 trained = self._adapters_tokenizer if given is None else {}
                 self._read_texts(load_tokenizer(places, trained, label, self.scratch))
@@ -78,7 +78,7 @@ class Session:
             raise OutputError(f"cannot write temporary files: {error}") from error
 
     def perplexity(
-        self, stage: str, tensors: Mapping[str, Stored], config: Mapping[str, Any]
+        self, stage: str, tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]
     ) -> float | None:
         """On the values as they are stored."""
         if not self._settings.evaluate:
@@ -86,14 +86,16 @@ class Session:
         return perplexity(predict(self.network(tensors, config), self.evaluated, stage))
 
     def network(
-        self, tensors: Mapping[str, Stored] | None = None, config: Mapping[str, Any] | None = None
+        self,
+        tensors: Mapping[str, LazyTensor] | None = None,
+        config: Mapping[str, Any] | None = None,
     ) -> Network:
-        anatomy = self._anatomy
-        architecture, tensors = anatomy.architecture, tensors or anatomy.model.weights
+        labelled = self._anatomy
+        architecture, tensors = labelled.architecture, tensors or labelled.model.weights
         language = architecture.LANGUAGE
         assert language
         keyed = {architecture.module_name(name): tensor for name, tensor in tensors.items()}
-        if table := next((tensors[name] for name in anatomy.tied if name in tensors), None):
+        if table := next((tensors[name] for name in labelled.tied if name in tensors), None):
             keyed = dict.fromkeys([f"{language.table}.weight", "lm_head.weight"], table) | keyed
         return Network(
             config or architecture.config, keyed, language, self._settings.device, self._progress

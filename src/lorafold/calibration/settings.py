@@ -19,7 +19,7 @@ TextSource: TypeAlias = "str | os.PathLike[str]"
 
 
 @dataclass(frozen=True)
-class Settings:
+class CalibrationOptions:
     calibrate: tuple[Path, ...]
     evaluate: Path | None
     tokenizer: TextSource | None
@@ -35,7 +35,7 @@ class Settings:
         windows: int,
         window_tokens: int,
         device: str | torch.device,
-    ) -> Settings:
+    ) -> CalibrationOptions:
         given = [calibrate] if isinstance(calibrate, str | os.PathLike) else list(calibrate or ())
         windows = parse_count(windows, "--windows", max(1, len(given)))
         window_tokens = parse_count(window_tokens, "--window-tokens", 4)
@@ -47,7 +47,9 @@ class Settings:
             )
         device = "cuda" if runs and device == "auto" and torch.cuda.is_available() else device
         files = tuple(map(_text_file, given))
-        return Settings(files, evaluated, tokenizer, windows, window_tokens, choose_device(device))
+        return CalibrationOptions(
+            files, evaluated, tokenizer, windows, window_tokens, choose_device(device)
+        )
 
     @property
     def paths(self) -> list[Path]:

@@ -9,25 +9,25 @@ from dataclasses import dataclass, replace
 from lorafold.adapters import companions
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import open_named_base, other_base_warning
-from lorafold.adapters.builder import Sheet
+from lorafold.adapters.builder import AdapterBuilder
 from lorafold.adapters.files import PEFT_CONFIG
-from lorafold.adapters.output_dialects import Target
+from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.trigger_words import combined_notes
-from lorafold.adapters.weight_updates import Change
-from lorafold.converting.locating import Choices, locate_changes
-from lorafold.converting.renaming import Respelling
+from lorafold.adapters.weight_updates import WeightUpdate
+from lorafold.converting.locating import ConvertOptions, locate_updates
+from lorafold.converting.renaming import Renamer
 from lorafold.converting.skipped import skipped_squared_norm
 from lorafold.dialects import gguf
 from lorafold.dialects.single_file import header
 from lorafold.errors import InputError, MismatchError
 from lorafold.models.model import Model
 from lorafold.storage.files import File
-from lorafold.storage.hub import Access
-from lorafold.storage.tensors import Stored, same_values
+from lorafold.storage.hub import HubAccess
+from lorafold.storage.tensors import LazyTensor, same_values
 
 
 @dataclass(frozen=True)
-class Rewritten:
+class ConvertedAdapter:
     """An adapter that is about to be written, and what its report says of how it came about."""
 
     adapter: Adapter
@@ -39,37 +39,37 @@ class Rewritten:
     skipped_squared_norm: float = 0.0
 
 
-def rewritten(
+def convert_adapters(
     weighted: Sequence[tuple[Adapter, float]],
     model: Model | None,
-    choices: Choices,
-    target: Target,
-    mix: Callable[[Change], Change] = lambda change: change,
-) -> Rewritten:
+    options: ConvertOptions,
+    target: OutputDialect,
+    mix: Callable[[WeightUpdate], WeightUpdate] = lambda change: change,
+) -> ConvertedAdapter:
     adapters = [adapter for adapter, _ in weighted]
     first, label = adapters[0], " + ".join(adapter.label for adapter in adapters)
     gguf.require_one_architecture(adapters)
     if not model and target.needs_config and first.training.base:
         with suppress(InputError):  # the writer then asks for --base
-            model = open_named_base(first, Access(first.needs_base))
-    located = locate_changes(weighted, model, replace(choices, keeps_ties=target.replaces))
-    names = Respelling(label, located.survey, target, has_base=model is not None)
+            model = open_named_base(first, HubAccess(first.needs_base))
+    located = locate_updates(weighted, model, replace(options, keeps_ties=target.replaces))
+    names = Renamer(label, located.detected, target, has_base=model is not None)
     bundled = _bundled(adapters)
     owner = next((adapter for adapter in adapters if adapter.replacements), first)  # of any head
     saved = [name for adapter in adapters for name in adapter.training.saved_modules]
-    sheet = Sheet(
+    builder = AdapterBuilder(
         label,
         target.name,
-        located.survey.naming,
-        choices.reduces,
+        located.detected.name_table,
+        options.reduces,
         replace(owner.training, saved_modules=tuple(dict.fromkeys(saved))),
-        _notes(adapters, choices.reduces),
-        {key: tensor for key, tensor in bundled.items() if choices.selection.takes(key)},
-        choices.is_one_file,
+        _notes(adapters, options.reduces),
+        {key: tensor for key, tensor in bundled.items() if options.selection.takes(key)},
+        options.is_one_file,
         model,
     )
-    skipped = [*located.skipped, *(key for key in bundled if key not in sheet.bundled)]
-    adapter = target.write(names.spelled([mix(c) for c in names.split(located.changes)]), sheet)
+    skipped = [*located.skipped, *(key for key in bundled if key not in builder.bundled)]
+    adapter = target.write(names.spelled([mix(c) for c in names.split(located.changes)]), builder)
 
     warnings = [warning for adapter in adapters for warning in adapter.warnings]
     warnings += filter(None, (other_base_warning(a, model) for a in adapters if model))
@@ -80,14 +80,14 @@ def rewritten(
     beside = [name for a in adapters for name in a.checkpoint.left_out(None)]
     beside += [name for a in adapters for name in a.checkpoint.side_files()[0]]
     left_out = [n for n in beside if n not in (*files, *applied, PEFT_CONFIG, "README.md")]
-    return Rewritten(
+    return ConvertedAdapter(
         adapter,
         warnings=[*warnings, *names.warnings(), *located.warnings],
         skipped=skipped,
         left_out=list(dict.fromkeys(left_out)),
         files=files,
         sources=adapters,
-        skipped_squared_norm=skipped_squared_norm(weighted, skipped, choices.schedule, model),
+        skipped_squared_norm=skipped_squared_norm(weighted, skipped, options.schedule, model),
     )
 
 
@@ -106,8 +106,8 @@ def _notes(adapters: Sequence[Adapter], reduces: bool) -> dict[str, str]:
     return {key: value for key, value in notes.items() if key != header.KEY}
 
 
-def _bundled(adapters: Sequence[Adapter]) -> dict[str, Stored]:
-    found: dict[str, Stored] = {}
+def _bundled(adapters: Sequence[Adapter]) -> dict[str, LazyTensor]:
+    found: dict[str, LazyTensor] = {}
     for adapter in adapters:
         for key in adapter.bundled:
             tensor = adapter.checkpoint.tensors[key]

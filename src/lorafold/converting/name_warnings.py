@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from lorafold.adapters.output_dialects import Target
-from lorafold.adapters.weight_updates import Change
+from lorafold.adapters.output_dialects import OutputDialect
+from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.architectures.core.components import DENOISERS
-from lorafold.architectures.core.detection import Survey
+from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.architectures.core.name_tables import flat
 from lorafold.wording import some
 
@@ -16,7 +16,7 @@ _DIFFUSION_DIALECTS = ("diffusers", "kohya", "comfy")
 
 
 def of_unknown_family(
-    label: str, changes: Sequence[Change], target: Target, has_base: bool
+    label: str, changes: Sequence[WeightUpdate], target: OutputDialect, has_base: bool
 ) -> Iterator[str]:
     """Says that names were kept for want of a table, unless no loader could want others."""
     dialects = {source.dialect for change in changes for source in change.sources}
@@ -36,9 +36,9 @@ def of_unknown_family(
     )
 
 
-def of_family(label: str, survey: Survey, has_base: bool) -> Iterator[str]:
+def of_family(label: str, detected: DetectedLayout, has_base: bool) -> Iterator[str]:
     """Says where a table was followed between layouts on less than full evidence."""
-    evidence, title = survey.verdict.likely[0], survey.title
+    evidence, title = detected.verdict.likely[0], detected.title
     check = "" if has_base else "; --base checks that"
     if evidence.unknown_layers:
         yield (
@@ -50,19 +50,21 @@ def of_family(label: str, survey: Survey, has_base: bool) -> Iterator[str]:
             f"{label} has the names and proportions of {title}, but not its published sizes, and "
             f"is taken for a resized one{check}"
         )
-    elif not has_base and evidence.naming.doubt and not evidence.has_original_names:
-        yield f"{label} is taken for {title}, though {evidence.naming.doubt}{check}"
+    elif not has_base and evidence.name_table.doubt and not evidence.has_original_names:
+        yield f"{label} is taken for {title}, though {evidence.name_table.doubt}{check}"
 
 
-def of_names(changes: Sequence[Change], survey: Survey, target: Target) -> Iterator[str]:
+def of_names(
+    changes: Sequence[WeightUpdate], detected: DetectedLayout, target: OutputDialect
+) -> Iterator[str]:
     """Says which of a known family's modules a loader of the new dialect may skip."""
-    naming = survey.candidates[0]
-    modules = [c.address.module for c in changes if c.address.component in DENOISERS]
-    if unknown := [module for module in modules if not naming.resolve(module)]:
+    name_table = detected.candidates[0]
+    modules = [c.module_path.module for c in changes if c.module_path.component in DENOISERS]
+    if unknown := [module for module in modules if not name_table.resolve(module)]:
         yield (
-            f"the table for {survey.title} lacks {some(unknown)}, whose names are kept; a loader "
+            f"the table for {detected.title} lacks {some(unknown)}, whose names are kept; a loader "
             "may know them by others"
         )
-    for (dialect, pattern), caution in naming.cautions.items():
+    for (dialect, pattern), caution in name_table.cautions.items():
         if dialect == target.name and any(re.search(pattern, flat(name)) for name in modules):
             yield caution

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from lorafold.adapters.output_dialects import Target
+from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.architectures.core.name_tables import (
     DIFFUSERS,
     ORIGINAL,
-    Link,
-    Naming,
+    NameMapping,
+    NameTable,
     flat,
     unchanged,
 )
 
 
-class Given(NamedTuple):
+class InputName(NamedTuple):
     """This is a module of the denoiser, as an input names it."""
 
     module: str
@@ -25,15 +25,16 @@ class Given(NamedTuple):
     is_layer: bool
 
 
-class Place(NamedTuple):
+class OutputPlace(NamedTuple):
     """This is the output module that takes a change, and which of its parts the change is."""
 
-    link: Link
+    mapping: NameMapping
     part: int = 0
 
-    def agrees_with(self, other: Place) -> bool:
+    def agrees_with(self, other: OutputPlace) -> bool:
         ours, theirs = (
-            (flat(link.original), link.shares, link.swapped, part) for link, part in (self, other)
+            (flat(mapping.original), mapping.shares, mapping.swapped, part)
+            for mapping, part in (self, other)
         )
         return ours == theirs
 
@@ -41,24 +42,26 @@ class Place(NamedTuple):
 class OutputNames:
     """This holds the layout of the output, and the input's spellings that carry over to it."""
 
-    def __init__(self, naming: Naming, target: Target, given: Sequence[Given]) -> None:
-        self.naming, self._target, self._given = naming, target, given
-        self._layouts = {naming.layout_of(entry.module) for entry in given} - {None}
+    def __init__(
+        self, name_table: NameTable, target: OutputDialect, given: Sequence[InputName]
+    ) -> None:
+        self.name_table, self._target, self._given = name_table, target, given
+        self._layouts = {name_table.layout_of(entry.module) for entry in given} - {None}
 
     @property
     def may_stay(self) -> bool:
         """Says whether the input is already in the target's dialect and in a layout for it."""
         is_there = any(entry.is_in_target_dialect for entry in self._given)
-        takes_both = self._target.name == "kohya" and self.naming.kohya_takes_both_layouts
+        takes_both = self._target.name == "kohya" and self.name_table.kohya_takes_both_layouts
         is_taken = self._target.keeps_layout or takes_both or self._layouts <= {self._usual}
         return is_there and len(self._layouts) < 2 and is_taken
 
     @cached_property
     def _usual(self) -> str:
-        is_taken = self._target.name == "comfy" and self.naming.comfy_takes_diffusers_layers
+        is_taken = self._target.name == "comfy" and self.name_table.comfy_takes_diffusers_layers
         if is_taken and self._layouts == {DIFFUSERS} and all(g.is_layer for g in self._given):
             return DIFFUSERS
-        return ORIGINAL if self._target.has_original_names(self.naming) else DIFFUSERS
+        return ORIGINAL if self._target.has_original_names(self.name_table) else DIFFUSERS
 
     def layout(self, stays: bool) -> str:
         """Gives the layout of the output. If the input `stays`, that is its own."""
@@ -68,34 +71,34 @@ class OutputNames:
         """Says whether some of the input's names are not those of the output's layout."""
         return not self._layouts <= {self.layout(stays)}
 
-    def place(self, module: str, stays: bool) -> Place | None:
+    def place(self, module: str, stays: bool) -> OutputPlace | None:
         """Finds the output module for a name; None if the table cannot move it to that layout."""
         layout = self.layout(stays)
-        if found := self.naming.from_diffusers(module):
-            link, index = found
-            if link.only_in not in (None, layout):
+        if found := self.name_table.from_diffusers(module):
+            mapping, index = found
+            if mapping.only_in not in (None, layout):
                 return None
             if layout == DIFFUSERS:
-                return Place(unchanged(link.parts[index]))
-            return self._spellings.get(link.parts[index], Place(link, index))
-        whole = self.naming.from_original(module)  # it was left uncut
-        return Place(unchanged(whole.original)) if whole and layout == ORIGINAL else None
+                return OutputPlace(unchanged(mapping.parts[index]))
+            return self._spellings.get(mapping.parts[index], OutputPlace(mapping, index))
+        whole = self.name_table.from_original(module)  # it was left uncut
+        return OutputPlace(unchanged(whole.original)) if whole and layout == ORIGINAL else None
 
     @cached_property
-    def _spellings(self) -> dict[str, Place]:
+    def _spellings(self) -> dict[str, OutputPlace]:
         """Keeps the input's own name for a module that has several in the original layout."""
-        links: dict[str, set[Link]] = {}
+        mappings: dict[str, set[NameMapping]] = {}
         for module, is_there, _ in self._given:
-            if not (link := self.naming.from_original(module)):
-                found = self.naming.from_diffusers(module)
-                link = found[0] if found else None
-            elif not is_there and (usual := self.naming.from_diffusers(link.parts[0])):
-                link = link if usual[0].parts == link.parts else usual[0]
-            for part in link.parts if link else ():
-                links.setdefault(part, set()).update(filter(None, [link]))
-        agreed = {part: own.pop() for part, own in links.items() if len(own) == 1}
+            if not (mapping := self.name_table.from_original(module)):
+                found = self.name_table.from_diffusers(module)
+                mapping = found[0] if found else None
+            elif not is_there and (usual := self.name_table.from_diffusers(mapping.parts[0])):
+                mapping = mapping if usual[0].parts == mapping.parts else usual[0]
+            for part in mapping.parts if mapping else ():
+                mappings.setdefault(part, set()).update(filter(None, [mapping]))
+        agreed = {part: own.pop() for part, own in mappings.items() if len(own) == 1}
         return {
-            part: Place(link, link.parts.index(part))
-            for part, link in agreed.items()
-            if all(other in agreed for other in link.parts)
+            part: OutputPlace(mapping, mapping.parts.index(part))
+            for part, mapping in agreed.items()
+            if all(other in agreed for other in mapping.parts)
         }

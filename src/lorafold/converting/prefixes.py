@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from lorafold.adapters.weight_updates import Change
+from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.architectures.core import encoders
 from lorafold.architectures.core.components import (
     DENOISER,
@@ -17,8 +17,8 @@ from lorafold.architectures.core.components import (
     is_encoder,
     prefix_of,
 )
-from lorafold.architectures.core.detection import Survey
-from lorafold.architectures.core.encoders import Encoder, Kind
+from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.architectures.core.encoders import EncoderKind, TextEncoder
 from lorafold.architectures.core.text_encoders import kind_of, rewrapped
 from lorafold.errors import UnsupportedError
 
@@ -30,20 +30,20 @@ _OUTPUT_LAYER = re.compile(r"(o_proj|down_proj|fc2|c_proj|[._]w?o)$")  # its row
 
 
 @dataclass
-class Prefixes:
+class PrefixChooser:
     """This gives changes their prefixes in one dialect, and collects what the user should know."""
 
     label: str
-    survey: Survey
+    detected: DetectedLayout
     dialect: str
     warnings: list[str] = field(default_factory=list)
 
-    def added(self, changes: Sequence[Change]) -> list[Change]:
+    def added(self, changes: Sequence[WeightUpdate]) -> list[WeightUpdate]:
         """Returns the changes in their order. Refuses if two components would share a prefix."""
         groups = _by_component(changes)
         has_several = sum(is_encoder(component) for component, _ in groups) > 1
         owners: dict[str, str] = {}
-        done: dict[Change, Change] = {}
+        done: dict[WeightUpdate, WeightUpdate] = {}
         for (component, kind), own in groups.items():
             self._warn_of_second_denoiser(component)
             if self.dialect not in _DIALECTS:
@@ -61,7 +61,7 @@ class Prefixes:
             done |= zip(own, named, strict=True)
         return [done[change] for change in changes]
 
-    def _prefix(self, component: str, changes: Sequence[Change]) -> str:
+    def _prefix(self, component: str, changes: Sequence[WeightUpdate]) -> str:
         if self.dialect in _DENOISER_PREFIXES:
             if component not in DENOISERS:
                 remedy = "use --to diffusers, or leave it out with --skip"
@@ -69,16 +69,18 @@ class Prefixes:
             return _DENOISER_PREFIXES[self.dialect]
         if component != DENOISER:
             return f"{component}."
-        if self.survey.is_known:
-            return f"{self.survey.candidates[0].component}."
-        given = [source.parameter for source in changes[0].sources] or list(self.survey.addresses)
-        is_unet = _IN_A_UNET.match(changes[0].address.module)
+        if self.detected.is_known:
+            return f"{self.detected.candidates[0].component}."
+        given = [source.parameter for source in changes[0].sources] or list(
+            self.detected.module_paths
+        )
+        is_unet = _IN_A_UNET.match(changes[0].module_path.module)
         usual = "unet." if is_unet else "transformer."
         return next((p for p in map(prefix_of, given) if p in _FOLDERS), usual)
 
     def _warn_of_second_denoiser(self, component: str) -> None:
-        if component == DENOISER and self.survey.folder in SECOND_DENOISERS:
-            component = self.survey.folder  # the base is that component's folder
+        if component == DENOISER and self.detected.folder in SECOND_DENOISERS:
+            component = self.detected.folder  # the base is that component's folder
         elif component == "transformer_2" and self.dialect == "diffusers":
             self.warnings.append(
                 "a diffusers pipeline's load_lora_weights skips keys under transformer_2; load "
@@ -94,10 +96,10 @@ class Prefixes:
             )
 
     def _encoder(
-        self, component: str, kind: Kind, changes: Sequence[Change], has_several: bool
-    ) -> list[Change]:
-        if self.dialect == "diffusers" and kind is not Kind.CLIP:
-            what = "T5" if kind is Kind.T5 else f"this family's {component}"
+        self, component: str, kind: EncoderKind, changes: Sequence[WeightUpdate], has_several: bool
+    ) -> list[WeightUpdate]:
+        if self.dialect == "diffusers" and kind is not EncoderKind.CLIP:
+            what = "T5" if kind is EncoderKind.T5 else f"this family's {component}"
             self.warnings.append(f"diffusers' pipelines load no adapter into {what}; `merge` does")
         if prefix := self._given_prefix(component, changes):
             return [replace(change, prefix=prefix) for change in changes]
@@ -107,38 +109,40 @@ class Prefixes:
         if self.dialect == "comfy" and encoder.comfy:
             prefix, wrapper = f"{NAMED_ENCODER}{encoder.comfy}.transformer.", "model."
         elif self.dialect == "kohya" and encoder.kohya:
-            is_numbered = has_several and kind is Kind.CLIP and encoder.kohya == "lora_te_"
+            is_numbered = has_several and kind is EncoderKind.CLIP and encoder.kohya == "lora_te_"
             prefix, wrapper = "lora_te1_" if is_numbered else encoder.kohya, ""
         else:
             other = "comfy" if encoder.comfy else "diffusers"
-            base = "" if encoder.comfy or self.survey.is_whole else "pass the model as --base, "
+            base = "" if encoder.comfy or self.detected.is_whole else "pass the model as --base, "
             raise self._refusal(
                 f"{component}, since lorafold knows no name under which its loaders find that "
                 "text encoder",
                 f"{base}use --to {other}, or leave it out with --skip '^{component}$'",
             )
         return [
-            replace(c, prefix=prefix, address=c.address._replace(module=module))
+            replace(c, prefix=prefix, module_path=c.module_path._replace(module=module))
             for c in changes
-            for module in [rewrapped(c.address.module, wrapper)]
+            for module in [rewrapped(c.module_path.module, wrapper)]
         ]
 
-    def _given_prefix(self, component: str, changes: Sequence[Change]) -> str | None:
+    def _given_prefix(self, component: str, changes: Sequence[WeightUpdate]) -> str | None:
         """Finds the prefix that an input, or the base, has for this encoder in this dialect."""
         sources = (source for change in changes for source in change.sources)
         given = [source.parameter for source in sources if source.dialect == self.dialect]
         if given:
             return prefix_of(given[0])
         start = {"comfy": NAMED_ENCODER, "diffusers": r"text_encoder(_\d)?\."}.get(self.dialect)
-        names = (name for name, a in self.survey.addresses.items() if a.component == component)
-        name = next(names, "") if self.survey.is_whole else ""
+        names = (name for name, a in self.detected.module_paths.items() if a.component == component)
+        name = next(names, "") if self.detected.is_whole else ""
         is_as_loaded = self.dialect == "diffusers" or prefix_of(name).endswith(".transformer.")
         return prefix_of(name) if start and re.match(start, name) and is_as_loaded else None
 
-    def _identified(self, component: str, kind: Kind, changes: Sequence[Change]) -> Encoder:
+    def _identified(
+        self, component: str, kind: EncoderKind, changes: Sequence[WeightUpdate]
+    ) -> TextEncoder:
         """Takes the encoder from its name or the family, and warns where it has to assume one."""
-        known = [e for naming in self.survey.candidates for e in naming.encoders]
-        known = known if self.survey.is_known else []
+        known = [e for name_table in self.detected.candidates for e in name_table.encoders]
+        known = known if self.detected.is_known else []
         name = component.removeprefix(NAMED_ENCODER) if component.startswith(NAMED_ENCODER) else ""
         if name:
             encoder = next((e for e in known if e.comfy == name), None)
@@ -150,11 +154,11 @@ class Prefixes:
             usual := encoders.choose(encoders.USUAL, kind, _width(changes), component)
         ):
             encoder = usual
-            if kind is Kind.CLIP and not self.survey.shapes:
+            if kind is EncoderKind.CLIP and not self.detected.shapes:
                 return encoder
         else:
-            kohya = "lora_te_" if kind is Kind.OTHER else None
-            encoder = Encoder(kind, "text_encoder" if name else component, name, kohya)
+            kohya = "lora_te_" if kind is EncoderKind.OTHER else None
+            encoder = TextEncoder(kind, "text_encoder" if name else component, name, kohya)
         if called := {"kohya": encoder.kohya, "comfy": not name and encoder.comfy}.get(
             self.dialect, encoder.folder
         ):
@@ -168,21 +172,23 @@ class Prefixes:
         return UnsupportedError(f"{self.label}: --to {self.dialect} cannot hold {what}; {remedy}")
 
 
-def _by_component(changes: Sequence[Change]) -> dict[tuple[str, Kind | None], list[Change]]:
+def _by_component(
+    changes: Sequence[WeightUpdate],
+) -> dict[tuple[str, EncoderKind | None], list[WeightUpdate]]:
     """Groups changes by component, and a text encoder's also by its kind."""
-    kinds: dict[str, Kind] = {}
-    for component, module, _ in (change.address for change in changes):
+    kinds: dict[str, EncoderKind] = {}
+    for component, module, _ in (change.module_path for change in changes):
         if is_encoder(component) and (kind := kind_of(module)):
             kinds.setdefault(component, kind)
-    groups: dict[tuple[str, Kind | None], list[Change]] = defaultdict(list)
+    groups: dict[tuple[str, EncoderKind | None], list[WeightUpdate]] = defaultdict(list)
     for change in changes:
-        component, module, _ = change.address
-        kind = kind_of(module) or kinds.get(component, Kind.OTHER)
+        component, module, _ = change.module_path
+        kind = kind_of(module) or kinds.get(component, EncoderKind.OTHER)
         groups[component, kind if is_encoder(component) else None].append(change)
     return groups
 
 
-def _width(changes: Sequence[Change]) -> int:
+def _width(changes: Sequence[WeightUpdate]) -> int:
     layers = (change for change in changes if len(change.shape) == 2)
-    widths = Counter(c.shape[not _OUTPUT_LAYER.search(c.address.module)] for c in layers)
+    widths = Counter(c.shape[not _OUTPUT_LAYER.search(c.module_path.module)] for c in layers)
     return max(widths, key=widths.__getitem__, default=0)

@@ -7,72 +7,78 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from lorafold.adapters.output_dialects import Target
-from lorafold.adapters.weight_updates import Change, gathered
+from lorafold.adapters.output_dialects import OutputDialect
+from lorafold.adapters.weight_updates import WeightUpdate, group_by_weight
 from lorafold.architectures.core.components import (
     DENOISER,
     DENOISERS,
-    address_of,
     is_encoder,
+    module_path_of,
     prefix_of,
 )
-from lorafold.architectures.core.detection import Survey
-from lorafold.architectures.core.name_tables import Link, flat, unchanged
+from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.architectures.core.name_tables import NameMapping, flat, unchanged
 from lorafold.architectures.core.qkv_order import is_single_file
 from lorafold.converting import name_warnings
 from lorafold.converting.inferred_base import base_required
-from lorafold.converting.output_names import Given, OutputNames, Place
-from lorafold.converting.prefixes import Prefixes
+from lorafold.converting.output_names import InputName, OutputNames, OutputPlace
+from lorafold.converting.prefixes import PrefixChooser
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.placement import Run
+from lorafold.placement import IndexMap
 from lorafold.wording import shape_text, some
 
 _WRAPPED = re.compile(r"(model\.)?diffusion_model\.|text_encoders\.")
 
 
 @dataclass
-class Respelling:
+class Renamer:
     """This moves changes between layouts: first `split` them, and then have them `spelled`."""
 
     label: str
-    survey: Survey
-    target: Target
+    detected: DetectedLayout
+    target: OutputDialect
     has_base: bool
-    _given: list[Given] = field(default_factory=list)
+    _given: list[InputName] = field(default_factory=list)
     _warnings: list[str] = field(default_factory=list)
 
-    def split(self, changes: Sequence[Change]) -> list[Change]:
+    def split(self, changes: Sequence[WeightUpdate]) -> list[WeightUpdate]:
         """Gives changes diffusers' names, which fuse nothing, wherever the family settles them."""
         changes = [self._unwrapped(change) for change in changes]
         for change in changes:
-            if change.address.component in DENOISERS:
+            if change.module_path.component in DENOISERS:
                 is_layer = len(change.shape) > 1 and not change.parameter
                 self._given += [
-                    Given(address_of(parameter).module, dialect == self.target.name, is_layer)
+                    InputName(
+                        module_path_of(parameter).module, dialect == self.target.name, is_layer
+                    )
                     for dialect, parameter in change.sources
-                ] or [Given(change.address.module, False, is_layer)]
+                ] or [InputName(change.module_path.module, False, is_layer)]
         self._warnings += self._qkv_doubt(changes)
-        return gathered(part for change in changes for part in self._parts(change))
+        return group_by_weight(part for change in changes for part in self._parts(change))
 
-    def spelled(self, changes: Sequence[Change]) -> list[Change]:
+    def spelled(self, changes: Sequence[WeightUpdate]) -> list[WeightUpdate]:
         """Gives changes that are split the names and the prefixes of the target."""
-        tables = [OutputNames(n, self.target, self._given) for n in self.survey.candidates]
+        tables = [OutputNames(n, self.target, self._given) for n in self.detected.candidates]
         stays = any(table.may_stay for table in tables)
-        placed = gathered(self._placed(change, tables, stays) for change in changes)
+        placed = group_by_weight(self._placed(change, tables, stays) for change in changes)
         if self._given:
             self._warnings += self._doubts(placed, tables, stays)
-        prefixes = Prefixes(self.label, self.survey, self.target.name, self._warnings)
+        prefixes = PrefixChooser(self.label, self.detected, self.target.name, self._warnings)
         return prefixes.added([self._in_own_folder(change) for change in placed])
 
     def warnings(self) -> Iterator[str]:
         yield from self._warnings
 
-    def _qkv_doubt(self, changes: Sequence[Change]) -> list[str]:
+    def _qkv_doubt(self, changes: Sequence[WeightUpdate]) -> list[str]:
         """Nothing marks the order of fused rows in the difference of two models."""
-        links = (self.survey.link_of(change.address) for change in changes if not change.sources)
-        if not (fused := next((link for link in links if link and link.head_rows), None)):
+        mappings = (
+            self.detected.mapping_of(change.module_path) for change in changes if not change.sources
+        )
+        if not (
+            fused := next((mapping for mapping in mappings if mapping and mapping.head_rows), None)
+        ):
             return []
-        if not is_single_file(self.survey.folder):
+        if not is_single_file(self.detected.folder):
             raise UnsupportedError(
                 f"{self.label} does not show whether the rows of {fused.original} are stacked or "
                 "interleaved; extract from single files or from diffusers' folders, or pass "
@@ -83,48 +89,52 @@ class Respelling:
             "single file; the result is wrong if it was made from the makers' shards"
         ]
 
-    def _unwrapped(self, change: Change) -> Change:
+    def _unwrapped(self, change: WeightUpdate) -> WeightUpdate:
         """Takes a single file's prefix off the name of a model that has no table."""
-        component, module, is_bias = change.address
+        component, module, is_bias = change.module_path
         if component != DENOISER or not _WRAPPED.match(module):
             return change
-        address = address_of(f"{module}.weight")._replace(is_bias=is_bias)
-        return replace(change, address=address, parameter=change.parameter and address.module)
+        module_path = module_path_of(f"{module}.weight")._replace(is_bias=is_bias)
+        return replace(
+            change, module_path=module_path, parameter=change.parameter and module_path.module
+        )
 
-    def _link(self, change: Change) -> Link | None:
-        component, module, _ = change.address
+    def _link(self, change: WeightUpdate) -> NameMapping | None:
+        component, module, _ = change.module_path
         if self.target.name == "peft" and module.startswith("encoder.layers."):
             return None  # CLIP as this release of transformers has it
-        link = self.survey.link_of(change.address)
-        if link and is_encoder(component) and self.target.name != "peft":
-            given = {(d, address_of(p).module) for d, p in change.sources}
-            if given == {(self.target.name, module)} and not link.changes_rows:
-                return unchanged(link.original)
-        return link
+        mapping = self.detected.mapping_of(change.module_path)
+        if mapping and is_encoder(component) and self.target.name != "peft":
+            given = {(d, module_path_of(p).module) for d, p in change.sources}
+            if given == {(self.target.name, module)} and not mapping.changes_rows:
+                return unchanged(mapping.original)
+        return mapping
 
-    def _parts(self, change: Change) -> Iterator[Change]:
-        module = change.address.module
-        if not (link := self._link(change)):
+    def _parts(self, change: WeightUpdate) -> Iterator[WeightUpdate]:
+        module = change.module_path.module
+        if not (mapping := self._link(change)):
             yield change
             return
-        unit, rest = divmod(change.matrix[0], sum(link.shares))
-        width = unit * link.shares[0]  # Q is square wherever the parts differ in height
-        is_uneven = len(set(link.shares)) > 1 and change.shape[1:] not in ((), (width,))
-        is_odd = link.swapped and unit % 2
-        if rest or is_uneven or is_odd or (link.transposed and not change.is_conv1d):
+        unit, rest = divmod(change.matrix[0], sum(mapping.shares))
+        width = unit * mapping.shares[0]  # Q is square wherever the parts differ in height
+        is_uneven = len(set(mapping.shares)) > 1 and change.shape[1:] not in ((), (width,))
+        is_odd = mapping.swapped and unit % 2
+        if rest or is_uneven or is_odd or (mapping.transposed and not change.is_conv1d):
             raise MismatchError(
                 f"{self.label}: {module} is {shape_text(change.shape)}, which is not the shape of "
-                f"{some(link.parts, 4)}; lorafold has no table for this variant, so leave it out "
-                "with --skip"
+                f"{some(mapping.parts, 4)}; lorafold has no table for this variant, so leave it "
+                "out with --skip"
             )
-        for index, part in enumerate(link.parts):
-            start, height = unit * link.span(index).start, unit * link.shares[index]
-            moved = _moved(change, part, height, _moves(link, height, start, 0))
+        for index, part in enumerate(mapping.parts):
+            start, height = unit * mapping.span(index).start, unit * mapping.shares[index]
+            moved = _moved(change, part, height, _moves(mapping, height, start, 0))
             if moved.terms:
-                yield replace(moved, is_conv1d=change.is_conv1d and not link.transposed)
+                yield replace(moved, is_conv1d=change.is_conv1d and not mapping.transposed)
 
-    def _placed(self, change: Change, tables: Sequence[OutputNames], stays: bool) -> Change:
-        component, module, _ = change.address
+    def _placed(
+        self, change: WeightUpdate, tables: Sequence[OutputNames], stays: bool
+    ) -> WeightUpdate:
+        component, module, _ = change.module_path
         place = self._place(module, tables, stays) if component in DENOISERS else None
         if not place:
             is_flattened = "." not in module and any(map(str.isdigit, module.split("_")))
@@ -132,26 +142,28 @@ class Respelling:
             if is_flattened and not self.has_base and self.target.needs_dots:
                 raise base_required(self.label, f"no table restores the name of {module}")
             return change
-        (link, index), height = place, change.matrix[0]
-        unit, rest = divmod(height, link.shares[index])
+        (mapping, index), height = place, change.matrix[0]
+        unit, rest = divmod(height, mapping.shares[index])
         if rest:
             raise self._open(f"{module} is {shape_text(change.shape)}, unlike its family's")
-        moves = _moves(link, height, 0, unit * link.span(index).start)
-        return _moved(change, link.original, unit * sum(link.shares), moves)
+        moves = _moves(mapping, height, 0, unit * mapping.span(index).start)
+        return _moved(change, mapping.original, unit * sum(mapping.shares), moves)
 
-    def _place(self, module: str, tables: Sequence[OutputNames], stays: bool) -> Place | None:
+    def _place(self, module: str, tables: Sequence[OutputNames], stays: bool) -> OutputPlace | None:
         """Finds the one place on which all candidates agree; None if the name is to be kept."""
         places = [table.place(module, stays) for table in tables]
         if not any(places):
-            is_lost = any(t.changes_layout(stays) or t.naming.resolve(module) for t in tables)
+            is_lost = any(t.changes_layout(stays) or t.name_table.resolve(module) for t in tables)
             if is_lost and not (stays or self._is_taken_anyway(module, tables)):
                 raise self._unmapped(module, tables)
             return None
         first = places[0]
         if first and all(place and place.agrees_with(first) for place in places):
-            is_kept = flat(first.link.original) == flat(module) and not first.link.changes_rows
-            if is_kept or self.survey.is_known:
-                given = (p for p in places if p and p.link.original in self._given_names)
+            is_kept = (
+                flat(first.mapping.original) == flat(module) and not first.mapping.changes_rows
+            )
+            if is_kept or self.detected.is_known:
+                given = (p for p in places if p and p.mapping.original in self._given_names)
                 return next(given, first)
         raise self._open(f"its names could be those of {self._titles(tables)}, or of a like model")
 
@@ -160,21 +172,21 @@ class Respelling:
         return {entry.module for entry in self._given}
 
     def _is_taken_anyway(self, module: str, tables: Sequence[OutputNames]) -> bool:
-        is_listed = all(table.naming.resolve(module) for table in tables)
-        takes_both = all(table.naming.kohya_takes_both_layouts for table in tables)
+        is_listed = all(table.name_table.resolve(module) for table in tables)
+        takes_both = all(table.name_table.kohya_takes_both_layouts for table in tables)
         return is_listed and takes_both and self.target.name == "kohya"
 
     def _unmapped(self, module: str, tables: Sequence[OutputNames]) -> UnsupportedError:
-        if not self.survey.is_known:
+        if not self.detected.is_known:
             return self._open(f"its names could be those of {self._titles(tables)}")
-        if not self.has_base and not all(table.naming.resolve(module) for table in tables):
+        if not self.has_base and not all(table.name_table.resolve(module) for table in tables):
             remedy = "leave it out with --skip, or pass the model that it is for as --base"
-        elif not self.has_base and (len(tables) > 1 or tables[0].naming.component == "unet"):
+        elif not self.has_base and (len(tables) > 1 or tables[0].name_table.component == "unet"):
             return self._open(f"its names do not show what {module} is called in the other layout")
         else:
             remedy = "leave it out with --skip"
         return UnsupportedError(
-            f"{self.label}: lorafold's table for {self.survey.title} cannot move {module} to the "
+            f"{self.label}: lorafold's table for {self.detected.title} cannot move {module} to the "
             f"layout of --to {self.target.name}; {remedy}"
         )
 
@@ -187,45 +199,49 @@ class Respelling:
         )
 
     def _titles(self, tables: Sequence[OutputNames]) -> str:
-        return " or ".join(table.naming.title for table in tables[:3])
+        return " or ".join(table.name_table.title for table in tables[:3])
 
-    def _in_own_folder(self, change: Change) -> Change:
+    def _in_own_folder(self, change: WeightUpdate) -> WeightUpdate:
         """Moves what a pipeline keeps beside the denoiser to a component of its own."""
-        component, module, _ = change.address
+        component, module, _ = change.module_path
         folder, _, rest = module.partition(".")
-        is_own = any(folder in naming.own_folders for naming in self.survey.candidates)
-        other = self.survey.addresses.get(change.name)
-        is_beside = other and self.survey.is_beside_denoiser(other.component) and self.survey.naming
+        is_own = any(folder in name_table.own_folders for name_table in self.detected.candidates)
+        other = self.detected.module_paths.get(change.name)
+        is_beside = (
+            other and self.detected.is_beside_denoiser(other.component) and self.detected.name_table
+        )
         if component != DENOISER or not rest or not (is_own or is_beside):
             return change
-        return replace(change, address=change.address._replace(component=folder, module=rest))
+        return replace(
+            change, module_path=change.module_path._replace(component=folder, module=rest)
+        )
 
     def _doubts(
-        self, changes: Sequence[Change], tables: Sequence[OutputNames], stays: bool
+        self, changes: Sequence[WeightUpdate], tables: Sequence[OutputNames], stays: bool
     ) -> Iterator[str]:
-        if not self.survey.is_known:
+        if not self.detected.is_known:
             yield from name_warnings.of_unknown_family(
                 self.label, changes, self.target, self.has_base
             )
             return
         if tables[0].changes_layout(stays):
-            yield from name_warnings.of_family(self.label, self.survey, self.has_base)
+            yield from name_warnings.of_family(self.label, self.detected, self.has_base)
         if not (self.target.keeps_layout and stays):
-            yield from name_warnings.of_names(changes, self.survey, self.target)
+            yield from name_warnings.of_names(changes, self.detected, self.target)
 
 
-def _moves(link: Link, height: int, source: int, target: int) -> list[Run]:
+def _moves(mapping: NameMapping, height: int, source: int, target: int) -> list[IndexMap]:
     half = height // 2
-    if link.swapped:
-        return [Run.of(half, 0, half), Run.of(half, half, 0)]
-    return [Run.of(height, source, target)]
+    if mapping.swapped:
+        return [IndexMap.of(half, 0, half), IndexMap.of(half, half, 0)]
+    return [IndexMap.of(height, source, target)]
 
 
-def _moved(change: Change, module: str, height: int, moves: list[Run]) -> Change:
+def _moved(change: WeightUpdate, module: str, height: int, moves: list[IndexMap]) -> WeightUpdate:
     terms = (term.moved(moves) for term in change.terms)
     return replace(
         change,
-        address=change.address._replace(module=module),
+        module_path=change.module_path._replace(module=module),
         shape=(height, *change.shape[1:]),
         terms=tuple(term for term in terms if term.rows),
         parameter=change.parameter and module,

@@ -6,15 +6,15 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 
 from lorafold.adapters.adapter import Adapter, Module, Replacement
-from lorafold.architectures.core.blocks import Blocks
+from lorafold.architectures.core.blocks import BlockOrder
 from lorafold.deferred import torch
 from lorafold.errors import InputError
-from lorafold.linalg.factored import Pair
-from lorafold.linalg.precision import Arithmetic
-from lorafold.matching.adapters import bound
-from lorafold.matching.names import Catalogue
+from lorafold.linalg.factored import Factors
+from lorafold.linalg.precision import Precision
+from lorafold.matching.adapters import bind_to_base
+from lorafold.matching.names import WeightIndex
 from lorafold.matching.schedules import Schedule
-from lorafold.methods.updates import Factored
+from lorafold.methods.updates import LowRankUpdate
 from lorafold.models.model import Model
 
 
@@ -31,7 +31,7 @@ def skipped_squared_norm(
     if not skipped:
         return 0.0
     adapters = [adapter for adapter, _ in weighted]
-    base, adapters = bound(base, adapters) if base else (None, adapters)
+    base, adapters = bind_to_base(base, adapters) if base else (None, adapters)
     squares: list[float] = []
     for adapter, (_, strength) in zip(adapters, weighted, strict=True):
         squares += (strength**2 * s for s in _module_squares(adapter, set(skipped), schedule))
@@ -42,18 +42,18 @@ def skipped_squared_norm(
 
 def squared_norm(module: Module) -> float:
     """Returns that of a module's update before it is scaled. One that is not finite counts as 0."""
-    update, arithmetic = module.update, Arithmetic()
+    update, precision = module.update, Precision()
     try:
-        if isinstance(update, Factored):
-            pairs = module.packing.split(Pair(*update.whole_factors(arithmetic)))
+        if isinstance(update, LowRankUpdate):
+            pairs = module.packing.split(Factors(*update.all_factors(precision)))
             return sum(pair.squared_norm for pair in pairs)
-        return float(update.whole(arithmetic).norm()) ** 2
+        return float(update.to_dense(precision).norm()) ** 2
     except InputError:  # which may be the very reason to skip it
         return 0.0
 
 
 def _module_squares(adapter: Adapter, names: set[str], schedule: Schedule) -> Iterator[float]:
-    blocks = Blocks(module.parameter for module in adapter.modules)
+    blocks = BlockOrder(module.parameter for module in adapter.modules)
     for module in (module for module in adapter.modules if module.name in names):
         depth, scale = blocks.depth(module.parameter), module.scale
         value = 1 / (scale.divisor or 1) if scale.value is None else scale.value
@@ -66,7 +66,7 @@ def _squared_change(replacement: Replacement, base: Model | None) -> float:
     tensor = replacement.tensor
     if not tensor.dtype.is_float:
         return 0.0
-    name = Catalogue(base.weights, base.label).name(replacement.parameter) if base else None
+    name = WeightIndex(base.weights, base.label).name(replacement.parameter) if base else None
     old = base.weights[name] if base and name and replacement.rows is None else None
     shared = min(old.count, tensor.count) if old and old.shape[1:] == tensor.shape[1:] else 0
     norms = [float(chunk.double().norm()) for chunk in tensor.chunks(range(shared, tensor.count))]

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from lorafold.adapters.adapter import Adapter, Module, Orientation, Ranks, Revision, Scale
-from lorafold.adapters.builder import Sheet, own_scale
+from lorafold.adapters.adapter import Adapter, Module, Orientation, Ranks, Scale, ScaleSettings
+from lorafold.adapters.builder import AdapterBuilder, own_scale
 from lorafold.adapters.files import AdapterFiles
 from lorafold.adapters.sums import sum_of
-from lorafold.adapters.weight_updates import Change
+from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.architectures.core import llama_cpp
 from lorafold.errors import InputError, MismatchError, UnsupportedError
-from lorafold.methods.keys import group_by_module, require
-from lorafold.methods.lora import LowRank, misfit
-from lorafold.methods.matrices import Matrix
+from lorafold.methods.keys import group_by_module, require_roles
+from lorafold.methods.lora import Lora, shape_error
+from lorafold.methods.matrices import LazyMatrix
 from lorafold.models.model import Model
 from lorafold.models.rotary import interleaving
 from lorafold.models.ties import find_tie
@@ -31,32 +31,34 @@ _MERGE_IT = "merge the adapter instead, or leave it out with --skip"
 
 
 def recognises(files: AdapterFiles) -> bool:
-    return bool(files.checkpoint.noted("general.type") == "adapter")
+    return bool(files.checkpoint.gguf_field("general.type") == "adapter")
 
 
 def read(files: AdapterFiles) -> Adapter:
     checkpoint = files.checkpoint
     tensors = ggml.logical(checkpoint)
-    grouping, alpha = group_by_module(tensors, _ROLES), checkpoint.noted(_ALPHA) or 0.0
-    if grouping.others or checkpoint.noted("adapter.type") != "lora":
+    groups, alpha = group_by_module(tensors, _ROLES), checkpoint.gguf_field(_ALPHA) or 0.0
+    if groups.others or checkpoint.gguf_field("adapter.type") != "lora":
         raise UnsupportedError(
-            f"{files.label} holds more than low-rank pairs ({some(grouping.others)}), which "
+            f"{files.label} holds more than low-rank pairs ({some(groups.others)}), which "
             "llama.cpp does not apply; use the adapter that it was converted from"
         )
     if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
         raise InputError(f"{files.label}: {_ALPHA} should be a finite number, not {alpha!r}")
-    architecture = llama_cpp.ARCHITECTURES.get(checkpoint.noted(_ARCHITECTURE))
-    power = 0.5 if checkpoint.noted("adapter.lora.use_rslora") else 1.0
+    architecture = llama_cpp.ARCHITECTURES.get(checkpoint.gguf_field(_ARCHITECTURE))
+    power = 0.5 if checkpoint.gguf_field("adapter.lora.use_rslora") else 1.0
     modules = []
-    for stem, own in grouping.modules.items():
-        (up, down), is_table = require(own, "up", "down"), stem == _TABLE
-        update = LowRank(Matrix.of(up), Matrix.of(down).T if is_table else Matrix.of(down))
+    for stem, own in groups.modules.items():
+        (up, down), is_embedding = require_roles(own, "up", "down"), stem == _TABLE
+        update = Lora(
+            LazyMatrix.of(up), LazyMatrix.of(down).T if is_embedding else LazyMatrix.of(down)
+        )
         if (
             {len(up.shape), len(down.shape)} != {2}
             or update.up.shape[1] != update.rank
             or not up.count
         ):
-            raise misfit(up, down)
+            raise shape_error(up, down)
         name = (architecture.in_transformers(stem) if architecture else None) or stem
         modules.append(
             Module(
@@ -65,8 +67,8 @@ def read(files: AdapterFiles) -> Adapter:
                 update,
                 Scale(_ALPHA, alpha or update.rank**power, update.rank**power),
                 own,
-                Orientation.TRANSPOSED if is_table else Orientation.PLAIN,
-                flipped=("down",) * is_table,
+                Orientation.TRANSPOSED if is_embedding else Orientation.PLAIN,
+                flipped=("down",) * is_embedding,
                 is_interleaved=bool(architecture and architecture.is_interleaved),
             )
         )
@@ -75,8 +77,8 @@ def read(files: AdapterFiles) -> Adapter:
         "gguf",
         replace(checkpoint, shards=(replace(checkpoint.shards[0], tensors=tensors),)),
         tuple(modules),
-        partial(_revise, power if alpha else 0.0),
-        obstacle=f"{files.label} is aLoRA, which acts on only some tokens"
+        partial(_plan_resized, power if alpha else 0.0),
+        unsupported_reason=f"{files.label} is aLoRA, which acts on only some tokens"
         if is_activated
         else None,
         bind=_require_architecture,
@@ -85,7 +87,10 @@ def read(files: AdapterFiles) -> Adapter:
 
 def _require_architecture(model: Model, adapter: Adapter) -> tuple[Model, Adapter]:
     """Architectures share names and shapes, but not the order of rows."""
-    ours, theirs = adapter.checkpoint.noted(_ARCHITECTURE), model.checkpoint.noted(_ARCHITECTURE)
+    ours, theirs = (
+        adapter.checkpoint.gguf_field(_ARCHITECTURE),
+        model.checkpoint.gguf_field(_ARCHITECTURE),
+    )
     if not theirs and ours in llama_cpp.ARCHITECTURES and model.model_type:
         model_type = str(model.language_configs[-1].get("model_type") or model.model_type)
         known = llama_cpp.architecture_for(model_type)
@@ -100,37 +105,41 @@ def _require_architecture(model: Model, adapter: Adapter) -> tuple[Model, Adapte
 
 def require_one_architecture(adapters: Sequence[Adapter]) -> None:
     """Refuses GGUF adapters that are for different architectures."""
-    named = {a.checkpoint.noted(_ARCHITECTURE): a.label for a in adapters if a.dialect == "gguf"}
+    named = {
+        a.checkpoint.gguf_field(_ARCHITECTURE): a.label for a in adapters if a.dialect == "gguf"
+    }
     if len(named) > 1:
         listed = " and ".join(f"{label} for a {name}" for name, label in named.items())
         raise MismatchError(f"the adapters are for different models: {listed}")
 
 
-def _revise(power: float, adapter: Adapter, ranks: Ranks, uniform: bool) -> Revision:
-    gains = {m: (rank / (m.rank or 1)) ** power for m, rank in ranks.items() if rank != m.rank}
-    return Revision(gains, container=GGUF)
+def _plan_resized(power: float, adapter: Adapter, ranks: Ranks, uniform: bool) -> ScaleSettings:
+    rescale = {m: (rank / (m.rank or 1)) ** power for m, rank in ranks.items() if rank != m.rank}
+    return ScaleSettings(rescale, container=GGUF)
 
 
-def write(changes: Sequence[Change], sheet: Sheet) -> Adapter:
-    base = sheet.base
+def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
+    base = builder.base
     architecture = llama_cpp.architecture_for(base.model_type) if base else None
     if not base or not architecture:
         known = ", ".join(map(str, llama_cpp.ARCHITECTURES))
         what = f"an adapter for {base.model_type or base.label if base else 'an unknown model'}"
-        raise sheet.refusal(what, f"pass as --base a model, with its config, of one of {known}")
+        raise builder.refusal(what, f"pass as --base a model, with its config, of one of {known}")
     tie = find_tie(base, base.architecture)
     ranks = [sum_of(change.terms, change.matrix).rank or 1 for change in changes]
     alpha = own_scale(changes[0]) * ranks[0]
     for change, rank in zip(changes, ranks, strict=True):
         name = architecture.in_gguf(change.name)
         if not name or change.replaces or len(change.shape) != 2:
-            raise sheet.refusal(change.name, _MERGE_IT)
+            raise builder.refusal(change.name, _MERGE_IT)
         is_tied = "lm_head.weight" not in base.weights or not llama_cpp.can_load_a_head(
             architecture.name
         )
         if tie and is_tied and change.name in tie.names:
-            raise sheet.refusal(f"a change of {change.name} on a base with tied tables", _MERGE_IT)
-        sheet.refuse_dora(change)
+            raise builder.refusal(
+                f"a change of {change.name} on a base with tied tables", _MERGE_IT
+            )
+        builder.refuse_dora(change)
         moves = (
             interleaving(change.name, change.shape[0], base)
             if architecture.is_interleaved
@@ -139,20 +148,20 @@ def write(changes: Sequence[Change], sheet: Sheet) -> Adapter:
         change = (
             replace(change, terms=tuple(t.moved(moves) for t in change.terms)) if moves else change
         )
-        sheet.pair(
+        builder.pair(
             change,
             f"{name}.lora_a",
             f"{name}.lora_b",
             alpha / rank,
-            change.is_table,
-            ("down",) * change.is_table,
+            change.is_embedding,
+            ("down",) * change.is_embedding,
         )
     fields = {
         _ARCHITECTURE: architecture.name,
         "general.type": "adapter",
         "adapter.type": "lora",
     }
-    sheet.header = {key: entry(key, value) for key, value in fields.items()} | {
+    builder.header = {key: entry(key, value) for key, value in fields.items()} | {
         _ALPHA: entry(_ALPHA, alpha)
     }
-    return sheet.read_as(read, "adapter.gguf")
+    return builder.read_as(read, "adapter.gguf")

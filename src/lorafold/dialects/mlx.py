@@ -8,15 +8,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lorafold.adapters.adapter import Adapter, Magnitude, Module, Ranks, Revision, Scale, Training
-from lorafold.adapters.builder import Sheet, own_scale
+from lorafold.adapters.adapter import (
+    Adapter,
+    Magnitude,
+    Module,
+    Ranks,
+    Scale,
+    ScaleSettings,
+    TrainingInfo,
+)
+from lorafold.adapters.builder import AdapterBuilder, own_scale
 from lorafold.adapters.files import PEFT_CONFIG, AdapterFiles
-from lorafold.adapters.weight_updates import Change
+from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.errors import UnsupportedError
-from lorafold.methods.keys import group_by_module, require
-from lorafold.methods.lora import LowRank, misfit
-from lorafold.methods.matrices import Matrix
-from lorafold.models.ties import TABLE
+from lorafold.methods.keys import group_by_module, require_roles
+from lorafold.methods.lora import Lora, shape_error
+from lorafold.methods.matrices import LazyMatrix
+from lorafold.models.ties import TOKEN_EMBEDDING
 from lorafold.storage.files import MemoryFile, json_bytes
 from lorafold.wording import some
 
@@ -32,10 +40,10 @@ def recognises(files: AdapterFiles) -> bool:
 
 
 def read(files: AdapterFiles) -> Adapter:
-    grouping, file = group_by_module(files.tensors, _ROLES), files.peft_config
-    if grouping.others:
+    groups, file = group_by_module(files.tensors, _ROLES), files.peft_config
+    if groups.others:
         raise UnsupportedError(
-            f"{files.label} has tensors of an unknown kind: {some(grouping.others)}"
+            f"{files.label} has tensors of an unknown kind: {some(groups.others)}"
         )
     config = file.read_json() if file else {}
     scale: float | None
@@ -48,17 +56,17 @@ def read(files: AdapterFiles) -> Adapter:
             scale = None
     doubt = f"{files.label} has no {PEFT_CONFIG} that settles its scale (alpha is scale × rank)"
     modules = []
-    for stem, own in grouping.modules.items():
-        up, down = require(own, "up", "down")
-        update, norms = LowRank(Matrix.of(up).T, Matrix.of(down).T), own.get("magnitude")
+    for stem, own in groups.modules.items():
+        up, down = require_roles(own, "up", "down")
+        update, norms = Lora(LazyMatrix.of(up).T, LazyMatrix.of(down).T), own.get("magnitude")
         is_pair = {len(up.shape), len(down.shape)} == {2} and up.shape[0] == update.rank > 0
         if not is_pair or (norms and norms.count != update.shape[0]):
-            raise misfit(*own.values())
+            raise shape_error(*own.values())
         rank = update.rank
         factor = (
             Scale(doubt, None, rank) if scale is None else Scale(PEFT_CONFIG, scale * rank, rank)
         )
-        magnitude = Magnitude(Matrix.of(norms, 1), 0) if norms else None
+        magnitude = Magnitude(LazyMatrix.of(norms, 1), 0) if norms else None
         modules.append(
             Module(
                 stem,
@@ -70,52 +78,56 @@ def read(files: AdapterFiles) -> Adapter:
                 flipped=("up", "down"),
             )
         )
-    table = next((module.name for module in modules if TABLE.search(module.parameter)), None)
+    table = next(
+        (module.name for module in modules if TOKEN_EMBEDDING.search(module.parameter)), None
+    )
     base = config.get("model")
     return Adapter(
         "mlx",
         files.checkpoint,
         tuple(modules),
-        partial(_revise, config),
-        training=Training(base if isinstance(base, str) else None),
-        obstacle=table
+        partial(_plan_resized, config),
+        training=TrainingInfo(base if isinstance(base, str) else None),
+        unsupported_reason=table
         and f"{files.label} adapts {table}, whose head mlx-lm may tie to it; use mlx_lm.fuse",
         has_one_rank=True,
     )
 
 
-def _revise(config: dict[str, Any], adapter: Adapter, ranks: Ranks, uniform: bool) -> Revision:
+def _plan_resized(
+    config: dict[str, Any], adapter: Adapter, ranks: Ranks, uniform: bool
+) -> ScaleSettings:
     if not isinstance(parameters := config.get("lora_parameters"), dict):
-        return Revision({})
-    return Revision(
+        return ScaleSettings({})
+    return ScaleSettings(
         {}, config=config | {"lora_parameters": parameters | {"rank": max(ranks.values())}}
     )
 
 
-def write(changes: Sequence[Change], sheet: Sheet) -> Adapter:
+def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
     scale, rescaled = own_scale(changes[0]), []
     for change in changes:
-        name = change.address.module
-        if change.replaces or change.address.is_bias or not _SAME_IN_MLX.fullmatch(name):
-            raise sheet.refusal(
+        name = change.module_path.module
+        if change.replaces or change.module_path.is_bias or not _SAME_IN_MLX.fullmatch(name):
+            raise builder.refusal(
                 change.name, "merge the adapter instead, or leave it out with --skip"
             )
-        if name == "lm_head" and (not sheet.base or change.name not in sheet.base.weights):
-            raise sheet.refusal(
+        if name == "lm_head" and (not builder.base or change.name not in builder.base.weights):
+            raise builder.refusal(
                 "lm_head, unless --base has one of its own", "merge the adapter instead"
             )
-        sheet.pair(change, f"{name}.lora_a", f"{name}.lora_b", scale, flipped=("up", "down"))
-        if (magnitudes := sheet.magnitudes(change)) is not None:
-            sheet.put(f"{name}.m", magnitudes)
+        builder.pair(change, f"{name}.lora_a", f"{name}.lora_b", scale, flipped=("up", "down"))
+        if (magnitudes := builder.magnitudes(change)) is not None:
+            builder.put(f"{name}.m", magnitudes)
             rescaled.append(change)
     if 0 < len(rescaled) < len(changes):
-        sheet.refuse_dora(rescaled[0])
-    keys = [change.address.module for change in changes]
+        builder.refuse_dora(rescaled[0])
+    keys = [change.module_path.module for change in changes]
     config = {
         "fine_tune_type": "dora" if rescaled else "lora",
-        "model": sheet.training.base,
+        "model": builder.training.base,
         "num_layers": 0,  # the keys name each module in full
         "lora_parameters": {"rank": 1, "scale": scale, "dropout": 0.0, "keys": keys},
     }
-    adapter = sheet.read_as(read, WEIGHTS_NAME, MemoryFile(PEFT_CONFIG, json_bytes(config)))
-    return replace(adapter, training=sheet.training)
+    adapter = builder.read_as(read, WEIGHTS_NAME, MemoryFile(PEFT_CONFIG, json_bytes(config)))
+    return replace(adapter, training=builder.training)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lorafold.adapters.adapter import Adapter, Module, Ranks, Revision
+from lorafold.adapters.adapter import Adapter, Module, Ranks, ScaleSettings
 
 
-def keep_alpha(adapter: Adapter, ranks: Ranks, uniform: bool) -> Revision:
+def keep_alpha(adapter: Adapter, ranks: Ranks, uniform: bool) -> ScaleSettings:
     """The scale will be the same alpha over the new rank; the factors make up for that."""
     by_name = {module.name: rank / _old_rank(module) for module, rank in ranks.items()}
-    gains = {m: by_name.get(m.name.removesuffix(".bias"), 1.0) for m in adapter.modules}
-    gains = {module: gain for module, gain in gains.items() if gain != 1}
-    return Revision(gains, warnings=tuple(_warnings(adapter, ranks)))
+    rescale = {m: by_name.get(m.name.removesuffix(".bias"), 1.0) for m in adapter.modules}
+    rescale = {module: gain for module, gain in rescale.items() if gain != 1}
+    return ScaleSettings(rescale, warnings=tuple(_warnings(adapter, ranks)))
 
 
 def _old_rank(module: Module) -> float:

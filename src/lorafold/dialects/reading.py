@@ -9,7 +9,7 @@ from typing import Protocol
 
 from lorafold.adapters import companions
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.files import WEIGHTS_NAMES, AdapterFiles, ConfigSource, Hints
+from lorafold.adapters.files import ADAPTER_WEIGHTS_NAMES, AdapterFiles, AdapterHints, ConfigSource
 from lorafold.call_log import took_effect
 from lorafold.dialects import gguf, mlx
 from lorafold.dialects.loralib import lit_llama, litgpt, plain, rwkv
@@ -18,12 +18,12 @@ from lorafold.dialects.peft import reading as peft
 from lorafold.dialects.single_file import reading as diffusion
 from lorafold.dialects.single_file.binding import with_layout_checks
 from lorafold.errors import NotAnAdapterError, UsageError
-from lorafold.methods.pissa import LessInitial
+from lorafold.methods.pissa import Pissa
 from lorafold.storage.archives.checksums import require_undamaged
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.containers import read_shard
 from lorafold.storage.files import File, MemoryFile
-from lorafold.storage.hub import Access
+from lorafold.storage.hub import HubAccess
 from lorafold.storage.opening import open_checkpoint
 from lorafold.storage.sources import Source, locate
 from lorafold.wording import some
@@ -49,17 +49,17 @@ DIALECTS: tuple[Dialect, ...] = (
 )
 
 
-def _config_file(config: ConfigSource | None, access: Access) -> File | None:
+def _config_file(config: ConfigSource | None, access: HubAccess) -> File | None:
     if isinstance(config, Mapping):
         return MemoryFile("the config", json.dumps(dict(config), default=list).encode())
     return None if config is None else locate(config, access).file
 
 
-def open_adapter(source: Source, access: Access, hints: Hints) -> Adapter:
-    return read_adapter(open_checkpoint(source, access, WEIGHTS_NAMES), access, hints)
+def open_adapter(source: Source, access: HubAccess, hints: AdapterHints) -> Adapter:
+    return read_adapter(open_checkpoint(source, access, ADAPTER_WEIGHTS_NAMES), access, hints)
 
 
-def read_adapter(checkpoint: Checkpoint, access: Access, hints: Hints) -> Adapter:
+def read_adapter(checkpoint: Checkpoint, access: HubAccess, hints: AdapterHints) -> Adapter:
     initial = None if hints.initial is None else open_checkpoint(hints.initial, access)
     config = _config_file(hints.config, access)
     base_weights = tuple(_base_weights(checkpoint, access))
@@ -72,7 +72,7 @@ def read_adapter(checkpoint: Checkpoint, access: Access, hints: Hints) -> Adapte
             f"{files.label} is not an adapter of a known kind; it holds {some(files.tensors)}"
         )
     adapter = with_layout_checks(dialect.read(files), hints.qkv_order)
-    if initial and not any(isinstance(module.update, LessInitial) for module in adapter.modules):
+    if initial and not any(isinstance(module.update, Pissa) for module in adapter.modules):
         raise UsageError(
             f"--initial is for RWKV-PEFT's PiSSA, and {files.label} is {adapter.dialect}"
         )
@@ -83,7 +83,7 @@ def read_adapter(checkpoint: Checkpoint, access: Access, hints: Hints) -> Adapte
     return replace(adapter, warnings=warnings)
 
 
-def _base_weights(checkpoint: Checkpoint, access: Access) -> Iterator[Checkpoint]:
+def _base_weights(checkpoint: Checkpoint, access: HubAccess) -> Iterator[Checkpoint]:
     """Opens the files of whole tensors beside an adapter. Trainers also save empty ones."""
     for name, file in companions.base_weight_files(checkpoint).items():
         shard = read_shard(file, name)

@@ -17,8 +17,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from lorafold.adapters.files import ADAPTER_WEIGHTS_NAMES as ADAPTER_NAMES
 from lorafold.adapters.files import PEFT_CONFIG
-from lorafold.adapters.files import WEIGHTS_NAMES as ADAPTER_NAMES
 from lorafold.call_log import file_version
 from lorafold.errors import OutputError
 from lorafold.models.model import CONFIG

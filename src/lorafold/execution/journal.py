@@ -27,14 +27,14 @@ _FLUSH_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Identity:
+class JobIdentity:
     """All that decides the output's bytes."""
 
     plan: str
     inputs: dict[str, list[int]]  # each file's size and time of change
 
     @staticmethod
-    def of(plan: Iterable[object], inputs: Iterable[Path]) -> Identity:
+    def of(plan: Iterable[object], inputs: Iterable[Path]) -> JobIdentity:
         from importlib.metadata import version
 
         digest = hashlib.sha256(f"{version('lorafold')} {version('torch')}".encode())
@@ -42,20 +42,20 @@ class Identity:
         for part in (*plan, paths):  # in order, since two adapters may be alike in all else
             digest.update(ascii(part).encode())
         states = {str(path): path.stat() for path in paths}
-        return Identity(
+        return JobIdentity(
             digest.hexdigest(), {n: [s.st_size, s.st_mtime_ns] for n, s in states.items()}
         )
 
 
 @dataclass(frozen=True)
-class Record:
+class JournalRecord:
     value: Any  # plain JSON
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
     paths: Iterable[Path] = ()  # the files that the work wrote to
 
 
 class Journal:
-    def __init__(self, folder: Path, identity: Identity, label: str) -> None:
+    def __init__(self, folder: Path, identity: JobIdentity, label: str) -> None:
         self._folder, self._path = folder, folder / "journal.jsonl"
         self._done: dict[str, tuple[Any, str | None]] = {}
         self.is_writing = False  # whether this run has got as far as its output
@@ -75,16 +75,18 @@ class Journal:
     def is_empty(self) -> bool:
         return not self._done
 
-    def get(self, key: str) -> Record | None:
+    def get(self, key: str) -> JournalRecord | None:
         if key not in self._done:
             return None
         value, file = self._done[key]
         try:
-            return Record(value, torch.load(self._folder / file, weights_only=True) if file else {})
+            return JournalRecord(
+                value, torch.load(self._folder / file, weights_only=True) if file else {}
+            )
         except (OSError, EOFError, RuntimeError, UnpicklingError):  # it is done again
             return None
 
-    def add(self, key: str, record: Record) -> None:
+    def add(self, key: str, record: JournalRecord) -> None:
         file = f"{hashlib.sha256(ascii(key).encode()).hexdigest()}.pt" if record.tensors else None
         if file:
             torch.save(dict(record.tensors), self._folder / file)

@@ -10,16 +10,16 @@ from typing import NamedTuple
 from lorafold.call_log import call_log
 from lorafold.deferred import torch
 from lorafold.errors import OutputError
-from lorafold.execution.journal import LAID_OUT, Journal, Record, flush
-from lorafold.execution.runner import Memo, Runner
-from lorafold.execution.sinks import FileSink, MemorySink, Slot, Written, checksums
+from lorafold.execution.journal import LAID_OUT, Journal, JournalRecord, flush
+from lorafold.execution.runner import JournalCodec, Runner
+from lorafold.execution.sinks import FileOffset, FileSink, MemorySink, Written, checksums
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import Measured, Task, copies, needs_torch
-from lorafold.storage.arrangement import Arrangement
+from lorafold.storage.arrangement import OutputLayout
 from lorafold.storage.checkpoints import is_model_file
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.files import File
-from lorafold.storage.tensors import FileTensor, Spec, Stored
+from lorafold.storage.tensors import FileTensor, LazyTensor, TensorSpec
 
 TaskMaker = Callable[[str], Sequence[Task]]  # the tasks that write the tensor of that name
 
@@ -28,7 +28,7 @@ class _Placed(NamedTuple):
     """A task with the few slots that it writes to, which is all that another node needs."""
 
     task: Task
-    slots: dict[str, Slot]
+    slots: dict[str, FileOffset]
 
 
 class _Done(NamedTuple):
@@ -54,7 +54,7 @@ class _Work:
 
 
 def write_files(
-    destination: Destination, arrangement: Arrangement, tasks_for: TaskMaker, runner: Runner
+    destination: Destination, arrangement: OutputLayout, tasks_for: TaskMaker, runner: Runner
 ) -> list[Measured]:
     """Returns what the tasks measured."""
     sizes = {name: plan.size_bytes for name, plan in arrangement.plans.items()}
@@ -72,14 +72,16 @@ def write_files(
         for stray in {p for p in root.rglob("*") if p.is_file()} - {root / name for name in sizes}:
             stray.unlink()
 
-        slots: dict[str, Slot] = {}
+        slots: dict[str, FileOffset] = {}
         for name, plan in arrangement.plans.items():
-            slots |= {n: Slot(root / name, at, plan.checksummed) for n, at in plan.offsets.items()}
-        wholes: dict[str, Stored] = dict(arrangement.storages)
+            slots |= {
+                n: FileOffset(root / name, at, plan.checksummed) for n, at in plan.offsets.items()
+            }
+        wholes: dict[str, LazyTensor] = dict(arrangement.storages)
         for name, file in copied.items():
             key = f"the file {name}"
             wholes[key] = FileTensor(DTYPES["uint8"], (sizes[name],), name, file.label, file, 0)
-            slots[key] = Slot(root / name, 0, False)
+            slots[key] = FileOffset(root / name, 0, False)
         groups = [copies(n, wholes[n]) if n in wholes else tasks_for(n) for n in slots]
         placed = [_Placed(t, {n: slots[n] for n in t.outputs}) for group in groups for t in group]
         results = runner.map(
@@ -87,7 +89,7 @@ def write_files(
             placed,
             lambda item: item.task.size_bytes,
             lambda item: needs_torch(item.task),
-            memo=Memo([str(index) for index in range(len(placed))], _dump, _load),
+            memo=JournalCodec([str(index) for index in range(len(placed))], _dump, _load),
             lanes=_lanes(placed) if runner.cluster else None,
         )
 
@@ -104,7 +106,7 @@ def write_files(
 
 
 def write_memory(
-    specs: Mapping[str, Spec], tasks_for: TaskMaker, runner: Runner
+    specs: Mapping[str, TensorSpec], tasks_for: TaskMaker, runner: Runner
 ) -> tuple[list[Measured], dict[str, torch.Tensor]]:
     sink = MemorySink(specs)
     tasks = [task for name in specs for task in tasks_for(name)]
@@ -133,7 +135,7 @@ def _lay_out(
         with (root / name).open("wb") as stream:
             stream.truncate(size_bytes)
     if journal:
-        journal.add(LAID_OUT, Record(None, paths=[root / name for name in sizes]))
+        journal.add(LAID_OUT, JournalRecord(None, paths=[root / name for name in sizes]))
 
 
 def _taken(root: Path, sizes: Mapping[str, int]) -> int:
@@ -159,10 +161,10 @@ def _lanes(placed: Sequence[_Placed]) -> list[Path]:
     return [leader(next(iter(item.slots.values())).path) for item in placed]
 
 
-def _dump(done: _Done) -> Record:
-    return Record([done.measured, done.written], paths=done.paths)
+def _dump(done: _Done) -> JournalRecord:
+    return JournalRecord([done.measured, done.written], paths=done.paths)
 
 
-def _load(record: Record) -> _Done:
+def _load(record: JournalRecord) -> _Done:
     measured, written = record.value
     return _Done(measured, [Written(*entry) for entry in written], set())

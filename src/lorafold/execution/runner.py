@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from lorafold.execution.cluster import Cluster
-from lorafold.execution.journal import Journal, Record
+from lorafold.execution.journal import Journal, JournalRecord
 from lorafold.execution.threads import run_all
 from lorafold.storage.hub import Progress
 
@@ -17,12 +17,12 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class Memo(Generic[_Result]):
+class JournalCodec(Generic[_Result]):
     """How a stage's results go into a journal, and come back."""
 
     keys: Sequence[str]  # one for each item
-    dump: Callable[[_Result], Record]
-    load: Callable[[Record], _Result]
+    dump: Callable[[_Result], JournalRecord]
+    load: Callable[[JournalRecord], _Result]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Runner:
         size_bytes: Callable[[_Item], int],
         needs_torch: Callable[[_Item], bool] = lambda _: True,
         *,
-        memo: Memo[_Result] | None = None,
+        memo: JournalCodec[_Result] | None = None,
         lanes: Sequence[Hashable] | None = None,
         keep: Callable[[_Result], _Result] = lambda result: result,
     ) -> list[_Result]:

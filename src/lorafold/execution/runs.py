@@ -9,14 +9,14 @@ from pathlib import Path
 
 from lorafold.errors import UsageError
 from lorafold.execution.cluster import connected
-from lorafold.execution.journal import Identity
+from lorafold.execution.journal import JobIdentity
 from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
 from lorafold.storage.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
-class Run:
+class Job:
     runner: Runner
     ray: str | None = None
     resume: bool = False
@@ -31,7 +31,7 @@ class Run:
     ) -> Iterator[tuple[Runner, Destination | None]]:
         """`plan` is all that decides the output, beside the inputs. The destination is claimed."""
         paths = [*self._files(checkpoints), *other_inputs] if self.ray or self.resume else []
-        identity = Identity.of(plan, paths) if self.resume else None
+        identity = JobIdentity.of(plan, paths) if self.resume else None
         with (
             destination.claimed(identity) if destination else nullcontext() as claimed,
             connected(self.ray, paths, self.runner.workers) as cluster,

@@ -17,13 +17,13 @@ from zlib_ng import zlib_ng
 from lorafold.deferred import torch
 from lorafold.errors import InputError
 from lorafold.storage.files import File
-from lorafold.storage.tensors import Spec, bytes_of
+from lorafold.storage.tensors import TensorSpec, bytes_of
 
 _BLOCK_BYTES = 2**20
 _RANGES_IN_FLIGHT = 16
 
 
-class Writer(ABC):
+class ByteWriter(ABC):
     """Takes consecutive bytes of one tensor."""
 
     @abstractmethod
@@ -42,10 +42,10 @@ class Writer(ABC):
 
 class Sink(ABC):
     @abstractmethod
-    def open(self, name: str, start_bytes: int) -> AbstractContextManager[Writer]: ...
+    def open(self, name: str, start_bytes: int) -> AbstractContextManager[ByteWriter]: ...
 
 
-class Slot(NamedTuple):
+class FileOffset(NamedTuple):
     path: Path
     offset_bytes: int
     checksummed: bool
@@ -63,7 +63,7 @@ class _Failed(Exception):
 
 
 @dataclass
-class _FileWriter(Writer):
+class _FileWriter(ByteWriter):
     stream: BufferedRandom
     checksummed: bool
     crc: int = 0
@@ -97,19 +97,19 @@ class _FileWriter(Writer):
 
 
 class FileSink(Sink):
-    def __init__(self, slots: Mapping[str, Slot]) -> None:
+    def __init__(self, slots: Mapping[str, FileOffset]) -> None:
         self.slots = slots
         self.written: list[Written] = []
         self._unwritten: deque[tuple[Path, int, int]] = deque()
 
-    def with_slots(self, slots: Mapping[str, Slot]) -> FileSink:
+    def with_slots(self, slots: Mapping[str, FileOffset]) -> FileSink:
         """One that notes its own writes, but takes its turn in releasing pages."""
         own = FileSink(slots)
         own._unwritten = self._unwritten
         return own
 
     @contextmanager
-    def open(self, name: str, start_bytes: int) -> Iterator[Writer]:
+    def open(self, name: str, start_bytes: int) -> Iterator[ByteWriter]:
         slot = self.slots[name]
         start = slot.offset_bytes + start_bytes
         with slot.path.open("r+b") as stream:
@@ -146,7 +146,7 @@ def checksums(written: Iterable[Written]) -> dict[str, int]:
 
 
 @dataclass
-class _MemoryWriter(Writer):
+class _MemoryWriter(ByteWriter):
     rest: memoryview
 
     def write(self, data: memoryview) -> None:
@@ -155,9 +155,9 @@ class _MemoryWriter(Writer):
 
 
 class MemorySink(Sink):
-    def __init__(self, specs: Mapping[str, Spec]) -> None:
+    def __init__(self, specs: Mapping[str, TensorSpec]) -> None:
         self.tensors = {n: torch.empty(s.shape, dtype=s.dtype.native) for n, s in specs.items()}
 
     @contextmanager
-    def open(self, name: str, start_bytes: int) -> Iterator[Writer]:
+    def open(self, name: str, start_bytes: int) -> Iterator[ByteWriter]:
         yield _MemoryWriter(bytes_of(self.tensors[name].view(-1))[start_bytes:])

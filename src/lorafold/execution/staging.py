@@ -24,7 +24,7 @@ from lorafold.execution.earlier_result import (
     plan_update,
     visible_names,
 )
-from lorafold.execution.journal import LAID_OUT, Identity, Journal, flush
+from lorafold.execution.journal import LAID_OUT, JobIdentity, Journal, flush
 from lorafold.storage.containers import container_for
 from lorafold.storage.files import real_path
 from lorafold.storage.sources import local_path
@@ -110,7 +110,7 @@ class Destination:
             )
 
     @contextmanager
-    def claimed(self, identity: Identity | None = None) -> Iterator[Destination]:
+    def claimed(self, identity: JobIdentity | None = None) -> Iterator[Destination]:
         """Keeps other runs away. With an `identity`, a failed run leaves its work for the next."""
         from filelock import FileLock, Timeout
 
@@ -193,7 +193,7 @@ class Destination:
         staged = self._work_folder() / "new"
         return plan_update(self.path, self.label, names, self.replaceable, staged)
 
-    def _journal(self, work: Path, identity: Identity) -> Journal:
+    def _journal(self, work: Path, identity: JobIdentity) -> Journal:
         journal = Journal(work / "journal", identity, self.label)
         if journal.get(LAID_OUT) and not any(_files_in(work / "new")):  # moved, or deleted
             _remove(work / "journal")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from lorafold.execution.sinks import Sink
-from lorafold.storage.tensors import FileTensor, Stored, bytes_of
+from lorafold.storage.tensors import FileTensor, LazyTensor, bytes_of
 
 TASK_BYTES = 2**25
 
@@ -29,7 +29,7 @@ class Task(Protocol):
 @dataclass(frozen=True)
 class Copy:
     name: str
-    source: Stored
+    source: LazyTensor
     elements: range
 
     @property
@@ -61,6 +61,6 @@ def spans(count: int, step: int) -> Iterator[range]:
     return (range(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def copies(name: str, source: Stored) -> list[Task]:
+def copies(name: str, source: LazyTensor) -> list[Task]:
     step = TASK_BYTES // source.dtype.size_bytes
     return [Copy(name, source, span) for span in spans(source.count, step)]

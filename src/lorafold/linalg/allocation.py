@@ -22,7 +22,7 @@ class Unit(NamedTuple):
     cost: int
 
 
-class Market:
+class Knapsack:
     def __init__(self, gains: Sequence[Sequence[float]], costs: Sequence[int]) -> None:
         """For each owner, the falling gains of its further units, and the cost of one."""
         self._owners = len(costs)

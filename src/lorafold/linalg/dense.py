@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lorafold.deferred import torch
-from lorafold.linalg.factored import Pair, gram_of
+from lorafold.linalg.factored import Factors, gram_of
 from lorafold.linalg.fitting import top_directions
 
 _SPARE_COLUMNS = 16
@@ -17,11 +17,11 @@ def singular_values(matrix: torch.Tensor) -> torch.Tensor:
     return squares.flip(0).clamp_min(0).sqrt()
 
 
-def leading(matrix: torch.Tensor, rank: int, generator: torch.Generator) -> Pair:
+def randomised_svd(matrix: torch.Tensor, rank: int, generator: torch.Generator) -> Factors:
     """Exact where the rank is much of the matrix's side, and else by a randomised SVD."""
     if len(matrix) < matrix.shape[1]:
-        turned = leading(matrix.T, rank, generator)
-        return Pair(turned.down.T, turned.up.T)
+        turned = randomised_svd(matrix.T, rank, generator)
+        return Factors(turned.down.T, turned.up.T)
     width = rank + max(_SPARE_COLUMNS, rank // 4)
     if 4 * width > matrix.shape[1]:
         basis = _main_rows(matrix, rank)
@@ -35,9 +35,9 @@ def leading(matrix: torch.Tensor, rank: int, generator: torch.Generator) -> Pair
         sketch = matrix @ basis
         turn = _main_rows(sketch, rank)
         up, basis = sketch @ turn, basis @ turn
-    # Elements of one size in both factors, as in `Pair.truncated`.
+    # Elements of one size in both factors, as in `Factors.truncated`.
     sizes = up.norm(dim=0).sqrt() * (matrix.shape[1] / len(matrix)) ** 0.25
-    return Pair(up / sizes.masked_fill(sizes == 0, 1.0), (basis * sizes).T)
+    return Factors(up / sizes.masked_fill(sizes == 0, 1.0), (basis * sizes).T)
 
 
 def _main_rows(tall: torch.Tensor, count: int) -> torch.Tensor:

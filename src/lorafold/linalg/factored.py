@@ -18,7 +18,7 @@ _CHUNK_ROWS = 1024  # of a factor, widened to float64 at a time
 
 
 @dataclass(frozen=True)
-class Pair:
+class Factors:
     up: torch.Tensor  # (out, rank)
     down: torch.Tensor  # (rank, in)
 
@@ -41,7 +41,7 @@ class Pair:
         total, parts = products.sum().item(), products.trace().item()
         return total if total > _NOISE**2 * parts else 0.0
 
-    def squared_distance(self, other: Pair) -> float:
+    def squared_distance(self, other: Factors) -> float:
         cross = (_inner(self.up, other.up) * _inner(self.down.T, other.down.T)).sum().item()
         return max(0.0, self.squared_norm + other.squared_norm - 2 * cross)
 
@@ -49,7 +49,7 @@ class Pair:
         """Falling, one for each unit of rank."""
         return self._denoised(torch.linalg.svdvals(self._roots[0] @ self._roots[1].T))
 
-    def truncated(self, rank: int) -> Pair:
+    def truncated(self, rank: int) -> Factors:
         """The closest product of that rank. Each factor takes the root of the singular values."""
         of_up, of_down = self._roots
         left, values, right = torch.linalg.svd(of_up @ of_down.T)
@@ -57,7 +57,7 @@ class Pair:
         weights = values.rsqrt().masked_fill_(values == 0, 0.0)
         # This gives both factors elements of one size, as far as can be from a type's two ends.
         tilt = (max(1, len(self.up)) / max(1, self.down.shape[1])) ** 0.25
-        return Pair(
+        return Factors(
             _mixed(self.up, of_down.T @ right[:rank].T * weights * tilt),
             _mixed(self.down.T, of_up.T @ left[:, :rank] * weights / tilt).T,
         )
@@ -66,18 +66,20 @@ class Pair:
         size = (self._grams[0].diagonal() @ self._grams[1].diagonal()).sqrt()
         return values.masked_fill(values <= _NOISE * size, 0.0)
 
-    def times(self, factor: float) -> Pair:
+    def times(self, factor: float) -> Factors:
         if factor == 1:
             return self
         root = abs(factor) ** 0.5
-        return Pair(self.up * (root if factor > 0 else -root), self.down * root)
+        return Factors(self.up * (root if factor > 0 else -root), self.down * root)
 
-    def padded(self, rank: int) -> Pair:
+    def padded(self, rank: int) -> Factors:
         pad, extra = torch.nn.functional.pad, rank - self.rank
-        return Pair(pad(self.up, (0, extra)), pad(self.down, (0, 0, 0, extra))) if extra else self
+        return (
+            Factors(pad(self.up, (0, extra)), pad(self.down, (0, 0, 0, extra))) if extra else self
+        )
 
-    def __add__(self, other: Pair) -> Pair:
-        return Pair(torch.cat([self.up, other.up], 1), torch.cat([self.down, other.down]))
+    def __add__(self, other: Factors) -> Factors:
+        return Factors(torch.cat([self.up, other.up], 1), torch.cat([self.down, other.down]))
 
 
 def gram_of(tall: torch.Tensor, widened: bool = True) -> torch.Tensor:

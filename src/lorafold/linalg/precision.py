@@ -11,7 +11,7 @@ from lorafold.errors import UnsupportedError, UsageError
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class Precision:
     double: bool = False
     device: str = "cpu"
 

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.matching.mismatches import unlike
-from lorafold.matching.modules import Match, place, sites_of
-from lorafold.matching.names import Catalogue
+from lorafold.matching.mismatches import architecture_mismatch
+from lorafold.matching.modules import MatchedModule, place_modules, refs_of
+from lorafold.matching.names import WeightIndex
 from lorafold.matching.orientation import Orientations
-from lorafold.matching.replacements import Swap, swaps_for
+from lorafold.matching.replacements import MatchedReplacement, match_replacement
 from lorafold.matching.selection import Selection
 from lorafold.models.heads import LABEL_LAYER
 from lorafold.models.loading.model_types import loads_as_stored
@@ -22,15 +22,15 @@ from lorafold.wording import counted, some
 
 
 @dataclass
-class Matching:
+class MatchedAdapter:
     adapter: Adapter
-    matches: list[Match] = field(default_factory=list)
-    swaps: list[Swap] = field(default_factory=list)
+    matches: list[MatchedModule] = field(default_factory=list)
+    replacements: list[MatchedReplacement] = field(default_factory=list)
     unmatched: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 
 
-def bound(model: Model, adapters: Sequence[Adapter]) -> tuple[Model, list[Adapter]]:
+def bind_to_base(model: Model, adapters: Sequence[Adapter]) -> tuple[Model, list[Adapter]]:
     """The base as the adapters' trainers saw it, and the adapters with what the base adds."""
     result = []
     for adapter in adapters:
@@ -44,38 +44,42 @@ def match_adapters(
     adapters: Sequence[Adapter],
     selection: Selection,
     fan_in_fan_out: bool | None = None,
-) -> tuple[list[Matching], Tie | None]:
+) -> tuple[list[MatchedAdapter], Tie | None]:
     """From headers alone. A name that the tie adds to the base's can be a target too."""
     tie = find_tie(model, _architecture(model, adapters))
     absent = dict.fromkeys(tie.names, tie.table) if tie else {}
     if tie:
         absent |= {copy: model.weights[original] for copy, original in tie.biases.items()}
-    catalogue = Catalogue(absent | model.weights, model.label, model)
-    matchings = [Matching(adapter) for adapter in adapters]
-    for matching in matchings:  # first, since a module may adapt a head that is itself new
-        _match_replacements(matching, catalogue, selection)
+    weight_index = WeightIndex(absent | model.weights, model.label, model)
+    matched_adapters = [MatchedAdapter(adapter) for adapter in adapters]
+    for (
+        matched_adapter
+    ) in matched_adapters:  # first, since a module may adapt a head that is itself new
+        _match_replacements(matched_adapter, weight_index, selection)
     orientations = Orientations(model, fan_in_fan_out)
-    for matching in matchings:
+    for matched_adapter in matched_adapters:
         located = {}
-        for module in matching.adapter.modules:
-            sites = sites_of(module, catalogue)
-            names = [name.removesuffix(".weight") for site in sites for name in site.targets]
+        for module in matched_adapter.adapter.modules:
+            refs = refs_of(module, weight_index)
+            names = [name.removesuffix(".weight") for ref in refs for name in ref.targets]
             if not selection.takes(module.name, *names, *selection.component_of(module.parameter)):
-                matching.skipped.append(module.name)
-            elif sites:
-                located[module] = sites
+                matched_adapter.skipped.append(module.name)
+            elif refs:
+                located[module] = refs
             else:
-                matching.unmatched.append(module.name)
+                matched_adapter.unmatched.append(module.name)
         try:
-            matching.matches += place(located, catalogue, orientations)
+            matched_adapter.matches += place_modules(located, weight_index, orientations)
         except MismatchError as error:
-            if difference := unlike(matching.adapter, model):
+            if difference := architecture_mismatch(matched_adapter.adapter, model):
                 raise MismatchError(
-                    f"{_of_another_kind(matching, model, difference)}: {error}"
+                    f"{_of_another_kind(matched_adapter, model, difference)}: {error}"
                 ) from None
             raise
-        _refuse_codes((name for match in matching.matches for name in match.targets), catalogue)
-    return matchings, tie
+        _refuse_codes(
+            (name for match in matched_adapter.matches for name in match.targets), weight_index
+        )
+    return matched_adapters, tie
 
 
 def _architecture(model: Model, adapters: Sequence[Adapter]) -> str:
@@ -91,42 +95,51 @@ def _architecture(model: Model, adapters: Sequence[Adapter]) -> str:
     return model.architecture
 
 
-def _match_replacements(matching: Matching, catalogue: Catalogue, selection: Selection) -> None:
-    for replacement in sorted(matching.adapter.replacements, key=lambda r: r.rows is not None):
+def _match_replacements(
+    matched_adapter: MatchedAdapter, weight_index: WeightIndex, selection: Selection
+) -> None:
+    for replacement in sorted(
+        matched_adapter.adapter.replacements, key=lambda r: r.rows is not None
+    ):
         name = replacement.parameter
-        names = (name, catalogue.name(name) or name)
+        names = (name, weight_index.name(name) or name)
         if not selection.takes(*(name.removesuffix(".weight") for name in names)):
-            matching.skipped.append(name)
-        elif swaps := swaps_for(replacement, matching.adapter, catalogue):
+            matched_adapter.skipped.append(name)
+        elif replacements := match_replacement(replacement, matched_adapter.adapter, weight_index):
             if replacement.tensor.dtype.is_float:
-                _refuse_codes((s.target for s in swaps if s.target in catalogue.specs), catalogue)
-            matching.swaps += swaps
-            for swap in swaps:
-                catalogue.put(swap.target, swap.spec)
+                _refuse_codes(
+                    (s.target for s in replacements if s.target in weight_index.specs), weight_index
+                )
+            matched_adapter.replacements += replacements
+            for matched in replacements:
+                weight_index.put(matched.target, matched.spec)
         else:
-            matching.unmatched.append(name)
+            matched_adapter.unmatched.append(name)
 
 
-def _refuse_codes(targets: Iterable[str], catalogue: Catalogue) -> None:
+def _refuse_codes(targets: Iterable[str], weight_index: WeightIndex) -> None:
     for name in targets:
-        if not (dtype := catalogue.specs[name].dtype).holds_weights:
+        if not (dtype := weight_index.specs[name].dtype).holds_weights:
             raise UnsupportedError(
-                f"{catalogue.label} is quantised ({name} is {dtype.name}); merge into the 16-bit "
-                "original, then quantise the result"
+                f"{weight_index.label} is quantised ({name} is {dtype.name}); merge into the "
+                "16-bit original, then quantise the result"
             )
 
 
 def require_fit(
-    matchings: Sequence[Matching], model: Model, allow_unmatched: bool, option: str = "--skip"
+    matched_adapters: Sequence[MatchedAdapter],
+    model: Model,
+    allow_unmatched: bool,
+    option: str = "--skip",
 ) -> None:
     """Refuses modules with no place in the base. `option` is the command's way to go on without."""
-    for matching in matchings:
-        adapter, unmatched = matching.adapter, matching.unmatched
-        placed = matching.matches if adapter.modules else matching.swaps
+    for matched_adapter in matched_adapters:
+        adapter, unmatched = matched_adapter.adapter, matched_adapter.unmatched
+        placed = matched_adapter.matches if adapter.modules else matched_adapter.replacements
         # Some names of two families agree, so not even --allow-unmatched lets this pass.
-        if unmatched and (difference := unlike(adapter, model)):
-            raise MismatchError(_of_another_kind(matching, model, difference))
-        if unmatched and not placed and not matching.skipped:
+        if unmatched and (difference := architecture_mismatch(adapter, model)):
+            raise MismatchError(_of_another_kind(matched_adapter, model, difference))
+        if unmatched and not placed and not matched_adapter.skipped:
             trained_on = adapter.training.base
             raise MismatchError(
                 f"nothing in {adapter.label} fits {model.label}: the adapter has names like "
@@ -141,8 +154,11 @@ def require_fit(
                 + (f", or leave them out with {option}" if option else "")
                 + _without_transformers(model)
             )
-    if not any(matching.matches or matching.swaps for matching in matchings):
-        names = [name for matching in matchings for name in matching.skipped]
+    if not any(
+        matched_adapter.matches or matched_adapter.replacements
+        for matched_adapter in matched_adapters
+    ):
+        names = [name for matched_adapter in matched_adapters for name in matched_adapter.skipped]
         raise MismatchError(f"--only and --skip leave no module that fits; there are {some(names)}")
 
 
@@ -152,8 +168,8 @@ def _without_transformers(model: Model) -> str:
     return "; transformers may rename them on loading, which lorafold follows if it is installed"
 
 
-def _of_another_kind(matching: Matching, model: Model, difference: str) -> str:
-    return f"{matching.adapter.label} does not fit {model.label} ({difference})"
+def _of_another_kind(matched_adapter: MatchedAdapter, model: Model, difference: str) -> str:
+    return f"{matched_adapter.adapter.label} does not fit {model.label} ({difference})"
 
 
 def _typical_name(model: Model) -> str:

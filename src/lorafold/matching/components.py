@@ -13,19 +13,19 @@ from lorafold.architectures.core.components import (
     DENOISERS,
     ENCODERS,
     NAMED_ENCODER,
+    NO_COMPONENT,
     SECOND_DENOISERS,
-    UNSAID,
-    Address,
-    address_of,
+    ModulePath,
     is_encoder,
+    module_path_of,
     split_ending,
 )
-from lorafold.architectures.core.detection import Survey
-from lorafold.architectures.core.name_tables import Link, Naming, flat
+from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.architectures.core.name_tables import NameMapping, NameTable, flat
 from lorafold.architectures.core.qkv_order import OPEN, divides, unmarked
 from lorafold.errors import MismatchError
-from lorafold.matching.refs import Site
-from lorafold.storage.tensors import Spec
+from lorafold.matching.refs import WeightRef
+from lorafold.storage.tensors import TensorSpec
 from lorafold.wording import some
 
 
@@ -33,113 +33,124 @@ class _Holder(NamedTuple):
     """The base's weight that has a diffusers module's rows, as one part of its link."""
 
     name: str
-    link: Link
+    mapping: NameMapping
     part: int
 
 
-class Components:
-    def __init__(self, weights: Mapping[str, Spec], label: str) -> None:
+class ComponentIndex:
+    def __init__(self, weights: Mapping[str, TensorSpec], label: str) -> None:
         self._weights, self._label = weights, label
-        self.survey = survey = Survey.of(weights, label)
-        self._named: dict[Address, list[str]] = defaultdict(list)
-        self._holders: dict[Naming, dict[Address, _Holder]] = {}
+        self.detected = detected = DetectedLayout.of(weights, label)
+        self._named: dict[ModulePath, list[str]] = defaultdict(list)
+        self._holders: dict[NameTable, dict[ModulePath, _Holder]] = {}
         self._encoders: dict[str, bool] = {}  # whether ComfyUI's name for each is in its keys
-        for name, (component, module, is_bias) in survey.addresses.items():
-            self._named[_key(Address(component or DENOISER, module, is_bias))].append(name)
+        for name, (component, module, is_bias) in detected.module_paths.items():
+            self._named[_key(ModulePath(component or DENOISER, module, is_bias))].append(name)
             if is_encoder(component):
                 self._encoders[component] = name.startswith(NAMED_ENCODER)
-            elif not survey.naming:  # it may be any component
-                self._named[_key(Address(UNSAID, split_ending(name)[0], is_bias))].append(name)
+            elif not detected.name_table:  # it may be any component
+                self._named[_key(ModulePath(NO_COMPONENT, split_ending(name)[0], is_bias))].append(
+                    name
+                )
 
-    def site(self, parameter: str) -> Site | None:
+    def ref(self, parameter: str) -> WeightRef | None:
         """Finds where an adapter's parameter is in the base; None if it has no place there."""
         parameter, orders = unmarked(parameter)
-        site = Site((parameter,)) if parameter in self._weights else self._anywhere(parameter)
-        if not site and (module := split_ending(parameter)[0]).endswith(".to_out"):
+        ref = WeightRef((parameter,)) if parameter in self._weights else self._anywhere(parameter)
+        if not ref and (module := split_ending(parameter)[0]).endswith(".to_out"):
             # Some tools drop the index by which most of diffusers' models have this layer.
-            site = self._anywhere(f"{module}.0{parameter[len(module) :]}")
-        if not site or orders.adapter == orders.base:
-            return site
+            ref = self._anywhere(f"{module}.0{parameter[len(module) :]}")
+        if not ref or orders.adapter == orders.base:
+            return ref
         if orders.base == OPEN:
             raise MismatchError(
-                f"{self._label} does not show the order of the rows in {site.targets[0]}; pass "
+                f"{self._label} does not show the order of the rows in {ref.targets[0]}; pass "
                 "--qkv-order interleaved if it is the makers' shards or was made from them, or "
                 "--qkv-order stacked if it was made from a single file for ComfyUI"
             )
-        if not divides(sum(self._weights[name].shape[0] for name in site.targets), max(orders)):
+        if not divides(sum(self._weights[name].shape[0] for name in ref.targets), max(orders)):
             raise MismatchError(
-                f"{some(site.targets)} in {self._label} cannot be cut into heads of {max(orders)} "
+                f"{some(ref.targets)} in {self._label} cannot be cut into heads of {max(orders)} "
                 f"rows, as the interleaved order of {parameter} needs; check that it is MiniMax "
                 "H3, and give a whole model as the base"
             )
-        return replace(site, orders=orders)
+        return replace(ref, orders=orders)
 
-    def _anywhere(self, parameter: str) -> Site | None:
-        address = address_of(parameter)
-        if site := self._site(address._replace(component=address.component or DENOISER), parameter):
-            return site
-        others = self._stand_ins_for(address.component, parameter)
-        found = {self._site(address._replace(component=c), parameter) for c in others} - {None}
+    def _anywhere(self, parameter: str) -> WeightRef | None:
+        module_path = module_path_of(parameter)
+        if ref := self._ref(
+            module_path._replace(component=module_path.component or DENOISER), parameter
+        ):
+            return ref
+        others = self._stand_ins_for(module_path.component, parameter)
+        found = {self._ref(module_path._replace(component=c), parameter) for c in others} - {None}
         if len(found) > 1:
-            raise self._doubt(parameter, [site.targets[0] for site in found if site])
+            raise self._doubt(parameter, [ref.targets[0] for ref in found if ref])
         return next(iter(found), None)
 
     def _stand_ins_for(self, component: str, parameter: str) -> list[str]:
         """Lists the base's components that may be an adapter's component under another name."""
-        if component == UNSAID:
-            return [UNSAID, *self._encoders]
+        if component == NO_COMPONENT:
+            return [NO_COMPONENT, *self._encoders]
         if component in SECOND_DENOISERS:
-            return [] if self.survey.is_pipeline else [DENOISER]
+            return [] if self.detected.is_pipeline else [DENOISER]
         if not is_encoder(component) or (component in self._encoders and component not in ENCODERS):
-            return [UNSAID]
+            return [NO_COMPONENT]
         if not parameter.startswith(NAMED_ENCODER):  # its place in a pipeline, against a name
-            return [UNSAID, *(c for c in self._encoders if c.startswith(NAMED_ENCODER))]
-        naming = self.survey.naming
-        names = [NAMED_ENCODER + encoder.comfy for encoder in (naming.encoders if naming else ())]
+            return [NO_COMPONENT, *(c for c in self._encoders if c.startswith(NAMED_ENCODER))]
+        name_table = self.detected.name_table
+        names = [
+            NAMED_ENCODER + encoder.comfy for encoder in (name_table.encoders if name_table else ())
+        ]
         if component in ENCODERS or (names and component not in names):
-            return [UNSAID]
-        return [UNSAID, *(c for c, is_named in self._encoders.items() if not is_named)]
+            return [NO_COMPONENT]
+        return [NO_COMPONENT, *(c for c, is_named in self._encoders.items() if not is_named)]
 
-    def _site(self, address: Address, parameter: str) -> Site | None:
-        names = self._named.get(_key(address), [])
+    def _ref(self, module_path: ModulePath, parameter: str) -> WeightRef | None:
+        names = self._named.get(_key(module_path), [])
         if len(names) > 1:
             raise self._doubt(parameter, names)
         if names:
-            return Site((names[0],))
-        namings = self.survey.candidates if address.component in DENOISERS else []
-        namings = [text_encoders.NAMING] if is_encoder(address.component) else namings
-        found = {self._through(naming, address) for naming in namings} - {None}
+            return WeightRef((names[0],))
+        name_tables = self.detected.candidates if module_path.component in DENOISERS else []
+        name_tables = (
+            [text_encoders.NAME_TABLE] if is_encoder(module_path.component) else name_tables
+        )
+        found = {self._through(name_table, module_path) for name_table in name_tables} - {None}
         if len(found) > 1:
-            raise self._doubt(parameter, [site.targets[0] for site in found if site])
+            raise self._doubt(parameter, [ref.targets[0] for ref in found if ref])
         return next(iter(found), None)
 
-    def _through(self, naming: Naming, address: Address) -> Site | None:
-        if not (link := naming.resolve(address.module)):
+    def _through(self, name_table: NameTable, module_path: ModulePath) -> WeightRef | None:
+        if not (mapping := name_table.resolve(module_path.module)):
             return None
-        held = self._held(naming)
-        holders = [h for p in link.parts if (h := held.get(address._replace(module=p)))]
-        if len(holders) < len(link.parts):
+        held = self._held(name_table)
+        holders = [h for p in mapping.parts if (h := held.get(module_path._replace(module=p)))]
+        if len(holders) < len(mapping.parts):
             return None
         first, targets = holders[0], tuple(dict.fromkeys(holder.name for holder in holders))
-        swapped = link.swapped != first.link.swapped
-        transposed = link.transposed != first.link.transposed
-        start, stop = first.link.span(first.part).start, first.link.span(holders[-1].part).stop
-        total = sum(first.link.shares)
+        swapped = mapping.swapped != first.mapping.swapped
+        transposed = mapping.transposed != first.mapping.transposed
+        start, stop = (
+            first.mapping.span(first.part).start,
+            first.mapping.span(holders[-1].part).stop,
+        )
+        total = sum(first.mapping.shares)
         if stop - start == total:
-            return Site(targets, swapped=swapped, transposed=transposed)
-        return Site(targets, (start, total), span=stop - start)
+            return WeightRef(targets, swapped=swapped, transposed=transposed)
+        return WeightRef(targets, (start, total), span=stop - start)
 
-    def _held(self, naming: Naming) -> dict[Address, _Holder]:
+    def _held(self, name_table: NameTable) -> dict[ModulePath, _Holder]:
         """Gives the base's weights by the diffusers modules that a table finds in them."""
-        if naming not in self._holders:
-            self._holders[naming] = held = {}
-            for name, (component, module, is_bias) in self.survey.addresses.items():
-                is_its = is_encoder(component) == (naming is text_encoders.NAMING)
-                if is_its and (link := naming.resolve(module)):
-                    for index, part in enumerate(link.parts):
-                        place = Address(component or DENOISER, part, is_bias)
-                        held[place] = _Holder(name, link, index)
-        return self._holders[naming]
+        if name_table not in self._holders:
+            self._holders[name_table] = held = {}
+            for name, (component, module, is_bias) in self.detected.module_paths.items():
+                is_its = is_encoder(component) == (name_table is text_encoders.NAME_TABLE)
+                if is_its and (mapping := name_table.resolve(module)):
+                    for index, part in enumerate(mapping.parts):
+                        place = ModulePath(component or DENOISER, part, is_bias)
+                        held[place] = _Holder(name, mapping, index)
+        return self._holders[name_table]
 
     def _doubt(self, parameter: str, names: list[str]) -> MismatchError:
         return MismatchError(
@@ -148,9 +159,9 @@ class Components:
         )
 
 
-def _key(address: Address) -> Address:
+def _key(module_path: ModulePath) -> ModulePath:
     """Spells an address so that flattening, and the class around a text encoder, do not matter."""
-    module = flat(address.module)
-    if is_encoder(address.component):
+    module = flat(module_path.module)
+    if is_encoder(module_path.component):
         module = text_encoders.rewrapped(module)
-    return address._replace(module=module)
+    return module_path._replace(module=module)

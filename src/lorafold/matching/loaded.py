@@ -7,11 +7,11 @@ from functools import cached_property
 
 from lorafold.architectures.core.alternative_names import NameIndex
 from lorafold.errors import UnsupportedError
-from lorafold.matching.refs import Site
+from lorafold.matching.refs import WeightRef
 from lorafold.models.loading.model_types import PLAIN_TYPES
 from lorafold.models.loading.parameters import Parameter
 from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
-from lorafold.models.loading.strips import Layout, Strips, height_of, with_runs
+from lorafold.models.loading.strips import StoredLayout, Strips, height_of, with_runs
 from lorafold.models.model import Model
 
 
@@ -26,18 +26,20 @@ class LoadedNames:
         found, skeleton = self._index.find(name), self._skeleton
         return skeleton.parameters[found] if found and skeleton else None
 
-    def site(self, name: str) -> Site | None:
+    def ref(self, name: str) -> WeightRef | None:
         """Returns where a parameter is stored, unless it is a stack that is put together."""
         layout = self._layout(name)
-        return self._site(name, layout.matrices[0]) if layout and not layout.is_stack else None
+        return self._ref(name, layout.matrices[0]) if layout and not layout.is_stack else None
 
-    def expert_sites(self, name: str) -> list[Site]:
+    def expert_refs(self, name: str) -> list[WeightRef]:
         """Returns where each expert of a stacked parameter is stored."""
         layout = self._layout(name)
         if layout and layout.is_copy:
             shape = self._model.weights[layout.sources[0]].shape
-            return [Site(layout.sources, expert=e) for e in range(shape[0] if shape[2:] else 0)]
-        return [self._site(name, m) for m in layout.matrices] if layout and layout.is_stack else []
+            return [
+                WeightRef(layout.sources, expert=e) for e in range(shape[0] if shape[2:] else 0)
+            ]
+        return [self._ref(name, m) for m in layout.matrices] if layout and layout.is_stack else []
 
     @cached_property
     def _skeleton(self) -> Skeleton | None:
@@ -46,7 +48,7 @@ class LoadedNames:
         return None
 
     @cached_property
-    def _layouts(self) -> dict[str, Layout]:
+    def _layouts(self) -> dict[str, StoredLayout]:
         if not (skeleton := self._skeleton):
             return {}
         stored = skeleton.layouts(self._model.weights)
@@ -62,24 +64,24 @@ class LoadedNames:
     def _index(self) -> NameIndex:
         return NameIndex(self._layouts, self._model.label)
 
-    def _layout(self, name: str) -> Layout | None:
+    def _layout(self, name: str) -> StoredLayout | None:
         if not (found := self._index.find(name)):
             return None
         if not self._layouts[found].matrices:
             raise self._unknown(name)
         return self._layouts[found]
 
-    def _site(self, name: str, strips: Strips) -> Site:
+    def _ref(self, name: str, strips: Strips) -> WeightRef:
         first, tensors = strips[0], tuple(dict.fromkeys(strip.tensor for strip in strips))
         shapes = [self._model.weights[t].shape[first.expert is not None :] or (1,) for t in tensors]
         heights = [shape[first.transposed] for shape in shapes]
         if [strip.rows for strip in strips] == list(map(range, heights)):
-            return Site(tensors, expert=first.expert, transposed=first.transposed)
+            return WeightRef(tensors, expert=first.expert, transposed=first.transposed)
         if len(tensors) > 1:
             raise self._unknown(name)
         rows = tuple(run for _, run in with_runs(strips))
         part, span = (0, heights[0]), height_of(strips)  # each row counts as a part
-        return Site(tensors, part, first.expert, span, transposed=first.transposed, rows=rows)
+        return WeightRef(tensors, part, first.expert, span, transposed=first.transposed, rows=rows)
 
     def _unknown(self, name: str) -> UnsupportedError:
         return UnsupportedError(

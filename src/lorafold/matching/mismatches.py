@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from itertools import permutations
 
 from lorafold.adapters.adapter import Adapter, Module
-from lorafold.adapters.families import difference, survey_of
-from lorafold.architectures.core.detection import Survey
+from lorafold.adapters.families import detect_layout, family_difference
+from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.errors import MismatchError, UnsupportedError
 from lorafold.methods.kinds import WIDE_KINDS
 from lorafold.models.model import Model
 
 
-def kernel_of(module: Module, survey: Survey) -> tuple[int, ...]:
+def kernel_of(module: Module, detected: DetectedLayout) -> tuple[int, ...]:
     """LoHa and LoKr may store a convolution flattened, so that only a table knows its kernel."""
-    update, address = module.update, survey.addresses[module.parameter]
+    update, module_path = module.update, detected.module_paths[module.parameter]
     if update.kernel or update.kind not in WIDE_KINDS:
         return update.kernel
-    naming = survey.naming_of(address)
-    link = naming.resolve(address.module) if naming else None
-    kernel = naming.kernel(link.parts[0]) if naming and link else ()
-    if (not link and "conv" in address.module) or update.shape[1] % math.prod(kernel):
+    name_table = detected.name_table_of(module_path)
+    mapping = name_table.resolve(module_path.module) if name_table else None
+    kernel = name_table.kernel(mapping.parts[0]) if name_table and mapping else ()
+    if (not mapping and "conv" in module_path.module) or update.shape[1] % math.prod(kernel):
         raise UnsupportedError(
             f"{module.origin} does not show the kernel of {module.name}; pass the model that it "
             "is for as --base"
@@ -32,12 +32,14 @@ def kernel_of(module: Module, survey: Survey) -> tuple[int, ...]:
 
 def require_alike(adapters: Sequence[Adapter]) -> None:
     """With no base to match on, only their names can show that they are for different models."""
-    surveys = [(adapter, survey_of(adapter)) for adapter in adapters]
-    for (first, ours), (second, theirs) in permutations(surveys, 2):
+    detected_layouts = [(adapter, detect_layout(adapter)) for adapter in adapters]
+    for (first, ours), (second, theirs) in permutations(detected_layouts, 2):
         if not ours.is_known or not theirs.shapes or ours.may_be(theirs):
             continue
-        namings = [evidence.naming for evidence in ours.verdict.possible]
-        has_its_names = any(naming.resolve(name) for naming in namings for name in theirs.shapes)
+        name_tables = [evidence.name_table for evidence in ours.verdict.possible]
+        has_its_names = any(
+            name_table.resolve(name) for name_table in name_tables for name in theirs.shapes
+        )
         if theirs.is_known or not has_its_names:
             raise MismatchError(
                 f"{first.label} is for {ours.title}, and {second.label} for "
@@ -46,14 +48,14 @@ def require_alike(adapters: Sequence[Adapter]) -> None:
             )
 
 
-def unlike(adapter: Adapter, model: Model) -> str | None:
+def architecture_mismatch(adapter: Adapter, model: Model) -> str | None:
     """None unless they look like different kinds of model."""
-    own, base = survey_of(adapter), Survey.of(model.weights, model.label)
+    own, base = detect_layout(adapter), DetectedLayout.of(model.weights, model.label)
     if not own.candidates or own.may_be(base):
         return None
     if base.is_known:
-        return difference(own, base.title)
+        return family_difference(own, base.title)
     if not own.is_known or any(a.may_be(b) for a in own.candidates for b in base.verdict.resembled):
         return None
     theirs = model.model_type or model.config.get("_class_name")
-    return difference(own, theirs) if theirs else None
+    return family_difference(own, theirs) if theirs else None

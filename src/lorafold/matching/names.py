@@ -8,35 +8,37 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from lorafold.architectures.core.alternative_names import NameIndex, spellings
-from lorafold.architectures.core.components import address_of
+from lorafold.architectures.core.alternative_names import NameIndex, alternative_names
+from lorafold.architectures.core.components import module_path_of
 from lorafold.architectures.core.qkv_order import regrouped
 from lorafold.architectures.core.rules import respell
 from lorafold.architectures.generic import FUSIONS
 from lorafold.errors import MismatchError
-from lorafold.matching.components import Components
+from lorafold.matching.components import ComponentIndex
 from lorafold.matching.loaded import LoadedNames
-from lorafold.matching.refs import Site
+from lorafold.matching.refs import WeightRef
 from lorafold.models.model import Model
 from lorafold.models.rotary import interleaving
-from lorafold.placement import Placement, Run
-from lorafold.storage.tensors import Spec
+from lorafold.placement import IndexMap, Placement
+from lorafold.storage.tensors import TensorSpec
 from lorafold.wording import shape_text, some
 
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 
 
-class Catalogue:
+class WeightIndex:
     """The weights that adapters can reach: the base's, and those that replacements bring."""
 
-    def __init__(self, weights: Mapping[str, Spec], label: str, model: Model | None = None) -> None:
+    def __init__(
+        self, weights: Mapping[str, TensorSpec], label: str, model: Model | None = None
+    ) -> None:
         self.label, self._model = label, model
         self.specs = dict(weights)
         self._index = NameIndex(weights, label)
         self.tops = self._index.tops
         self.loaded = LoadedNames(model) if model and model.model_type else None
 
-    def put(self, name: str, spec: Spec) -> None:
+    def put(self, name: str, spec: TensorSpec) -> None:
         self._index.add(name)
         self.specs[name] = spec
 
@@ -44,101 +46,108 @@ class Catalogue:
         return self._index.find(parameter)
 
     @cached_property
-    def components(self) -> Components:
-        return Components(self.specs, self.label)
+    def components(self) -> ComponentIndex:
+        return ComponentIndex(self.specs, self.label)
 
-    def site(self, parameter: str) -> Site | None:
+    def ref(self, parameter: str) -> WeightRef | None:
         """Finds a parameter through the tables, or else by asking transformers."""
-        site, model = self.site_by_tables(parameter), self._model
+        ref, model = self.ref_by_tables(parameter), self._model
         if not model or not self.loaded:
-            return site
+            return ref
         # A head that is only presumed to be tied may be stored under a name that no table has.
-        is_presumed = site and site.targets[0] not in model.weights
-        if site and not (is_presumed and model.setting("tie_word_embeddings") is None):
-            return site
-        return self.loaded.site(parameter) or site
+        is_presumed = ref and ref.targets[0] not in model.weights
+        if ref and not (is_presumed and model.setting("tie_word_embeddings") is None):
+            return ref
+        return self.loaded.ref(parameter) or ref
 
-    def site_by_tables(self, parameter: str) -> Site | None:
+    def ref_by_tables(self, parameter: str) -> WeightRef | None:
         """Finds a parameter without importing transformers."""
-        site, model = self._site(parameter), self._model
-        if not site or not model or not model.is_interleaved:
-            return site
+        ref, model = self._ref(parameter), self._model
+        if not ref or not model or not model.is_interleaved:
+            return ref
         return replace(
-            site, rows=interleaving(site.targets[0], self.specs[site.targets[0]].shape[0], model)
+            ref, rows=interleaving(ref.targets[0], self.specs[ref.targets[0]].shape[0], model)
         )
 
-    def _site(self, parameter: str) -> Site | None:
+    def _ref(self, parameter: str) -> WeightRef | None:
         if parameter in self.specs:
-            return Site((parameter,))
-        if address_of(parameter).component:
-            return self.components.site(parameter) or self._in_transformers(parameter)
-        return self._in_transformers(parameter) or self.components.site(parameter)
+            return WeightRef((parameter,))
+        if module_path_of(parameter).component:
+            return self.components.ref(parameter) or self._in_transformers(parameter)
+        return self._in_transformers(parameter) or self.components.ref(parameter)
 
-    def _in_transformers(self, parameter: str) -> Site | None:
+    def _in_transformers(self, parameter: str) -> WeightRef | None:
         if name := self.name(parameter):
-            return Site((name,))
-        return next((site for name in spellings(parameter) for site in self._indirect(name)), None)
+            return WeightRef((name,))
+        return next(
+            (ref for name in alternative_names(parameter) for ref in self._indirect(name)), None
+        )
 
-    def _indirect(self, name: str) -> Iterator[Site]:
+    def _indirect(self, name: str) -> Iterator[WeightRef]:
         yield from self._in_stack(name)
         for fusion in FUSIONS:
             if respell(name, fusion.whole, fusion.whole):
                 parts = [self.name(respell(name, fusion.whole, p) or "") for p in fusion.parts]
                 if all(parts):
-                    yield Site(tuple(filter(None, parts)))
+                    yield WeightRef(tuple(filter(None, parts)))
             for index, part in enumerate(fusion.parts):
                 if whole := respell(name, part, fusion.whole):
                     found = self.name(whole)
-                    for site in [Site((found,))] if found else self._in_stack(whole):
-                        yield replace(site, part=(index, len(fusion.parts)))
+                    for ref in [WeightRef((found,))] if found else self._in_stack(whole):
+                        yield replace(ref, part=(index, len(fusion.parts)))
 
-    def _in_stack(self, name: str) -> Iterator[Site]:
+    def _in_stack(self, name: str) -> Iterator[WeightRef]:
         found = _ONE_EXPERT.fullmatch(name)
         if found and (stack := self.name(f"{found[1]}.{found[3]}")):
-            yield Site((stack,), expert=int(found[2]))
+            yield WeightRef((stack,), expert=int(found[2]))
 
 
-def matrix_shape(spec: Spec, expert: int | None = None) -> tuple[int, int]:
+def matrix_shape(spec: TensorSpec, expert: int | None = None) -> tuple[int, int]:
     """Of a weight, or one expert in it, with every axis after the first flattened."""
     shape = spec.shape if expert is None else spec.shape[1:]
     return math.prod(shape[:1]), math.prod(shape[1:])
 
 
-def fit(
-    site: Site, shape: tuple[int, int], transposed: bool, catalogue: Catalogue
+def fit_placements(
+    ref: WeightRef, shape: tuple[int, int], transposed: bool, weight_index: WeightIndex
 ) -> tuple[Placement, ...]:
     """The placements of an (out, in) update; none if it does not fit that way round."""
     outs, ins = shape
-    index, count = site.part or (0, 1)
-    placements, done, transposed = [], 0, transposed != site.transposed
-    for target in site.targets:
-        spec = catalogue.specs[target]
-        stored = matrix_shape(spec, site.expert)
+    index, count = ref.part or (0, 1)
+    placements, done, transposed = [], 0, transposed != ref.transposed
+    for target in ref.targets:
+        spec = weight_index.specs[target]
+        stored = matrix_shape(spec, ref.expert)
         height, width = stored[::-1] if transposed else stored
-        axes = len(spec.shape) - (site.expert is not None)
+        axes = len(spec.shape) - (ref.expert is not None)
         if width != ins or height % count or (transposed and axes != 2):
             return ()
-        if site.expert is not None and (axes != 2 or site.expert >= spec.shape[0]):
+        if ref.expert is not None and (axes != 2 or ref.expert >= spec.shape[0]):
             return ()
-        length, start = site.span * height // count, index * height // count
-        rows: tuple[Run, ...] = site.rows or (Run.of(length, done, start),)
-        if site.swapped:
-            rows = (Run.of(length // 2, 0, length // 2), Run.of(length // 2, length // 2, 0))
-        if site.orders:
-            rows = tuple(regrouped(rows[0], site.orders, outs, height))
-        placements.append(Placement(target, stored, rows, (Run.of(ins),), transposed, site.expert))
+        length, start = ref.span * height // count, index * height // count
+        rows: tuple[IndexMap, ...] = ref.rows or (IndexMap.of(length, done, start),)
+        if ref.swapped:
+            rows = (
+                IndexMap.of(length // 2, 0, length // 2),
+                IndexMap.of(length // 2, length // 2, 0),
+            )
+        if ref.orders:
+            rows = tuple(regrouped(rows[0], ref.orders, outs, height))
+        placements.append(
+            Placement(target, stored, rows, (IndexMap.of(ins),), transposed, ref.expert)
+        )
         done += length
     return tuple(placements) if done == outs else ()
 
 
-def misfit(
-    origin: str, name: str, shape: tuple[int, ...], site: Site, catalogue: Catalogue
+def shape_mismatch(
+    origin: str, name: str, shape: tuple[int, ...], ref: WeightRef, weight_index: WeightIndex
 ) -> MismatchError:
-    targets = [f"{name} ({shape_text(catalogue.specs[name].shape)})" for name in site.targets]
-    rows, columns = matrix_shape(catalogue.specs[site.targets[0]])
+    targets = [f"{name} ({shape_text(weight_index.specs[name].shape)})" for name in ref.targets]
+    rows, columns = matrix_shape(weight_index.specs[ref.targets[0]])
     widens = len(shape) == 2 and shape[0] == rows and shape[1] > columns
     doubt = ", or does it widen that layer, which cannot be merged" if widens else ""
     return MismatchError(
         f"{origin}: {name} is {shape_text(shape)}, which does not fit {some(targets)} in "
-        f"{catalogue.label}; was it trained on another model{doubt}?"
+        f"{weight_index.label}; was it trained on another model{doubt}?"
     )

@@ -10,8 +10,8 @@ from lorafold.architectures.generic import CONV1D_LAYERS, CONV1D_MODELS
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError
 from lorafold.models.model import Model
-from lorafold.models.ties import TABLE
-from lorafold.storage.tensors import Blank
+from lorafold.models.ties import TOKEN_EMBEDDING
+from lorafold.storage.tensors import MetaTensor
 
 _WIDENING_LAYERS = ("c_attn", "c_fc")
 
@@ -32,7 +32,7 @@ class Orientations:
 
     def declared(self, target: str) -> bool | None:
         """Returns the user's word, for a weight whose orientation its shape does not settle."""
-        if not isinstance(self.model.weights.get(target), Blank):  # or else there is no base
+        if not isinstance(self.model.weights.get(target), MetaTensor):  # or else there is no base
             took_effect("fan_in_fan_out")
         return self._declared
 
@@ -55,7 +55,7 @@ class Orientations:
         """For a weight that fits both ways. `votes` are the ways that oblong ones fitted."""
         if (declared := self.declared(target)) is not None:
             return declared
-        if module.orientation is Orientation.DOUBTFUL and TABLE.search(target):
+        if module.orientation is Orientation.DOUBTFUL and TOKEN_EMBEDDING.search(target):
             return True
         named_so = "emb" in _layer(target) and may_be_table(target, self.model.weights)
         if module.orientation is Orientation.DOUBTFUL and named_so:

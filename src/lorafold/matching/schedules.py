@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from lorafold.adapters.adapter import Adapter, Scale
-from lorafold.architectures.core.blocks import Block, Blocks
+from lorafold.architectures.core.blocks import Block, BlockOrder
 from lorafold.architectures.core.components import ENCODERS
 from lorafold.architectures.core.depths import block_names, lbw_blocks, main_blocks
-from lorafold.architectures.core.detection import Survey
+from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError, UsageError
-from lorafold.matching.modules import Match
+from lorafold.matching.modules import MatchedModule
 from lorafold.matching.separation import require_apart
-from lorafold.storage.tensors import Spec
+from lorafold.storage.tensors import TensorSpec
 from lorafold.wording import counted
 
 
@@ -32,12 +32,14 @@ class Curve:
         try:
             if ":" in text:
                 pairs = [point.split(":") for point in text.split(",")]
-                points = sorted((number(depth), number(value)) for depth, value in pairs)
+                points = sorted(
+                    (parse_number(depth), parse_number(value)) for depth, value in pairs
+                )
             elif ".." in text and "..." not in text:
                 first, last = text.split("..")
-                points = [(0.0, number(first)), (1.0, number(last))]
+                points = [(0.0, parse_number(first)), (1.0, parse_number(last))]
             else:
-                points = [(0.0, number(text))]
+                points = [(0.0, parse_number(text))]
         except ValueError:
             raise UsageError(
                 f"{option} {text!r} is not a curve; write a number (0.8), a line from the first "
@@ -63,7 +65,7 @@ class Curve:
         return low + (high - low) * (depth - start) / (stop - start)
 
 
-def number(value: object) -> float:
+def parse_number(value: object) -> float:
     """Raises ValueError unless it is finite in float32."""
     parsed = float(str(value))
     if not abs(parsed) < 1e30:
@@ -71,11 +73,11 @@ def number(value: object) -> float:
     return parsed
 
 
-def numbers(values: str | Iterable[float], option: str) -> tuple[float, ...]:
+def parse_numbers(values: str | Iterable[float], option: str) -> tuple[float, ...]:
     """From a sequence, or from text such as `1,0,0.5` or `[1, 0, 0.5]`."""
     try:
         items = values.strip().strip("[]").split(",") if isinstance(values, str) else values
-        return tuple(number(int(item) if isinstance(item, bool) else item) for item in items)
+        return tuple(parse_number(int(item) if isinstance(item, bool) else item) for item in items)
     except (ValueError, TypeError):
         raise UsageError(f"{option} is a list of numbers such as 1,0,1, not {values!r}") from None
 
@@ -84,8 +86,8 @@ _ENCODERS_OWN = Block("", -1)  # stands for the weights of text encoders that ar
 
 
 @dataclass(frozen=True)
-class Dose:
-    match: Match
+class ScaledMatch:
+    match: MatchedModule
     block: Block | None
     depth: float
     scale: Scale
@@ -113,7 +115,7 @@ class Schedule:
             Curve.parse(strength, "--strength"),
             None if alpha is None else Curve.parse(alpha, "--alpha"),
             depth_by == "tensor",
-            None if block_weights is None else numbers(block_weights, "--block-weights"),
+            None if block_weights is None else parse_numbers(block_weights, "--block-weights"),
         )
 
     @property
@@ -125,13 +127,13 @@ class Schedule:
         curves = filter(None, [self.strength, self.alpha])
         return any(len({value for _, value in curve.points}) > 1 for curve in curves)
 
-    def counts_adapted_blocks(self, survey: Survey) -> bool:
+    def counts_adapted_blocks(self, detected: DetectedLayout) -> bool:
         """Says whether, with no base, a block's strength depends on which others are adapted."""
         if self._has_curve or not self.block_weights:
             return self._has_curve
-        length, blocks = len(self.block_weights), Blocks(block_names(survey).values()).ordered
-        is_listed = any(len(own) == length for own in main_blocks(survey, blocks))
-        return not is_listed and not lbw_blocks(length, blocks, survey)
+        length, blocks = len(self.block_weights), BlockOrder(block_names(detected).values()).ordered
+        is_listed = any(len(own) == length for own in main_blocks(detected, blocks))
+        return not is_listed and not lbw_blocks(length, blocks, detected)
 
     def warnings(self, adapters: Sequence[Adapter]) -> Iterator[str]:
         """An alpha that one adapter needs also goes to the others."""
@@ -145,27 +147,27 @@ class Schedule:
                         "that, first convert the adapter that has none, with --alpha"
                     )
 
-    def doses(
+    def scaled_matches(
         self,
-        matches: Sequence[Match],
+        matches: Sequence[MatchedModule],
         strength: float,
-        base: Mapping[str, Spec],
-        survey: Survey | None = None,
-    ) -> Iterator[Dose]:
-        """By rising depth. `strength` is the adapter's own, and `survey` that of `base`."""
+        base: Mapping[str, TensorSpec],
+        detected: DetectedLayout | None = None,
+    ) -> Iterator[ScaledMatch]:
+        """By rising depth. `strength` is the adapter's own, and `detected` that of `base`."""
         require_apart(matches)
         if any(curve and curve.varies for curve in (self.strength, self.alpha)):
             took_effect("depth_by")
-        survey = survey or Survey.of(base)
-        names = block_names(survey) if survey.is_known else {}
-        blocks = Blocks(names.values() if names else base)
-        weights = self._weights(blocks, survey)
+        detected = detected or DetectedLayout.of(base)
+        names = block_names(detected) if detected.is_known else {}
+        blocks = BlockOrder(names.values() if names else base)
+        weights = self._weights(blocks, detected)
         stored_at = {name: index for index, name in enumerate(base)}
 
-        def place(match: Match) -> str:
+        def place(match: MatchedModule) -> str:
             return names.get(match.targets[0], match.targets[0])
 
-        def order(match: Match) -> tuple[int, int]:
+        def order(match: MatchedModule) -> tuple[int, int]:
             return blocks.position(place(match)), stored_at.get(match.targets[0], len(base))
 
         ordered = sorted(matches, key=order)
@@ -183,26 +185,26 @@ class Schedule:
                 raise MismatchError(f"{scale.source}; pass the value used in training as --alpha")
             outside = _ENCODERS_OWN if place(match).startswith(ENCODERS) else None
             total = strength * self.strength.at(depth) * weights.get(block or outside, 1.0)
-            yield Dose(match, block, depth, scale, scale.value, total)
+            yield ScaledMatch(match, block, depth, scale, scale.value, total)
 
-    def _weights(self, blocks: Blocks, survey: Survey) -> dict[Block | None, float]:
+    def _weights(self, blocks: BlockOrder, detected: DetectedLayout) -> dict[Block | None, float]:
         """A list is for a diffusion model's denoiser, but LBW's first number for its encoders."""
         if (given := self.block_weights) is None:
             return {}
-        encoders = [b for b in blocks.ordered if survey.is_known and b.stack.startswith(ENCODERS)]
+        encoders = [b for b in blocks.ordered if detected.is_known and b.stack.startswith(ENCODERS)]
         listed = [block for block in blocks.ordered if block not in encoders]
-        model, named = lbw_blocks(len(given), listed, survey) or (None, None)
+        model, named = lbw_blocks(len(given), listed, detected) or (None, None)
         if named:
             own = [(block, given[0]) for block in [*encoders, _ENCODERS_OWN]]
             return dict([*own, *zip(named, given[1:], strict=True)])
-        fitting = [own for own in main_blocks(survey, listed) if len(own) == len(given)]
+        fitting = [own for own in main_blocks(detected, listed) if len(own) == len(given)]
         if len(fitting) == 1:
             listed = fitting[0]
         if len(given) != len(listed):
             extent = f", from {listed[0]} to {listed[-1]}" if listed else ""
             lbw = f", as an LBW list for {model} has" if model else ""
-            owner = "the base has" if survey.is_whole else "the adapters change"
-            remedy = "" if survey.is_whole else "; pass the model that they are for as --base"
+            owner = "the base has" if detected.is_whole else "the adapters change"
+            remedy = "" if detected.is_whole else "; pass the model that they are for as --base"
             raise MismatchError(
                 f"--block-weights has {counted(len(given), 'number')}{lbw}, but {owner} "
                 f"{counted(len(listed), 'block')}{extent}{remedy}"
@@ -210,6 +212,6 @@ class Schedule:
         return dict(zip(listed, given, strict=True))
 
 
-def _layer(match: Match) -> str:
+def _layer(match: MatchedModule) -> str:
     """A layer's bias has the depth of its weight."""
     return match.targets[0].removesuffix(".weight").removesuffix(".bias")

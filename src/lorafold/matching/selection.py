@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from lorafold.adapters.patterns import Pattern
-from lorafold.architectures.core.components import address_of
+from lorafold.architectures.core.components import module_path_of
 from lorafold.errors import UsageError
 
 Patterns = str | Sequence[str] | None
@@ -37,7 +37,7 @@ class Selection:
     def component_of(self, parameter: str) -> list[str]:
         """So that `denoiser` and `text_encoder` mean the same under every trainer's prefixes."""
         is_used = self._only or self._skip
-        return list(filter(None, [address_of(parameter).component])) if is_used else []
+        return list(filter(None, [module_path_of(parameter).component])) if is_used else []
 
     def warnings(self) -> list[str]:
         """Names each pattern that was found in none of the names that `takes` has been given."""

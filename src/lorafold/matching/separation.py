@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from lorafold.architectures.core.components import DENOISERS, address_of, is_encoder, prefix_of
+from lorafold.architectures.core.components import DENOISERS, is_encoder, module_path_of, prefix_of
 from lorafold.errors import MismatchError
-from lorafold.matching.modules import Match
+from lorafold.matching.modules import MatchedModule
 
 
-def require_apart(matches: Iterable[Match]) -> None:
+def require_apart(matches: Iterable[MatchedModule]) -> None:
     """Refuses where two components of one adapter were matched to one component of the base."""
     seen: dict[tuple[str, bool], tuple[str, str]] = {}
     for match in matches:
         parameter, target = match.module.parameter, match.targets[0]
-        component, prefix = address_of(parameter).component, prefix_of(parameter)
+        component, prefix = module_path_of(parameter).component, prefix_of(parameter)
         if not is_encoder(component) and component not in DENOISERS:
             continue
         # A model may hold its components under a prefix of its own.

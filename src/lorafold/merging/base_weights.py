@@ -8,10 +8,10 @@ from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.deferred import torch
-from lorafold.linalg.precision import Arithmetic
-from lorafold.matching.adapters import Matching, bound, match_adapters, require_fit
+from lorafold.linalg.precision import Precision
+from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters, require_fit
 from lorafold.matching.selection import Selection
-from lorafold.merging.applying import apply_swaps, base_recipes
+from lorafold.merging.applying import apply_replacements, base_recipes
 from lorafold.merging.edits import whole_weight
 from lorafold.models.model import Model
 from lorafold.models.ties import Tie
@@ -22,35 +22,43 @@ WeightLoader = Callable[[], "torch.Tensor"]  # gives a whole weight, as (out, in
 
 def require_fitting(
     model: Model, adapter: Adapter, fan_in_fan_out: bool | None, option: str
-) -> tuple[Model, Matching, Tie | None]:
-    model, adapters = bound(model, [adapter])
-    (matching,), tie = match_adapters(model, adapters, Selection(), fan_in_fan_out)
-    require_fit([matching], model, False, option)
-    return model, matching, tie
+) -> tuple[Model, MatchedAdapter, Tie | None]:
+    model, adapters = bind_to_base(model, [adapter])
+    (matched_adapter,), tie = match_adapters(model, adapters, Selection(), fan_in_fan_out)
+    require_fit([matched_adapter], model, False, option)
+    return model, matched_adapter, tie
 
 
 def on_base(
     model: Model, adapter: Adapter, fan_in_fan_out: bool | None
 ) -> tuple[Adapter, dict[Module, WeightLoader], dict[Module, tuple[int, ...]]]:
     """The adapter with what the base shows about its modules, their weights, and their kernels."""
-    model, matching, tie = require_fitting(model, adapter, fan_in_fan_out, "")
-    targets = {match.module: model.weights.get(match.targets[0]) for match in matching.matches}
+    model, matched_adapter, tie = require_fitting(model, adapter, fan_in_fan_out, "")
+    targets = {
+        match.module: model.weights.get(match.targets[0]) for match in matched_adapter.matches
+    }
     kernels = {module: weight.shape[2:] for module, weight in targets.items() if weight}
-    return replace(adapter, modules=tuple(targets)), weight_loaders(model, matching, tie), kernels
+    return (
+        replace(adapter, modules=tuple(targets)),
+        weight_loaders(model, matched_adapter, tie),
+        kernels,
+    )
 
 
-def weight_loaders(model: Model, matching: Matching, tie: Tie | None) -> dict[Module, WeightLoader]:
+def weight_loaders(
+    model: Model, matched_adapter: MatchedAdapter, tie: Tie | None
+) -> dict[Module, WeightLoader]:
     """Where the adapter brings its own copy of a weight, that copy is the one."""
     refuse_quantised(model)
     recipes = base_recipes(model, tie)
-    apply_swaps(recipes, [matching], model, tie.members(model) if tie else [])
+    apply_replacements(recipes, [matched_adapter], model, tie.members(model) if tie else [])
     return {
         match.module: partial(
             whole_weight,
             update.shape,
             tuple((placement, recipes[placement.target]) for placement in placements),
-            Arithmetic(),
+            Precision(),
         )
-        for match in matching.matches
+        for match in matched_adapter.matches
         for update, placements in match.pieces[:1]
     }

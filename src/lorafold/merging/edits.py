@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lorafold.adapters.adapter import Initial, Magnitude
+from lorafold.adapters.adapter import BaseInit, Magnitude
 from lorafold.deferred import torch
-from lorafold.linalg.precision import Arithmetic
+from lorafold.linalg.precision import Precision
 from lorafold.merging.recipes import Edit, Recipe, Step
-from lorafold.methods.matrices import Matrix
+from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.updates import Adder, Update, product_adder
 from lorafold.placement import Patch, Placement, Window, as_slice
 
@@ -21,11 +21,11 @@ _Part = tuple["torch.Tensor", "torch.Tensor"]
 @dataclass(frozen=True, eq=False)
 class Overwrite(Edit):
     placement: Placement
-    values: Matrix
+    values: LazyMatrix
 
-    def prepare(self, elements: range, arithmetic: Arithmetic) -> Step | None:
+    def prepare(self, elements: range, precision: Precision) -> Step | None:
         windows = self.placement.windows(elements)
-        loaded = [(w, self.values.cut(w.outs, w.ins).load(arithmetic)) for w in windows]
+        loaded = [(w, self.values.cut(w.outs, w.ins).load(precision)) for w in windows]
 
         def apply(tile: torch.Tensor, start: int) -> None:
             for window, values in loaded:
@@ -43,18 +43,18 @@ class Add(Edit):
     update: Update
     scale: float
     strength: float
-    initial: Initial | None
+    initial: BaseInit | None
     inputs: Inputs
 
     @property
     def needs_whole(self) -> bool:
         return self.initial is not None
 
-    def prepare(self, elements: range, arithmetic: Arithmetic) -> Step | None:
+    def prepare(self, elements: range, precision: Precision) -> Step | None:
         if not (windows := list(self.placement.windows(elements))):
             return None
-        part = self._initial_part(arithmetic)
-        loaded = [(window, self._terms(window, part, arithmetic)) for window in windows]
+        part = self._initial_part(precision)
+        loaded = [(window, self._terms(window, part, precision)) for window in windows]
 
         def apply(tile: torch.Tensor, start: int) -> None:
             for window, terms in loaded:
@@ -64,17 +64,17 @@ class Add(Edit):
 
         return apply
 
-    def _terms(self, window: Window, part: _Part | None, arithmetic: Arithmetic) -> _Terms:
-        terms = [(self.update.load(window.outs, window.ins, arithmetic), self.scale)]
+    def _terms(self, window: Window, part: _Part | None, precision: Precision) -> _Terms:
+        terms = [(self.update.load(window.outs, window.ins, precision), self.scale)]
         if part and self.initial:
             up, down = part[0][as_slice(window.outs)], part[1][:, as_slice(window.ins)]
             terms.append((product_adder(up, down), -self.scale if self.initial.scaled else -1.0))
         return terms
 
-    def _initial_part(self, arithmetic: Arithmetic) -> _Part | None:
+    def _initial_part(self, precision: Precision) -> _Part | None:
         if not self.initial:
             return None
-        weight = whole_weight(self.update.shape, self.inputs, arithmetic)
+        weight = whole_weight(self.update.shape, self.inputs, precision)
         return self.initial.part(weight, self.update.rank or 0)
 
 
@@ -96,13 +96,13 @@ class AddAndRescale(Add):
         whole = [len(run.source) for run in across] == [self.update.shape[1 - axis]]
         return whole and self.magnitude.group == 1 and (axis == 0) != placement.transposed
 
-    def prepare(self, elements: range, arithmetic: Arithmetic) -> Step | None:
+    def prepare(self, elements: range, precision: Precision) -> Step | None:
         if not (windows := list(self.placement.windows(elements))):
             return None
-        part, axis = self._initial_part(arithmetic), self.magnitude.axis
-        loaded = [(window, self._terms(window, part, arithmetic)) for window in windows]
-        magnitudes = self.magnitude.values.load(arithmetic).repeat_interleave(self.magnitude.group)
-        all_norms = None if self._has_norms_in_rows else self._norms(part, arithmetic)
+        part, axis = self._initial_part(precision), self.magnitude.axis
+        loaded = [(window, self._terms(window, part, precision)) for window in windows]
+        magnitudes = self.magnitude.values.load(precision).repeat_interleave(self.magnitude.group)
+        all_norms = None if self._has_norms_in_rows else self._norms(part, precision)
 
         def apply(tile: torch.Tensor, start: int) -> None:
             for window, terms in loaded:
@@ -120,12 +120,12 @@ class AddAndRescale(Add):
 
         return apply
 
-    def _norms(self, part: _Part | None, arithmetic: Arithmetic) -> torch.Tensor:
+    def _norms(self, part: _Part | None, precision: Precision) -> torch.Tensor:
         axis = self.magnitude.axis
-        squares = arithmetic.zeros(self.update.shape[axis])
+        squares = precision.zeros(self.update.shape[axis])
         for placement, recipe in self.inputs:
-            terms = {w: self._terms(w, part, arithmetic) for w in placement.windows()}
-            for window, patch in _patches(placement, recipe, arithmetic):
+            terms = {w: self._terms(w, part, precision) for w in placement.windows()}
+            for window, patch in _patches(placement, recipe, precision):
                 for add, scale in terms[window]:
                     add(patch, scale)
                 squares[_along(window, patch, axis)] += patch.values.square_().sum(1 - axis)
@@ -133,11 +133,11 @@ class AddAndRescale(Add):
         return squares.view(-1, group).sum(1).sqrt_().repeat_interleave(group)
 
 
-def whole_weight(shape: tuple[int, int], inputs: Inputs, arithmetic: Arithmetic) -> torch.Tensor:
+def whole_weight(shape: tuple[int, int], inputs: Inputs, precision: Precision) -> torch.Tensor:
     """As (out, in), before any update."""
-    weight = arithmetic.zeros(*shape)
+    weight = precision.zeros(*shape)
     for placement, recipe in inputs:
-        for window, patch in _patches(placement, recipe.original, arithmetic):
+        for window, patch in _patches(placement, recipe.original, precision):
             outs, ins = window.outs[patch.outs], window.ins[patch.ins]
             weight[as_slice(outs), as_slice(ins)] = patch.values
     return weight
@@ -148,11 +148,11 @@ def _along(window: Window, patch: Patch, axis: int) -> slice:
 
 
 def _patches(
-    placement: Placement, recipe: Recipe, arithmetic: Arithmetic
+    placement: Placement, recipe: Recipe, precision: Precision
 ) -> Iterator[tuple[Window, Patch]]:
     windows = list(placement.windows())
-    step = recipe.tile_elements(arithmetic.device, placement.shape[1])
-    for tile in recipe.tiles(range(recipe.spec.count), arithmetic, step):
+    step = recipe.tile_elements(precision.device, placement.shape[1])
+    for tile in recipe.tiles(range(recipe.spec.count), precision, step):
         for window in windows:
             if patch := window.within(tile.values, tile.start):
                 yield window, patch

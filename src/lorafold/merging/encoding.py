@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 
 from lorafold.architectures.core import llama_cpp
 from lorafold.errors import UnsupportedError
-from lorafold.merging.planning import Plan
+from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
 from lorafold.models.model import QUANTISATION, Model, updated
 from lorafold.quantisation import comfy_markers
-from lorafold.quantisation.base import Decoded
+from lorafold.quantisation.base import QuantisedWeight
 from lorafold.quantisation.unexplained import Unexplained
 from lorafold.storage import gguf
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
-from lorafold.storage.tensors import Spec, Stored
+from lorafold.storage.tensors import LazyTensor, TensorSpec
 from lorafold.wording import counted, size_text
 
 _FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}
@@ -35,12 +35,12 @@ class Retyped:
     size_change_bytes: int
 
 
-def as_stored(plan: Plan, dtype: DType | None) -> tuple[Plan, list[Retyped]]:
+def as_stored(plan: MergePlan, dtype: DType | None) -> tuple[MergePlan, list[Retyped]]:
     """The plan under the stored names and types. With a `dtype`, nothing stays quantised."""
-    model, packed = plan.model, plan.model.packed
+    model, packed = plan.model, plan.model.stored
     if not packed:
         return plan, []
-    architecture = llama_cpp.ARCHITECTURES.get(packed.checkpoint.noted("general.architecture"))
+    architecture = llama_cpp.ARCHITECTURES.get(packed.checkpoint.gguf_field("general.architecture"))
     recipes: dict[str, Recipe] = {}
     retyped, is_packed = [], False
     for name, recipe in plan.recipes.items():
@@ -50,11 +50,11 @@ def as_stored(plan: Plan, dtype: DType | None) -> tuple[Plan, list[Retyped]]:
             recipe = _in_gguf(key, recipe, weight, packed, dtype)
         if isinstance(weight, Unexplained) and dtype:
             weight.refuse()
-        if not isinstance(weight, Decoded):
+        if not isinstance(weight, QuantisedWeight):
             recipes[key] = recipe
         elif dtype or weight.plain_dtype:
             recipes[key] = replace(
-                recipe, spec=Spec(dtype or weight.plain_dtype or FLOAT32, recipe.spec.shape)
+                recipe, spec=TensorSpec(dtype or weight.plain_dtype or FLOAT32, recipe.spec.shape)
             )
         else:
             recipes |= _packed(key, recipe, weight)
@@ -66,7 +66,9 @@ def as_stored(plan: Plan, dtype: DType | None) -> tuple[Plan, list[Retyped]]:
                     )
                 )
     if is_packed and not packed.checkpoint.is_gguf:  # markers, and the scales of activations
-        is_mixed = [n for n, w in model.weights.items() if isinstance(w, Decoded) and w.plain_dtype]
+        is_mixed = [
+            n for n, w in model.weights.items() if isinstance(w, QuantisedWeight) and w.plain_dtype
+        ]
         stems = tuple(name.removesuffix("weight") for name in is_mixed)
         rest = {
             n: t
@@ -88,7 +90,7 @@ def as_stored(plan: Plan, dtype: DType | None) -> tuple[Plan, list[Retyped]]:
 
 
 def _in_gguf(
-    key: str, recipe: Recipe, weight: Stored, packed: Model, dtype: DType | None
+    key: str, recipe: Recipe, weight: LazyTensor, packed: Model, dtype: DType | None
 ) -> Recipe:
     if dtype and dtype.name not in _FILE_TYPES:
         raise UnsupportedError(f"a GGUF file cannot be {dtype.name}; use float32")
@@ -97,7 +99,7 @@ def _in_gguf(
             f"the adapter adds or resizes {key}, which the rest of a GGUF file would not follow; "
             "merge into the safetensors original, then convert that with llama.cpp"
         )
-    architecture = packed.checkpoint.noted("general.architecture")
+    architecture = packed.checkpoint.gguf_field("general.architecture")
     if key not in packed.weights and not llama_cpp.can_load_a_head(architecture):
         raise UnsupportedError(
             f"the adapter makes the head differ from the token table, but llama.cpp's "
@@ -105,12 +107,14 @@ def _in_gguf(
             "--skip 'lm_head|embed_tokens', or merge into the safetensors original"
         )
     stays = weight.dtype == FLOAT32 and not _NARROWED_IN_GGUF.search(key)
-    if isinstance(weight, Decoded):
+    if isinstance(weight, QuantisedWeight):
         return recipe
-    return replace(recipe, spec=Spec(FLOAT32 if stays else recipe.spec.dtype, recipe.spec.shape))
+    return replace(
+        recipe, spec=TensorSpec(FLOAT32 if stays else recipe.spec.dtype, recipe.spec.shape)
+    )
 
 
-def _packed(key: str, recipe: Recipe, weight: Decoded) -> dict[str, Recipe]:
+def _packed(key: str, recipe: Recipe, weight: QuantisedWeight) -> dict[str, Recipe]:
     stem, stored_stem = (name.removesuffix("weight") for name in (key, weight.parts[0].name))
     names = [key, *(stem + part.name.removeprefix(stored_stem) for part in weight.parts[1:])]
     if recipe.source is weight and not recipe.edits:

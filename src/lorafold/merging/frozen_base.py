@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Replacement
 from lorafold.deferred import torch
-from lorafold.matching.names import Catalogue
+from lorafold.matching.names import WeightIndex
 from lorafold.merging.applying import base_recipes
 from lorafold.models.model import Model
 from lorafold.models.ties import find_tie
-from lorafold.quantisation.base import Decoded
-from lorafold.storage.tensors import Stored
+from lorafold.quantisation.base import QuantisedWeight
+from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import counted, some
 
 
@@ -48,20 +48,22 @@ def without_frozen_base(adapter: Adapter, base: Model | None) -> Adapter:
 
 def _untrained(candidates: list[Replacement], adapter: Adapter, base: Model) -> list[Replacement]:
     recipes = base_recipes(base, find_tie(base, base.architecture))
-    catalogue = Catalogue({name: recipe.spec for name, recipe in recipes.items()}, base.label, base)
+    weight_index = WeightIndex(
+        {name: recipe.spec for name, recipe in recipes.items()}, base.label, base
+    )
     adapted = {module.parameter for module in adapter.modules}
     return [
         candidate
         for candidate in candidates
         if candidate.parameter in adapted
-        or not (name := catalogue.name(candidate.parameter))
+        or not (name := weight_index.name(candidate.parameter))
         or not _differs(candidate.tensor, recipes[name].source)
     ]
 
 
-def _differs(ours: Stored, theirs: Stored) -> bool:
+def _differs(ours: LazyTensor, theirs: LazyTensor) -> bool:
     """A weight that was only loaded in another type, or quantised, does not count."""
-    if not ours.dtype.holds_weights or isinstance(theirs, Decoded):
+    if not ours.dtype.holds_weights or isinstance(theirs, QuantisedWeight):
         return False
     everything = range(ours.count)
     return ours.count != theirs.count or any(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.merging.encoding import Retyped, as_stored
-from lorafold.merging.planning import Choices, Plan, plan_merge
+from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
 from lorafold.merging.side_files import SideFiles, side_files
 from lorafold.merging.special_tokens import with_trained_tokens
 from lorafold.models.configs import changed_settings
@@ -19,16 +19,16 @@ from lorafold.wording import some
 class MergedModel:
     """The tensors of a merged model under their stored names and types, and its other files."""
 
-    plan: Plan
+    plan: MergePlan
     files: SideFiles
     retyped: Sequence[Retyped]
 
 
 def plan_merged_model(
-    base: Model, weighted: Sequence[tuple[Adapter, float]], choices: Choices
+    base: Model, weighted: Sequence[tuple[Adapter, float]], options: MergeOptions
 ) -> MergedModel:
     """Plans the merge, and raises every refusal that does not depend on where the output goes."""
-    plan, retyped = as_stored(plan_merge(base, weighted, choices), choices.dtype)
+    plan, retyped = as_stored(plan_merge(base, weighted, options), options.dtype)
     plan, files = with_trained_tokens(plan, side_files(plan.model, plan.adapters))
     warnings = (*plan.warnings, *_config_warnings(base, plan.adapters))
     return MergedModel(replace(plan, warnings=warnings), files, retyped)

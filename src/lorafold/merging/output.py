@@ -9,20 +9,20 @@ from typing import TypeVar
 from lorafold.errors import UsageError
 from lorafold.execution.staging import Destination
 from lorafold.merging.merged_model import MergedModel
-from lorafold.merging.planning import Plan
+from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
 from lorafold.models.model import CONFIG, QUANTISATION, Model, dtype_settings, model_of, updated
-from lorafold.storage.arrangement import Arrangement, Tensors, arrange
+from lorafold.storage.arrangement import OutputLayout, OutputTensors, arrange
 from lorafold.storage.dtypes import DType
 from lorafold.storage.files import File, MemoryFile, json_bytes
 from lorafold.storage.pipelines import WholePipeline
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 _Value = TypeVar("_Value")
 _MODELOPT_CONFIG = "hf_quant_config.json"  # with it, vLLM would take decoded weights for fp8
 
 
-class Store:
+class MergeOutput:
     def __init__(
         self,
         merged: MergedModel,
@@ -44,11 +44,11 @@ class Store:
     def _of_model(
         self,
         model: Model,
-        tensors: Tensors,
+        tensors: OutputTensors,
         changes: dict[str, object],
         copies: Mapping[str, File],
         dtype: DType | None,
-    ) -> Arrangement:
+    ) -> OutputLayout:
         destination = self._destination
         arrangement = arrange(model.checkpoint, tensors, destination.path, self._max_shard_bytes)
         if destination.is_file:
@@ -63,7 +63,7 @@ class Store:
         copies = {name: file for name, file in copies.items() if name not in stale}
         return replace(arrangement, texts=texts, copies=copies)
 
-    def _of_pipeline(self, plan: Plan, whole: WholePipeline, dtype: DType | None) -> None:
+    def _of_pipeline(self, plan: MergePlan, whole: WholePipeline, dtype: DType | None) -> None:
         """A component that changes loses its other variants. The rest keep all their files."""
         if self._destination.is_file:
             raise UsageError(
@@ -91,8 +91,8 @@ def _within(component: str, named: Mapping[str, _Value]) -> dict[str, _Value]:
     return {n.removeprefix(prefix): value for n, value in named.items() if n.startswith(prefix)}
 
 
-def _tensors(recipes: Mapping[str, Recipe], before: Mapping[str, Stored]) -> Tensors:
-    return Tensors(
+def _tensors(recipes: Mapping[str, Recipe], before: Mapping[str, LazyTensor]) -> OutputTensors:
+    return OutputTensors(
         {name: recipe.stored for name, recipe in recipes.items()},
         {name for name, r in recipes.items() if r.is_copy and r.source is before.get(name)},
         {

@@ -9,34 +9,34 @@ from dataclasses import dataclass, replace
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import other_base_warning
 from lorafold.errors import UnsupportedError
-from lorafold.matching.adapters import Matching, bound, match_adapters, require_fit
-from lorafold.matching.schedules import Dose, Schedule
+from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters, require_fit
+from lorafold.matching.schedules import ScaledMatch, Schedule
 from lorafold.matching.selection import Selection
 from lorafold.merging import settings
-from lorafold.merging.applying import apply_dose, apply_swaps, base_recipes
+from lorafold.merging.applying import apply_module, apply_replacements, base_recipes
 from lorafold.merging.recipes import Recipe
 from lorafold.merging.ties import settle_aliases, settle_tie
 from lorafold.models.model import Model, dtype_settings, updated
-from lorafold.models.ties import TABLE, Tie
+from lorafold.models.ties import TOKEN_EMBEDDING, Tie
 from lorafold.quantisation.schemes import refuse_quantised
 from lorafold.storage.dtypes import DType
-from lorafold.storage.tensors import Spec
+from lorafold.storage.tensors import TensorSpec
 from lorafold.wording import counted, some
 
 
 @dataclass(frozen=True)
-class Application:
+class AppliedAdapter:
     """One adapter as it is applied."""
 
-    matching: Matching
+    matched_adapter: MatchedAdapter
     strength: float
-    doses: tuple[Dose, ...]
+    scaled_matches: tuple[ScaledMatch, ...]
 
 
 @dataclass(frozen=True)
-class Plan:
+class MergePlan:
     model: Model
-    applications: tuple[Application, ...]
+    applications: tuple[AppliedAdapter, ...]
     recipes: dict[str, Recipe]
     config_changes: dict[str, object]
     warnings: tuple[str, ...]
@@ -44,16 +44,20 @@ class Plan:
     @property
     def token_count(self) -> int | None:
         """The rows of the merged model's token table, if it has one."""
-        tables = (r for n, r in self.recipes.items() if TABLE.search(n) or n == "token_embd.weight")
+        tables = (
+            r
+            for n, r in self.recipes.items()
+            if TOKEN_EMBEDDING.search(n) or n == "token_embd.weight"
+        )
         return max((recipe.spec.shape[0] for recipe in tables if recipe.spec.shape), default=None)
 
     @property
     def adapters(self) -> list[Adapter]:
-        return [application.matching.adapter for application in self.applications]
+        return [application.matched_adapter.adapter for application in self.applications]
 
 
 @dataclass(frozen=True)
-class Choices:
+class MergeOptions:
     schedule: Schedule
     selection: Selection
     allow_unmatched: bool = False
@@ -61,37 +65,43 @@ class Choices:
     dtype: DType | None = None
 
 
-def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices: Choices) -> Plan:
+def plan_merge(
+    model: Model, weighted: Sequence[tuple[Adapter, float]], options: MergeOptions
+) -> MergePlan:
     """Reads no weights, except to compare tables that are tied or replaced twice."""
     adapters = [adapter for adapter, _ in weighted]
     for adapter in adapters:
         adapter.require_usable()
     refuse_quantised(model)
-    name = model.checkpoint.noted("general.architecture")
+    name = model.checkpoint.gguf_field("general.architecture")
     is_unmapped = not model.config and any(key.startswith("blk.") for key in model.weights)
     if model.checkpoint.is_gguf and is_unmapped and any(a.dialect != "gguf" for a in adapters):
         raise UnsupportedError(
             f"{model.label} is a {name}, for which llama.cpp may have changed more than names; "
             "merge into the safetensors original, or convert the adapter with llama.cpp first"
         )
-    model, adapters = bound(model, adapters)
-    matchings, tie = match_adapters(model, adapters, choices.selection, choices.fan_in_fan_out)
-    require_fit(matchings, model, choices.allow_unmatched, "--allow-unmatched")
+    model, adapters = bind_to_base(model, adapters)
+    matched_adapters, tie = match_adapters(
+        model, adapters, options.selection, options.fan_in_fan_out
+    )
+    require_fit(matched_adapters, model, options.allow_unmatched, "--allow-unmatched")
     applications = tuple(
-        Application(m, strength, tuple(choices.schedule.doses(m.matches, strength, model.weights)))
-        for m, (_, strength) in zip(matchings, weighted, strict=True)
+        AppliedAdapter(
+            m, strength, tuple(options.schedule.scaled_matches(m.matches, strength, model.weights))
+        )
+        for m, (_, strength) in zip(matched_adapters, weighted, strict=True)
     )
 
-    tie = tie if tie and _touches(matchings, tie) else None
+    tie = tie if tie and _touches(matched_adapters, tie) else None
     tied = tie.members(model) if tie else []
     recipes = base_recipes(model, tie)
-    apply_swaps(recipes, matchings, model, tied)
+    apply_replacements(recipes, matched_adapters, model, tied)
     for application in applications:
-        for dose in application.doses:
-            apply_dose(recipes, dose)
+        for scaled in application.scaled_matches:
+            apply_module(recipes, scaled)
 
     changes = settings.vocabulary_settings(model, recipes)
-    warnings = [*_warnings(model, applications), *choices.selection.warnings()]
+    warnings = [*_warnings(model, applications), *options.selection.warnings()]
     if tie and settle_tie(recipes, tie, tied, model):
         if tie.flagged:
             untied = model.with_setting("tie_word_embeddings", False, everywhere=True)
@@ -106,34 +116,34 @@ def plan_merge(model: Model, weighted: Sequence[tuple[Adapter, float]], choices:
                 f"the adapter unties the token tables, which {model.model_type} has no setting "
                 "for; transformers 5 loads them apart, but older releases tie them again"
             )
-    warnings += choices.schedule.warnings(adapters)
+    warnings += options.schedule.warnings(adapters)
     warnings += settle_aliases(recipes, model, tied)
     changes = updated(changes, settings.head_settings(model, adapters, recipes))
-    if choices.dtype:
-        recipes = _cast(recipes, choices.dtype)
-        changes = updated(changes, dtype_settings(model.config, choices.dtype))
+    if options.dtype:
+        recipes = _cast(recipes, options.dtype)
+        changes = updated(changes, dtype_settings(model.config, options.dtype))
     added = [name for name, r in recipes.items() if r.is_replaced and name not in model.weights]
     warnings += settings.head_warnings(model, adapters, changes, added)
-    return Plan(model, applications, recipes, changes if model.config else {}, tuple(warnings))
+    return MergePlan(model, applications, recipes, changes if model.config else {}, tuple(warnings))
 
 
-def _touches(matchings: Sequence[Matching], tie: Tie) -> bool:
-    targets = {swap.target for m in matchings for swap in m.swaps}
-    targets |= {name for m in matchings for match in m.matches for name in match.targets}
+def _touches(matched_adapters: Sequence[MatchedAdapter], tie: Tie) -> bool:
+    targets = {matched.target for m in matched_adapters for matched in m.replacements}
+    targets |= {name for m in matched_adapters for match in m.matches for name in match.targets}
     return not targets.isdisjoint((*tie.names, *tie.biases))
 
 
 def _cast(recipes: dict[str, Recipe], dtype: DType) -> dict[str, Recipe]:
     """Names that share a recipe go on sharing one. A mask's -1e9 is not a weight, and stays."""
     cast = {
-        recipe: replace(recipe, spec=Spec(dtype, recipe.spec.shape))
+        recipe: replace(recipe, spec=TensorSpec(dtype, recipe.spec.shape))
         for name, recipe in recipes.items()
         if recipe.spec.dtype.holds_weights and not name.endswith(".masked_bias")
     }
     return {name: cast.get(recipe, recipe) for name, recipe in recipes.items()}
 
 
-def _warnings(model: Model, applications: Sequence[Application]) -> Iterator[str]:
+def _warnings(model: Model, applications: Sequence[AppliedAdapter]) -> Iterator[str]:
     if held := [name for name in model.weights if re.search(r"\.lora_[AB]$", name)]:
         yield (
             f"{model.label} itself holds factors, such as {held[0]}; if it was saved after eval(), "
@@ -142,14 +152,16 @@ def _warnings(model: Model, applications: Sequence[Application]) -> Iterator[str
     if any(name.startswith("model_ema.") for name in model.weights):
         yield f"{model.label} also has model_ema weights, which no adapter changes; do not use them"
     for application in applications:
-        matching = application.matching
-        adapter = matching.adapter
+        matched_adapter = application.matched_adapter
+        adapter = matched_adapter.adapter
         if adapter.bundled:
             yield (
                 f"{adapter.label} bundles text embeddings ({some(adapter.bundled, 1)}), which have "
                 "no place in a model; load them as textual inversions"
             )
-        tops = {name.partition(".")[0] for match in matching.matches for name in match.targets}
+        tops = {
+            name.partition(".")[0] for match in matched_adapter.matches for name in match.targets
+        }
         has_two = any(name.startswith("transformer_2.") for name in model.weights)
         if has_two and tops == {"transformer"}:
             yield (
@@ -159,9 +171,12 @@ def _warnings(model: Model, applications: Sequence[Application]) -> Iterator[str
         yield from adapter.warnings
         if warning := other_base_warning(adapter, model):
             yield warning
-        strengths = {dose.strength for dose in application.doses} or {application.strength}
-        if matching.swaps and strengths != {1}:
+        strengths = {scaled.strength for scaled in application.scaled_matches} or {
+            application.strength
+        }
+        if matched_adapter.replacements and strengths != {1}:
+            count = counted(len(matched_adapter.replacements), "tensor")
             yield (
-                f"{adapter.label} replaces {counted(len(matching.swaps), 'tensor')}, to which no "
-                "strength applies; --skip leaves tensors out"
+                f"{adapter.label} replaces {count}, to which no strength applies; --skip leaves "
+                "tensors out"
             )

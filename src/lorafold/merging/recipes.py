@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from lorafold.deferred import torch
 from lorafold.execution.tasks import TASK_BYTES, spans
-from lorafold.linalg.precision import Arithmetic
+from lorafold.linalg.precision import Precision
 from lorafold.placement import Placement
 from lorafold.quantisation.base import Encoder
-from lorafold.storage.tensors import Spec, Stored
+from lorafold.storage.tensors import LazyTensor, TensorSpec
 
 # Small enough that a tile stays in a core's cache from its read to its write.
 _TILE_ELEMENTS = {"cpu": 2**19}
@@ -31,7 +31,7 @@ class Edit(ABC):
         return False
 
     @abstractmethod
-    def prepare(self, elements: range, arithmetic: Arithmetic) -> Step | None:
+    def prepare(self, elements: range, precision: Precision) -> Step | None:
         """Reads what those elements of the target need. None if it does not touch them."""
 
 
@@ -44,8 +44,8 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    source: Stored
-    spec: Spec
+    source: LazyTensor
+    spec: TensorSpec
     is_replaced: bool = False  # the source comes from an adapter
     overwrites: tuple[Edit, ...] = ()
     updates: tuple[Edit, ...] = ()
@@ -54,7 +54,7 @@ class Recipe:
     follows: str | None = None  # the codes with which this scale is written
 
     @property
-    def stored(self) -> Spec:
+    def stored(self) -> TensorSpec:
         return self.encoder.specs[0] if self.encoder else self.spec
 
     @property
@@ -91,17 +91,17 @@ class Recipe:
     def tiles(
         self,
         elements: range,
-        arithmetic: Arithmetic,
+        precision: Precision,
         step: int | None = None,
         keeps_before: Callable[[int], bool] = lambda _: False,
     ) -> Iterator[Tile]:
         """Each is valid until the next is taken. `keeps_before` is given a tile's number."""
         overwrites, updates = (
-            [ready for edit in edits if (ready := edit.prepare(elements, arithmetic))]
+            [ready for edit in edits if (ready := edit.prepare(elements, precision))]
             for edits in (self.overwrites, self.updates)
         )
-        step = step or self.tile_elements(arithmetic.device)
-        buffer = arithmetic.empty(min(step, len(elements)))
+        step = step or self.tile_elements(precision.device)
+        buffer = precision.empty(min(step, len(elements)))
         for start, stored in zip(elements[::step], self.source.chunks(elements, step), strict=True):
             values = (buffer if len(stored) == len(buffer) else buffer[: len(stored)]).copy_(stored)
             for apply in overwrites:

@@ -11,20 +11,20 @@ from dataclasses import replace
 from typing import Any
 
 from lorafold.adapters.companions import GENERATION_CONFIG
-from lorafold.merging.planning import Plan
+from lorafold.merging.planning import MergePlan
 from lorafold.merging.side_files import SideFiles
 from lorafold.models.model import CONFIG, updated
 from lorafold.models.tokenizers import DEFAULT_TEMPLATE, Tokenizer, is_tokenizer_file
 from lorafold.storage import gguf
 from lorafold.storage.files import MemoryFile, json_bytes
-from lorafold.storage.shards import Entry
+from lorafold.storage.shards import GgufEntry
 from lorafold.wording import some
 
 _GGUF_ROLES = {"eos": "eos", "bos": "bos", "pad": "padding"}
 _GGUF_TEMPLATE, _GGUF_TOKENS = "tokenizer.chat_template", "tokenizer.ggml.tokens"
 
 
-def with_trained_tokens(plan: Plan, files: SideFiles) -> tuple[Plan, SideFiles]:
+def with_trained_tokens(plan: MergePlan, files: SideFiles) -> tuple[MergePlan, SideFiles]:
     """Returns the plan and the files with the special tokens of the adapter's tokenizer."""
     if not any(map(is_tokenizer_file, files.from_adapters)):
         return plan, files
@@ -44,7 +44,9 @@ def with_trained_tokens(plan: Plan, files: SideFiles) -> tuple[Plan, SideFiles]:
     return replace(plan, config_changes=changes), files
 
 
-def _changed_tokens(new: Tokenizer, old: Tokenizer, plan: Plan) -> tuple[dict[str, int], list[str]]:
+def _changed_tokens(
+    new: Tokenizer, old: Tokenizer, plan: MergePlan
+) -> tuple[dict[str, int], list[str]]:
     """Returns, by role, the numbers of the special tokens that are not those of the base."""
     numbers, warnings = {}, []
     size = plan.token_count
@@ -80,11 +82,11 @@ def _settings(
     return changes
 
 
-def _in_gguf(plan: Plan, tokenizer: Tokenizer, numbers: Mapping[str, int]) -> Plan:
+def _in_gguf(plan: MergePlan, tokenizer: Tokenizer, numbers: Mapping[str, int]) -> MergePlan:
     """Puts the chat templates and special tokens into the header. Its vocabulary stays."""
     checkpoint = plan.model.checkpoint
-    header: dict[str, Entry] = dict(checkpoint.shards[0].header or {})
-    fresh: dict[str, Entry] = {}
+    header: dict[str, GgufEntry] = dict(checkpoint.shards[0].header or {})
+    fresh: dict[str, GgufEntry] = {}
     if templates := tokenizer.chat_templates:
         header = {k: e for k, e in header.items() if not k.startswith(f"{_GGUF_TEMPLATE}.")}
         for name, text in templates.items():
@@ -93,7 +95,7 @@ def _in_gguf(plan: Plan, tokenizer: Tokenizer, numbers: Mapping[str, int]) -> Pl
     for role, number in numbers.items():
         key = f"tokenizer.ggml.{_GGUF_ROLES[role]}_token_id"
         fresh[key] = gguf.entry(key, number, gguf.UINT32)
-    changes = {k: e.value for k, e in fresh.items() if checkpoint.noted(k) != e.value}
+    changes = {k: e.value for k, e in fresh.items() if checkpoint.gguf_field(k) != e.value}
     warnings = plan.warnings
     if _GGUF_TOKENS in header:
         tokens = dict(enumerate(gguf.strings(header[_GGUF_TOKENS])))

@@ -11,11 +11,11 @@ from lorafold.deferred import torch
 from lorafold.errors import OutputError
 from lorafold.execution.sinks import Sink
 from lorafold.execution.tasks import Measured, Task, copies
-from lorafold.linalg.precision import Arithmetic, all_finite
+from lorafold.linalg.precision import Precision, all_finite
 from lorafold.merging.recipes import Recipe, Tile
 from lorafold.methods.matrices import not_finite
 from lorafold.quantisation.base import ScaleTooSmallError
-from lorafold.quantisation.rounding import Rounding, Survival, measure_survival, seeded
+from lorafold.quantisation.rounding import Rounding, RoundingStats, measure_survival, seeded
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.tensors import bytes_of
 
@@ -40,14 +40,14 @@ class Compute:
         return len(self.elements) * self.recipe.spec.dtype.size_bytes
 
     def run(self, sink: Sink) -> Measured:
-        recipe, dtype, survival = self.recipe, self.recipe.spec.dtype, Survival()
-        arithmetic = Arithmetic(DTYPES["float64"] in (dtype, recipe.source.dtype), self.device)
+        recipe, dtype, survival = self.recipe, self.recipe.spec.dtype, RoundingStats()
+        precision = Precision(DTYPES["float64"] in (dtype, recipe.source.dtype), self.device)
         step = recipe.tile_elements(self.device)
         sampled, weight = self._sample(step)
         buffer = torch.empty(min(step, len(self.elements)), dtype=dtype.native, device=self.device)
         limit = torch.finfo(dtype.native).max
         with sink.open(self.name, self.elements.start * dtype.size_bytes) as writer:
-            for tile in recipe.tiles(self.elements, arithmetic, step, sampled.__contains__):
+            for tile in recipe.tiles(self.elements, precision, step, sampled.__contains__):
                 out = buffer[: len(tile.values)]
                 self.rounding.narrow(tile.values, out, self.name, tile.start)
                 if not math.sqrt(tile.values.dot(tile.values)) < limit:  # bounds every value
@@ -97,21 +97,21 @@ class Encode(Compute):
                 doublings += error.args[0]
 
     def _encode(self, sink: Sink, doublings: int) -> Measured:
-        recipe, encoder, survival = self.recipe, self.recipe.encoder, Survival()
+        recipe, encoder, survival = self.recipe, self.recipe.encoder, RoundingStats()
         assert encoder
-        step, arithmetic = recipe.tile_elements(self.device), Arithmetic(device=self.device)
+        step, precision = recipe.tile_elements(self.device), Precision(device=self.device)
         (sampled, weight), starts = self._sample(step), encoder.offsets(self.elements.start)
         with ExitStack() as stack:
             writers = [
                 stack.enter_context(sink.open(*place))
                 for place in zip(recipe.outputs, starts, strict=True)
             ]
-            for tile in recipe.tiles(self.elements, arithmetic, step, sampled.__contains__):
+            for tile in recipe.tiles(self.elements, precision, step, sampled.__contains__):
                 if not all_finite(tile.values):
                     raise not_finite(recipe.source)
-                chance = self.rounding.chance(self.name, tile.start)
+                generator = self.rounding.generator(self.name, tile.start)
                 encoded = encoder.encode(
-                    tile.values, tile.start, chance, tile.before is not None, doublings
+                    tile.values, tile.start, generator, tile.before is not None, doublings
                 )
                 if tile.before is not None and encoded.values is not None:
                     survival += measure_survival(tile.before, tile.values, encoded.values, weight)
@@ -121,7 +121,7 @@ class Encode(Compute):
         return astuple(survival)
 
 
-class Tasks:
+class MergeTasks:
     def __init__(self, recipes: Mapping[str, Recipe], rounding: Rounding, device: str) -> None:
         self._recipes, self._rounding, self._device = recipes, rounding, device
         updated = sum(recipe.spec.count for recipe in recipes.values() if recipe.updates)

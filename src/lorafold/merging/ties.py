@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 
 from lorafold.errors import UnsupportedError
-from lorafold.linalg.precision import Arithmetic
+from lorafold.linalg.precision import Precision
 from lorafold.merging.recipes import Recipe
 from lorafold.models.model import Model
 from lorafold.models.ties import Tie
@@ -72,10 +72,10 @@ def _same_result(first: Recipe, second: Recipe) -> bool:
         return False
     if first.source.identity == second.source.identity and first.edits == second.edits:
         return True
-    everything, arithmetic = range(first.spec.count), Arithmetic()
+    everything, precision = range(first.spec.count), Precision()
     width = math.lcm(*(edit.placement.shape[1] for edit in second.edits))
     step = first.tile_elements("cpu", width)
-    ours, theirs = (recipe.tiles(everything, arithmetic, step) for recipe in (first, second))
+    ours, theirs = (recipe.tiles(everything, precision, step) for recipe in (first, second))
     return all(
         (a.values - b.values).abs_().max() <= _SAME * a.values.abs().max()
         for a, b in zip(ours, theirs, strict=True)

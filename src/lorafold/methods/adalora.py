@@ -5,25 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.lora import LowRank, misfit
-from lorafold.methods.matrices import Matrix
-from lorafold.methods.updates import Factored
-from lorafold.storage.tensors import Stored
+from lorafold.linalg.precision import Precision
+from lorafold.methods.lora import Lora, shape_error
+from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.updates import LowRankUpdate
+from lorafold.storage.tensors import LazyTensor
 
 
 @dataclass(frozen=True)
-class Adaptive(Factored):
+class AdaLora(LowRankUpdate):
     kind = "adalora"
-    pair: LowRank
-    gains: Matrix  # (rank, 1)
+    pair: Lora
+    gains: LazyMatrix  # (rank, 1)
 
     @staticmethod
-    def of(up: Stored, down: Stored, gains: Stored) -> Adaptive:
-        pair = LowRank.of(up, down)
+    def of(up: LazyTensor, down: LazyTensor, gains: LazyTensor) -> AdaLora:
+        pair = Lora.of(up, down)
         if gains.count != pair.rank:
-            raise misfit(up, gains, down)
-        return Adaptive(pair, Matrix.of(gains, 1))
+            raise shape_error(up, gains, down)
+        return AdaLora(pair, LazyMatrix.of(gains, 1))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -34,7 +34,7 @@ class Adaptive(Factored):
         return self.pair.rank
 
     def factors(
-        self, outs: range, ins: range, arithmetic: Arithmetic
+        self, outs: range, ins: range, precision: Precision
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        up, down = self.pair.factors(outs, ins, arithmetic)
-        return up, down * self.gains.load(arithmetic)
+        up, down = self.pair.factors(outs, ins, precision)
+        return up, down * self.gains.load(precision)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.matrices import Matrix
+from lorafold.linalg.precision import Precision
+from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.updates import Adder, Update, dense_adder
 
 
 @dataclass(frozen=True)
-class Dense(Update):
+class DenseUpdate(Update):
     kind = "dense"
-    values: Matrix
+    values: LazyMatrix
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -22,5 +22,5 @@ class Dense(Update):
     def kernel(self) -> tuple[int, ...]:
         return self.values.stored.shape[2:]
 
-    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
-        return dense_adder(self.values.cut(outs, ins).load(arithmetic))
+    def load(self, outs: range, ins: range, precision: Precision) -> Adder:
+        return dense_adder(self.values.cut(outs, ins).load(precision))

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
-from lorafold.linalg.factored import Pair
+from lorafold.linalg.factored import Factors
 
 _TILE_ELEMENTS = 2**19
 
 
 @dataclass(frozen=True)
-class Alignment:
+class DoraRefit:
     """For each slice that has a magnitude."""
 
     old_with_new: torch.Tensor  # the cosine between V under the old and the new update
@@ -19,7 +19,7 @@ class Alignment:
     base_squared: torch.Tensor
 
     @staticmethod
-    def of(weight: torch.Tensor, old: Pair, new: Pair, axis: int, group: int) -> Alignment:
+    def of(weight: torch.Tensor, old: Factors, new: Factors, axis: int, group: int) -> DoraRefit:
         """A slice is a row (axis 0), or `group` neighbouring columns (axis 1)."""
         sums = old.up.new_zeros(5, weight.shape[axis], dtype=torch.float64)
         step = max(1, _TILE_ELEMENTS // weight.shape[1])
@@ -32,7 +32,7 @@ class Alignment:
             sums[:, slice(None) if axis else rows] += torch.stack(parts)
         vv, uu, vu, wv, ww = sums.view(5, -1, group).sum(2)
         cosines = (vu / (vv * uu).sqrt()).nan_to_num(0.0, 0.0, 0.0)
-        return Alignment(cosines, (wv / vv.sqrt()).nan_to_num(0.0, 0.0, 0.0), ww)
+        return DoraRefit(cosines, (wv / vv.sqrt()).nan_to_num(0.0, 0.0, 0.0), ww)
 
     def refitted(self, magnitudes: torch.Tensor) -> torch.Tensor:
         """Those that bring the new weight closest to the old."""

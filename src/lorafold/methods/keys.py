@@ -7,26 +7,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 
 @dataclass(frozen=True)
-class Grouping:
-    modules: dict[str, dict[str, Stored]]  # by the key's stem, then by role
-    others: dict[str, Stored]
+class KeyGroups:
+    modules: dict[str, dict[str, LazyTensor]]  # by the key's stem, then by role
+    others: dict[str, LazyTensor]
 
 
-def group_by_module(tensors: Mapping[str, Stored], roles: Mapping[str, str]) -> Grouping:
+def group_by_module(tensors: Mapping[str, LazyTensor], roles: Mapping[str, str]) -> KeyGroups:
     """`roles` maps each role to a regex for the endings of its keys."""
     endings = "|".join(f"(?P<{role}>{ending})" for role, ending in roles.items())
     pattern = re.compile(f"(?:{endings})$")
-    grouping = Grouping({}, {})
+    groups = KeyGroups({}, {})
     for key, tensor in tensors.items():
         found = pattern.search(key)
         if not found or not found.lastgroup:
-            grouping.others[key] = tensor
+            groups.others[key] = tensor
             continue
-        module = grouping.modules.setdefault(key[: found.start()], {})
+        module = groups.modules.setdefault(key[: found.start()], {})
         first = module.setdefault(found.lastgroup, tensor)
         if first is not tensor:
             raise InputError(
@@ -35,10 +35,10 @@ def group_by_module(tensors: Mapping[str, Stored], roles: Mapping[str, str]) -> 
             )
         if not tensor.dtype.is_float and found.lastgroup != "alpha":
             raise UnsupportedError(f"{tensor.origin}: {key} is {tensor.dtype.name}, not a float")
-    return grouping
+    return groups
 
 
-def require(tensors: Mapping[str, Stored], *roles: str) -> list[Stored]:
+def require_roles(tensors: Mapping[str, LazyTensor], *roles: str) -> list[LazyTensor]:
     if missing := [role for role in roles if role not in tensors]:
         present = next(iter(tensors.values()))
         raise InputError(

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.updates import Adder, Factored, Update
+from lorafold.linalg.precision import Precision
+from lorafold.methods.updates import Adder, LowRankUpdate, Update
 from lorafold.placement import Patch
 
 
 @dataclass(frozen=True)
-class Hadamard(Update):
+class Loha(Update):
     kind = "loha"
-    first: Factored
-    second: Factored
+    first: LowRankUpdate
+    second: LowRankUpdate
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -28,8 +28,8 @@ class Hadamard(Update):
     def kernel(self) -> tuple[int, ...]:
         return self.first.kernel
 
-    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
-        halves = [half.factors(outs, ins, arithmetic) for half in (self.first, self.second)]
+    def load(self, outs: range, ins: range, precision: Precision) -> Adder:
+        halves = [half.factors(outs, ins, precision) for half in (self.first, self.second)]
 
         def add(patch: Patch, scale: float) -> None:
             first, second = (up[patch.outs] @ down[:, patch.ins] for up, down in halves)

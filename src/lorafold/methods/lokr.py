@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
-from lorafold.linalg.precision import Arithmetic
+from lorafold.linalg.precision import Precision
 from lorafold.methods.updates import Adder, Update
 from lorafold.placement import Patch, as_slice
 
 
 @dataclass(frozen=True)
-class Kronecker(Update):
+class Lokr(Update):
     kind = "lokr"
     outer: Update
     inner: Update
@@ -29,8 +29,8 @@ class Kronecker(Update):
     def kernel(self) -> tuple[int, ...]:
         return self.inner.kernel
 
-    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
-        outer, inner = self.outer.whole(arithmetic), self.inner.whole(arithmetic)
+    def load(self, outs: range, ins: range, precision: Precision) -> Adder:
+        outer, inner = self.outer.to_dense(precision), self.inner.to_dense(precision)
         all_rows = torch.arange(outs.start, outs.stop, outs.step, device=inner.device)
 
         def add(patch: Patch, scale: float) -> None:

@@ -6,26 +6,26 @@ from dataclasses import dataclass
 
 from lorafold.deferred import torch
 from lorafold.errors import InputError
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.matrices import Matrix
-from lorafold.methods.updates import Factored
-from lorafold.storage.tensors import Stored
+from lorafold.linalg.precision import Precision
+from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.updates import LowRankUpdate
+from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import shape_text
 
 
 @dataclass(frozen=True)
-class LowRank(Factored):
+class Lora(LowRankUpdate):
     kind = "lora"
-    up: Matrix  # (out, rank)
-    down: Matrix  # (rank, in)
+    up: LazyMatrix  # (out, rank)
+    down: LazyMatrix  # (rank, in)
 
     @staticmethod
-    def of(up: Stored, down: Stored) -> LowRank:
+    def of(up: LazyTensor, down: LazyTensor) -> Lora:
         if min(len(up.shape), len(down.shape)) >= 2:
-            update = LowRank(Matrix.of(up), Matrix.of(down))
+            update = Lora(LazyMatrix.of(up), LazyMatrix.of(down))
             if update.up.shape[1] == update.down.shape[0]:
                 return update
-        raise misfit(up, down)
+        raise shape_error(up, down)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -40,16 +40,16 @@ class LowRank(Factored):
         return self.down.stored.shape[2:]
 
     @property
-    def T(self) -> LowRank:
-        return LowRank(self.down.T, self.up.T)
+    def T(self) -> Lora:
+        return Lora(self.down.T, self.up.T)
 
     def factors(
-        self, outs: range, ins: range, arithmetic: Arithmetic
+        self, outs: range, ins: range, precision: Precision
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.up.cut(outs).load(arithmetic), self.down.cut(columns=ins).load(arithmetic)
+        return self.up.cut(outs).load(precision), self.down.cut(columns=ins).load(precision)
 
 
-def misfit(*factors: Stored) -> InputError:
+def shape_error(*factors: LazyTensor) -> InputError:
     shapes = " and ".join(f"{factor.name} ({shape_text(factor.shape)})" for factor in factors)
     cause = "they cannot be multiplied"
     if not all(factor.count and len(factor.shape) > 1 for factor in factors):

@@ -7,28 +7,28 @@ from dataclasses import dataclass, replace
 
 from lorafold.deferred import torch
 from lorafold.errors import InputError
-from lorafold.linalg.precision import Arithmetic, all_finite
+from lorafold.linalg.precision import Precision, all_finite
 from lorafold.placement import as_slice
-from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored
+from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor
 
 _WIDE_ELEMENTS = 2**15  # from here on, seeking to a row's wanted part beats reading all of it
 
 
 @dataclass(frozen=True)
-class Matrix:
-    stored: Stored
+class LazyMatrix:
+    stored: LazyTensor
     width: int
     rows: range  # of the stored tensor, flattened to that width; consecutive
     columns: range
     transposed: bool = False
 
     @staticmethod
-    def of(stored: Stored, width: int | None = None) -> Matrix:
+    def of(stored: LazyTensor, width: int | None = None) -> LazyMatrix:
         """By default every axis after the first is flattened, as a convolution's are."""
         if width is None:
             width = math.prod(stored.shape[1:])
         height = stored.count // width if width else math.prod(stored.shape[:1])
-        return Matrix(stored, width, range(height), range(width))
+        return LazyMatrix(stored, width, range(height), range(width))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -36,10 +36,10 @@ class Matrix:
         return (width, height) if self.transposed else (height, width)
 
     @property
-    def T(self) -> Matrix:
+    def T(self) -> LazyMatrix:
         return replace(self, transposed=not self.transposed)
 
-    def cut(self, rows: range | None = None, columns: range | None = None) -> Matrix:
+    def cut(self, rows: range | None = None, columns: range | None = None) -> LazyMatrix:
         if self.transposed:
             rows, columns = columns, rows
         return replace(
@@ -48,9 +48,9 @@ class Matrix:
             columns=self.columns if columns is None else self.columns[as_slice(columns)],
         )
 
-    def load(self, arithmetic: Arithmetic) -> torch.Tensor:
+    def load(self, precision: Precision) -> torch.Tensor:
         """A new tensor, all of whose values are finite."""
-        values = arithmetic.empty(len(self.rows), len(self.columns))
+        values = precision.empty(len(self.rows), len(self.columns))
         if values.numel():
             self._fill(values)
         if not all_finite(values):
@@ -73,7 +73,7 @@ class Matrix:
             out.copy_(chunk.view(-1, width)[:, as_slice(columns)])
 
 
-def not_finite(stored: Stored) -> InputError:
+def not_finite(stored: LazyTensor) -> InputError:
     return InputError(
         f"{stored.origin}: {stored.name} holds NaN or infinite values; "
         "training diverged or the file is damaged, so use an earlier checkpoint"

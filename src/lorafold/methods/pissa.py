@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.updates import Factored
+from lorafold.linalg.precision import Precision
+from lorafold.methods.updates import LowRankUpdate
 
 
 def principal_part(weight: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -22,10 +22,10 @@ def leading_qr_part(weight: torch.Tensor, rank: int) -> tuple[torch.Tensor, torc
 
 
 @dataclass(frozen=True)
-class LessInitial(Factored):
+class Pissa(LowRankUpdate):
     kind = "pissa"
-    trained: Factored
-    initial: Factored
+    trained: LowRankUpdate
+    initial: LowRankUpdate
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -36,8 +36,8 @@ class LessInitial(Factored):
         return self.trained.rank + self.initial.rank
 
     def factors(
-        self, outs: range, ins: range, arithmetic: Arithmetic
+        self, outs: range, ins: range, precision: Precision
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        up, down = self.trained.factors(outs, ins, arithmetic)
-        first_up, first_down = self.initial.factors(outs, ins, arithmetic)
+        up, down = self.trained.factors(outs, ins, precision)
+        first_up, first_down = self.initial.factors(outs, ins, precision)
         return torch.cat([up, -first_up], 1), torch.cat([down, first_down])

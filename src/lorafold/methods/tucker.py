@@ -6,25 +6,25 @@ import math
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.lora import misfit
-from lorafold.methods.matrices import Matrix
-from lorafold.methods.updates import Factored
+from lorafold.linalg.precision import Precision
+from lorafold.methods.lora import shape_error
+from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.updates import LowRankUpdate
 from lorafold.placement import as_slice
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 
 @dataclass(frozen=True)
-class Tucker(Factored):
+class Tucker(LowRankUpdate):
     kind = "tucker"
-    up: Matrix  # (out, rank)
-    core: Stored  # (rank, inner, *kernel)
-    down: Matrix  # (inner, in)
+    up: LazyMatrix  # (out, rank)
+    core: LazyTensor  # (rank, inner, *kernel)
+    down: LazyMatrix  # (inner, in)
 
     @staticmethod
-    def of(up: Matrix, core: Stored, down: Matrix) -> Tucker:
+    def of(up: LazyMatrix, core: LazyTensor, down: LazyMatrix) -> Tucker:
         if core.shape[:2] != (up.shape[1], down.shape[0]) or not core.count:
-            raise misfit(up.stored, core, down.stored)
+            raise shape_error(up.stored, core, down.stored)
         return Tucker(up, core, down)
 
     @property
@@ -40,8 +40,8 @@ class Tucker(Factored):
         return self.core.shape[2:]
 
     def factors(
-        self, outs: range, ins: range, arithmetic: Arithmetic
+        self, outs: range, ins: range, precision: Precision
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        core = Matrix.of(self.core).load(arithmetic).view(*self.core.shape[:2], -1)
-        down = torch.einsum("pqk,qi->pik", core, self.down.load(arithmetic)).flatten(1)
-        return self.up.cut(outs).load(arithmetic), down[:, as_slice(ins)]
+        core = LazyMatrix.of(self.core).load(precision).view(*self.core.shape[:2], -1)
+        down = torch.einsum("pqk,qi->pik", core, self.down.load(precision)).flatten(1)
+        return self.up.cut(outs).load(precision), down[:, as_slice(ins)]

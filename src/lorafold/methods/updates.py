@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from lorafold.deferred import torch
-from lorafold.linalg.precision import Arithmetic
+from lorafold.linalg.precision import Precision
 from lorafold.placement import Patch, as_slice
 
 Adder = Callable[[Patch, float], None]  # adds the patch's part of an update, times a scale
@@ -32,16 +32,16 @@ class Update(ABC):
         return ()
 
     @abstractmethod
-    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
+    def load(self, outs: range, ins: range, precision: Precision) -> Adder:
         """Reads what those rows and columns need."""
 
-    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
-        values, (outs, ins) = arithmetic.zeros(*self.shape), map(range, self.shape)
-        self.load(outs, ins, arithmetic)(Patch(values, slice(None), slice(None)), 1.0)
+    def to_dense(self, precision: Precision) -> torch.Tensor:
+        values, (outs, ins) = precision.zeros(*self.shape), map(range, self.shape)
+        self.load(outs, ins, precision)(Patch(values, slice(None), slice(None)), 1.0)
         return values
 
 
-class Computed(Update):
+class FullRankUpdate(Update):
     """An update that is only ever formed whole, and may have any rank."""
 
     @property
@@ -49,14 +49,14 @@ class Computed(Update):
         return min(self.shape)
 
     @abstractmethod
-    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
+    def to_dense(self, precision: Precision) -> torch.Tensor:
         """A new tensor."""
 
-    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
-        return dense_adder(self.whole(arithmetic)[as_slice(outs), as_slice(ins)])
+    def load(self, outs: range, ins: range, precision: Precision) -> Adder:
+        return dense_adder(self.to_dense(precision)[as_slice(outs), as_slice(ins)])
 
 
-class Factored(Update):
+class LowRankUpdate(Update):
     """An update that is the product of two thin matrices."""
 
     @property
@@ -65,15 +65,15 @@ class Factored(Update):
 
     @abstractmethod
     def factors(
-        self, outs: range, ins: range, arithmetic: Arithmetic
+        self, outs: range, ins: range, precision: Precision
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """up: (outs, rank) and down: (rank, ins)."""
 
-    def whole_factors(self, arithmetic: Arithmetic) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.factors(range(self.shape[0]), range(self.shape[1]), arithmetic)
+    def all_factors(self, precision: Precision) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.factors(range(self.shape[0]), range(self.shape[1]), precision)
 
-    def load(self, outs: range, ins: range, arithmetic: Arithmetic) -> Adder:
-        return product_adder(*self.factors(outs, ins, arithmetic))
+    def load(self, outs: range, ins: range, precision: Precision) -> Adder:
+        return product_adder(*self.factors(outs, ins, precision))
 
 
 def dense_adder(values: torch.Tensor) -> Adder:

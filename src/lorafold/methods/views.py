@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.updates import Computed, Factored, Update
+from lorafold.linalg.precision import Precision
+from lorafold.methods.updates import FullRankUpdate, LowRankUpdate, Update
 from lorafold.placement import as_slice
 
 
 def transposed(update: Update) -> Update:
-    return _TransposedPair(update) if isinstance(update, Factored) else _Transposed(update)
+    return _TransposedPair(update) if isinstance(update, LowRankUpdate) else _Transposed(update)
 
 
 @dataclass(frozen=True, eq=False)
-class _Transposed(Computed):
+class _Transposed(FullRankUpdate):
     kind = "sum"
     inner: Update
 
@@ -23,14 +23,14 @@ class _Transposed(Computed):
     def shape(self) -> tuple[int, int]:
         return self.inner.shape[::-1]
 
-    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
-        return self.inner.whole(arithmetic).T
+    def to_dense(self, precision: Precision) -> torch.Tensor:
+        return self.inner.to_dense(precision).T
 
 
 @dataclass(frozen=True, eq=False)
-class _TransposedPair(Factored):
+class _TransposedPair(LowRankUpdate):
     kind = "lora"
-    inner: Factored
+    inner: LowRankUpdate
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -41,22 +41,22 @@ class _TransposedPair(Factored):
         return self.inner.rank
 
     def factors(
-        self, outs: range, ins: range, arithmetic: Arithmetic
+        self, outs: range, ins: range, precision: Precision
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        up, down = self.inner.factors(ins, outs, arithmetic)
+        up, down = self.inner.factors(ins, outs, precision)
         return down.T, up.T
 
 
 def reshaped(update: Update, shape: tuple[int, int]) -> Update:
     """The same elements in the same order, which is how loralib's product becomes a kernel."""
     count, rest = divmod(update.shape[0], shape[0])
-    if isinstance(update, Factored) and not rest:
+    if isinstance(update, LowRankUpdate) and not rest:
         return _JoinedRows(update, count)
     return _Reshaped(update, shape)
 
 
 @dataclass(frozen=True, eq=False)
-class _Reshaped(Computed):
+class _Reshaped(FullRankUpdate):
     kind = "a grouped convolution"
     inner: Update
     size: tuple[int, int]
@@ -65,16 +65,16 @@ class _Reshaped(Computed):
     def shape(self) -> tuple[int, int]:
         return self.size
 
-    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
-        return self.inner.whole(arithmetic).view(self.size)
+    def to_dense(self, precision: Precision) -> torch.Tensor:
+        return self.inner.to_dense(precision).view(self.size)
 
 
 @dataclass(frozen=True, eq=False)
-class _JoinedRows(Factored):
+class _JoinedRows(LowRankUpdate):
     """Every `count` rows as one."""
 
     kind = "lora"
-    inner: Factored
+    inner: LowRankUpdate
     count: int
 
     @property
@@ -86,8 +86,8 @@ class _JoinedRows(Factored):
         return self.inner.rank * self.count
 
     def factors(
-        self, outs: range, ins: range, arithmetic: Arithmetic
+        self, outs: range, ins: range, precision: Precision
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        up, down = self.inner.whole_factors(arithmetic)
+        up, down = self.inner.all_factors(precision)
         joined = up.reshape(-1, self.rank)
         return joined[as_slice(outs)], torch.block_diag(*[down] * self.count)[:, as_slice(ins)]

@@ -8,7 +8,7 @@ from typing import Any
 from lorafold.architectures.core import llama_cpp
 from lorafold.models.model import QUANTISATION, Model, updated
 from lorafold.quantisation import bitsandbytes, fp8, ggml
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 _CODECS = (bitsandbytes, fp8)
 
@@ -17,7 +17,7 @@ def decoded(model: Model) -> Model:
     """What no codec knows stays as it is, for `refuse_quantised` to name."""
     if model.checkpoint.is_gguf:
         return _of_gguf(model)
-    weights: dict[str, Stored] = dict(model.weights)
+    weights: dict[str, LazyTensor] = dict(model.weights)
     settings, changes = model.setting(QUANTISATION), dict[str, Any]()
     method = settings.get("quant_method", "bitsandbytes") if isinstance(settings, dict) else None
     for codec in _CODECS:
@@ -30,21 +30,21 @@ def decoded(model: Model) -> Model:
     return _with(model, weights, changes)
 
 
-def _with(model: Model, weights: dict[str, Stored], changes: dict[str, Any]) -> Model:
+def _with(model: Model, weights: dict[str, LazyTensor], changes: dict[str, Any]) -> Model:
     shards = tuple(
         replace(shard, tensors={name: weights[name] for name in shard.tensors if name in weights})
         for shard in model.checkpoint.shards
     )
     checkpoint = replace(model.checkpoint, shards=shards)
     return replace(
-        model, checkpoint=checkpoint, config=updated(model.config, changes), packed=model
+        model, checkpoint=checkpoint, config=updated(model.config, changes), stored=model
     )
 
 
 def _of_gguf(model: Model) -> Model:
     """A language model gets the names and the config that transformers would give it."""
     checkpoint, weights = model.checkpoint, ggml.logical(model.checkpoint)
-    architecture = llama_cpp.ARCHITECTURES.get(checkpoint.noted("general.architecture"))
+    architecture = llama_cpp.ARCHITECTURES.get(checkpoint.gguf_field("general.architecture"))
     config = architecture.config(checkpoint) if architecture else {}
     if architecture:
         names = {stored: architecture.in_transformers(stored) or stored for stored in weights}
@@ -53,6 +53,6 @@ def _of_gguf(model: Model) -> Model:
     return Model(
         replace(checkpoint, shards=(shard,)),
         config,
-        packed=Model(checkpoint, {}),
+        stored=Model(checkpoint, {}),
         is_interleaved=bool(architecture and architecture.is_interleaved),
     )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorafold.models.model import Model
-from lorafold.storage.tensors import Spec
+from lorafold.storage.tensors import TensorSpec
 
 # The last layer of a task head has one row for each label.
 LABEL_LAYER = re.compile(
@@ -32,7 +32,7 @@ def task_class(model: Model, task: str | None, layers: list[str]) -> str | None:
     return _CLASS_ENDING.sub("", model.architecture) + ending
 
 
-def label_count(layers: Mapping[str, Spec]) -> int | None:
+def label_count(layers: Mapping[str, TensorSpec]) -> int | None:
     last = max((name for name in layers if LABEL_LAYER.fullmatch(name)), default=None)
     if last is None or not layers[last].shape:
         return None

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from lorafold.architectures.core.axes import Part, assign_roles
-from lorafold.architectures.core.width_lookup import architecture_of
-from lorafold.architectures.core.widths import Architecture
+from lorafold.architectures.core.axes import LabelledTensor, assign_roles
+from lorafold.architectures.core.width_lookup import width_table_of
+from lorafold.architectures.core.widths import WidthTable
 from lorafold.errors import MismatchError, UnsupportedError
 from lorafold.models.model import Model
 from lorafold.models.ties import find_tie
@@ -17,10 +17,10 @@ from lorafold.wording import some
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class LabelledModel:
     model: Model
-    architecture: Architecture
-    parts: dict[str, Part]
+    architecture: WidthTable
+    parts: dict[str, LabelledTensor]
     obsolete: list[str]
 
     @cached_property
@@ -35,32 +35,34 @@ class Anatomy:
         return names if len(names) > 1 or (tie and not tie.splittable) else []
 
 
-def anatomy_of(model: Model, config_label: str, purpose: str) -> Anatomy:
-    architecture = architecture_of(model.config, config_label, purpose)
+def label_model(model: Model, config_label: str, purpose: str) -> LabelledModel:
+    architecture = width_table_of(model.config, config_label, purpose)
     if scheme := quantisation(model):
         raise UnsupportedError(
             f"{model.label} is quantised ({scheme}); {purpose} needs the 16-bit original"
         )
-    anatomy = Anatomy(model, architecture, *assign_roles(architecture, model.weights, model.label))
-    if missing := _missing(anatomy):
+    labelled = LabelledModel(
+        model, architecture, *assign_roles(architecture, model.weights, model.label)
+    )
+    if missing := _missing(labelled):
         raise MismatchError(
             f"{model.label} lacks {some(missing)}, which a loader would fill at random; is it only "
             "a part of the model?"
         )
-    return anatomy
+    return labelled
 
 
-def _missing(anatomy: Anatomy) -> list[str]:
+def _missing(labelled: LabelledModel) -> list[str]:
     """What one block has, every block needs."""
-    architecture, keys = anatomy.architecture, {part.key for part in anatomy.parts.values()}
+    architecture, keys = labelled.architecture, {part.key for part in labelled.parts.values()}
     inner = {
-        re.sub(r"\d+", "{}", p.key, count=1) for p in anatomy.parts.values() if p.block is not None
+        re.sub(r"\d+", "{}", p.key, count=1) for p in labelled.parts.values() if p.block is not None
     }
     wanted = [key.format(n) for key in sorted(inner) for n in range(architecture.layers)]
     wanted += architecture.REQUIRED
-    if architecture.LANGUAGE and not anatomy.tied:
+    if architecture.LANGUAGE and not labelled.tied:
         wanted.append(f"{architecture.LANGUAGE.table}.weight")
-        wanted += ["lm_head.weight"] * anatomy.model.architecture.endswith(
+        wanted += ["lm_head.weight"] * labelled.model.architecture.endswith(
             ("CausalLM", "LMHeadModel")
         )
     return [key for key in wanted if key not in keys]

@@ -12,7 +12,7 @@ from typing import Any
 from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
 from lorafold.storage.pipelines import WholePipeline
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 CONFIG = "config.json"
 QUANTISATION = "quantization_config"
@@ -26,7 +26,7 @@ class Model:
     checkpoint: Checkpoint
     config: dict[str, Any]  # empty when there is none
     is_assembled: bool = False  # a trainer's recipe has already renamed its weights
-    packed: Model | None = None  # as it is stored, if this is what that stands for
+    stored: Model | None = None  # as it is stored, if this is what that stands for
     is_interleaved: bool = False  # the rows of Q and K are in llama.cpp's order
 
     @property
@@ -34,7 +34,7 @@ class Model:
         return self.checkpoint.label
 
     @property
-    def weights(self) -> dict[str, Stored]:
+    def weights(self) -> dict[str, LazyTensor]:
         return self.checkpoint.tensors
 
     @property

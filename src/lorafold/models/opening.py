@@ -5,11 +5,11 @@ from __future__ import annotations
 from lorafold.models.decoding import decoded
 from lorafold.models.model import Model, model_of
 from lorafold.storage.checkpoints import WEIGHTS_NAMES
-from lorafold.storage.hub import Access
+from lorafold.storage.hub import HubAccess
 from lorafold.storage.pipelines import open_weights
 from lorafold.storage.sources import Source
 
 
-def open_model(source: Source, access: Access, preferred: str | None = None) -> Model:
+def open_model(source: Source, access: HubAccess, preferred: str | None = None) -> Model:
     names = (preferred, *WEIGHTS_NAMES) if preferred else WEIGHTS_NAMES
     return decoded(model_of(open_weights(source, access, names)))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from lorafold.architectures.core.llama_cpp import heads_key
 from lorafold.errors import MismatchError
 from lorafold.models.model import Model
-from lorafold.placement import Run
+from lorafold.placement import IndexMap
 
 
-def interleaving(name: str, height: int, model: Model) -> tuple[Run, ...] | None:
+def interleaving(name: str, height: int, model: Model) -> tuple[IndexMap, ...] | None:
     """From transformers' rows to llama.cpp's. None unless a tensor has rows of Q or K."""
     if not height or not (key := heads_key(name)):
         return None
@@ -20,7 +20,7 @@ def interleaving(name: str, height: int, model: Model) -> tuple[Run, ...] | None
         )
     size = height // heads
     return tuple(
-        Run(
+        IndexMap(
             range(start + half * size // 2, start + (half + 1) * size // 2),
             range(start + half, start + size, 2),
         )

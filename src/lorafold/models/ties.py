@@ -9,9 +9,9 @@ import re
 from dataclasses import dataclass, field
 
 from lorafold.models.model import Model
-from lorafold.storage.tensors import Stored, same_values
+from lorafold.storage.tensors import LazyTensor, same_values
 
-TABLE = re.compile(
+TOKEN_EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|shared|wte|word_embeddings?|embeddings?|tok_embeddings|embed_in"
     r"|tokens_embed|transformer\.w)\.weight$"
 )
@@ -48,7 +48,7 @@ _STACK_TABLES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_
 
 @dataclass(frozen=True)
 class Tie:
-    table: Stored
+    table: LazyTensor
     names: tuple[str, ...]  # that may be tied to it, its own first
     flagged: bool  # whether tie_word_embeddings has to be false for them to load apart
     splittable: bool  # false when some of the names are unknown
@@ -116,8 +116,10 @@ def _by_storage(model: Model) -> Tie | None:
     return Tie(table, ordered, flagged=False, splittable=True) if len(ordered) > 1 else None
 
 
-def _table(model: Model) -> Stored | None:
-    tables = [w for name, w in model.weights.items() if len(w.shape) == 2 and TABLE.search(name)]
+def _table(model: Model) -> LazyTensor | None:
+    tables = [
+        w for name, w in model.weights.items() if len(w.shape) == 2 and TOKEN_EMBEDDING.search(name)
+    ]
     vocabulary = model.setting("vocab_size")
     if not tables:  # an unlisted name; a head's would say so
         per_token = (w for w in model.weights.values() if w.shape[:-1] == (vocabulary,))

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from lorafold.adapters.bases import open_base
 from lorafold.adapters.files import ConfigSource
-from lorafold.converting.combining import Mixer
-from lorafold.converting.conversion import rewritten
-from lorafold.converting.locating import Choices
+from lorafold.converting.combining import CombineMethod
+from lorafold.converting.conversion import convert_adapters
+from lorafold.converting.locating import ConvertOptions
 from lorafold.deferred import torch
-from lorafold.dialects.writing import nearest_target, target_named
+from lorafold.dialects.writing import nearest_output_dialect, output_dialect_named
 from lorafold.errors import UsageError
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
@@ -20,9 +20,9 @@ from lorafold.merging.frozen_base import without_frozen_base
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import Adapters, hints_of, open_adapters, with_strengths
 from lorafold.operations.reports import UsedAdapter
-from lorafold.operations.writing import Writer, WrittenAdapter
-from lorafold.resizing.sizing import Sizing
-from lorafold.storage.hub import Access, Progress
+from lorafold.operations.writing import AdapterWriter, WrittenAdapter
+from lorafold.resizing.sizing import RankTarget
+from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 
 
@@ -75,10 +75,10 @@ def combine(
 
     Raises `LorafoldError`, and then leaves no output.
     """
-    mixer = Mixer(method, density, seed)
-    sizing = Sizing.parse(rank, conv_rank, max_size, max_error, rule)
-    writer = Writer.of(
-        sizing,
+    mixer = CombineMethod(method, density, seed)
+    rank_target = RankTarget.parse(rank, conv_rank, max_size, max_error, rule)
+    writer = AdapterWriter.of(
+        rank_target,
         output,
         dtype,
         device,
@@ -90,25 +90,25 @@ def combine(
         dry_run=dry_run,
     )
     schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
-    access, hints = Access(progress=progress), hints_of(config, fused_parts, None, qkv_order)
+    access, hints = HubAccess(progress=progress), hints_of(config, fused_parts, None, qkv_order)
     weighted = open_adapters(with_strengths(adapters), access, hints)
     if not weighted:
         raise UsageError("give at least one adapter")
     first, modules = weighted[0][0], [m for adapter, _ in weighted for m in adapter.modules]
-    target = nearest_target(first.dialect) if to is None else target_named(to)
+    target = nearest_output_dialect(first.dialect) if to is None else output_dialect_named(to)
     reads_base = any(adapter.reads_base for adapter, _ in weighted)
-    model = None if base is None else open_base(base, first, Access(reads_base, progress))
+    model = None if base is None else open_base(base, first, HubAccess(reads_base, progress))
     weighted = [(without_frozen_base(adapter, model), k) for adapter, k in weighted]
     writer.check([*hints.paths, *(path for a, _ in weighted for path in a.checkpoint.paths)])
     writer.check(model.checkpoint.paths if model else ())
     if method != "sum" and not writer.reduces:
         highest = max((module.rank or 1 for module in modules), default=1)
-        writer = replace(writer, sizing=Sizing(highest))
+        writer = replace(writer, rank_target=RankTarget(highest))
 
-    choices = Choices(
+    options = ConvertOptions(
         schedule, Selection(only, skip), fan_in_fan_out, writer.reduces, writer.is_one_file
     )
-    result = rewritten(weighted, model, choices, target, mixer)
+    result = convert_adapters(weighted, model, options, target, mixer)
     return CombineReport(
         adapters=UsedAdapter.all_of(weighted),
         method=method,

@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import open_base
 from lorafold.adapters.files import ConfigSource
-from lorafold.converting.conversion import rewritten
-from lorafold.converting.locating import Choices
+from lorafold.converting.conversion import convert_adapters
+from lorafold.converting.locating import ConvertOptions
 from lorafold.deferred import torch
 from lorafold.dialects.peft.memory_names import needs_renaming, outdated_name_warnings
 from lorafold.dialects.reading import open_adapter
-from lorafold.dialects.writing import target_named
+from lorafold.dialects.writing import output_dialect_named
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
 from lorafold.merging.base_weights import require_fitting
 from lorafold.merging.frozen_base import without_frozen_base
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import hints_of
-from lorafold.operations.writing import Writer, WrittenAdapter
-from lorafold.resizing.sizing import Sizing
-from lorafold.storage.hub import Access, Progress
+from lorafold.operations.writing import AdapterWriter, WrittenAdapter
+from lorafold.resizing.sizing import RankTarget
+from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 
 
@@ -74,9 +74,12 @@ def convert(
 
     Raises `LorafoldError`, and then leaves no output.
     """
-    target, sizing = target_named(to), Sizing.parse(rank, conv_rank, max_size, max_error, rule)
-    writer = Writer.of(
-        sizing,
+    target, rank_target = (
+        output_dialect_named(to),
+        RankTarget.parse(rank, conv_rank, max_size, max_error, rule),
+    )
+    writer = AdapterWriter.of(
+        rank_target,
         output,
         dtype,
         device,
@@ -89,8 +92,10 @@ def convert(
     )
     schedule, selection = Schedule.parse(1.0, alpha, depth_by, None), Selection(only, skip)
     hints = hints_of(config, fused_parts, initial, qkv_order)
-    source = open_adapter(adapter, Access(progress=progress), hints)
-    model = None if base is None else open_base(base, source, Access(source.reads_base, progress))
+    source = open_adapter(adapter, HubAccess(progress=progress), hints)
+    model = (
+        None if base is None else open_base(base, source, HubAccess(source.reads_base, progress))
+    )
     source = without_frozen_base(source, model)
     writer.check(
         [*hints.paths, *source.checkpoint.paths, *(model.checkpoint.paths if model else ())]
@@ -102,7 +107,7 @@ def convert(
             require_fitting(model, source, fan_in_fan_out, "--skip")
         result = writer.mirrored(source, [] if model else outdated_name_warnings(source))
     else:
-        choices = Choices(
+        options = ConvertOptions(
             schedule,
             selection,
             fan_in_fan_out,
@@ -110,7 +115,7 @@ def convert(
             writer.is_one_file,
             keeps_dora=not writer.reduces,
         )
-        result = rewritten([(source, 1.0)], model, choices, target)
+        result = convert_adapters([(source, 1.0)], model, options, target)
     return ConvertReport(
         adapter=source.label,
         dialect=source.dialect,
@@ -121,9 +126,9 @@ def convert(
     )
 
 
-def _stays(source: Adapter, writer: Writer, *options: object) -> bool:
+def _stays(source: Adapter, writer: AdapterWriter, *options: object) -> bool:
     """A PEFT folder keeps its own config, which can say more than one that is written anew."""
     is_rebased = any(m.initial or (m.magnitude and writer.reduces) for m in source.modules)
     is_scaled = all(module.scale.value is not None for module in source.modules)
-    is_plain = is_scaled and not is_rebased and not source.obstacle
+    is_plain = is_scaled and not is_rebased and not source.unsupported_reason
     return is_plain and all(option is None for option in options)

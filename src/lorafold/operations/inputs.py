@@ -11,14 +11,14 @@ from typing import TypeAlias
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import open_base, open_named_base
-from lorafold.adapters.files import PEFT_CONFIG, QKV_ORDERS, ConfigSource, Hints
+from lorafold.adapters.files import PEFT_CONFIG, QKV_ORDERS, AdapterHints, ConfigSource
 from lorafold.call_log import call_log
 from lorafold.dialects.reading import open_adapter
 from lorafold.errors import NotAnAdapterError, UsageError
 from lorafold.execution.staging import Destination
-from lorafold.matching.schedules import number, numbers
+from lorafold.matching.schedules import parse_number, parse_numbers
 from lorafold.models.model import Model
-from lorafold.storage.hub import Access
+from lorafold.storage.hub import HubAccess
 from lorafold.storage.sources import Source
 
 Adapters: TypeAlias = "Source | Iterable[Source | tuple[Source, float]]"
@@ -55,7 +55,7 @@ def _with_strength(adapter: object) -> tuple[Source, float]:
                 f"expected an adapter or (adapter, strength), not a {type(adapter).__name__}"
             )
     try:
-        return source, number(strength)
+        return source, parse_number(strength)
     except ValueError:
         raise UsageError(
             f"an adapter's strength, {strength!r}, is not a number; a curve goes in --strength"
@@ -67,19 +67,21 @@ def hints_of(
     fused_parts: str | Iterable[int] | None,
     initial: Source | None,
     qkv_order: str | None,
-) -> Hints:
-    mask = None if fused_parts is None else numbers(fused_parts, "--fused-parts")
+) -> AdapterHints:
+    mask = None if fused_parts is None else parse_numbers(fused_parts, "--fused-parts")
     if mask is not None and (not any(mask) or not set(mask) <= {0, 1}):
         raise UsageError(
             f"--fused-parts is 1 for each adapted part and 0 for the others, not {fused_parts!r}"
         )
     if qkv_order not in (None, *QKV_ORDERS):
         raise UsageError(f"--qkv-order is {' or '.join(QKV_ORDERS)}, not {qkv_order!r}")
-    return Hints(config, None if mask is None else tuple(map(bool, mask)), initial, qkv_order)
+    return AdapterHints(
+        config, None if mask is None else tuple(map(bool, mask)), initial, qkv_order
+    )
 
 
 def open_adapters(
-    listed: Sequence[tuple[Source, float]], access: Access, hints: Hints
+    listed: Sequence[tuple[Source, float]], access: HubAccess, hints: AdapterHints
 ) -> list[tuple[Adapter, float]]:
     """Opens each adapter, and warns where a `--config` that one needs reaches another too."""
     weighted = [(open_adapter(source, access, hints), strength) for source, strength in listed]
@@ -94,7 +96,11 @@ def open_adapters(
 
 
 def open_inputs(
-    base: Source, adapters: Adapters, hints: Hints, access: Access, destination: Destination | None
+    base: Source,
+    adapters: Adapters,
+    hints: AdapterHints,
+    access: HubAccess,
+    destination: Destination | None,
 ) -> tuple[Model, Sequence[tuple[Adapter, float]]]:
     """Adapters come first, and the output is checked early, since a base may be a long download."""
     listed = with_strengths(adapters)

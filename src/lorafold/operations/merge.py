@@ -15,7 +15,7 @@ from lorafold.deferred import torch
 from lorafold.errors import UsageError
 from lorafold.execution.outputs import write_files, write_memory
 from lorafold.execution.runner import Runner
-from lorafold.execution.runs import Run
+from lorafold.execution.runs import Job
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import Measured
 from lorafold.linalg.precision import choose_device
@@ -24,20 +24,20 @@ from lorafold.matching.selection import Patterns, Selection
 from lorafold.merging.encoding import Retyped
 from lorafold.merging.identity import described, other_inputs
 from lorafold.merging.merged_model import MergedModel, plan_merged_model
-from lorafold.merging.output import Store
-from lorafold.merging.planning import Choices, Plan
+from lorafold.merging.output import MergeOutput
+from lorafold.merging.planning import MergeOptions, MergePlan
 from lorafold.merging.recipes import Recipe
 from lorafold.merging.side_files import dropped_weights_warnings
-from lorafold.merging.tasks import Tasks
+from lorafold.merging.tasks import MergeTasks
 from lorafold.models.model import CONFIG
 from lorafold.models.tokenizers import is_tokenizer_file
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import Adapters, hints_of, open_inputs
 from lorafold.operations.reports import Report, UsedAdapter, unreported
-from lorafold.quantisation.rounding import LOW_SHARE_KEPT, Rounding, Survival, parse_dtype
+from lorafold.quantisation.rounding import LOW_SHARE_KEPT, Rounding, RoundingStats, parse_dtype
 from lorafold.quantisation.schemes import quantisation
 from lorafold.storage.files import File
-from lorafold.storage.hub import Access, Progress
+from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 from lorafold.wording import parse_size
 
@@ -96,27 +96,27 @@ class MergeReport(Report):
     tensors: Mapping[str, torch.Tensor] | None = unreported()
 
 
-def merged_modules(plan: Plan) -> Iterator[MergedModule]:
+def merged_modules(plan: MergePlan) -> Iterator[MergedModule]:
     for index, application in enumerate(plan.applications):
-        for dose in application.doses:
-            module = dose.match.module
+        for scaled in application.scaled_matches:
+            module = scaled.match.module
             yield MergedModule(
                 module.name,
                 index,
                 module.kind,
-                dose.match.targets,
-                str(dose.block) if dose.block else None,
-                dose.depth,
+                scaled.match.targets,
+                str(scaled.block) if scaled.block else None,
+                scaled.depth,
                 module.rank,
-                dose.scale.alpha,
-                dose.scale_value,
-                dose.scale.source,
-                dose.strength,
+                scaled.scale.alpha,
+                scaled.scale_value,
+                scaled.scale.source,
+                scaled.strength,
             )
 
 
 def rounding_loss(results: list[Measured], rounding: Rounding) -> RoundingLoss | None:
-    total = sum(starmap(Survival, filter(None, results)), Survival())
+    total = sum(starmap(RoundingStats, filter(None, results)), RoundingStats())
     if not total.meant:
         return None
     error = math.sqrt(total.missed / total.meant)
@@ -124,7 +124,7 @@ def rounding_loss(results: list[Measured], rounding: Rounding) -> RoundingLoss |
     return RoundingLoss(rounding.mode, kept, error, unchanged, int(total.sampled))
 
 
-def rounding_warnings(loss: RoundingLoss | None, plan: Plan, ran: bool) -> Iterator[str]:
+def rounding_warnings(loss: RoundingLoss | None, plan: MergePlan, ran: bool) -> Iterator[str]:
     types = {recipe.stored.dtype.name for recipe in plan.recipes.values() if recipe.updates}
     if loss is None:
         if ran and not any(r.is_replaced or r.overwrites for r in plan.recipes.values()):
@@ -138,7 +138,9 @@ def rounding_warnings(loss: RoundingLoss | None, plan: Plan, ran: bool) -> Itera
         is_possible = any(_can_round_stochastically(r) for r in plan.recipes.values() if r.updates)
         if loss.mode == "nearest" and loss.kept < LOW_SHARE_KEPT and is_possible:
             remedies.append("--rounding stochastic keeps it on average, with more noise")
-        if plan.model.checkpoint.is_gguf and plan.model.checkpoint.noted("tokenizer.ggml.model"):
+        if plan.model.checkpoint.is_gguf and plan.model.checkpoint.gguf_field(
+            "tokenizer.ggml.model"
+        ):
             remedies.append("`lorafold convert --to gguf` keeps the adapter apart, and whole")
         verdict = ", which is worse than not merging" if loss.error > 1 else ""
         yield (
@@ -148,7 +150,7 @@ def rounding_warnings(loss: RoundingLoss | None, plan: Plan, ran: bool) -> Itera
         )
 
 
-def stochastic_warnings(rounding: Rounding, plan: Plan) -> Iterator[str]:
+def stochastic_warnings(rounding: Rounding, plan: MergePlan) -> Iterator[str]:
     """Names the types that are rounded to nearest although stochastic rounding was asked for."""
     if rounding.mode != "stochastic":
         return
@@ -242,7 +244,7 @@ def merge(
     Raises `LorafoldError`, and then leaves no output.
     """
     schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
-    choices = Choices(
+    options = MergeOptions(
         schedule, Selection(only, skip), allow_unmatched, fan_in_fan_out, parse_dtype(dtype)
     )
     narrowing, device = Rounding(rounding, seed), choose_device(device)
@@ -257,19 +259,24 @@ def merge(
     if destination or dry_run:
         took_effect("max_shard_size")
     took_effect("device")
-    access = Access(download=not dry_run, progress=progress)
+    access = HubAccess(download=not dry_run, progress=progress)
     hints = hints_of(config, fused_parts, initial, qkv_order)
     model, weighted = open_inputs(base, adapters, hints, access, destination)
-    merged = plan_merged_model(model, weighted, choices)
+    merged = plan_merged_model(model, weighted, options)
     plan = merged.plan
     specs = {name: recipe.stored for name, recipe in plan.recipes.items()}
-    tasks, runner = Tasks(plan.recipes, narrowing, device), Runner(progress, workers).at("Merging")
-    store = Store(merged, destination, max_shard_bytes, choices.dtype) if destination else None
+    tasks, runner = (
+        MergeTasks(plan.recipes, narrowing, device),
+        Runner(progress, workers).at("Merging"),
+    )
+    store = (
+        MergeOutput(merged, destination, max_shard_bytes, options.dtype) if destination else None
+    )
     results: list[Measured] = []
     tensors, tensor_bytes = None, sum(spec.size_bytes for spec in specs.values())
     if store and not dry_run:
         layout = store.arrangement
-        with Run(runner, ray, resume).started(
+        with Job(runner, ray, resume).started(
             [plan.model.checkpoint, *(own for a in plan.adapters for own in a.checkpoints)],
             destination,
             chain([narrowing, device], described(plan, layout)),
@@ -293,7 +300,7 @@ def merge(
         )
     left_out = [*(store.left_out if store else plan.model.checkpoint.left_out(None))]
     left_out += adapters_left_out(merged, is_folder)
-    matchings = [application.matching for application in plan.applications]
+    matched_adapters = [application.matched_adapter for application in plan.applications]
     swapped = [name for name, r in plan.recipes.items() if r.is_replaced or r.overwrites]
     return MergeReport(
         base=model.label,
@@ -307,8 +314,12 @@ def merge(
         modules=tuple(merged_modules(plan)),
         replaced=tuple(name for name in swapped if name in plan.model.weights),
         added=tuple(name for name in plan.recipes if name not in plan.model.weights),
-        unmatched=tuple(name for matching in matchings for name in matching.unmatched),
-        skipped=tuple(name for matching in matchings for name in matching.skipped),
+        unmatched=tuple(
+            name for matched_adapter in matched_adapters for name in matched_adapter.unmatched
+        ),
+        skipped=tuple(
+            name for matched_adapter in matched_adapters for name in matched_adapter.skipped
+        ),
         left_out=tuple(dict.fromkeys(left_out)),
         adapter_files=tuple(merged.files.from_adapters if store and is_folder else ()),
         config_changes=plan.config_changes,

@@ -11,8 +11,8 @@ from typing import Any
 
 from lorafold.adapters.files import ConfigSource
 from lorafold.architectures.core.widths import Widths
-from lorafold.calibration.session import CalibrationSource, Session
-from lorafold.calibration.settings import Settings, TextSource
+from lorafold.calibration.session import CalibrationSession, CalibrationSource
+from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.deferred import torch
 from lorafold.execution.outputs import write_memory
 from lorafold.execution.runner import Runner
@@ -23,11 +23,11 @@ from lorafold.models.model import updated
 from lorafold.operations.calls import operation
 from lorafold.operations.reports import Report, unreported
 from lorafold.quantisation.rounding import parse_dtype
-from lorafold.shrinking.output import Store
+from lorafold.shrinking.output import ShrinkOutput
 from lorafold.shrinking.planning import plan_shrink
 from lorafold.shrinking.sizes import parse_request
-from lorafold.shrinking.sources import open_subject
-from lorafold.storage.hub import Access, Progress
+from lorafold.shrinking.sources import open_shrink_source
+from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 
 
@@ -87,33 +87,35 @@ def shrink(
     Raises `LorafoldError`, and then leaves no output.
     """
     request, new_dtype = parse_request(hidden, mlp, heads), parse_dtype(dtype)
-    settings = Settings.parse(calibrate, evaluate, tokenizer, windows, window_tokens, device)
+    settings = CalibrationOptions.parse(
+        calibrate, evaluate, tokenizer, windows, window_tokens, device
+    )
     destination = None if output is None else Destination.of(output, force)
     runner = Runner(progress, worker_count(workers)).at("Shrinking")
     if destination and isinstance(model, str | os.PathLike):
         destination.check([Path(model), *settings.paths])
     computes = not dry_run or evaluate is not None
-    subject = open_subject(model, config, Access(download=computes, progress=progress))
-    plan = plan_shrink(subject, request, method, settings, refit, new_dtype)
-    old, specs = subject.architecture.widths, plan.specs
-    new_config, store = updated(subject.model.config, plan.config_changes), None
+    source = open_shrink_source(model, config, HubAccess(download=computes, progress=progress))
+    plan = plan_shrink(source, request, method, settings, refit, new_dtype)
+    old, specs = source.architecture.widths, plan.specs
+    new_config, store = updated(source.model.config, plan.config_changes), None
     if destination:
-        store = Store(
-            subject, destination, new_config, plan.widths.hidden < old.hidden or plan.turns
+        store = ShrinkOutput(
+            source, destination, new_config, plan.widths.hidden < old.hidden or plan.turns
         )
         store.check(settings.paths)
         if not dry_run:
             store.check_space(specs)
 
-    before = {name: part.tensor for name, part in subject.parts.items()}
-    session = Session(subject, settings, progress, subject.config_location)
+    before = {name: part.tensor for name, part in source.parts.items()}
+    session = CalibrationSession(source, settings, progress, source.config_location)
     results = score_before = score = None
     # Even a dry run tries the texts and the tokenizer.
     near = destination.path if destination and computes else None
     with session.started(near) if settings.paths else nullcontext():
         if computes:
             score_before = session.perplexity(
-                "Evaluating the original", before, subject.model.config
+                "Evaluating the original", before, source.model.config
             )
             tensors = plan.tensors(session)
             score = session.perplexity("Evaluating the result", tensors, new_config)
@@ -123,10 +125,10 @@ def shrink(
             _, results = write_memory(specs, lambda name: copies(name, tensors[name]), runner)
 
     config_file = store.config_destination if store else None
-    counted = before.keys() - [name for name in subject.tied if name in before][1:]
+    counted = before.keys() - [name for name in source.tied if name in before][1:]
     return ShrinkReport(
-        model=subject.pipeline.label if subject.pipeline else subject.model.label,
-        architecture=subject.architecture.name,
+        model=source.pipeline.label if source.pipeline else source.model.label,
+        architecture=source.architecture.name,
         method=plan.method,
         refit=plan.refits,
         output=destination.label if destination else None,
@@ -136,13 +138,13 @@ def shrink(
         widths=plan.widths,
         parameters_before=sum(before[name].count for name in counted),
         parameters=sum(specs[name].count for name in counted),
-        size_before_bytes=sum(tensor.size_bytes for tensor in subject.model.weights.values()),
+        size_before_bytes=sum(tensor.size_bytes for tensor in source.model.weights.values()),
         size_bytes=sum(spec.size_bytes for spec in specs.values()),
         calibration=session.sources,
         perplexity_before=score_before,
         perplexity=score,
         config_changes=plan.config_changes,
-        left_out=(*subject.obsolete, *(store.left_out() if store else [])),
+        left_out=(*source.obsolete, *(store.left_out() if store else [])),
         warnings=(*session.warnings, *plan.warnings(), *(store.warnings() if store else ())),
         config=new_config,
         tensors=results,

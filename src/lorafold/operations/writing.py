@@ -15,7 +15,7 @@ from lorafold.adapters.companions import BASE_WEIGHTS
 from lorafold.adapters.files import PEFT_CONFIG
 from lorafold.adapters.trigger_words import trigger_keys
 from lorafold.call_log import took_effect
-from lorafold.converting.conversion import Rewritten
+from lorafold.converting.conversion import ConvertedAdapter
 from lorafold.converting.skipped import squared_norm
 from lorafold.deferred import torch
 from lorafold.execution.runner import Runner
@@ -24,12 +24,12 @@ from lorafold.linalg.precision import choose_device
 from lorafold.operations.reports import Report, unreported
 from lorafold.quantisation.rounding import parse_dtype
 from lorafold.resizing import outcomes, storing
-from lorafold.resizing.methods import Method
-from lorafold.resizing.modules import WideSubject, subjects_of
+from lorafold.resizing.methods import ResizeMethod
+from lorafold.resizing.modules import FullRankModule, resize_modules_of
 from lorafold.resizing.outcomes import ResizedModule
-from lorafold.resizing.plans import Form, Kept
-from lorafold.resizing.reducer import Reducer, Result
-from lorafold.resizing.sizing import Sizing
+from lorafold.resizing.plans import KeptRanks, OutputOptions
+from lorafold.resizing.reducer import RankReducer, ResizedAdapter
+from lorafold.resizing.sizing import RankTarget
 from lorafold.resizing.stacks import by_expert
 from lorafold.storage.containers import SAFETENSORS, container_for
 from lorafold.storage.dtypes import DType
@@ -53,8 +53,8 @@ class WrittenAdapter(Report):
 
 
 @dataclass(frozen=True)
-class Writer:
-    sizing: Sizing
+class AdapterWriter:
+    rank_target: RankTarget
     destination: Destination | None
     dtype: DType | None
     device: str
@@ -65,7 +65,7 @@ class Writer:
 
     @staticmethod
     def of(
-        sizing: Sizing,
+        rank_target: RankTarget,
         output: str | os.PathLike[str] | None,
         dtype: str | torch.dtype | None,
         device: str | torch.device,
@@ -76,14 +76,14 @@ class Writer:
         pad: bool = False,
         seed: int = 0,
         dry_run: bool = False,
-    ) -> Writer:
+    ) -> AdapterWriter:
         destination = None if output is None else Destination.of(output, force)
         settings = parse_dtype(dtype), choose_device(device), Runner(progress, workers)
-        return Writer(sizing, destination, *settings, pad, seed, dry_run)
+        return AdapterWriter(rank_target, destination, *settings, pad, seed, dry_run)
 
     @property
     def reduces(self) -> bool:
-        return self.sizing != Sizing()
+        return self.rank_target != RankTarget()
 
     @property
     def is_one_file(self) -> bool:
@@ -97,34 +97,43 @@ class Writer:
         if self.destination:
             self.destination.check(inputs)
 
-    def form(self, adapter: Adapter, highest: Kept) -> Form:
+    def output_options(self, adapter: Adapter, highest: KeptRanks) -> OutputOptions:
         """Refuses an output that has no room for the scales."""
-        form = Form(adapter, self.path or Form.path, self.dtype, self.pad or adapter.has_one_rank)
+        output_options = OutputOptions(
+            adapter, self.path or OutputOptions.path, self.dtype, self.pad or adapter.has_one_rank
+        )
         if self.destination:
-            storing.require_room_for_scales(form.draft(highest), self.destination)
-        return form
+            storing.require_room_for_scales(output_options.plan(highest), self.destination)
+        return output_options
 
-    def write(self, rewritten: Rewritten) -> dict[str, Any]:
+    def write(self, rewritten: ConvertedAdapter) -> dict[str, Any]:
         """Makes its factors, and then does as `store`."""
-        subjects = map(by_expert, subjects_of(rewritten.adapter, self.device))
-        reducer = Reducer(list(subjects), self.runner)
-        ranks = {subject: max(1, subject.rank) for subject in reducer.subjects}
-        form, method = self.form(rewritten.adapter, ranks), Method(seed=self.seed)
+        resizables = map(by_expert, resize_modules_of(rewritten.adapter, self.device))
+        reducer = RankReducer(list(resizables), self.runner)
+        ranks = {resizable: max(1, resizable.rank) for resizable in reducer.resizables}
+        output_options, method = (
+            self.output_options(rewritten.adapter, ranks),
+            ResizeMethod(seed=self.seed),
+        )
         if self.reduces and ranks:
-            result = reducer.sized(form, self.sizing, method)
+            result = reducer.sized(output_options, self.rank_target, method)
         else:
-            result = reducer.at(form, ranks, method)
+            result = reducer.at(output_options, ranks, method)
         return self.store(result, result, rewritten)
 
-    def mirrored(self, adapter: Adapter, warnings: Sequence[str] = ()) -> Rewritten:
+    def mirrored(self, adapter: Adapter, warnings: Sequence[str] = ()) -> ConvertedAdapter:
         """Returns an adapter that keeps its dialect, with the files that go with it."""
         checkpoint = adapter.checkpoint
         files = companions.carried_files(checkpoint) | companions.base_weight_files(checkpoint)
         kept = [PEFT_CONFIG, *([] if self.is_one_file else files)]
         left_out = [name for name in checkpoint.left_out(self.path) if name not in kept]
-        return Rewritten(adapter, warnings, left_out=left_out, files=files, sources=[adapter])
+        return ConvertedAdapter(
+            adapter, warnings, left_out=left_out, files=files, sources=[adapter]
+        )
 
-    def store(self, result: Result, best: Result, origin: Rewritten) -> dict[str, Any]:
+    def store(
+        self, result: ResizedAdapter, best: ResizedAdapter, origin: ConvertedAdapter
+    ) -> dict[str, Any]:
         """Gives the fields of a `WrittenAdapter`. `best` is the plain SVD's at the same ranks."""
         error = _whole_error(result, origin.skipped_squared_norm)
         losses = list(self._losses(result, origin))
@@ -134,33 +143,35 @@ class Writer:
             tensors, metadata = storing.store(result, self.destination, local, origin.files)
         self._note_effective_options(result)
         owned = {tensor.name for s in result.reductions for tensor in s.module.tensors.values()}
-        warnings = [*origin.warnings, *outcomes.warnings_of(result, best, self.sizing)]
+        warnings = [*origin.warnings, *outcomes.warnings_of(result, best, self.rank_target)]
         warnings += losses
         return {
             "output": self.destination.label if self.destination else None,
             "dry_run": self.dry_run,
-            "size_bytes": result.draft.size_bytes,
+            "size_bytes": result.plan.size_bytes,
             "error": error,
             "modules": tuple(outcomes.resized_modules(result, best)),
             "carried": tuple(
-                key for key in result.draft.form.adapter.checkpoint.tensors if key not in owned
+                key
+                for key in result.plan.output_options.adapter.checkpoint.tensors
+                if key not in owned
             ),
             "left_out": tuple(origin.left_out),
             "warnings": tuple(dict.fromkeys(warnings)),
             "tensors": tensors,
-            "config": result.draft.revision.config if tensors else None,
+            "config": result.plan.scale_settings.config if tensors else None,
             "metadata": metadata if tensors else None,
         }
 
-    def _note_effective_options(self, result: Result) -> None:
-        if any(subject.is_convolution for subject in result.reductions):
+    def _note_effective_options(self, result: ResizedAdapter) -> None:
+        if any(resizable.is_convolution for resizable in result.reductions):
             took_effect("conv_rank")
-        if any(isinstance(subject, WideSubject) for subject in result.reductions):
+        if any(isinstance(resizable, FullRankModule) for resizable in result.reductions):
             took_effect("seed")
-        if any(subject.arithmetic.device == self.device for subject in result.reductions):
+        if any(resizable.precision.device == self.device for resizable in result.reductions):
             took_effect("device")
 
-    def _losses(self, result: Result, origin: Rewritten) -> Iterator[str]:
+    def _losses(self, result: ResizedAdapter, origin: ConvertedAdapter) -> Iterator[str]:
         """Names the trained files and the trigger words that the output has no room for."""
         is_folder = not self.is_one_file if self.destination else self.dry_run
         kept = (origin.files or {}) if is_folder else {}
@@ -171,7 +182,7 @@ class Writer:
             yield f"the result lacks the trained weights in {some(names)}; {remedy}"
         container = self.path and container_for(self.path)
         is_archive = container and container is not SAFETENSORS
-        has_header = not is_archive and not result.draft.form.adapter.checkpoint.is_gguf
+        has_header = not is_archive and not result.plan.output_options.adapter.checkpoint.is_gguf
         for checkpoint in [] if has_header else checkpoints:
             if keys := trigger_keys(checkpoint.metadata):
                 yield (
@@ -180,11 +191,13 @@ class Writer:
                 )
 
 
-def _whole_error(result: Result, skipped: float) -> float:
+def _whole_error(result: ResizedAdapter, skipped: float) -> float:
     """Returns the share of the update that is lost, given the squared norm of what was skipped."""
     if not skipped:
         return outcomes.relative_error(result)
-    reduced = {subject.module for subject in result.reductions}
-    exact = (module for module in result.draft.form.adapter.modules if module not in reduced)
+    reduced = {resizable.module for resizable in result.reductions}
+    exact = (
+        module for module in result.plan.output_options.adapter.modules if module not in reduced
+    )
     kept = result.squared_norm + sum((m.scale.value or 0) ** 2 * squared_norm(m) for m in exact)
     return math.sqrt((result.squared_error + skipped) / (kept + skipped))

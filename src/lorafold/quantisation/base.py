@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lorafold.deferred import torch
 from lorafold.storage.dtypes import DType
-from lorafold.storage.tensors import CHUNK_ELEMENTS, Spec, Stored
+from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor, TensorSpec
 
 
 class ScaleTooSmallError(Exception):
@@ -23,7 +23,7 @@ class Encoded(NamedTuple):
 
 class Encoder(ABC):
     name: str  # of the type that it writes
-    specs: Sequence[Spec]  # of the codes, and then of any scales
+    specs: Sequence[TensorSpec]  # of the codes, and then of any scales
     unit: int = 1  # elements that are encoded together
     is_one_task: bool = False
     can_round_stochastically: bool = True
@@ -37,19 +37,19 @@ class Encoder(ABC):
         self,
         values: torch.Tensor,
         start: int,
-        chance: torch.Generator | None,
+        generator: torch.Generator | None,
         decode: bool,
         doublings: int,
     ) -> Encoded:
-        """Of flat, finite values. With `chance`, each goes to a neighbour at random."""
+        """Of flat, finite values. With `generator`, each goes to a neighbour at random."""
 
 
 @dataclass(frozen=True, eq=False)
-class Decoded(Stored):
+class QuantisedWeight(LazyTensor):
     """It reads as float32."""
 
     scheme: str
-    parts: tuple[Stored, ...]  # the codes first
+    parts: tuple[LazyTensor, ...]  # the codes first
 
     @property
     def identity(self) -> Hashable:
@@ -83,17 +83,17 @@ class Decoded(Stored):
 class Found:
     """What a codec finds among a model's tensors."""
 
-    weights: dict[str, Decoded] = field(default_factory=dict)
+    weights: dict[str, QuantisedWeight] = field(default_factory=dict)
     companions: set[str] = field(default_factory=set)  # that mean nothing without the codes
 
 
-def stretch(tensor: Stored, start: int, stop: int) -> torch.Tensor:
+def read_range(tensor: LazyTensor, start: int, stop: int) -> torch.Tensor:
     (values,) = tensor.chunks(range(start, stop), stop - start)
     return values
 
 
-def at_random(steps: torch.Tensor, chance: torch.Generator) -> torch.Tensor:
+def at_random(steps: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """To a whole number on either side, unbiased."""
     return steps.add_(
-        torch.rand(steps.shape, generator=chance, dtype=torch.float32).to(steps.device)
+        torch.rand(steps.shape, generator=generator, dtype=torch.float32).to(steps.device)
     ).floor_()

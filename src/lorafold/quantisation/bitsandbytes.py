@@ -10,10 +10,10 @@ from typing import Any
 from lorafold.deferred import torch
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.models.model import Model
-from lorafold.quantisation.base import Decoded, Found, stretch
+from lorafold.quantisation.base import Found, QuantisedWeight, read_range
 from lorafold.storage.dtypes import DTYPES, FLOAT32, DType
 from lorafold.storage.files import parse_json_object
-from lorafold.storage.tensors import Stored, stored_bytes
+from lorafold.storage.tensors import LazyTensor, stored_bytes
 
 METHODS = ("bitsandbytes",)
 
@@ -22,7 +22,7 @@ _TABLES = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
 @dataclass(frozen=True, eq=False)
-class _Bitsandbytes(Decoded):
+class _Bitsandbytes(QuantisedWeight):
     plain: DType
 
     @property
@@ -43,12 +43,12 @@ class FourBit(_Bitsandbytes):
     def decode(self, elements: range) -> torch.Tensor:
         codes, peaks, table, *nested = self.parts
         per_element = 2 * codes.dtype.size_bytes  # they may be stored as any type
-        packed = stretch(codes, elements.start // per_element, -(-elements.stop // per_element))
+        packed = read_range(codes, elements.start // per_element, -(-elements.stop // per_element))
         values = table.load().float()
         pairs = torch.cartesian_prod(values, values)  # a byte's high half comes first
         decoded = pairs.index_select(0, packed.view(torch.uint8).int()).view(-1)[: len(elements)]
         blocks = range(elements.start // self.block, -(-elements.stop // self.block))
-        scales = stretch(peaks, blocks.start, blocks.stop)
+        scales = read_range(peaks, blocks.start, blocks.stop)
         if nested:
             outer = nested[0].load()[torch.arange(blocks.start, blocks.stop) // self.outer_block]
             scales = nested[1].load().float()[scales.long()] * outer + self.offset
@@ -62,8 +62,8 @@ class EightBit(_Bitsandbytes):
         return self.shape[1]
 
     def decode(self, elements: range) -> torch.Tensor:
-        rows = stretch(self.parts[0], elements.start, elements.stop).view(-1, self.unit)
-        peaks = stretch(self.parts[1], elements.start // self.unit, elements.stop // self.unit)
+        rows = read_range(self.parts[0], elements.start, elements.stop).view(-1, self.unit)
+        peaks = read_range(self.parts[1], elements.start // self.unit, elements.stop // self.unit)
         return (rows * peaks.float()[:, None]).mul_(1 / 127).view(-1)
 
 
@@ -94,7 +94,7 @@ def find(model: Model) -> Found:
 
 
 def _four_bit(
-    name: str, kind: str, parts: tuple[Stored, ...], state: Stored, plain: DType
+    name: str, kind: str, parts: tuple[LazyTensor, ...], state: LazyTensor, plain: DType
 ) -> FourBit:
     text = stored_bytes(state)
     fields = parse_json_object(text, f"{state.origin}: {state.name}")
@@ -106,7 +106,7 @@ def _four_bit(
     raise _damaged(state)
 
 
-def _fits(shape: list[Any], block: int, outer: int, parts: tuple[Stored, ...]) -> bool:
+def _fits(shape: list[Any], block: int, outer: int, parts: tuple[LazyTensor, ...]) -> bool:
     if block <= 0 or block % 16 or outer < 0 or not all(type(n) is int and n > 0 for n in shape):
         return False
     count = math.prod(shape)
@@ -115,5 +115,5 @@ def _fits(shape: list[Any], block: int, outer: int, parts: tuple[Stored, ...]) -
     return [part.count for part in parts[1:]] == counts and parts[0].size_bytes == -(-count // 2)
 
 
-def _damaged(tensor: Stored) -> InputError:
+def _damaged(tensor: LazyTensor) -> InputError:
     return InputError(f"{tensor.origin}: {tensor.name} does not fit the tensors that go with it")

@@ -7,7 +7,7 @@ from typing import Any
 from lorafold.errors import InputError
 from lorafold.models.model import Model
 from lorafold.storage.files import parse_json_object
-from lorafold.storage.tensors import Stored, read_each, stored_bytes
+from lorafold.storage.tensors import LazyTensor, read_each, stored_bytes
 
 HEADER_KEY = "_quantization_metadata"
 _MARKER = ".comfy_quant"
@@ -25,7 +25,7 @@ def layer_formats(model: Model) -> dict[str, str]:
     return {f"{layer}.weight": _format(entry) for layer, entry in layers.items()}
 
 
-def _marker_entry(marker: Stored) -> object:
+def _marker_entry(marker: LazyTensor) -> object:
     try:
         return parse_json_object(stored_bytes(marker), marker.name)
     except InputError:

@@ -11,19 +11,19 @@ from lorafold.deferred import torch
 from lorafold.errors import InputError, OutputError, UnsupportedError
 from lorafold.models.model import QUANTISATION, Model
 from lorafold.quantisation.base import (
-    Decoded,
     Encoded,
     Encoder,
     Found,
+    QuantisedWeight,
     ScaleTooSmallError,
     at_random,
-    stretch,
+    read_range,
 )
 from lorafold.quantisation.comfy_markers import layer_formats
 from lorafold.quantisation.rounding import spacing
 from lorafold.quantisation.unexplained import Neighbours, Unexplained
 from lorafold.storage.dtypes import FLOAT32
-from lorafold.storage.tensors import Spec, Stored
+from lorafold.storage.tensors import LazyTensor, TensorSpec
 from lorafold.wording import shape_text
 
 METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
@@ -37,7 +37,7 @@ _USUAL_BLOCK = (128, 128)
 
 
 @dataclass(frozen=True, eq=False)
-class Fp8(Decoded):
+class Fp8(QuantisedWeight):
     block: tuple[int, int] | None = None  # the rows and columns under a scale, unless it is one
 
     @property
@@ -57,7 +57,7 @@ class Fp8(Decoded):
     def scales(self, elements: range) -> torch.Tensor:
         """Those of whole units: (units, 1, blocks across, 1)."""
         span = self.scale_span(elements)
-        values = stretch(self.parts[1], span.start, span.stop).float()
+        values = read_range(self.parts[1], span.start, span.stop).float()
         return values.view(-(-len(elements) // self.unit) if self.block else 1, 1, -1, 1)
 
     def in_blocks(self, flat: torch.Tensor) -> torch.Tensor:
@@ -75,7 +75,7 @@ class Fp8(Decoded):
         return blocks.flatten(2).flatten(0, 1)[: count // self.width, : self.width].reshape(-1)
 
     def decode(self, elements: range) -> torch.Tensor:
-        values = _widened(stretch(self.parts[0], elements.start, elements.stop))
+        values = _widened(read_range(self.parts[0], elements.start, elements.stop))
         if len(self.parts) == 1:
             return values
         return self.flattened(self.in_blocks(values).mul_(self.scales(elements)), len(elements))
@@ -95,7 +95,7 @@ class _Encoder(Encoder):
 
     def __init__(self, weight: Fp8) -> None:
         self._weight, self.name, self.unit = weight, weight.parts[0].dtype.name, weight.unit
-        self.specs = [Spec(part.dtype, part.shape) for part in weight.parts]
+        self.specs = [TensorSpec(part.dtype, part.shape) for part in weight.parts]
         self.is_one_task = len(weight.parts) > 1 and not weight.block
 
     def offsets(self, start: int) -> Sequence[int]:
@@ -106,7 +106,7 @@ class _Encoder(Encoder):
         self,
         values: torch.Tensor,
         start: int,
-        chance: torch.Generator | None,
+        generator: torch.Generator | None,
         decode: bool,
         doublings: int,
     ) -> Encoded:
@@ -127,9 +127,9 @@ class _Encoder(Encoder):
         elif needed.item():
             raise ScaleTooSmallError(int(needed.item()))
         steps = weight.flattened(blocks / scales.masked_fill(scales == 0, 1.0), len(values))
-        if chance:
+        if generator:
             gaps = spacing(steps, kind)
-            steps = at_random(steps.div_(gaps), chance).mul_(gaps)
+            steps = at_random(steps.div_(gaps), generator).mul_(gaps)
         codes = steps.clamp_(-kind.max, kind.max).to(self.specs[0].dtype.native)
         own = [
             scales.flatten().to(s.dtype.native) if weight.block or not start else None
@@ -166,7 +166,7 @@ def find(model: Model) -> Found:
     return found
 
 
-def _is_weight(name: str, tensor: Stored) -> bool:
+def _is_weight(name: str, tensor: LazyTensor) -> bool:
     is_code = tensor.dtype.name.startswith(("float8_e4", "float8_e5")) and tensor.count > 0
     is_part = _OF_ACTIVATIONS.search(name) or name.endswith((*_SCALES, "_data", "_qdata"))
     return is_code and not is_part
@@ -178,13 +178,13 @@ def _scale_names(weight: str) -> list[str]:
     return [f"{weight}_{ending}" for ending in ("scale", "scale_inv", "weight_scale")]
 
 
-def _may_change_codes(neighbour: str, weights: Mapping[str, Stored]) -> bool:
+def _may_change_codes(neighbour: str, weights: Mapping[str, LazyTensor]) -> bool:
     """In a model that was simply cast, a layer of a like name is a weight in its own right."""
     is_layer = neighbour in weights and neighbour.endswith(".weight")
     return not is_layer and not _OF_ACTIVATIONS.search(neighbour)
 
 
-def _weight(name: str, parts: tuple[Stored, ...], model: Model) -> Decoded:
+def _weight(name: str, parts: tuple[LazyTensor, ...], model: Model) -> QuantisedWeight:
     codes, *scales = parts
     is_one = not scales or (scales[0].count == 1 and scales[0].dtype.is_float)
     block = None if is_one else _block(codes, scales[0], model)
@@ -200,7 +200,7 @@ def _declared_block(model: Model) -> object:
     return settings.get("weight_block_size") if isinstance(settings, dict) else None
 
 
-def _block(codes: Stored, scale: Stored, model: Model) -> tuple[int, int]:
+def _block(codes: LazyTensor, scale: LazyTensor, model: Model) -> tuple[int, int]:
     if (
         len(codes.shape) < 2
         or not scale.dtype.is_float

@@ -25,7 +25,7 @@ def parse_dtype(dtype: object) -> DType | None:
     return DTYPES[name]
 
 
-def narrowed(values: torch.Tensor, dtype: DType, name: str) -> torch.Tensor:
+def cast_checked(values: torch.Tensor, dtype: DType, name: str) -> torch.Tensor:
     """A dense copy on the CPU. Values that were finite have to stay so."""
     result = values.to("cpu", dtype.native).contiguous()
     low, high = torch.aminmax(values) if values.numel() else values.new_zeros(2)
@@ -50,7 +50,7 @@ class Rounding:
         if self.mode not in ("nearest", "stochastic"):
             raise UsageError(f"--rounding is nearest or stochastic, not {self.mode!r}")
 
-    def chance(self, *place: object) -> torch.Generator | None:
+    def generator(self, *place: object) -> torch.Generator | None:
         return seeded(self.seed, *place) if self.mode == "stochastic" else None
 
     def narrow(self, values: torch.Tensor, out: torch.Tensor, *place: object) -> torch.Tensor:
@@ -75,12 +75,12 @@ def _to_a_neighbour(
     step = spacing(values, target)
     steps = values / step
     below = steps.floor()
-    chance = torch.rand(values.shape, generator=generator, dtype=torch.float32).to(values.device)
-    return below.add_(chance < steps.sub_(below)).mul_(step)
+    draws = torch.rand(values.shape, generator=generator, dtype=torch.float32).to(values.device)
+    return below.add_(draws < steps.sub_(below)).mul_(step)
 
 
 @dataclass(frozen=True)
-class Survival:
+class RoundingStats:
     """Sums that compare the update that was meant with the one that the stored values show."""
 
     meant: float = 0.0  # <meant, meant>
@@ -90,13 +90,13 @@ class Survival:
     stuck: float = 0.0  # those of them that did not
     sampled: float = 0
 
-    def __add__(self, other: Survival) -> Survival:
-        return Survival(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: RoundingStats) -> RoundingStats:
+        return RoundingStats(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
 
 def measure_survival(
     before: torch.Tensor, exact: torch.Tensor, after: torch.Tensor, weight: float
-) -> Survival:
+) -> RoundingStats:
     """`after` is `exact` as stored. The sample stands for `weight` times as many elements."""
     meant = (exact - before).nan_to_num_(0.0, 0.0, 0.0)
     shown = after.to(exact.dtype) - before.to(after.dtype).to(exact.dtype)
@@ -106,4 +106,4 @@ def measure_survival(
     stuck = count - torch.count_nonzero(moved.logical_and_(shown.bool()))
     sums = [meant.dot(meant), shown.dot(meant), shown.sub_(meant).dot(shown), count, stuck]
     a, b, c, d, e = (weight * total.item() for total in sums)
-    return Survival(a, b, c, d, e, exact.numel())
+    return RoundingStats(a, b, c, d, e, exact.numel())

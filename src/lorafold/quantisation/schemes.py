@@ -4,7 +4,7 @@ import re
 
 from lorafold.errors import UnsupportedError
 from lorafold.models.model import QUANTISATION, Model
-from lorafold.quantisation.base import Decoded
+from lorafold.quantisation.base import QuantisedWeight
 
 _TELLTALES = {
     "NVFP4": r"weight_scale_2|weight_global_scale",
@@ -30,7 +30,9 @@ def refuse_quantised(model: Model) -> None:
 
 
 def quantisation(model: Model) -> str | None:
-    schemes = {weight.scheme for weight in model.weights.values() if isinstance(weight, Decoded)}
+    schemes = {
+        weight.scheme for weight in model.weights.values() if isinstance(weight, QuantisedWeight)
+    }
     return _undecoded(model) or ", ".join(sorted(schemes)) or None
 
 

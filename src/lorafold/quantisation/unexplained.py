@@ -13,19 +13,19 @@ from itertools import takewhile
 from typing import NoReturn
 
 from lorafold.errors import UnsupportedError
-from lorafold.quantisation.base import Decoded
+from lorafold.quantisation.base import QuantisedWeight
 from lorafold.storage.dtypes import FLOAT32
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 
 @dataclass(frozen=True, eq=False)
-class Unexplained(Decoded):
+class Unexplained(QuantisedWeight):
     """A weight whose values cannot be read or written."""
 
     cause: str
 
     @staticmethod
-    def of(parts: tuple[Stored, ...], shape: tuple[int, ...], cause: str) -> Unexplained:
+    def of(parts: tuple[LazyTensor, ...], shape: tuple[int, ...], cause: str) -> Unexplained:
         codes = parts[0]
         scheme = f"{codes.dtype.name} in an unknown scheme"
         return Unexplained(FLOAT32, shape, codes.name, codes.origin, scheme, parts, cause)

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
-from lorafold.adapters.families import survey_of
+from lorafold.adapters.families import detect_layout
 from lorafold.adapters.weight_updates import common_dtype
 from lorafold.deferred import torch
 from lorafold.dialects.single_file.header import as_plain
 from lorafold.matching.mismatches import kernel_of
 from lorafold.methods.kinds import BESIDE_ANY_KIND, WIDE_KINDS
 from lorafold.storage.sources import in_memory
-from lorafold.storage.tensors import Blank, Stored
+from lorafold.storage.tensors import LazyTensor, MetaTensor
 
 
 def with_pairs(adapter: Adapter, kernels: Mapping[Module, tuple[int, ...]]) -> Adapter:
@@ -22,9 +22,9 @@ def with_pairs(adapter: Adapter, kernels: Mapping[Module, tuple[int, ...]]) -> A
     wide = [module for module in adapter.modules if module.update.kind in WIDE_KINDS]
     if not wide:
         return adapter
-    survey, tensors, modules = survey_of(adapter), dict(adapter.checkpoint.tensors), {}
+    detected, tensors, modules = detect_layout(adapter), dict(adapter.checkpoint.tensors), {}
     for module in wide:
-        kernel = kernels[module] if module in kernels else kernel_of(module, survey)
+        kernel = kernels[module] if module in kernels else kernel_of(module, detected)
         halves = [
             tensors.pop(t.name) for r, t in module.tensors.items() if r not in BESIDE_ANY_KIND
         ]
@@ -33,8 +33,8 @@ def with_pairs(adapter: Adapter, kernels: Mapping[Module, tuple[int, ...]]) -> A
             "down": (1, ins // math.prod(kernel), *kernel),
             "up": (outs, 1, *[1] * len(kernel)),
         }
-        own: dict[str, Stored] = {
-            role: Blank(dtype, shape, f"{module.name}.lora_{role}.weight", module.origin)
+        own: dict[str, LazyTensor] = {
+            role: MetaTensor(dtype, shape, f"{module.name}.lora_{role}.weight", module.origin)
             for role, shape in shapes.items()
         }
         own["alpha"] = in_memory(f"{module.name}.alpha", torch.tensor(1.0, dtype=torch.float32))

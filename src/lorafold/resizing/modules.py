@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.deferred import torch
 from lorafold.linalg import dense
-from lorafold.linalg.factored import Pair
-from lorafold.linalg.precision import Arithmetic
+from lorafold.linalg.factored import Factors
+from lorafold.linalg.precision import Precision
 from lorafold.merging.base_weights import WeightLoader
-from lorafold.methods.pissa import LessInitial
-from lorafold.methods.updates import Factored, Update
+from lorafold.methods.pissa import Pissa
+from lorafold.methods.updates import LowRankUpdate, Update
 from lorafold.quantisation.rounding import seeded
 from lorafold.storage.dtypes import DType
-from lorafold.storage.tensors import Blank, Spec
+from lorafold.storage.tensors import MetaTensor, TensorSpec
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class ResizeModule:
     module: Module
     update: Update
-    arithmetic: Arithmetic
+    precision: Precision
     base: WeightLoader | None = None
 
     @property
@@ -38,15 +38,15 @@ class Subject:
         return (self.module.rank or 0) * (2 if self.module.initial and self.base else 1)
 
     @property
-    def side(self) -> int:
+    def max_rank(self) -> int:
         """The rank that a matrix of its shape can have."""
         return math.ceil(min(self.update.shape) / self.module.packing.width)
 
     @property
     def is_self_contained(self) -> bool:
         """Whether its stored tensors mean the same without any initial factors."""
-        is_blank = isinstance(self.module.tensors["up"], Blank)
-        return not (is_blank or self.module.initial or isinstance(self.update, LessInitial))
+        is_blank = isinstance(self.module.tensors["up"], MetaTensor)
+        return not (is_blank or self.module.initial or isinstance(self.update, Pissa))
 
     @property
     def kernel(self) -> tuple[int, ...]:
@@ -64,14 +64,14 @@ class Subject:
     def factor_roles(self) -> list[str]:
         return [role for role in self.module.tensors if role in ("up", "down", "mid", "gains")]
 
-    def specs(self, rank: int, dtype: DType | None) -> tuple[Spec, Spec]:
+    def specs(self, rank: int, dtype: DType | None) -> tuple[TensorSpec, TensorSpec]:
         """Of `up` and `down`. A Tucker core goes into `down`."""
         up, down = self.module.tensors["up"], self.module.tensors["down"]
         columns, rows = (rank * spread for spread in self.module.packing.spread())
         if flipped := self.module.flipped:
             shapes = {"up": (self.update.shape[0], columns), "down": (rows, self.update.shape[1])}
             first, second = (
-                Spec(
+                TensorSpec(
                     dtype or self.module.tensors[role].dtype,
                     shape[::-1] if role in flipped else shape,
                 )
@@ -79,8 +79,8 @@ class Subject:
             )
             return first, second
         return (
-            Spec(dtype or up.dtype, (up.shape[0], columns, *[1] * (len(up.shape) - 2))),
-            Spec(dtype or down.dtype, (rows, down.shape[1], *self.kernel)),
+            TensorSpec(dtype or up.dtype, (up.shape[0], columns, *[1] * (len(up.shape) - 2))),
+            TensorSpec(dtype or down.dtype, (rows, down.shape[1], *self.kernel)),
         )
 
     def as_stored(self, up: torch.Tensor, down: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -88,25 +88,25 @@ class Subject:
         flipped = self.module.flipped
         return up.T if "up" in flipped else up, down.T if "down" in flipped else down
 
-    def pairs(self, weight: torch.Tensor | None) -> list[Pair]:
+    def pairs(self, weight: torch.Tensor | None) -> list[Factors]:
         """Not scaled."""
-        assert isinstance(self.update, Factored)
-        stored = Pair(*self.update.whole_factors(self.arithmetic))
+        assert isinstance(self.update, LowRankUpdate)
+        stored = Factors(*self.update.all_factors(self.precision))
         if (initial := self.module.initial) and weight is not None:
-            stored += initial.factors(weight, stored.rank, self.scale, self.arithmetic).times(-1)
+            stored += initial.factors(weight, stored.rank, self.scale, self.precision).times(-1)
         return self.module.packing.split(stored.padded(max(1, stored.rank)))
 
     def leading(
         self, weight: torch.Tensor | None, rank: int, seed: int
-    ) -> tuple[list[Pair], float]:
+    ) -> tuple[list[Factors], float]:
         """Pairs that hold at least the best `rank` directions, and the squared norm of the rest."""
         return self.pairs(weight), 0.0
 
-    def truncated(self, pair: Pair, index: int, rank: int) -> Pair:
+    def truncated(self, pair: Factors, index: int, rank: int) -> Factors:
         """The best of that rank for one of its pairs."""
         return pair.truncated(rank)
 
-    def weighed(self, pair: Pair, index: int) -> Pair:
+    def weighed(self, pair: Factors, index: int) -> Factors:
         """A pair whose norm is the one that matters."""
         return pair
 
@@ -117,7 +117,7 @@ class Subject:
             [self.weighed(pair, i).singular_values().square() for i, pair in enumerate(pairs)]
         ).sum(0)
         values: list[float] = squares.view(-1, self.module.packing.width).sum(1).sqrt().tolist()
-        return values[: self.side]
+        return values[: self.max_rank]
 
     @property
     def working_bytes(self) -> int:
@@ -127,49 +127,51 @@ class Subject:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class CalibratedSubject(Subject):
+class CalibratedModule(ResizeModule):
     """Its error is that of its outputs on some data."""
 
     roots: torch.Tensor  # for each pair, the root of the second moments of `down`'s outputs
 
-    def weighed(self, pair: Pair, index: int) -> Pair:
-        return Pair(pair.up, self.roots[index].to(pair.up))
+    def weighed(self, pair: Factors, index: int) -> Factors:
+        return Factors(pair.up, self.roots[index].to(pair.up))
 
-    def truncated(self, pair: Pair, index: int, rank: int) -> Pair:
+    def truncated(self, pair: Factors, index: int, rank: int) -> Factors:
         basis = torch.linalg.qr(self.weighed(pair, index).truncated(rank).up).Q
-        return Pair(basis, basis.T @ pair.up @ pair.down).truncated(rank).padded(rank)
+        return Factors(basis, basis.T @ pair.up @ pair.down).truncated(rank).padded(rank)
 
 
-class WideSubject(Subject):
+class FullRankModule(ResizeModule):
     """Its update has no thin factors, and is formed whole."""
 
     @property
     def rank(self) -> int:
-        return self.side
+        return self.max_rank
 
     def leading(
         self, weight: torch.Tensor | None, rank: int, seed: int
-    ) -> tuple[list[Pair], float]:
-        values = self.update.whole(self.arithmetic)
-        pair = dense.leading(values, min(rank, self.side), seeded(seed, self.module.name))
+    ) -> tuple[list[Factors], float]:
+        values = self.update.to_dense(self.precision)
+        pair = dense.randomised_svd(
+            values, min(rank, self.max_rank), seeded(seed, self.module.name)
+        )
         return [pair], dense.squared_norm(values.addmm_(pair.up, pair.down, alpha=-1))
 
     def spectrum(self) -> list[float]:
-        return dense.singular_values(self.update.whole(self.arithmetic)).tolist()
+        return dense.singular_values(self.update.to_dense(self.precision)).tolist()
 
     @property
     def working_bytes(self) -> int:
         return 8 * math.prod(self.update.shape)
 
 
-def subjects_of(
+def resize_modules_of(
     adapter: Adapter, device: str = "cpu", bases: Mapping[Module, WeightLoader] | None = None
-) -> list[Subject]:
+) -> list[ResizeModule]:
     double = any(t.dtype.name == "float64" for m in adapter.modules for t in m.tensors.values())
-    arithmetic = Arithmetic(double, "cpu" if device == "mps" else device)  # mps has no float64
+    precision = Precision(double, "cpu" if device == "mps" else device)  # mps has no float64
     return [
-        kind(m, m.update, arithmetic, (bases or {}).get(m) if m.needs_base else None)
+        kind(m, m.update, precision, (bases or {}).get(m) if m.needs_base else None)
         for m in adapter.modules
-        for kind in [Subject if isinstance(m.update, Factored) else WideSubject]
+        for kind in [ResizeModule if isinstance(m.update, LowRankUpdate) else FullRankModule]
         if "up" in m.tensors
     ]

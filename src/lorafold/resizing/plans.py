@@ -7,30 +7,30 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePath
 
-from lorafold.adapters.adapter import Adapter, Revision
-from lorafold.resizing.modules import Subject
+from lorafold.adapters.adapter import Adapter, ScaleSettings
+from lorafold.resizing.modules import ResizeModule
 from lorafold.storage import hashes
-from lorafold.storage.arrangement import Arrangement, Tensors, arrange
+from lorafold.storage.arrangement import OutputLayout, OutputTensors, arrange
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import DTYPES, DType
-from lorafold.storage.tensors import Spec
+from lorafold.storage.tensors import TensorSpec
 
-Kept = Mapping[Subject, int]
+KeptRanks = Mapping[ResizeModule, int]
 
 
 @dataclass(frozen=True)
-class Slot:
+class ModulePlan:
     """What becomes of one module."""
 
     kept: int
     rank: int  # with any padding
     gain: float  # by which its product is multiplied, to make up for a change of scale
     dtype: DType | None
-    specs: dict[str, Spec]  # of the new `up` and `down`, by key; none if the stored ones stay
+    specs: dict[str, TensorSpec]  # of the new `up` and `down`, by key; none if the stored ones stay
 
 
 @dataclass(frozen=True)
-class Form:
+class OutputOptions:
     """How the result is stored, whatever its ranks."""
 
     adapter: Adapter
@@ -38,76 +38,86 @@ class Form:
     dtype: DType | None = None
     pad: bool = False
 
-    def draft(self, kept: Kept) -> Draft:
+    def plan(self, kept: KeptRanks) -> AdapterPlan:
         kept = self._shared(kept)
         top = max(kept.values(), default=0)
-        ranks = {subject.module: top if self.pad else rank for subject, rank in kept.items()}
-        revision = self.adapter.revise(self.adapter, ranks, self.pad)
-        slots = {s: self._slot(s, rank, ranks[s.module], revision) for s, rank in kept.items()}
-        return Draft(self, revision, slots)
+        ranks = {resizable.module: top if self.pad else rank for resizable, rank in kept.items()}
+        scale_settings = self.adapter.plan_resized(self.adapter, ranks, self.pad)
+        module_plans = {
+            s: self._module_plan(s, rank, ranks[s.module], scale_settings)
+            for s, rank in kept.items()
+        }
+        return AdapterPlan(self, scale_settings, module_plans)
 
-    def _shared(self, kept: Kept) -> Kept:
+    def _shared(self, kept: KeptRanks) -> KeptRanks:
         """A config has one rank for one name, and tied modules share their very factors."""
-        groups: dict[object, list[Subject]] = {}
-        for subject in kept:
-            tied = self.adapter.training.keeps_ties and subject.module.is_token_table
-            groups.setdefault(tied or subject.module.name, []).append(subject)
+        groups: dict[object, list[ResizeModule]] = {}
+        for resizable in kept:
+            tied = self.adapter.training.keeps_ties and resizable.module.is_token_table
+            groups.setdefault(tied or resizable.module.name, []).append(resizable)
         return {s: max(kept[other] for other in group) for group in groups.values() for s in group}
 
-    def _slot(self, subject: Subject, kept: int, rank: int, revision: Revision) -> Slot:
-        module = subject.module
-        gain, stored = revision.gains.get(module, 1.0), (module.tensors[r] for r in ("up", "down"))
-        keys = revision.keys.get(module) or [tensor.name for tensor in stored]
-        specs = dict(zip(keys, subject.specs(rank, self.dtype), strict=True))
+    def _module_plan(
+        self, resizable: ResizeModule, kept: int, rank: int, scale_settings: ScaleSettings
+    ) -> ModulePlan:
+        module = resizable.module
+        gain, stored = (
+            scale_settings.rescale.get(module, 1.0),
+            (module.tensors[r] for r in ("up", "down")),
+        )
+        keys = scale_settings.keys.get(module) or [tensor.name for tensor in stored]
+        specs = dict(zip(keys, resizable.specs(rank, self.dtype), strict=True))
         same_types = all(self.dtype in (None, t.dtype) for t in module.tensors.values() if t.shape)
-        same_form = subject.is_self_contained and module not in revision.keys
+        same_form = resizable.is_self_contained and module not in scale_settings.keys
         if kept == rank == module.rank and gain == 1 and same_types and same_form:
             specs = {}
-        return Slot(kept, rank, gain, self.dtype, specs)
+        return ModulePlan(kept, rank, gain, self.dtype, specs)
 
 
 @dataclass(frozen=True)
-class Draft:
-    form: Form
-    revision: Revision
-    slots: dict[Subject, Slot]
+class AdapterPlan:
+    output_options: OutputOptions
+    scale_settings: ScaleSettings
+    module_plans: dict[ResizeModule, ModulePlan]
 
     @cached_property
-    def specs(self) -> dict[str, Spec]:
+    def specs(self) -> dict[str, TensorSpec]:
         """In the order of the input."""
-        successors: dict[str, dict[str, Spec]] = {}
-        for subject, slot in self.slots.items():
-            if slot.specs:
-                tensors, (up, down) = subject.module.tensors, slot.specs.items()
-                successors |= {tensors[role].name: {} for role in subject.factor_roles}
+        successors: dict[str, dict[str, TensorSpec]] = {}
+        for resizable, module_plan in self.module_plans.items():
+            if module_plan.specs:
+                tensors, (up, down) = resizable.module.tensors, module_plan.specs.items()
+                successors |= {tensors[role].name: {} for role in resizable.factor_roles}
                 successors |= {tensors["up"].name: dict([up]), tensors["down"].name: dict([down])}
-        specs: dict[str, Spec] = {}
-        for key, tensor in self.form.adapter.checkpoint.tensors.items():
-            specs |= successors.get(key, {key: Spec(self._type(key, tensor.dtype), tensor.shape)})
+        specs: dict[str, TensorSpec] = {}
+        for key, tensor in self.output_options.adapter.checkpoint.tensors.items():
+            specs |= successors.get(
+                key, {key: TensorSpec(self._type(key, tensor.dtype), tensor.shape)}
+            )
         return specs
 
     def _type(self, key: str, own: DType) -> DType:
         """An alpha changes its type only if it keeps its value."""
-        dtype, constant = self.form.dtype, self.revision.constants.get(key)
+        dtype, constant = self.output_options.dtype, self.scale_settings.constants.get(key)
         if not dtype or not (own.holds_weights or constant is not None):
             return own
         if constant is None or constant.to(dtype.native).item() == constant.item():
             return dtype
         return DTYPES[str(constant.dtype).removeprefix("torch.")]
 
-    def arrangement(self, renewed: Mapping[str, str] | None = None) -> Arrangement:
+    def arrangement(self, renewed: Mapping[str, str] | None = None) -> OutputLayout:
         """`renewed` are the hashes, whose length is known before their values are."""
         metadata = self.metadata(renewed)
-        tensors = Tensors(self.specs, metadata=metadata)
-        source = self.form.adapter.checkpoint
-        if envelope := self.revision.envelope:
+        tensors = OutputTensors(self.specs, metadata=metadata)
+        source = self.output_options.adapter.checkpoint
+        if envelope := self.scale_settings.envelope:
             source = replace(source, shards=(replace(source.shards[0], envelope=envelope),))
-        return arrange(self._as_loaders_name_it(source), tensors, self.form.path)
+        return arrange(self._as_loaders_name_it(source), tensors, self.output_options.path)
 
     def _as_loaders_name_it(self, source: Checkpoint) -> Checkpoint:
         """In a folder, a loader finds an adapter's weights by one name alone."""
-        adapter, (first, *others) = self.form.adapter, source.shards
-        if self.revision.config is not None:
+        adapter, (first, *others) = self.output_options.adapter, source.shards
+        if self.scale_settings.config is not None:
             stem = "adapters" if adapter.dialect == "mlx" else "adapter_model"
         elif adapter.dialect == "diffusers" and not first.file:
             stem = "pytorch_lora_weights"
@@ -123,7 +133,7 @@ class Draft:
         return replace(source, shards=(first, *others))
 
     def metadata(self, renewed: Mapping[str, str] | None) -> dict[str, str]:
-        old = self.revision.metadata or self.form.adapter.checkpoint.metadata
+        old = self.scale_settings.metadata or self.output_options.adapter.checkpoint.metadata
         current = {key: value for key, value in old.items() if key not in hashes.KEYS}
         return current | dict(hashes.placeholders(old) if renewed is None else renewed)
 

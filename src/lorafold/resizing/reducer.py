@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lorafold.deferred import torch
-from lorafold.execution.journal import Record
-from lorafold.execution.runner import Memo, Runner
+from lorafold.execution.journal import JournalRecord
+from lorafold.execution.runner import JournalCodec, Runner
 from lorafold.execution.threads import worker_count
-from lorafold.resizing.methods import Method, Reduction, reduce
-from lorafold.resizing.modules import Subject
-from lorafold.resizing.plans import Draft, Form, Kept, Slot
-from lorafold.resizing.sizing import Budgets, Sizing, Spectra, squared_loss
+from lorafold.resizing.methods import ResizedFactors, ResizeMethod, reduce
+from lorafold.resizing.modules import ResizeModule
+from lorafold.resizing.plans import AdapterPlan, KeptRanks, ModulePlan, OutputOptions
+from lorafold.resizing.sizing import RankAllocator, RankTarget, Spectra, squared_loss
 
 _WORKING_BYTES = 200_000_000  # for all threads together, unless one module alone needs more
 _ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
-class Result:
-    draft: Draft
-    reductions: dict[Subject, Reduction]
+class ResizedAdapter:
+    plan: AdapterPlan
+    reductions: dict[ResizeModule, ResizedFactors]
 
     @property
     def squared_norm(self) -> float:
@@ -34,73 +34,88 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Reducer:
-    subjects: Sequence[Subject]
+class RankReducer:
+    resizables: Sequence[ResizeModule]
     runner: Runner
 
     def spectra(self) -> Spectra:
-        memo = Memo([f"spectrum {s.module.name}" for s in self.subjects], Record, _value)
-        found = self._runner("Analysing").map(_spectrum, self.subjects, _size, memo=memo)
-        return dict(zip(self.subjects, found, strict=True))
+        memo = JournalCodec(
+            [f"spectrum {s.module.name}" for s in self.resizables], JournalRecord, _value
+        )
+        found = self._runner("Analysing").map(_spectrum, self.resizables, _size, memo=memo)
+        return dict(zip(self.resizables, found, strict=True))
 
-    def at(self, form: Form, kept: Kept, method: Method) -> Result:
-        draft = form.draft(kept)
+    def at(
+        self, output_options: OutputOptions, kept: KeptRanks, method: ResizeMethod
+    ) -> ResizedAdapter:
+        plan = output_options.plan(kept)
         # Made beforehand: among the large temporaries, they would keep freed memory from reuse.
-        specs = (item for slot in draft.slots.values() for item in slot.specs.items())
+        specs = (
+            item for module_plan in plan.module_plans.values() for item in module_plan.specs.items()
+        )
         homes = {key: torch.empty(spec.shape, dtype=spec.dtype.native) for key, spec in specs}
 
-        def keep(reduction: Reduction) -> Reduction:
+        def keep(reduction: ResizedFactors) -> ResizedFactors:
             tensors = {
                 k: homes[k].copy_(t) if k in homes else t for k, t in reduction.tensors.items()
             }
             return replace(reduction, tensors=tensors)
 
-        jobs = [(subject, draft.slots[subject], method) for subject in self.subjects]
-        keys = [f"{s.module.name} {slot.kept} {slot.rank} {slot.gain}" for s, slot, _ in jobs]
+        jobs = [(resizable, plan.module_plans[resizable], method) for resizable in self.resizables]
+        keys = [
+            f"{s.module.name} {module_plan.kept} {module_plan.rank} {module_plan.gain}"
+            for s, module_plan, _ in jobs
+        ]
         found = self._runner("Reducing").map(
-            _reduce, jobs, lambda job: _size(job[0]), memo=Memo(keys, _dump, _load), keep=keep
+            _reduce,
+            jobs,
+            lambda job: _size(job[0]),
+            memo=JournalCodec(keys, _dump, _load),
+            keep=keep,
         )
-        return Result(draft, dict(zip(self.subjects, found, strict=True)))
+        return ResizedAdapter(plan, dict(zip(self.resizables, found, strict=True)))
 
     def _runner(self, stage: str) -> Runner:
-        largest = max((subject.working_bytes for subject in self.subjects), default=0)
+        largest = max((resizable.working_bytes for resizable in self.resizables), default=0)
         asked = self.runner.workers
         workers = min(worker_count(asked), max(1, _WORKING_BYTES // max(1, largest)))
         return replace(self.runner, stage=stage, workers=asked or workers)
 
-    def sized(self, form: Form, sizing: Sizing, method: Method) -> Result:
-        highest = sizing.highest(self.subjects)
-        if not sizing.needs_spectra:
-            return self.at(form, highest, method)
+    def sized(
+        self, output_options: OutputOptions, rank_target: RankTarget, method: ResizeMethod
+    ) -> ResizedAdapter:
+        highest = rank_target.highest(self.resizables)
+        if not rank_target.needs_spectra:
+            return self.at(output_options, highest, method)
         spectra = self.spectra()
-        if sizing.rule:
-            return self.at(form, sizing.by_rule(sizing.rule, spectra), method)
-        budgets = Budgets(form, spectra, highest)
-        if sizing.max_size_bytes:
-            return self.at(form, budgets.within_size(sizing.max_size_bytes), method)
+        if rank_target.rule:
+            return self.at(output_options, rank_target.by_rule(rank_target.rule, spectra), method)
+        budgets = RankAllocator(output_options, spectra, highest)
+        if rank_target.max_size_bytes:
+            return self.at(output_options, budgets.within_size(rank_target.max_size_bytes), method)
 
         return self._within_error(
-            form, budgets, spectra, highest, (sizing.max_error or 0) ** 2, method
+            output_options, budgets, spectra, highest, (rank_target.max_error or 0) ** 2, method
         )
 
     def _within_error(
         self,
-        form: Form,
-        budgets: Budgets,
+        output_options: OutputOptions,
+        budgets: RankAllocator,
         spectra: Spectra,
-        highest: Kept,
+        highest: KeptRanks,
         share: float,
-        method: Method,
-    ) -> Result:
+        method: ResizeMethod,
+    ) -> ResizedAdapter:
         """The bound is on the stored factors, whose rounding shows only once they are made.
 
         DoRA's error is not even that of its factors, so there the search goes both ways.
         """
-        is_rescaled = any(subject.module.magnitude for subject in self.subjects)
+        is_rescaled = any(resizable.module.magnitude for resizable in self.resizables)
         whole = squared_loss(spectra, {})
         allowed, passed, failed, best = share * whole, 0.0, whole, None
         for attempt in range(_ATTEMPTS):
-            result = self.at(form, kept := budgets.within_loss(allowed), method)
+            result = self.at(output_options, kept := budgets.within_loss(allowed), method)
             excess = result.squared_error - share * result.squared_norm
             if excess <= 0 or kept == highest:
                 passed, best = allowed, result
@@ -115,28 +130,28 @@ class Reducer:
             margin = (failed - passed) / 8 if best and failed < whole else 0
             if not passed + margin < allowed < failed - margin:
                 allowed = (passed + failed) / 2
-        return best or self.at(form, highest, method)
+        return best or self.at(output_options, highest, method)
 
 
-def _size(subject: Subject) -> int:
-    return subject.stored_bytes
+def _size(resizable: ResizeModule) -> int:
+    return resizable.stored_bytes
 
 
-def _spectrum(subject: Subject) -> list[float]:
-    return subject.spectrum()
+def _spectrum(resizable: ResizeModule) -> list[float]:
+    return resizable.spectrum()
 
 
-def _reduce(job: tuple[Subject, Slot, Method]) -> Reduction:
+def _reduce(job: tuple[ResizeModule, ModulePlan, ResizeMethod]) -> ResizedFactors:
     return reduce(*job)
 
 
-def _value(record: Record) -> list[float]:
+def _value(record: JournalRecord) -> list[float]:
     return list(record.value)
 
 
-def _dump(reduction: Reduction) -> Record:
-    return Record([reduction.squared_norm, reduction.squared_error], reduction.tensors)
+def _dump(reduction: ResizedFactors) -> JournalRecord:
+    return JournalRecord([reduction.squared_norm, reduction.squared_error], reduction.tensors)
 
 
-def _load(record: Record) -> Reduction:
-    return Reduction(dict(record.tensors), *record.value)
+def _load(record: JournalRecord) -> ResizedFactors:
+    return ResizedFactors(dict(record.tensors), *record.value)

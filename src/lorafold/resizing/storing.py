@@ -11,35 +11,38 @@ from lorafold.execution.outputs import write_files, write_memory
 from lorafold.execution.runner import Runner
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import copies
-from lorafold.linalg.precision import Arithmetic
-from lorafold.methods.matrices import Matrix
-from lorafold.quantisation.rounding import narrowed
-from lorafold.resizing.plans import Draft
-from lorafold.resizing.reducer import Result
+from lorafold.linalg.precision import Precision
+from lorafold.methods.matrices import LazyMatrix
+from lorafold.quantisation.rounding import cast_checked
+from lorafold.resizing.plans import AdapterPlan
+from lorafold.resizing.reducer import ResizedAdapter
 from lorafold.storage import hashes
 from lorafold.storage.containers import container_for
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.files import File, json_bytes
 from lorafold.storage.sources import in_memory
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 
-def require_room_for_scales(draft: Draft, destination: Destination) -> None:
-    label = draft.form.adapter.label
-    if draft.form.adapter.checkpoint.is_gguf and draft.form.dtype == DTYPES["float64"]:
+def require_room_for_scales(plan: AdapterPlan, destination: Destination) -> None:
+    label = plan.output_options.adapter.label
+    if (
+        plan.output_options.adapter.checkpoint.is_gguf
+        and plan.output_options.dtype == DTYPES["float64"]
+    ):
         raise UsageError("llama.cpp loads no float64 adapter; use --dtype float32")
-    names = [*draft.revision.texts, *[PEFT_CONFIG] * (draft.revision.config is not None)]
+    names = [*plan.scale_settings.texts, *[PEFT_CONFIG] * (plan.scale_settings.config is not None)]
     if names and destination.is_file:
         raise UsageError(
             f"the result keeps its scale in {names[-1]}, so the output must be a folder, "
             f"not the file {destination.label}"
         )
-    if (sign := draft.revision.misleading) and destination.path.with_name(sign).exists():
+    if (sign := plan.scale_settings.misleading) and destination.path.with_name(sign).exists():
         raise UsageError(
             f"beside {sign}, {destination.label} would pass for PiSSA, which it no longer is; "
             "write it to another folder"
         )
-    if (needed := draft.revision.container) and container_for(destination.path) not in (
+    if (needed := plan.scale_settings.container) and container_for(destination.path) not in (
         needed,
         None,
     ):
@@ -48,42 +51,44 @@ def require_room_for_scales(draft: Draft, destination: Destination) -> None:
         )
 
 
-def tensors_of(result: Result) -> dict[str, Stored]:
+def tensors_of(result: ResizedAdapter) -> dict[str, LazyTensor]:
     """New values are in memory; the rest stay in the input until they are copied."""
-    draft, adapter = result.draft, result.draft.form.adapter
-    fresh = dict(draft.revision.constants)
+    plan, adapter = result.plan, result.plan.output_options.adapter
+    fresh = dict(plan.scale_settings.constants)
     for reduction in result.reductions.values():
         fresh |= reduction.tensors
-    for module, gain in draft.revision.gains.items():
+    for module, gain in plan.scale_settings.rescale.items():
         if bias := module.tensors.get("bias"):
-            fresh[bias.name] = gain * Matrix.of(bias).load(Arithmetic(double=True)).view(bias.shape)
+            fresh[bias.name] = gain * LazyMatrix.of(bias).load(Precision(double=True)).view(
+                bias.shape
+            )
     tensors = {}
-    for key, spec in draft.specs.items():
+    for key, spec in plan.specs.items():
         tensor = in_memory(key, fresh[key]) if key in fresh else adapter.checkpoint.tensors[key]
         if tensor.dtype != spec.dtype:
-            tensor = in_memory(key, narrowed(tensor.load(), spec.dtype, key))
+            tensor = in_memory(key, cast_checked(tensor.load(), spec.dtype, key))
         tensors[key] = tensor
     return tensors
 
 
 def store(
-    result: Result,
+    result: ResizedAdapter,
     destination: Destination | None,
     runner: Runner,
     files: Mapping[str, File] | None = None,
 ) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
     """The tensors, if there is no destination, and the header's metadata."""
-    draft, tensors = result.draft, tensors_of(result)
-    renewed = hashes.renewed(draft.metadata(None), tensors)
+    plan, tensors = result.plan, tensors_of(result)
+    renewed = hashes.renewed(plan.metadata(None), tensors)
     if destination is None:
-        _, values = write_memory(draft.specs, lambda key: copies(key, tensors[key]), runner)
-        return values, draft.metadata(renewed)
-    arrangement = draft.arrangement(renewed)
+        _, values = write_memory(plan.specs, lambda key: copies(key, tensors[key]), runner)
+        return values, plan.metadata(renewed)
+    arrangement = plan.arrangement(renewed)
     if not destination.is_file:
-        arrangement.texts.update(draft.revision.texts)
-        if draft.revision.config is not None:
-            arrangement.texts[PEFT_CONFIG] = json_bytes(draft.revision.config)
-        others = draft.form.adapter.checkpoint.side_files()[0] | dict(files or {})
+        arrangement.texts.update(plan.scale_settings.texts)
+        if plan.scale_settings.config is not None:
+            arrangement.texts[PEFT_CONFIG] = json_bytes(plan.scale_settings.config)
+        others = plan.output_options.adapter.checkpoint.side_files()[0] | dict(files or {})
         arrangement.copies.update({n: f for n, f in others.items() if n not in arrangement.texts})
     write_files(destination, arrangement, lambda key: copies(key, tensors[key]), runner)
-    return None, draft.metadata(renewed)
+    return None, plan.metadata(renewed)

@@ -6,18 +6,20 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from lorafold.architectures.core.axes import Part
-from lorafold.architectures.core.widths import Kept, Widths
+from lorafold.architectures.core.axes import LabelledTensor
+from lorafold.architectures.core.widths import KeptIndices, Widths
 from lorafold.calibration.network import watching
-from lorafold.calibration.session import Session
+from lorafold.calibration.session import CalibrationSession
 from lorafold.deferred import torch
-from lorafold.models.labelling import Anatomy
+from lorafold.models.labelling import LabelledModel
 from lorafold.shrinking.heads import best, best_heads
-from lorafold.shrinking.pruning import Retention
+from lorafold.shrinking.pruning import PruningMask
 
 
-def select(session: Session, anatomy: Anatomy, new: Widths, sliced: Retention) -> Retention:
-    network, architecture, parts = session.network(), anatomy.architecture, anatomy.parts.values()
+def select(
+    session: CalibrationSession, labelled: LabelledModel, new: Widths, sliced: PruningMask
+) -> PruningMask:
+    network, architecture, parts = session.network(), labelled.architecture, labelled.parts.values()
     modules = dict(network.model.named_modules())
     weights = {p.key.removesuffix(".weight"): p for p in parts if p.key.endswith(".weight")}
     weights = {name: part for name, part in weights.items() if name in modules}
@@ -30,22 +32,24 @@ def select(session: Session, anatomy: Anatomy, new: Widths, sliced: Retention) -
             network.final_norm()(batch.stream)
 
     old = architecture.widths
-    in_block: dict[tuple[str, int | None], Kept] = {}
+    in_block: dict[tuple[str, int | None], KeptIndices] = {}
     for block in range(architecture.layers):
         pairing = scores.pairing(block)
         kept = best_heads(scores.units["H", block], old, new, pairing)
-        kept["M"] = Kept(old.mlp, best(scores.units["M", block], new.mlp))
+        kept["M"] = KeptIndices(old.mlp, best(scores.units["M", block], new.mlp))
         in_block |= {(role, block): positions for role, positions in kept.items()}
     stream = best(scores.channels(), new.hidden)
     return replace(
-        sliced, kept={**sliced.kept, "R": Kept(old.hidden, stream)}, kept_in_block=in_block
+        sliced, kept={**sliced.kept, "R": KeptIndices(old.hidden, stream)}, kept_in_block=in_block
     )
 
 
 class _Scores:
     """What a module's roles say that it does, decides what is measured at it."""
 
-    def __init__(self, weights: dict[str, Part], modules: dict[str, Any], out_axis: int) -> None:
+    def __init__(
+        self, weights: dict[str, LabelledTensor], modules: dict[str, Any], out_axis: int
+    ) -> None:
         self._weights, self._modules, self._out_axis = weights, modules, out_axis
         self.units: dict[tuple[str, int | None], Any] = defaultdict(float)
         self._shares: dict[str, Any] = defaultdict(float)

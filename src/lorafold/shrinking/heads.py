@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lorafold.architectures.core.widths import Kept, Widths
+from lorafold.architectures.core.widths import KeptIndices, Widths
 from lorafold.deferred import torch
 
 
@@ -13,7 +13,7 @@ def best(scores: torch.Tensor, count: int) -> list[int]:
 
 def best_heads(
     scores: torch.Tensor, old: Widths, new: Widths, pairing: torch.Tensor | None = None
-) -> dict[str, Kept]:
+) -> dict[str, KeptIndices]:
     """`scores` are of the value channels, and `pairing` of the query and key channels."""
     scores = scores.view(old.heads, old.head_dim)
     of_heads = scores.topk(new.head_dim).values.sum(1).view(old.kv_heads, -1)
@@ -21,10 +21,10 @@ def best_heads(
     groups = best(of_heads.topk(kept_group).values.sum(1), new.kv_heads)
     heads = [g * group + head for g in groups for head in best(of_heads[g], kept_group)]
 
-    def channels(of: torch.Tensor, chosen: list[int], count: int) -> Kept:
+    def channels(of: torch.Tensor, chosen: list[int], count: int) -> KeptIndices:
         rows = of.view(-1, old.head_dim)
         kept = [h * old.head_dim + i for h in chosen for i in best(rows[h], new.head_dim)]
-        return Kept(count * old.head_dim, kept)
+        return KeptIndices(count * old.head_dim, kept)
 
     return {
         "H": channels(scores, heads, old.heads),

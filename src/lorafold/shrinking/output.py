@@ -14,19 +14,19 @@ from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import copies
 from lorafold.models.model import CONFIG
 from lorafold.models.tokenizers import tokenizer_files
-from lorafold.shrinking.sources import COMPONENT, Subject
-from lorafold.storage.arrangement import Arrangement, Tensors, arrange
+from lorafold.shrinking.sources import COMPONENT, ShrinkSource
+from lorafold.storage.arrangement import OutputLayout, OutputTensors, arrange
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import json_bytes
-from lorafold.storage.tensors import Spec, Stored
+from lorafold.storage.tensors import LazyTensor, TensorSpec
 
 # What sentence-transformers puts after a model, all of which has the model's width.
 _AFTER_THE_MODEL = re.compile(r"modules\.json|\d+_[^/]*/.*")
 
 
 @dataclass(frozen=True)
-class Store:
-    subject: Subject
+class ShrinkOutput:
+    source: ShrinkSource
     destination: Destination
     config: dict[str, Any]
     changes_output: bool  # whether the stream that the model gives out has other channels
@@ -43,10 +43,10 @@ class Store:
 
     def check(self, inputs: list[Path]) -> None:
         for destination in filter(None, [self.destination, self.config_destination]):
-            destination.check([*self.subject.paths, *inputs])
+            destination.check([*self.source.paths, *inputs])
 
     def left_out(self) -> list[str]:
-        checkpoint, pipeline = self.subject.model.checkpoint, self.subject.pipeline
+        checkpoint, pipeline = self.source.model.checkpoint, self.source.pipeline
         names = checkpoint.left_out(self.destination.path)
         if self.destination.is_file:
             return names
@@ -56,7 +56,7 @@ class Store:
         return names
 
     def warnings(self) -> Iterator[str]:
-        if self._is_outgrown("modules.json") and self.subject.model.checkpoint.beside(
+        if self._is_outgrown("modules.json") and self.source.model.checkpoint.beside(
             "modules.json"
         ):
             yield (
@@ -64,10 +64,10 @@ class Store:
                 "left out; add them anew, or it falls back to mean pooling"
             )
 
-    def write(self, tensors: Mapping[str, Stored], runner: Runner) -> None:
+    def write(self, tensors: Mapping[str, LazyTensor], runner: Runner) -> None:
         identities = {name: tensor.identity for name, tensor in tensors.items()}
-        arrangement = self.arrangement(Tensors(tensors, identities=identities))
-        is_nested = self.subject.pipeline and not self.destination.is_file
+        arrangement = self.arrangement(OutputTensors(tensors, identities=identities))
+        is_nested = self.source.pipeline and not self.destination.is_file
         named = {f"{COMPONENT}.{n}" if is_nested else n: tensor for n, tensor in tensors.items()}
 
         def write_weights() -> None:
@@ -80,16 +80,16 @@ class Store:
             path.write_bytes(json_bytes(self.config))
             write_weights()
 
-    def check_space(self, specs: Mapping[str, Spec]) -> None:
-        self.destination.check_space(self.arrangement(Tensors(specs)).size_bytes)
+    def check_space(self, specs: Mapping[str, TensorSpec]) -> None:
+        self.destination.check_space(self.arrangement(OutputTensors(specs)).size_bytes)
 
-    def arrangement(self, tensors: Tensors) -> Arrangement:
-        checkpoint, pipeline = self.subject.model.checkpoint, self.subject.pipeline
+    def arrangement(self, tensors: OutputTensors) -> OutputLayout:
+        checkpoint, pipeline = self.source.model.checkpoint, self.source.pipeline
         arrangement = arrange(self._as_loaders_name_it(checkpoint), tensors, self.destination.path)
         if self.destination.is_file:
             return arrangement
         arrangement.texts[CONFIG] = json_bytes(self.config)
-        files, place = checkpoint.side_files()[0], self.subject.config_location
+        files, place = checkpoint.side_files()[0], self.source.config_location
         if place and not checkpoint.is_folder:  # bare weights take the tokenizer from their config
             files = tokenizer_files(replace(checkpoint, location=replace(place, name=None)))
         for name, file in files.items():
@@ -103,7 +103,7 @@ class Store:
     def _as_loaders_name_it(self, checkpoint: Checkpoint) -> Checkpoint:
         if checkpoint.is_folder or self.destination.is_file:
             return checkpoint
-        name = self.subject.architecture.WEIGHTS_NAME
+        name = self.source.architecture.WEIGHTS_NAME
         return replace(
             checkpoint, shards=(replace(checkpoint.shards[0], name=name, file=None, envelope=None),)
         )

@@ -5,48 +5,48 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lorafold.architectures.core.widths import Architecture, Request, Widths
-from lorafold.calibration.session import Session
-from lorafold.calibration.settings import Settings
+from lorafold.architectures.core.widths import WidthRequest, Widths, WidthTable
+from lorafold.calibration.session import CalibrationSession
+from lorafold.calibration.settings import CalibrationOptions
 from lorafold.errors import UnsupportedError, UsageError
-from lorafold.models.labelling import Anatomy
+from lorafold.models.labelling import LabelledModel
 from lorafold.models.model import dtype_settings
 from lorafold.shrinking.activation import select
-from lorafold.shrinking.pruning import Retention
+from lorafold.shrinking.pruning import PruningMask
 from lorafold.shrinking.rotation import rotated
 from lorafold.shrinking.sizes import legal_widths
 from lorafold.storage.dtypes import DType
-from lorafold.storage.tensors import Spec, Stored
+from lorafold.storage.tensors import LazyTensor, TensorSpec
 
 METHODS = ("slice", "activation", "rotate")
 
 
 @dataclass(frozen=True)
-class Plan:
-    anatomy: Anatomy
+class ShrinkPlan:
+    labelled: LabelledModel
     method: str
     refits: bool
     turns: bool  # the stream into another basis
     widths: Widths
-    sliced: Retention
-    specs: dict[str, Spec]
+    sliced: PruningMask
+    specs: dict[str, TensorSpec]
     config_changes: dict[str, object]
 
-    def tensors(self, session: Session) -> dict[str, Stored]:
-        anatomy, specs = self.anatomy, self.specs
+    def tensors(self, session: CalibrationSession) -> dict[str, LazyTensor]:
+        labelled, specs = self.labelled, self.specs
         if self.method == "rotate":
-            tensors = rotated(session, anatomy, self.widths, specs, self.turns, self.refits)
+            tensors = rotated(session, labelled, self.widths, specs, self.turns, self.refits)
         else:
             is_blind = self.method == "slice"
-            kept = self.sliced if is_blind else select(session, anatomy, self.widths, self.sliced)
-            tensors = {n: kept.cut(part, specs[n].dtype) for n, part in anatomy.parts.items()}
-        tied = [name for name in anatomy.tied if name in tensors]
+            kept = self.sliced if is_blind else select(session, labelled, self.widths, self.sliced)
+            tensors = {n: kept.cut(part, specs[n].dtype) for n, part in labelled.parts.items()}
+        tied = [name for name in labelled.tied if name in tensors]
         return tensors | {
             n: tensors[tied[0]] for n in tied if specs[n].dtype == specs[tied[0]].dtype
         }
 
     def warnings(self) -> Iterator[str]:
-        architecture = self.anatomy.architecture
+        architecture = self.labelled.architecture
         if self.widths == architecture.widths:
             yield "these are the sizes that the model has, so nothing is narrowed"
         elif self.method == "slice":
@@ -63,26 +63,30 @@ class Plan:
 
 
 def plan_shrink(
-    anatomy: Anatomy,
-    request: Request,
+    labelled: LabelledModel,
+    request: WidthRequest,
     method: str | None,
-    settings: Settings,
+    settings: CalibrationOptions,
     refit: bool,
     dtype: DType | None,
-) -> Plan:
-    architecture, config = anatomy.architecture, anatomy.model.config
+) -> ShrinkPlan:
+    architecture, config = labelled.architecture, labelled.model.config
     widths = legal_widths(architecture, request)
     method = _method(method, architecture, settings, refit)
-    sliced = Retention(architecture.slices(widths), architecture.factors(widths))
-    specs = {n: Spec(dtype or p.tensor.dtype, sliced.shape(p)) for n, p in anatomy.parts.items()}
+    sliced = PruningMask(architecture.slices(widths), architecture.factors(widths))
+    specs = {
+        n: TensorSpec(dtype or p.tensor.dtype, sliced.shape(p)) for n, p in labelled.parts.items()
+    }
     changes = {k: v for k, v in architecture.settings(widths).items() if config.get(k) != v}
     changes |= dtype_settings(config, dtype) if dtype else {}
     rotates = method == "rotate"
     turns = rotates and request.hidden is not None
-    return Plan(anatomy, method, rotates and refit, turns, widths, sliced, specs, changes)
+    return ShrinkPlan(labelled, method, rotates and refit, turns, widths, sliced, specs, changes)
 
 
-def _method(asked: str | None, architecture: Architecture, settings: Settings, refit: bool) -> str:
+def _method(
+    asked: str | None, architecture: WidthTable, settings: CalibrationOptions, refit: bool
+) -> str:
     """By default the best that the inputs allow."""
     if asked not in (None, *METHODS):
         raise UsageError(f"--method is one of {', '.join(METHODS)}, not {asked!r}")

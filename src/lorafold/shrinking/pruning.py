@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lorafold.architectures.core.axes import FIXED, ROW, Axis, Part
-from lorafold.architectures.core.widths import Kept
+from lorafold.architectures.core.axes import FIXED, ROW, Axis, LabelledTensor
+from lorafold.architectures.core.widths import KeptIndices
 from lorafold.deferred import torch
-from lorafold.quantisation.rounding import narrowed
+from lorafold.quantisation.rounding import cast_checked
 from lorafold.storage.dtypes import DType
-from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored, row_tiles
+from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor, row_tiles
 
 _TILE_ELEMENTS = 2**18
 
@@ -24,34 +24,38 @@ class Pick(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Retention:
+class PruningMask:
     """What each role keeps. In one block, a role may keep positions of its own."""
 
-    kept: Mapping[str, Kept]
+    kept: Mapping[str, KeptIndices]
     factors: Mapping[str, float]
-    kept_in_block: Mapping[tuple[str, int | None], Kept] = field(default_factory=dict)
+    kept_in_block: Mapping[tuple[str, int | None], KeptIndices] = field(default_factory=dict)
 
-    def shape(self, part: Part) -> tuple[int, ...]:
+    def shape(self, part: LabelledTensor) -> tuple[int, ...]:
         return tuple(
             sum(len(kept.positions) for kept, _ in self._chunks(part, axis, length))
             for axis, length in zip(part.axes, part.tensor.shape, strict=True)
         )
 
-    def cut(self, part: Part, dtype: DType) -> Stored:
+    def cut(self, part: LabelledTensor, dtype: DType) -> LazyTensor:
         """The tensor itself, if nothing about it changes."""
         source = part.tensor
         picks = [self._pick(part, *axis) for axis in zip(part.axes, source.shape, strict=True)]
         if dtype == source.dtype and not any(picks):
             return source
-        return Cut(dtype, self.shape(part), source.name, source.origin, source, tuple(picks))
+        return PrunedTensor(
+            dtype, self.shape(part), source.name, source.origin, source, tuple(picks)
+        )
 
-    def _chunks(self, part: Part, axis: Axis, length: int) -> Iterator[tuple[Kept, float]]:
+    def _chunks(
+        self, part: LabelledTensor, axis: Axis, length: int
+    ) -> Iterator[tuple[KeptIndices, float]]:
         factors = {"": 1.0, **self.factors}
-        kept = {FIXED: Kept(length, range(length)), ROW: Kept(1, [0]), **self.kept}
+        kept = {FIXED: KeptIndices(length, range(length)), ROW: KeptIndices(1, [0]), **self.kept}
         for role, factor, power in axis:
             yield self.kept_in_block.get((role, part.block), kept[role]), factors[factor] ** power
 
-    def _pick(self, part: Part, axis: Axis, length: int) -> Pick | None:
+    def _pick(self, part: LabelledTensor, axis: Axis, length: int) -> Pick | None:
         chunks = list(self._chunks(part, axis, length))
         is_scaled = any(factor != 1 for _, factor in chunks)
         if not is_scaled and all(len(kept.positions) == kept.size for kept, _ in chunks):
@@ -65,10 +69,10 @@ class Retention:
 
 
 @dataclass(frozen=True, eq=False)
-class Derived(Stored):
+class DerivedTensor(LazyTensor):
     """A tensor whose rows are computed from another's, and rounded once."""
 
-    source: Stored
+    source: LazyTensor
 
     @property
     def identity(self) -> Hashable:
@@ -87,7 +91,7 @@ class Derived(Stored):
             chunk = unfilled = buffer[: elements.stop - start]
             while len(unfilled):
                 if not len(piece):
-                    piece = narrowed(next(pieces), self.dtype, self.name).view(-1)[skipped:]
+                    piece = cast_checked(next(pieces), self.dtype, self.name).view(-1)[skipped:]
                     skipped = 0
                 count = min(len(piece), len(unfilled))
                 unfilled[:count] = piece[:count]
@@ -96,7 +100,7 @@ class Derived(Stored):
 
 
 @dataclass(frozen=True, eq=False)
-class Cut(Derived):
+class PrunedTensor(DerivedTensor):
     picks: tuple[Pick | None, ...]
 
     def rows(self, rows: range) -> Iterator[torch.Tensor]:
@@ -117,7 +121,7 @@ class Cut(Derived):
 
 
 @dataclass(frozen=True, eq=False)
-class Turned(Derived):
+class RotatedTensor(DerivedTensor):
     """The source in another basis along its first or last axis."""
 
     basis: torch.Tensor  # (old, new)

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
-from lorafold.architectures.core.widths import Architecture, Kept, Sublayer, Widths
+from lorafold.architectures.core.widths import KeptIndices, Sublayer, Widths, WidthTable
 from lorafold.calibration.network import Batch, Network, checked, watching
-from lorafold.calibration.session import Session
+from lorafold.calibration.session import CalibrationSession
 from lorafold.deferred import torch
 from lorafold.linalg import fitting
 from lorafold.linalg.factored import gram_of
-from lorafold.models.labelling import Anatomy
+from lorafold.models.labelling import LabelledModel
 from lorafold.shrinking.heads import best_heads
-from lorafold.shrinking.pruning import Cut, Turned
+from lorafold.shrinking.pruning import PrunedTensor, RotatedTensor
 from lorafold.storage.dtypes import FLOAT32
 from lorafold.storage.files import LocalFile
-from lorafold.storage.tensors import FileTensor, Spec, Stored, bytes_of
+from lorafold.storage.tensors import FileTensor, LazyTensor, TensorSpec, bytes_of
 
 # Chosen on validation text.
 _READER_RIDGE, _WRITER_RIDGE = 0.2, 1.0
@@ -65,7 +65,7 @@ class Narrowing:
     """Walks the original and the narrowed model through the text, side by side."""
 
     network: Network
-    architecture: Architecture
+    architecture: WidthTable
     new: Widths
     basis: torch.Tensor | None  # (old width, new width); None leaves the stream as it is
     refit: bool
@@ -152,11 +152,11 @@ class Narrowing:
 
     def _choose(
         self, weight: torch.Tensor, units: list[torch.Tensor], sublayer: Sublayer
-    ) -> dict[str, Kept]:
+    ) -> dict[str, KeptIndices]:
         old, weight, own = self.architecture.widths, weight.cpu().double(), total(map(gram, units))
         if sublayer.role == "M":
             own = own if self.refit else own.diagonal().diag()  # no unit will stand in for another
-            return {"M": Kept(old.mlp, fitting.greedy_columns(weight, own, self.new.mlp))}
+            return {"M": KeptIndices(old.mlp, fitting.greedy_columns(weight, own, self.new.mlp))}
         costs = fitting.group_costs(weight, own, old.head_dim)
         return best_heads(costs.repeat_interleave(old.head_dim), old, self.new)
 
@@ -198,7 +198,7 @@ def head_basis(narrowing: Narrowing) -> torch.Tensor:
     return gain[:, None] * narrowing.widening(*narrowing.normalised())  # type: ignore[no-any-return]
 
 
-def tied_ending(narrowing: Narrowing, head: Stored | None) -> tuple[torch.Tensor, torch.Tensor]:
+def tied_ending(narrowing: Narrowing, head: LazyTensor | None) -> tuple[torch.Tensor, torch.Tensor]:
     """The final gains, and the further turn of the whole stream in whose basis they apply.
 
     A head that is the token table can only follow the table. What lies between the stream and such
@@ -226,16 +226,16 @@ def tied_ending(narrowing: Narrowing, head: Stored | None) -> tuple[torch.Tensor
 
 
 def rotated(
-    session: Session,
-    anatomy: Anatomy,
+    session: CalibrationSession,
+    labelled: LabelledModel,
     new: Widths,
-    specs: Mapping[str, Spec],
+    specs: Mapping[str, TensorSpec],
     turns: bool,
     refit: bool,
-) -> dict[str, Stored]:
-    architecture, parts = anatomy.architecture, anatomy.parts
+) -> dict[str, LazyTensor]:
+    architecture, parts = labelled.architecture, labelled.parts
     network, windows = session.network(), session.windows
-    made: dict[str, Stored] = {}
+    made: dict[str, LazyTensor] = {}
 
     def keep(key: str, values: torch.Tensor) -> None:
         path = session.scratch / f"{key}.bin"
@@ -253,7 +253,7 @@ def rotated(
         table = f"{network.language.table}.weight"
         outer = [p.key for p in parts.values() if p.block is None and len(p.axes) == 2]
         gains = torch.ones(new.hidden, dtype=torch.float32)
-        if anatomy.tied or outer == [table]:
+        if labelled.tied or outer == [table]:
             gains, turn = tied_ending(narrowing, network.head)
             inner = (p for p in parts.values() if p.block is not None)
             # Gains of 1 are the same in any basis; a writer's bias is not.
@@ -263,14 +263,14 @@ def rotated(
             bases = dict.fromkeys(outer, head_basis(narrowing)) | {table: basis}
         keep(f"{network.language.final_norm}.weight", gains)
 
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, LazyTensor] = {}
     narrow = {id(matrix): matrix.float() for matrix in bases.values()}
     for name, part in parts.items():
         source, spec = made.get(part.key, part.tensor), specs[name]
         fields = (spec.dtype, spec.shape, name, part.tensor.origin, source)
         is_first = part.roles(0) == ["R"]
         if part.key in bases and (is_first or part.roles(-1) == ["R"]):
-            tensors[name] = Turned(*fields, narrow[id(bases[part.key])], is_first)
+            tensors[name] = RotatedTensor(*fields, narrow[id(bases[part.key])], is_first)
         else:
-            tensors[name] = Cut(*fields, (None,) * len(spec.shape))
+            tensors[name] = PrunedTensor(*fields, (None,) * len(spec.shape))
     return tensors

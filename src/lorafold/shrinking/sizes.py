@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from lorafold.architectures.core.widths import Architecture, IllegalSizeError, Request, Widths
+from lorafold.architectures.core.widths import IllegalSizeError, WidthRequest, Widths, WidthTable
 from lorafold.errors import UnsupportedError, UsageError
 from lorafold.wording import parse_count
 
 
-def parse_request(hidden: int | None, mlp: int | None, heads: int | None) -> Request:
-    if not (given := _given(Request(hidden, mlp, heads))):
+def parse_request(hidden: int | None, mlp: int | None, heads: int | None) -> WidthRequest:
+    if not (given := _given(WidthRequest(hidden, mlp, heads))):
         raise UsageError("give at least one of --hidden, --mlp and --heads")
-    return Request(**{name: parse_count(size, f"--{name}") for name, size in given.items()})
+    return WidthRequest(**{name: parse_count(size, f"--{name}") for name, size in given.items()})
 
 
-def legal_widths(architecture: Architecture, request: Request) -> Widths:
+def legal_widths(architecture: WidthTable, request: WidthRequest) -> Widths:
     try:
         return _widths(architecture, request)
     except IllegalSizeError as error:
@@ -28,18 +28,18 @@ def legal_widths(architecture: Architecture, request: Request) -> Widths:
         ) from None
 
 
-def _given(request: Request) -> dict[str, int]:
+def _given(request: WidthRequest) -> dict[str, int]:
     return {name: size for name, size in asdict(request).items() if size is not None}
 
 
-def _widths(architecture: Architecture, request: Request) -> Widths:
+def _widths(architecture: WidthTable, request: WidthRequest) -> Widths:
     for name, size in _given(request).items():
         if size > (limit := getattr(architecture.widths, name)):
             raise IllegalSizeError(f"--{name} cannot grow beyond its present {limit}")
     return architecture.narrowed(request)
 
 
-def _nearest(architecture: Architecture, request: Request) -> Iterator[str]:
+def _nearest(architecture: WidthTable, request: WidthRequest) -> Iterator[str]:
     """Below and above each size, while the other options stay."""
     for name, asked in _given(request).items():
         limit = getattr(architecture.widths, name)

@@ -10,10 +10,10 @@ from pathlib import Path, PurePath
 from lorafold.adapters.files import ConfigSource
 from lorafold.call_log import took_effect
 from lorafold.errors import UsageError
-from lorafold.models.labelling import Anatomy, anatomy_of
+from lorafold.models.labelling import LabelledModel, label_model
 from lorafold.models.model import CONFIG, Model, model_of
 from lorafold.storage.checkpoints import WEIGHTS_NAMES
-from lorafold.storage.hub import Access
+from lorafold.storage.hub import HubAccess
 from lorafold.storage.opening import open_checkpoint, read_checkpoint
 from lorafold.storage.pipelines import Pipeline
 from lorafold.storage.sources import Location, Source, locate
@@ -22,7 +22,7 @@ COMPONENT = "transformer"
 
 
 @dataclass(frozen=True)
-class Subject(Anatomy):
+class ShrinkSource(LabelledModel):
     pipeline: Pipeline | None
     config_location: Location | None
 
@@ -33,7 +33,9 @@ class Subject(Anatomy):
         return [*self.model.checkpoint.paths, *around, *filter(None, [config])]
 
 
-def open_subject(source: Source, config: ConfigSource | None, access: Access) -> Subject:
+def open_shrink_source(
+    source: Source, config: ConfigSource | None, access: HubAccess
+) -> ShrinkSource:
     pipeline = None
     if isinstance(source, Mapping):
         checkpoint = open_checkpoint(source, access)
@@ -59,10 +61,10 @@ def open_subject(source: Source, config: ConfigSource | None, access: Access) ->
             raise UsageError(f"{model.label} has no {CONFIG} of its own; pass --config FILE")
         place, label = replace(checkpoint.location, name=CONFIG), own.label
 
-    found = anatomy_of(model, label, "shrink")
-    return Subject(model, found.architecture, found.parts, found.obsolete, pipeline, place)
+    found = label_model(model, label, "shrink")
+    return ShrinkSource(model, found.architecture, found.parts, found.obsolete, pipeline, place)
 
 
-def _config_file(config: str | os.PathLike[str], access: Access) -> Location:
+def _config_file(config: str | os.PathLike[str], access: HubAccess) -> Location:
     location = locate(config, access)
     return location if location.name else replace(location, label=f"{config}/{CONFIG}", name=CONFIG)

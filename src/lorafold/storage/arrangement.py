@@ -11,22 +11,22 @@ from lorafold.errors import UnsupportedError
 from lorafold.storage import hashes
 from lorafold.storage.checkpoints import INDEX_ENDING, Checkpoint
 from lorafold.storage.containers import ARCHIVE, GGUF, Container, container_for, container_of
-from lorafold.storage.dtypes import Blocks
+from lorafold.storage.dtypes import GgmlType
 from lorafold.storage.files import File, json_bytes
 from lorafold.storage.shards import Contents, FilePlan, Shard, View
-from lorafold.storage.tensors import FileTensor, Spec, Stored
+from lorafold.storage.tensors import FileTensor, LazyTensor, TensorSpec
 
 _HEADER_BYTES_PER_TENSOR = 128  # beyond its name; generous for either container
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class OutputLayout:
     """Files by their relative names. An output that is one file has the name `""`."""
 
     plans: dict[str, FilePlan]
     texts: dict[str, bytes] = field(default_factory=dict)
     copies: dict[str, File] = field(default_factory=dict)
-    storages: dict[str, Stored] = field(default_factory=dict)  # that several tensors view
+    storages: dict[str, LazyTensor] = field(default_factory=dict)  # that several tensors view
 
     @property
     def size_bytes(self) -> int:
@@ -38,18 +38,18 @@ class Arrangement:
 
 
 @dataclass(frozen=True)
-class Tensors:
+class OutputTensors:
     """What is to be stored."""
 
-    specs: Mapping[str, Spec]
+    specs: Mapping[str, TensorSpec]
     unchanged: Collection[str] = ()  # those that are the input's own, byte for byte
     identities: Mapping[str, Hashable] = field(default_factory=dict)  # equal for aliases
     metadata: Mapping[str, str] | None = None  # by default the input's, without its hashes
 
 
 def arrange(
-    source: Checkpoint, tensors: Tensors, output: PurePath, max_shard_bytes: int | None = None
-) -> Arrangement:
+    source: Checkpoint, tensors: OutputTensors, output: PurePath, max_shard_bytes: int | None = None
+) -> OutputLayout:
     """Mirrors `source`, unless the output's ending or a shard size says otherwise."""
     first = source.shards[0]
     metadata = source.metadata
@@ -84,7 +84,7 @@ def arrange(
 
 
 def _require_fitting(
-    source: Checkpoint, tensors: Tensors, container: Container, max_shard_bytes: int | None
+    source: Checkpoint, tensors: OutputTensors, container: Container, max_shard_bytes: int | None
 ) -> None:
     """A language model's GGUF file has its own names and row order, and holds its tokenizer."""
     if container is GGUF and not source.is_gguf:
@@ -100,7 +100,7 @@ def _require_fitting(
             raise UnsupportedError(
                 f"{source.label} has llama.cpp's names, so the output must be .gguf"
             )
-        if any(isinstance(spec.dtype, Blocks) for spec in tensors.specs.values()):
+        if any(isinstance(spec.dtype, GgmlType) for spec in tensors.specs.values()):
             raise UnsupportedError(f"only GGUF holds the types of {source.label}; pass --dtype")
 
 
@@ -109,7 +109,9 @@ def _file_name(shard: Shard, container: Container) -> str:
     return shard.name if known else f"model{container.endings[0]}"
 
 
-def _split(specs: Mapping[str, Spec], metadata: Mapping[str, str], limit: int) -> list[list[str]]:
+def _split(
+    specs: Mapping[str, TensorSpec], metadata: Mapping[str, str], limit: int
+) -> list[list[str]]:
     """In order. A tensor above the limit gets a file of its own."""
     groups: list[list[str]] = []
     room = 0
@@ -123,7 +125,7 @@ def _split(specs: Mapping[str, Spec], metadata: Mapping[str, str], limit: int) -
     return groups
 
 
-def _index(source: Checkpoint, specs: Mapping[str, Spec], homes: Mapping[str, str]) -> bytes:
+def _index(source: Checkpoint, specs: Mapping[str, TensorSpec], homes: Mapping[str, str]) -> bytes:
     metadata = source.index_metadata | {"total_size": sum(s.size_bytes for s in specs.values())}
     if isinstance(metadata.get("total_parameters"), int):
         metadata["total_parameters"] += sum(spec.count for spec in specs.values()) - sum(
@@ -133,9 +135,9 @@ def _index(source: Checkpoint, specs: Mapping[str, Spec], homes: Mapping[str, st
 
 
 def _planned(
-    files: Mapping[str, tuple[Shard, list[str]]], container: Container, tensors: Tensors
-) -> Arrangement:
-    arrangement = Arrangement({})
+    files: Mapping[str, tuple[Shard, list[str]]], container: Container, tensors: OutputTensors
+) -> OutputLayout:
+    arrangement = OutputLayout({})
     for file, (shard, names) in files.items():
         metadata = {k: v for k, v in shard.metadata.items() if k not in hashes.KEYS}
         contents = Contents(
@@ -153,15 +155,15 @@ def _planned(
 
 
 def _shared(
-    shard: Shard, names: list[str], tensors: Tensors
-) -> tuple[dict[str, View], dict[str, Stored]]:
+    shard: Shard, names: list[str], tensors: OutputTensors
+) -> tuple[dict[str, View], dict[str, LazyTensor]]:
     """Keeps a storage whole while all its views are unchanged, and aliases as aliases."""
     groups: dict[Hashable, list[FileTensor]] = defaultdict(list)
     for tensor in shard.tensors.values():
         if isinstance(tensor, FileTensor) and tensor.storage:
             groups[tensor.origin, tensor.storage].append(tensor)
     views: dict[str, View] = {}
-    storages: dict[str, Stored] = {}
+    storages: dict[str, LazyTensor] = {}
     here = set(names)
     for group in groups.values():
         head, kept = group[0], all(t.name in tensors.unchanged and t.name in here for t in group)

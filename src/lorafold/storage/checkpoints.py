@@ -12,7 +12,7 @@ from lorafold.storage.containers import ARCHIVE, container_for, container_of
 from lorafold.storage.files import File, Folder, LocalFile, LocalFolder
 from lorafold.storage.shards import Shard
 from lorafold.storage.sources import Location
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 INDEX_ENDING = ".index.json"
 # In the order in which loaders prefer them; each may also be sharded behind an index.
@@ -63,7 +63,7 @@ class Checkpoint:
     index_metadata: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, LazyTensor]:
         return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
 
     @cached_property
@@ -90,7 +90,7 @@ class Checkpoint:
     def is_gguf(self) -> bool:
         return self.shards[0].header is not None
 
-    def noted(self, key: str) -> Any:
+    def gguf_field(self, key: str) -> Any:
         """A value in a GGUF header."""
         entry = (self.shards[0].header or {}).get(key)
         return entry.value if entry else None

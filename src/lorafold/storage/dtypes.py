@@ -31,7 +31,7 @@ class DType:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blocks(DType):
+class GgmlType(DType):
     """One of GGUF's quantised types. A tensor of it is counted in bytes."""
 
     number: int

@@ -17,10 +17,10 @@ from typing import Any
 from lorafold import limits
 from lorafold.deferred import gguf
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.storage.dtypes import DTYPES, Blocks, DType
+from lorafold.storage.dtypes import DTYPES, DType, GgmlType
 from lorafold.storage.files import File, MemoryFile
-from lorafold.storage.shards import Contents, Entry, FilePlan, Shard
-from lorafold.storage.tensors import FileTensor, Stored
+from lorafold.storage.shards import Contents, FilePlan, GgufEntry, Shard
+from lorafold.storage.tensors import FileTensor, LazyTensor
 
 MAGIC = b"GGUF"
 SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -44,18 +44,18 @@ def dtype_of(number: int) -> DType | None:
     if kind is None:
         return None
     elements, size_bytes = gguf.GGML_QUANT_SIZES[kind]
-    return Blocks(kind.name, "U8", 1, number=number, elements=elements, block_bytes=size_bytes)
+    return GgmlType(kind.name, "U8", 1, number=number, elements=elements, block_bytes=size_bytes)
 
 
-def entry(key: str, value: str | float, kind: int | None = None) -> Entry:
+def entry(key: str, value: str | float, kind: int | None = None) -> GgufEntry:
     """A string, a float32, or a number of the given kind."""
     if isinstance(value, str):
-        return Entry(value, _text(key) + struct.pack("<I", _STRING) + _text(value))
+        return GgufEntry(value, _text(key) + struct.pack("<I", _STRING) + _text(value))
     kind = 6 if kind is None else kind
-    return Entry(value, _text(key) + struct.pack(f"<I{_NUMBERS[kind]}", kind, value))
+    return GgufEntry(value, _text(key) + struct.pack(f"<I{_NUMBERS[kind]}", kind, value))
 
 
-def strings(entry: Entry) -> list[str]:
+def strings(entry: GgufEntry) -> list[str]:
     """Returns the items of an array of strings, such as a vocabulary, which reading passes over."""
     file = MemoryFile("a GGUF header", entry.data)
     reader = _Reader(file.open(), file)
@@ -101,11 +101,11 @@ class _Reader:
         data = self.take(count * struct.calcsize(f"<{_NUMBERS[inner]}"))
         return struct.unpack(f"<{count}{_NUMBERS[inner]}", data) if count <= 1024 else None
 
-    def entry(self) -> tuple[str, Entry]:
+    def entry(self) -> tuple[str, GgufEntry]:
         start, key = self.stream.tell(), self.text()
         value, size_bytes = self.value(self.number("I")), self.stream.tell() - start
         self.stream.seek(start)
-        return key, Entry(value, self.stream.read(size_bytes))
+        return key, GgufEntry(value, self.stream.read(size_bytes))
 
     def tensor(self) -> tuple[str, DType, tuple[int, ...], int]:
         name, axes = self.text(), self.number("I")
@@ -115,7 +115,7 @@ class _Reader:
         if not (dtype := dtype_of(number)):
             raise UnsupportedError(f"{self.file.label}: {name} has the unknown GGUF type {number}")
         limits.require_tensor(name, shape, math.prod(shape), self.file.label)
-        if isinstance(dtype, Blocks):
+        if isinstance(dtype, GgmlType):
             if not shape or shape[-1] % dtype.elements or not all(shape):
                 raise _damaged(self.file, f"the rows of {name} are no whole blocks")
             shape[-1] = shape[-1] // dtype.elements * dtype.block_bytes
@@ -137,7 +137,7 @@ def read(file: File, name: str) -> Shard:
     if type(alignment) is not int or alignment not in [2**power for power in range(21)]:
         raise _damaged(file, f"its alignment is {alignment!r}")
     start += -start % alignment
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, LazyTensor] = {}
     for key, dtype, shape, offset in listed:
         if key in tensors or start + offset + math.prod(shape) * dtype.size_bytes > file.size_bytes:
             raise _damaged(
@@ -154,7 +154,7 @@ def plan(contents: Contents) -> FilePlan:
     offsets, end = {}, 0
     for name, spec in contents.tensors.items():
         dtype, shape = spec.dtype, list(spec.shape)
-        if isinstance(dtype, Blocks):
+        if isinstance(dtype, GgmlType):
             number, shape[-1] = dtype.number, shape[-1] // dtype.block_bytes * dtype.elements
         else:
             number = next(number for number, plain in _PLAIN.items() if plain == dtype.name)
@@ -169,7 +169,7 @@ def plan(contents: Contents) -> FilePlan:
     )
 
 
-def _alignment(header: dict[str, Entry]) -> Any:
+def _alignment(header: dict[str, GgufEntry]) -> Any:
     return header["general.alignment"].value if "general.alignment" in header else _ALIGNMENT
 
 

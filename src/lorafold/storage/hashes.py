@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from lorafold.storage import safetensors
 from lorafold.storage.shards import Contents
-from lorafold.storage.tensors import Stored, bytes_of
+from lorafold.storage.tensors import LazyTensor, bytes_of
 
 _LENGTHS = {"sshs_model_hash": 64, "sshs_legacy_hash": 8, "modelspec.hash_sha256": 66}
 KEYS = (*_LENGTHS, "modelspec.hash")
@@ -19,7 +19,7 @@ def placeholders(metadata: Mapping[str, str]) -> dict[str, str]:
     return {key: "0" * length for key, length in _LENGTHS.items() if key in metadata}
 
 
-def renewed(metadata: Mapping[str, str], tensors: Mapping[str, Stored]) -> dict[str, str]:
+def renewed(metadata: Mapping[str, str], tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
     """Those hashes that `metadata` has, for a file of these tensors."""
     if not placeholders(metadata):
         return {}
@@ -37,7 +37,7 @@ def renewed(metadata: Mapping[str, str], tensors: Mapping[str, Stored]) -> dict[
     return {key: value for key, value in hashes.items() if key in metadata}
 
 
-def _data(tensors: Mapping[str, Stored], offsets: Mapping[str, int]) -> Iterator[memoryview]:
+def _data(tensors: Mapping[str, LazyTensor], offsets: Mapping[str, int]) -> Iterator[memoryview]:
     for name in sorted(tensors, key=offsets.__getitem__):
         if tensors[name].count:
             yield from map(bytes_of, tensors[name].chunks(range(tensors[name].count)))

@@ -28,18 +28,18 @@ _RANGE_BYTES = 2**12
 
 
 @dataclass(frozen=True)
-class Reference:
+class HubReference:
     repo: str
     revision: str | None
     path: str
 
     @staticmethod
-    def parse(text: str) -> Reference | None:
+    def parse(text: str) -> HubReference | None:
         found = _REFERENCE.fullmatch(text)
         if not found:
             return None
         revision = unquote(found["revision"]) if found["revision"] else None
-        return Reference(found["repo"], revision, found["path"] or "")
+        return HubReference(found["repo"], revision, found["path"] or "")
 
     @property
     def repo_at_revision(self) -> str:
@@ -47,7 +47,7 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Access:
+class HubAccess:
     """How files are read: downloaded into the Hub cache, or by ranges and not kept."""
 
     download: bool = True  # false for a job that needs little more than headers
@@ -62,7 +62,7 @@ class _Repository:
     commit: str
     revision: str  # the branch, tag or commit that the user named
     files: list[str]
-    access: Access
+    access: HubAccess
 
 
 class HubFolder(Folder):
@@ -140,7 +140,7 @@ def _note_revision(repository: _Repository, downloaded: Path, name: str) -> None
                 ref.write_text(repository.commit)
 
 
-def locate(reference: Reference, access: Access) -> tuple[Folder, str | None]:
+def locate(reference: HubReference, access: HubAccess) -> tuple[Folder, str | None]:
     """Returns the folder that a reference names or lies in, and the file's name if it names one.
 
     Within one call, every reference to a repository's branch gets the same commit.
@@ -169,7 +169,7 @@ def locate(reference: Reference, access: Access) -> tuple[Folder, str | None]:
 
 
 def _from_cache(
-    reference: Reference, revision: str | None, failure: InputError
+    reference: HubReference, revision: str | None, failure: InputError
 ) -> tuple[Folder, str | None] | None:
     """Finds what an earlier download left, and warns that it may be stale or incomplete."""
     for name in (reference.path, *(f"{reference.path}/{n}".lstrip("/") for n in _ANCHORS)):

@@ -14,7 +14,7 @@ from lorafold.storage.checkpoints import INDEX_ENDING, WEIGHTS_NAMES, Checkpoint
 from lorafold.storage.containers import ARCHIVE, container_for, read_shard
 from lorafold.storage.files import File, Folder
 from lorafold.storage.gguf import SPLIT
-from lorafold.storage.hub import Access, is_contained
+from lorafold.storage.hub import HubAccess, is_contained
 from lorafold.storage.sources import IN_MEMORY, Location, Source, locate, shard_in_memory
 from lorafold.wording import some
 
@@ -22,7 +22,7 @@ _ANY_INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)  # `\w+` is a 
 
 
 def open_checkpoint(
-    source: Source, access: Access, names: tuple[str, ...] = WEIGHTS_NAMES
+    source: Source, access: HubAccess, names: tuple[str, ...] = WEIGHTS_NAMES
 ) -> Checkpoint:
     """Reads and checks every header. In a folder, `names` are the weights files to prefer."""
     if isinstance(source, Mapping):
@@ -30,7 +30,7 @@ def open_checkpoint(
     return read_checkpoint(locate(source, access), names, access)
 
 
-def read_checkpoint(location: Location, names: tuple[str, ...], access: Access) -> Checkpoint:
+def read_checkpoint(location: Location, names: tuple[str, ...], access: HubAccess) -> Checkpoint:
     """Opens the checkpoint at a location, and checks its values too if the job will read them."""
     checkpoint = _read_headers(location, names)
     if access.download:
@@ -60,7 +60,7 @@ def _read_split(location: Location, name: str, count: object) -> Checkpoint:
         raise InputError(f"{location.label} lacks its other parts, {some(missing)}")
     shards = tuple(read_shard(replace(location, name=own).file, own) for own in names)
     checkpoint = Checkpoint(location.label, shards, location)
-    if checkpoint.noted("split.tensors.count") not in (None, len(checkpoint.tensors)):
+    if checkpoint.gguf_field("split.tensors.count") not in (None, len(checkpoint.tensors)):
         raise InputError(f"{location.label}: its parts come from different saves")
     return checkpoint
 

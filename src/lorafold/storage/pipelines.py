@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorafold.errors import InputError
-from lorafold.storage.arrangement import Arrangement
+from lorafold.storage.arrangement import OutputLayout
 from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint, is_weights_file, side_file
 from lorafold.storage.containers import container_for
 from lorafold.storage.files import File, Folder, LocalFolder, SubFolder
-from lorafold.storage.hub import Access
+from lorafold.storage.hub import HubAccess
 from lorafold.storage.opening import open_checkpoint, read_checkpoint
 from lorafold.storage.shards import FilePlan
 from lorafold.storage.sources import Location, Source, locate
@@ -57,9 +57,9 @@ class Pipeline:
         kept = {n: side_file(self.folder, n) for n, top in tops.items() if top not in passed_over}
         return {name: file for name, file in kept.items() if file}, sorted(stale)
 
-    def holding(self, changed: Mapping[str, Arrangement]) -> Arrangement:
+    def holding(self, changed: Mapping[str, OutputLayout]) -> OutputLayout:
         """This pipeline, with other files for some components, whose tensors get its prefix."""
-        whole = Arrangement({}, copies=self.around(changed)[0])
+        whole = OutputLayout({}, copies=self.around(changed)[0])
         for component, part in changed.items():
             for name, plan in part.plans.items():
                 whole.plans[f"{component}/{name}"] = _prefixed(plan, f"{component}.")
@@ -89,7 +89,7 @@ class WholePipeline(Checkpoint):
         return [*super().paths, *self.pipeline.paths]
 
 
-def open_weights(source: Source, access: Access, names: tuple[str, ...]) -> Checkpoint:
+def open_weights(source: Source, access: HubAccess, names: tuple[str, ...]) -> Checkpoint:
     """Like `open_checkpoint`, but a pipeline too."""
     if isinstance(source, Mapping):
         return open_checkpoint(source, access, names)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lorafold.storage.files import File
-from lorafold.storage.tensors import Spec, Stored
+from lorafold.storage.tensors import LazyTensor, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Envelope:
     kept: tuple[str, ...] = ()  # the names of the plain values
 
 
-class Entry(NamedTuple):
+class GgufEntry(NamedTuple):
     """Of a GGUF header."""
 
     value: object  # None for a long array
@@ -30,12 +30,12 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class Shard:
     name: str
-    tensors: dict[str, Stored]
+    tensors: dict[str, LazyTensor]
     file: File | None = None
     metadata: dict[str, str] = field(default_factory=dict)
     envelope: Envelope | None = None
     left_out: tuple[str, ...] = ()  # entries that are neither weights nor plain values
-    header: dict[str, Entry] | None = None  # of a GGUF file
+    header: dict[str, GgufEntry] | None = None  # of a GGUF file
     checksums: dict[range, int] = field(default_factory=dict)  # an archive's CRC-32s, by bytes
 
     @property
@@ -58,12 +58,12 @@ class View:
 class Contents:
     """What a file is to hold."""
 
-    tensors: Mapping[str, Spec]
+    tensors: Mapping[str, TensorSpec]
     metadata: Mapping[str, str] = field(default_factory=dict)
     envelope: Envelope | None = None
     views: Mapping[str, View] = field(default_factory=dict)  # honoured by archives only
-    storages: Mapping[str, Spec] = field(default_factory=dict)  # those that are not a tensor
-    header: dict[str, Entry] | None = None
+    storages: Mapping[str, TensorSpec] = field(default_factory=dict)  # those that are not a tensor
+    header: dict[str, GgufEntry] | None = None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from lorafold.storage.containers import container_for
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.files import File, Folder, LocalFolder
 from lorafold.storage.shards import Shard
-from lorafold.storage.tensors import MemoryTensor, Stored
+from lorafold.storage.tensors import LazyTensor, MemoryTensor
 
 Source: TypeAlias = "str | os.PathLike[str] | Mapping[str, torch.Tensor]"
 
@@ -40,7 +40,7 @@ class Location:
         return file
 
 
-def locate(source: str | os.PathLike[str], access: hub.Access) -> Location:
+def locate(source: str | os.PathLike[str], access: hub.HubAccess) -> Location:
     """A local path wins over a Hub reference of the same spelling."""
     if not isinstance(source, str | os.PathLike):
         hint = "; pass its .state_dict()" if hasattr(source, "state_dict") else ""
@@ -55,7 +55,7 @@ def locate(source: str | os.PathLike[str], access: hub.Access) -> Location:
         return Location(text, LocalFolder(path.parent), path.name)
     if os.path.islink(path):
         raise InputError(f"{text} is a link that leads to no file or folder")
-    reference = hub.Reference.parse(text) if isinstance(source, str) else None
+    reference = hub.HubReference.parse(text) if isinstance(source, str) else None
     if reference is None or container_for(reference.repo) or os.path.isdir(reference.repo):
         raise InputError(f"{text or 'an empty path'}: no such file or folder")
     return Location(text, *hub.locate(reference, access))
@@ -76,7 +76,7 @@ def shard_in_memory(state: Mapping[str, torch.Tensor]) -> Shard:
     return Shard("model.safetensors", tensors)
 
 
-def in_memory(name: str, tensor: torch.Tensor, origin: str = IN_MEMORY) -> Stored:
+def in_memory(name: str, tensor: torch.Tensor, origin: str = IN_MEMORY) -> LazyTensor:
     if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
         raise InputError(f"{origin} must map names to tensors, which its entry {name!r} does not")
     dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))

@@ -21,7 +21,7 @@ _GATHER_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True, eq=False)
-class Spec:
+class TensorSpec:
     dtype: DType
     shape: tuple[int, ...]
 
@@ -35,7 +35,7 @@ class Spec:
 
 
 @dataclass(frozen=True, eq=False)
-class Stored(Spec, ABC):
+class LazyTensor(TensorSpec, ABC):
     name: str
     origin: str  # the file, as messages call it
 
@@ -63,7 +63,7 @@ class Stored(Spec, ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class FileTensor(Stored):
+class FileTensor(LazyTensor):
     file: File
     offset_bytes: int
     strides: tuple[int, ...] | None = None  # in elements; None when row-major and dense
@@ -129,7 +129,7 @@ class FileTensor(Stored):
 
 
 @dataclass(frozen=True, eq=False)
-class MemoryTensor(Stored):
+class MemoryTensor(LazyTensor):
     tensor: torch.Tensor
 
     @property
@@ -143,7 +143,7 @@ class MemoryTensor(Stored):
 
 
 @dataclass(frozen=True, eq=False)
-class Blank(Stored):
+class MetaTensor(LazyTensor):
     """Holds the place of a tensor whose values are not known yet."""
 
     @property
@@ -154,12 +154,12 @@ class Blank(Stored):
         raise AssertionError(f"{self.name} has no values")
 
 
-def scalars(tensors: Sequence[Stored]) -> list[float]:
+def scalars(tensors: Sequence[LazyTensor]) -> list[float]:
     """Returns the value of each tensor of one element."""
     return read_each(lambda tensor: tensor.scalar(), tensors)
 
 
-def read_each(read: Callable[[Stored], _Value], tensors: Sequence[Stored]) -> list[_Value]:
+def read_each(read: Callable[[LazyTensor], _Value], tensors: Sequence[LazyTensor]) -> list[_Value]:
     """Reads small tensors, many at a time from the Hub, where each is a request of its own."""
     if all(not isinstance(tensor, FileTensor) or tensor.file.path for tensor in tensors):
         return list(map(read, tensors))
@@ -169,7 +169,7 @@ def read_each(read: Callable[[Stored], _Value], tensors: Sequence[Stored]) -> li
         return list(pool.map(read, tensors))
 
 
-def stored_bytes(tensor: Stored) -> bytes:
+def stored_bytes(tensor: LazyTensor) -> bytes:
     """Returns all the bytes of a small tensor, without importing torch if it lies in a file."""
     if not isinstance(tensor, FileTensor) or tensor.strides is not None:
         return bytes(bytes_of(tensor.load().view(-1)))
@@ -179,7 +179,7 @@ def stored_bytes(tensor: Stored) -> bytes:
 
 
 def row_tiles(
-    tensor: Stored, elements: int, rows: range | None = None
+    tensor: LazyTensor, elements: int, rows: range | None = None
 ) -> Iterator[tuple[int, torch.Tensor]]:
     """Each tile with its first row. It is valid until the next one is taken."""
     rows = range(tensor.shape[0]) if rows is None else rows
@@ -199,7 +199,7 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def same_values(first: Stored, second: Stored) -> bool:
+def same_values(first: LazyTensor, second: LazyTensor) -> bool:
     """Compares in flat memory, whatever the two types, and stops at the first difference."""
     if first.identity == second.identity:
         return True

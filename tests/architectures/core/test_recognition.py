@@ -3,7 +3,7 @@
 import pytest
 
 import lorafold
-from lorafold.architectures.core.detection import Survey
+from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.errors import LorafoldError
 from tests.support import families, plain
 from tests.support.families import ONE, ONE_EACH, chosen, lora, skeleton, skeleton_of, updates
@@ -35,7 +35,7 @@ def modules(report):
 @pytest.mark.parametrize("model", STRANGERS)
 def test_a_model_with_no_table_keeps_its_names_with_a_warning(model):
     shapes, linears = skeleton(model, **STRANGERS[model])
-    assert not Survey(shapes, is_whole=True).is_known
+    assert not DetectedLayout(shapes, is_whole=True).is_known
     linears = chosen(linears, r"^(?!.*(blocks|layers|refiner)\.[1-9])")  # first blocks only
     report = lorafold.convert(lora(linears), to="comfy")
     assert modules(report) == {f"diffusion_model.{name}" for name in linears}

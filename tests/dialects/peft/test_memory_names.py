@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import lorafold
-from lorafold.adapters.files import Hints
+from lorafold.adapters.files import AdapterHints
 from lorafold.dialects.peft.memory_names import needs_renaming
 from lorafold.dialects.peft.targets import saved_modules, target_fields
 from lorafold.dialects.reading import open_adapter
 from lorafold.models.opening import open_model
-from lorafold.storage.hub import Access
+from lorafold.storage.hub import HubAccess
 from tests.support import loading, models
 from tests.support.loading import assert_same_weights, in_peft, notable
 from tests.support.models import lora
@@ -88,7 +88,9 @@ def test_the_names_of_an_earlier_release_are_brought_up_to_date(tmp_path):
     model, base, adapter = trained(tmp_path, "gpt_neox", config)
 
     def is_outdated():
-        return needs_renaming(open_adapter(adapter, Access(), Hints()), open_model(base, Access()))
+        return needs_renaming(
+            open_adapter(adapter, HubAccess(), AdapterHints()), open_model(base, HubAccess())
+        )
 
     assert not is_outdated()
     models.rename_tensors(adapter, ("lm_head", "embed_out"))

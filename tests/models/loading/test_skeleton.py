@@ -8,13 +8,13 @@ from transformers.models.auto import modeling_auto
 from lorafold.architectures.generic import CONV1D_MODELS
 from lorafold.converting.locating import is_table
 from lorafold.models.loading.model_types import PLAIN_TYPES, loads_as_stored
-from lorafold.models.loading.parameters import Kind
+from lorafold.models.loading.parameters import ParameterKind
 from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
 from lorafold.models.model import Model
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32
 from lorafold.storage.shards import Shard
-from lorafold.storage.tensors import Blank
+from lorafold.storage.tensors import MetaTensor
 
 CLASSES = (
     modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -28,7 +28,7 @@ def described(model_type, parameters=None, /, **changes):
     architecture = next(table[model_type] for table in CLASSES if model_type in table)
     config = transformers.AutoConfig.for_model(model_type).to_dict()
     config |= {"architectures": [architecture]} | changes
-    tensors = {n: Blank(FLOAT32, p.shape, n, "base") for n, p in (parameters or {}).items()}
+    tensors = {n: MetaTensor(FLOAT32, p.shape, n, "base") for n, p in (parameters or {}).items()}
     return Model(Checkpoint("base", (Shard("", tensors),)), config)
 
 
@@ -40,7 +40,7 @@ def test_a_plain_type_loads_as_stored_and_has_only_ordinary_layers(model_type):
     model = described(model_type, skeleton.parameters)
     assert loads_as_stored(model)
     assert not get_model_conversion_mapping(skeleton._network, add_legacy=False)
-    linear = Kind.CONV1D if model_type in CONV1D_MODELS else Kind.LINEAR
+    linear = ParameterKind.CONV1D if model_type in CONV1D_MODELS else ParameterKind.LINEAR
     for name, parameter in skeleton.parameters.items():
         module = name.removesuffix(".weight")
         is_whole = is_table(module, parameter.shape) or "emb" in module.rpartition(".")[2]

@@ -35,7 +35,7 @@ class NameIndex:
         """Returns the model's name for `wanted`, if it has one. Two candidates are an error."""
         if wanted in self._names:
             return wanted
-        names = spellings(wanted)
+        names = alternative_names(wanted)
         return self._only(wanted, names) or self._only(wanted, self._reprefixed(names))
 
     def _only(self, wanted: str, names: Iterable[str]) -> str | None:
@@ -57,7 +57,7 @@ class NameIndex:
                     yield tail
 
 
-def spellings(name: str) -> list[str]:
+def alternative_names(name: str) -> list[str]:
     """Returns the name, and every other that the naming tables give it."""
     numbers = _NUMBER.findall(name)
     places = iter(range(len(numbers)))

@@ -14,29 +14,29 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from lorafold.architectures.core.widths import Architecture, Kept
+from lorafold.architectures.core.widths import KeptIndices, WidthTable
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import counted, shape_text, some
 
 FIXED, ROW = "-", "1"
 _NO_GUESS = "shrink does not guess from sizes how to cut a tensor"
 
 
-class Chunk(NamedTuple):
+class AxisChunk(NamedTuple):
     role: str
     factor: str
     power: int
 
 
-Axis = tuple[Chunk, ...]
+Axis = tuple[AxisChunk, ...]
 
 
 @dataclass(frozen=True)
-class Part:
+class LabelledTensor:
     """A tensor with its roles."""
 
-    tensor: Stored
+    tensor: LazyTensor
     key: str  # its name in the model without a head
     block: int | None
     axes: tuple[Axis, ...]
@@ -46,8 +46,8 @@ class Part:
 
 
 def assign_roles(
-    architecture: Architecture, tensors: Mapping[str, Stored], label: str
-) -> tuple[dict[str, Part], list[str]]:
+    architecture: WidthTable, tensors: Mapping[str, LazyTensor], label: str
+) -> tuple[dict[str, LabelledTensor], list[str]]:
     """The parts by their stored names, and the names of obsolete buffers."""
     parts, obsolete, unknown = {}, [], []
     for name, tensor in tensors.items():
@@ -77,7 +77,7 @@ def assign_roles(
     return parts, obsolete
 
 
-def _part(architecture: Architecture, key: str, tensor: Stored) -> Part | None:
+def _part(architecture: WidthTable, key: str, tensor: LazyTensor) -> LabelledTensor | None:
     module, _, last = key.rpartition(".")
     for name in (key, module) if last in ("weight", "bias") else (key,):
         for pattern, notation in architecture.tensors.items():
@@ -86,7 +86,7 @@ def _part(architecture: Architecture, key: str, tensor: Stored) -> Part | None:
                 if name == module and last == "bias":
                     axes = (axes[architecture.BIAS_AXIS],)
                 block = next((int(number) for number in found.groups() if number), None)
-                return Part(tensor, key, block, axes)
+                return LabelledTensor(tensor, key, block, axes)
     return None
 
 
@@ -104,14 +104,14 @@ def _pattern(name: str) -> re.Pattern[str]:
 
 @cache
 def _axes(notation: str) -> tuple[Axis, ...]:
-    def chunk(text: str) -> Chunk:
+    def chunk(text: str) -> AxisChunk:
         role, operator, factor = text.partition("/" if "/" in text else "*")
-        return Chunk(role, factor, -1 if operator == "/" else 1)
+        return AxisChunk(role, factor, -1 if operator == "/" else 1)
 
     return tuple(tuple(map(chunk, axis.split("+"))) for axis in notation.split())
 
 
-def _check(part: Part, sizes: Mapping[str, Kept], config: str) -> None:
+def _check(part: LabelledTensor, sizes: Mapping[str, KeptIndices], config: str) -> None:
     tensor = part.tensor
     if not tensor.dtype.holds_weights:
         raise UnsupportedError(

@@ -63,7 +63,7 @@ def is_at_the_input(name: str) -> bool:
     return bool(_AT_THE_INPUT.search(name))
 
 
-class Blocks:
+class BlockOrder:
     def __init__(self, names: Iterable[str]) -> None:
         numbers: dict[str, set[int]] = defaultdict(set)
         real: set[str] = set()

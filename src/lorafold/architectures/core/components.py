@@ -10,7 +10,7 @@ from lorafold.architectures.core.qkv_order import unmarked
 from lorafold.architectures.core.text_encoders import BARE_PROJECTION
 
 DENOISER, FIRST_ENCODER, SECOND_ENCODER, T5 = "denoiser", "text_encoder", "text_encoder_2", "t5"
-OTHER, UNSAID = "other", ""
+OTHER, NO_COMPONENT = "other", ""
 ENCODERS = (FIRST_ENCODER, SECOND_ENCODER, T5)
 NAMED_ENCODER = "text_encoders."  # ComfyUI's name for any other encoder follows this
 # These have the same layers as the first denoiser, so only a prefix tells them from it.
@@ -36,7 +36,7 @@ _PREFIXES = {
     r"|text_encoders\.\w+\.(transformer\.)?",
     OTHER: r"(first_stage_model|vae|model_ema|safety_checker|image_encoder|controlnet"
     r"|connectors|audio_vae)\.",
-    UNSAID: r"(base_model\.model\.|lycoris_)?",
+    NO_COMPONENT: r"(base_model\.model\.|lycoris_)?",
 }
 _PREFIX = re.compile(
     "|".join(f"(?P<{name or 'none'}>{regex})" for name, regex in _PREFIXES.items())
@@ -45,7 +45,7 @@ _IN_T5 = re.compile(r"encoder[._](block[._]\d|final_layer_norm)|shared\b")
 _ENDING = re.compile(r"(?:\.|(?<=in_proj)_)(weight|bias|scale)$")
 
 
-class Address(NamedTuple):
+class ModulePath(NamedTuple):
     component: str
     module: str  # dotted or flattened, as it was given
     is_bias: bool = False
@@ -71,7 +71,7 @@ def prefix_of(parameter: str) -> str:
 
 
 @lru_cache(maxsize=8192)
-def address_of(parameter: str) -> Address:
+def module_path_of(parameter: str) -> ModulePath:
     """T5 is known by its layers, since trainers and pipelines number it differently."""
     parameter = unmarked(parameter)[0]
     found = _PREFIX.match(parameter)
@@ -81,4 +81,4 @@ def address_of(parameter: str) -> Address:
         component = found[0][:-1].removesuffix(".transformer").replace("lora_te", "text_encoder_")
     elif component in ENCODERS and _IN_T5.match(path):
         component = T5
-    return Address(component, *split_ending(path))
+    return ModulePath(component, *split_ending(path))

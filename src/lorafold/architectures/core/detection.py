@@ -35,18 +35,18 @@ from lorafold.architectures.core import text_encoders
 from lorafold.architectures.core.components import (
     DENOISERS,
     FIRST_ENCODER,
+    NO_COMPONENT,
     SECOND_DENOISERS,
     SECOND_ENCODER,
     T5,
-    UNSAID,
-    Address,
-    address_of,
+    ModulePath,
     is_encoder,
+    module_path_of,
     prefix_of,
 )
-from lorafold.architectures.core.name_tables import Link, Naming, flat
-from lorafold.architectures.core.recognition import Family, Sample, Verdict, recognise
-from lorafold.storage.tensors import Spec
+from lorafold.architectures.core.name_tables import NameMapping, NameTable, flat
+from lorafold.architectures.core.recognition import Family, FamilyVerdict, ShapeSample, recognise
+from lorafold.storage.tensors import TensorSpec
 
 # Where several fit equally and agree on every module, messages name the first.
 FAMILIES: tuple[Family, ...] = (
@@ -82,7 +82,7 @@ _CLIP_G_WIDTH = 1280
 _ORIGINAL_PREFIXES = ("lora_unet_", "diffusion_model.")
 
 
-class Survey:
+class DetectedLayout:
     """This holds the family and the components that parameter names and shapes show.
 
     `is_whole` is true for a full model, and false for the parameters that an adapter changes.
@@ -91,20 +91,20 @@ class Survey:
     def __init__(
         self, shapes: Mapping[str, tuple[int, ...]], is_whole: bool, label: str = ""
     ) -> None:
-        self.addresses = {name: address_of(name) for name in shapes}
+        self.module_paths = {name: module_path_of(name) for name in shapes}
         self.is_whole = is_whole
         self.folder = re.split(r"[/\\]", label.rstrip("/\\"))[-1]  # if it is one, of a component
         if is_whole and (encoder := self._lone_encoder(shapes)):
-            self.addresses = {
+            self.module_paths = {
                 name: a if a.component else a._replace(component=encoder)
-                for name, a in self.addresses.items()
+                for name, a in self.module_paths.items()
             }
         self._keep_t5s_apart()
-        self.has_prefix = any(a.component in DENOISERS for a in self.addresses.values())
+        self.has_prefix = any(a.component in DENOISERS for a in self.module_paths.values())
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._layers: set[str] = set()
-        for name, (component, module, is_bias) in self.addresses.items():
-            if component in (*DENOISERS, UNSAID) and (shape := shapes[name]):
+        for name, (component, module, is_bias) in self.module_paths.items():
+            if component in (*DENOISERS, NO_COMPONENT) and (shape := shapes[name]):
                 matrix = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else shape
                 if not is_bias or flat(module) not in self.shapes:
                     self.shapes[flat(module)] = matrix[: 2 - is_bias]
@@ -113,32 +113,36 @@ class Survey:
                     self._layers.add(flat(module))
 
     @staticmethod
-    def of(weights: Mapping[str, Spec], label: str = "", is_whole: bool = True) -> Survey:
-        return Survey({name: weight.shape for name, weight in weights.items()}, is_whole, label)
+    def of(
+        weights: Mapping[str, TensorSpec], label: str = "", is_whole: bool = True
+    ) -> DetectedLayout:
+        return DetectedLayout(
+            {name: weight.shape for name, weight in weights.items()}, is_whole, label
+        )
 
     @cached_property
     def is_pipeline(self) -> bool:
         """Says whether the keys tell which of a pipeline's transformers each is in."""
         folders = tuple(f"{name}." for name in ("transformer", *SECOND_DENOISERS))
-        return any(name.startswith(folders) for name in self.addresses)
+        return any(name.startswith(folders) for name in self.module_paths)
 
     def is_beside_denoiser(self, component: str) -> bool:
         """Says whether it is an unnamed part of a model whose denoiser has a prefix of its own."""
-        return self.is_whole and self.has_prefix and component == UNSAID
+        return self.is_whole and self.has_prefix and component == NO_COMPONENT
 
     @cached_property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> FamilyVerdict:
         """Gives the evidence for each family that is not ruled out."""
-        has_original_prefix = any(name.startswith(_ORIGINAL_PREFIXES) for name in self.addresses)
-        sample = Sample(
+        has_original_prefix = any(name.startswith(_ORIGINAL_PREFIXES) for name in self.module_paths)
+        sample = ShapeSample(
             self.shapes, self._layers, self.is_whole, self.has_prefix, has_original_prefix
         )
         return recognise(sample, FAMILIES)
 
     @cached_property
-    def candidates(self) -> list[Naming]:
+    def candidates(self) -> list[NameTable]:
         """Lists the tables of the families that fit best."""
-        return [evidence.naming for evidence in self.verdict.likely]
+        return [evidence.name_table for evidence in self.verdict.likely]
 
     @cached_property
     def is_known(self) -> bool:
@@ -151,7 +155,7 @@ class Survey:
         return self.is_known and bool(self.verdict.likely[0].published)
 
     @cached_property
-    def naming(self) -> Naming | None:
+    def name_table(self) -> NameTable | None:
         """Gives the table to follow: None unless all candidates map every module here alike."""
         if not self.is_known:
             return None
@@ -164,30 +168,32 @@ class Survey:
     @property
     def title(self) -> str:
         """Names the family for a message, or the first few that it could be."""
-        return " or ".join(n.title for n in ([self.naming] if self.naming else self.candidates[:3]))
+        return " or ".join(
+            n.title for n in ([self.name_table] if self.name_table else self.candidates[:3])
+        )
 
-    def may_be(self, other: Survey) -> bool:
+    def may_be(self, other: DetectedLayout) -> bool:
         """Says whether one family could have the parameters of both."""
         ours, theirs = self.verdict.possible, other.verdict.possible
-        return any(a.naming.may_be(b.naming) for a in ours for b in theirs)
+        return any(a.name_table.may_be(b.name_table) for a in ours for b in theirs)
 
-    def naming_of(self, address: Address) -> Naming | None:
+    def name_table_of(self, module_path: ModulePath) -> NameTable | None:
         """Gives the table for the component that an address is in."""
-        if is_encoder(address.component):
-            return text_encoders.NAMING
-        return self.naming if address.component in (*DENOISERS, UNSAID) else None
+        if is_encoder(module_path.component):
+            return text_encoders.NAME_TABLE
+        return self.name_table if module_path.component in (*DENOISERS, NO_COMPONENT) else None
 
-    def link_of(self, address: Address) -> Link | None:
+    def mapping_of(self, module_path: ModulePath) -> NameMapping | None:
         """Gives the diffusers modules that a module holds, if all candidates agree on them."""
-        if naming := self.naming_of(address):
-            return naming.resolve(address.module)
-        if not self.is_known or address.component not in (*DENOISERS, UNSAID):
+        if name_table := self.name_table_of(module_path):
+            return name_table.resolve(module_path.module)
+        if not self.is_known or module_path.component not in (*DENOISERS, NO_COMPONENT):
             return None
-        first, *others = (naming.resolve(address.module) for naming in self.candidates)
-        return first if all(_rows(link) == _rows(first) for link in others) else None
+        first, *others = (name_table.resolve(module_path.module) for name_table in self.candidates)
+        return first if all(_rows(mapping) == _rows(first) for mapping in others) else None
 
     def _lone_encoder(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-        for name, (component, module, _) in self.addresses.items():
+        for name, (component, module, _) in self.module_paths.items():
             for encoder, pattern in _LONE_ENCODERS.items() if not component else ():
                 if pattern.match(module):
                     is_named = self.folder.endswith(SECOND_ENCODER)
@@ -197,18 +203,18 @@ class Survey:
 
     def _keep_t5s_apart(self) -> None:
         """Where a pipeline has several T5s, each goes by its folder."""
-        prefixes = {n: prefix_of(n) for n, a in self.addresses.items() if a.component == T5}
+        prefixes = {n: prefix_of(n) for n, a in self.module_paths.items() if a.component == T5}
         folders = {n: p[:-1] for n, p in prefixes.items() if re.match(r"text_encoder[._]", p)}
         if len(set(folders.values())) > 1:
             for name, folder in folders.items():
-                self.addresses[name] = self.addresses[name]._replace(component=folder)
+                self.module_paths[name] = self.module_paths[name]._replace(component=folder)
 
 
-def _rows(link: Link | None) -> object:
-    return link and (link.parts, link.shares, link.swapped)
+def _rows(mapping: NameMapping | None) -> object:
+    return mapping and (mapping.parts, mapping.shares, mapping.swapped)
 
 
-def _mapping(naming: Naming, module: str) -> object:
+def _mapping(name_table: NameTable, module: str) -> object:
     """Gives what a table makes of a module, in both directions."""
-    found = naming.from_diffusers(module)
-    return _rows(naming.resolve(module)), found and (flat(found[0].original), _rows(found[0]))
+    found = name_table.from_diffusers(module)
+    return _rows(name_table.resolve(module)), found and (flat(found[0].original), _rows(found[0]))

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 
-class Kind(Enum):
+class EncoderKind(Enum):
     """This is the kind of a text encoder, as the names of its layers show it."""
 
     CLIP = "CLIP"
@@ -15,29 +15,31 @@ class Kind(Enum):
     OTHER = "other"  # in today's families, a language model
 
 
-class Encoder(NamedTuple):
+class TextEncoder(NamedTuple):
     """This is one text encoder of a family, with its name in each dialect."""
 
-    kind: Kind
+    kind: EncoderKind
     folder: str  # in a diffusers pipeline
     comfy: str  # after `text_encoders.`
     kohya: str | None  # the prefix; None where no loader has one
     width: int = 0  # of the published model, where that tells it from another
 
 
-def clip(name: str, width: int, folder: str = "text_encoder", kohya: str = "lora_te1_") -> Encoder:
+def clip(
+    name: str, width: int, folder: str = "text_encoder", kohya: str = "lora_te1_"
+) -> TextEncoder:
     """Describes a CLIP text encoder."""
-    return Encoder(Kind.CLIP, folder, name, kohya, width)
+    return TextEncoder(EncoderKind.CLIP, folder, name, kohya, width)
 
 
-def t5(folder: str = "text_encoder", kohya: str = "lora_te1_") -> Encoder:
+def t5(folder: str = "text_encoder", kohya: str = "lora_te1_") -> TextEncoder:
     """Describes T5-XXL. ComfyUI numbers it 1 in kohya's dialect where it is the only encoder."""
-    return Encoder(Kind.T5, folder, "t5xxl", kohya)
+    return TextEncoder(EncoderKind.T5, folder, "t5xxl", kohya)
 
 
-def language_model(name: str, width: int) -> Encoder:
+def language_model(name: str, width: int) -> TextEncoder:
     """Describes a language model that is a family's only text encoder."""
-    return Encoder(Kind.OTHER, "text_encoder", name, "lora_te_", width)
+    return TextEncoder(EncoderKind.OTHER, "text_encoder", name, "lora_te_", width)
 
 
 CLIP_L, CLIP_G = clip("clip_l", 768), clip("clip_g", 1280, "text_encoder_2", "lora_te2_")
@@ -49,13 +51,15 @@ LONE_CLIP_L, LONE_CLIP_H = (
 USUAL = (LONE_CLIP_L, LONE_CLIP_H, CLIP_G, t5(kohya="lora_te3_"))
 
 
-def choose(encoders: Sequence[Encoder], kind: Kind, width: int, folder: str) -> Encoder | None:
+def choose(
+    encoders: Sequence[TextEncoder], kind: EncoderKind, width: int, folder: str
+) -> TextEncoder | None:
     """Picks the encoder of this kind, by its width and else by its place in the pipeline.
 
     Returns None if there is none, or if several language models are left.
     """
     found = list(dict.fromkeys(encoder for encoder in encoders if encoder.kind is kind))
     found = [encoder for encoder in found if encoder.width == width] or found
-    if kind is Kind.OTHER:
+    if kind is EncoderKind.OTHER:
         return found[0] if len(found) == 1 else None
     return next((encoder for encoder in found if encoder.folder == folder), next(iter(found), None))

@@ -34,7 +34,7 @@ _ROTATED = re.compile(r"\.self_attn\.([qk])_proj\.(weight|bias)$")
 
 
 @dataclass(frozen=True)
-class Architecture:
+class GgufMapping:
     name: str
     model_types: tuple[str, ...]
     is_interleaved: bool = False  # RoPE's pairs are neighbours in the rows of Q and K
@@ -58,35 +58,35 @@ class Architecture:
         return (f"blk.{found[1]}." if found[1] else "") + own[0] + found[3]
 
     def config(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        heads = checkpoint.noted(f"{self.name}.attention.head_count")
+        heads = checkpoint.gguf_field(f"{self.name}.attention.head_count")
         return {
             "model_type": self.model_types[0],
             "num_attention_heads": heads,
-            "num_key_value_heads": checkpoint.noted(f"{self.name}.attention.head_count_kv")
+            "num_key_value_heads": checkpoint.gguf_field(f"{self.name}.attention.head_count_kv")
             or heads,
             "tie_word_embeddings": "output.weight" not in checkpoint.tensors,
         }
 
 
 _ARCHITECTURES = (
-    Architecture("llama", ("llama", "mistral", "mixtral"), is_interleaved=True),
-    Architecture("granite", ("granite",), is_interleaved=True),
-    Architecture("smollm3", ("smollm3",), is_interleaved=True),
-    Architecture("qwen2", ("qwen2",)),
-    Architecture("qwen2moe", ("qwen2_moe",)),
-    Architecture("qwen3", ("qwen3",)),
-    Architecture("qwen3moe", ("qwen3_moe",)),
-    Architecture("phi3", ("phi3",), block=_LAYERS | _NORMS | _FUSED),
+    GgufMapping("llama", ("llama", "mistral", "mixtral"), is_interleaved=True),
+    GgufMapping("granite", ("granite",), is_interleaved=True),
+    GgufMapping("smollm3", ("smollm3",), is_interleaved=True),
+    GgufMapping("qwen2", ("qwen2",)),
+    GgufMapping("qwen2moe", ("qwen2_moe",)),
+    GgufMapping("qwen3", ("qwen3",)),
+    GgufMapping("qwen3moe", ("qwen3_moe",)),
+    GgufMapping("phi3", ("phi3",), block=_LAYERS | _NORMS | _FUSED),
     # Gemma's norms are stored plus one, and OLMo's lie elsewhere, so theirs are not mapped.
-    Architecture("gemma", ("gemma",), block=_LAYERS),
-    Architecture("gemma2", ("gemma2",), block=_LAYERS),
-    Architecture("gemma3", ("gemma3_text", "gemma3"), block=_LAYERS),
-    Architecture("olmo2", ("olmo2",), block=_LAYERS),
+    GgufMapping("gemma", ("gemma",), block=_LAYERS),
+    GgufMapping("gemma2", ("gemma2",), block=_LAYERS),
+    GgufMapping("gemma3", ("gemma3_text", "gemma3"), block=_LAYERS),
+    GgufMapping("olmo2", ("olmo2",), block=_LAYERS),
 )
-ARCHITECTURES: dict[object, Architecture] = {a.name: a for a in _ARCHITECTURES}
+ARCHITECTURES: dict[object, GgufMapping] = {a.name: a for a in _ARCHITECTURES}
 
 
-def architecture_for(model_type: str) -> Architecture | None:
+def architecture_for(model_type: str) -> GgufMapping | None:
     return next((a for a in _ARCHITECTURES if model_type in a.model_types), None)
 
 

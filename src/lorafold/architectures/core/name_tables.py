@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
-from lorafold.architectures.core.encoders import Encoder
+from lorafold.architectures.core.encoders import TextEncoder
 from lorafold.architectures.core.traits import Traits
 
 Shapes = Mapping[str, tuple[int, ...]]  # by flattened module name: (out, in), or (out,) for a bias
@@ -23,7 +23,7 @@ def flat(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Link:
+class NameMapping:
     """One module of the original layout, and the diffusers modules that hold its rows in order."""
 
     original: str
@@ -44,20 +44,20 @@ class Link:
         return range(sum(self.shares[:index]), sum(self.shares[: index + 1]))
 
 
-def links(
+def mappings(
     original: str,
     diffusers: str,
     table: Mapping[str, str],
     swapped: bool = False,
     transposed: bool = False,
-) -> list[Link]:
+) -> list[NameMapping]:
     """Under two prefixes. `a b*4` are fused parts, of which `b` has four times the rows."""
     made = []
     for ours, theirs in table.items():
         entries = [entry.partition("*") for entry in theirs.split()]
         parts = tuple(diffusers + name for name, _, _ in entries)
         shares = tuple(int(share or 1) for _, _, share in entries)
-        made.append(Link(original + ours, parts, shares, swapped, transposed))
+        made.append(NameMapping(original + ours, parts, shares, swapped, transposed))
     return made
 
 
@@ -65,12 +65,12 @@ def same(names: str) -> dict[str, str]:
     return {name: name for name in names.split()}
 
 
-def unchanged(name: str) -> Link:
+def unchanged(name: str) -> NameMapping:
     """Links a module to itself."""
-    return Link(name, (name,), (1,))
+    return NameMapping(name, (name,), (1,))
 
 
-def unpaired(layout: str, names: Iterable[str]) -> list[Link]:
+def unpaired(layout: str, names: Iterable[str]) -> list[NameMapping]:
     """Lists modules that a family has in one layout, and that cannot be moved to the other."""
     return [replace(unchanged(name), only_in=layout) for name in names]
 
@@ -83,14 +83,14 @@ def embedder(
 
 
 @dataclass(frozen=True, eq=False)
-class Naming:
+class NameTable:
     """Where several links have one name, the first is the one that is written."""
 
     title: str
-    links: list[Link]
+    mappings: list[NameMapping]
     component: str = "transformer"  # of a pipeline
     traits: Traits = field(default_factory=Traits)
-    encoders: tuple[Encoder, ...] = ()
+    encoders: tuple[TextEncoder, ...] = ()
     own_folders: tuple[str, ...] = ()  # parts of the denoiser that a pipeline keeps beside it
     kohya_keeps_diffusers_names: bool = False
     kohya_takes_both_layouts: bool = False
@@ -102,32 +102,34 @@ class Naming:
     kernels: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by a regex on a part
     models: tuple[str, ...] = ()  # that a vague title stands for, or whose adapters it also takes
 
-    def may_be(self, other: Naming) -> bool:
+    def may_be(self, other: NameTable) -> bool:
         """Whether one model could have both. Names and shapes may leave several open."""
         ours, theirs = (n.models or (n.title,) for n in (self, other))
         return not set(ours).isdisjoint(theirs)
 
-    def from_original(self, module: str) -> Link | None:
-        found = [link for link, _ in _find(self, ORIGINAL, module)]
-        return next((link for link in found if link.original == module), next(iter(found), None))
+    def from_original(self, module: str) -> NameMapping | None:
+        found = [mapping for mapping, _ in _find(self, ORIGINAL, module)]
+        return next(
+            (mapping for mapping in found if mapping.original == module), next(iter(found), None)
+        )
 
-    def from_diffusers(self, module: str) -> tuple[Link, int] | None:
+    def from_diffusers(self, module: str) -> tuple[NameMapping, int] | None:
         """The link that it is a part of, and which part."""
         return next(iter(_find(self, DIFFUSERS, module)), None)
 
-    def resolve(self, module: str) -> Link | None:
+    def resolve(self, module: str) -> NameMapping | None:
         """A module under either name, dotted or flattened, as the diffusers modules it holds."""
-        if link := self.from_original(module):
-            return link
+        if mapping := self.from_original(module):
+            return mapping
         if found := self.from_diffusers(module):
             return unchanged(found[0].parts[found[1]])
         return None
 
     def layout_of(self, module: str) -> str | None:
         """Gives the layout that a name belongs to; None if it is in both, or in neither."""
-        if link := self.from_original(module):
-            is_shared = link.parts == (link.original,) and not link.swapped
-            return link.only_in or (None if is_shared else ORIGINAL)
+        if mapping := self.from_original(module):
+            is_shared = mapping.parts == (mapping.original,) and not mapping.swapped
+            return mapping.only_in or (None if is_shared else ORIGINAL)
         return DIFFUSERS if self.from_diffusers(module) else None
 
     def may_know(self, patterns: Set[str]) -> bool:
@@ -139,29 +141,33 @@ class Naming:
 
     @cached_property
     def _originals(self) -> _Index:
-        return _index((link.original, link, 0) for link in self.links)
+        return _index((mapping.original, mapping, 0) for mapping in self.mappings)
 
     @cached_property
     def _parts(self) -> _Index:
-        return _index((p, link, i) for link in self.links for i, p in enumerate(link.parts))
+        return _index(
+            (p, mapping, i) for mapping in self.mappings for i, p in enumerate(mapping.parts)
+        )
 
 
-_Index = Mapping[str, list[tuple[tuple[str, ...], Link, int]]]
+_Index = Mapping[str, list[tuple[tuple[str, ...], NameMapping, int]]]
 
 
 @lru_cache(maxsize=16384)
-def _find(naming: Naming, layout: str, module: str) -> tuple[tuple[Link, int], ...]:
+def _find(name_table: NameTable, layout: str, module: str) -> tuple[tuple[NameMapping, int], ...]:
     """Finds the links that have this name in a layout, with its numbers filled in."""
     pattern, numbers = _split(flat(module))
-    index, found = naming._originals if layout == ORIGINAL else naming._parts, []
-    for wanted, link, part in index.get(pattern, ()):
+    index, found = name_table._originals if layout == ORIGINAL else name_table._parts, []
+    for wanted, mapping, part in index.get(pattern, ()):
         for ours, theirs in zip(wanted, numbers, strict=True):
             if ours != theirs and ours != "{}":
                 break
         else:
             free = [theirs for ours, theirs in zip(wanted, numbers, strict=True) if ours == "{}"]
-            parts = tuple(name.format(*free) for name in link.parts)
-            found.append((replace(link, original=link.original.format(*free), parts=parts), part))
+            parts = tuple(name.format(*free) for name in mapping.parts)
+            found.append(
+                (replace(mapping, original=mapping.original.format(*free), parts=parts), part)
+            )
     return tuple(found)
 
 
@@ -176,12 +182,12 @@ def _split(name: str) -> tuple[str, tuple[str, ...]]:
     return _NUMBER.sub("#", name), tuple(_NUMBER.findall(name))
 
 
-def _index(entries: Iterable[tuple[str, Link, int]]) -> _Index:
+def _index(entries: Iterable[tuple[str, NameMapping, int]]) -> _Index:
     """By the name without its numbers."""
     index = defaultdict(list)
-    for name, link, part in entries:
+    for name, mapping, part in entries:
         pattern, numbers = _split(flat(name))
-        index[pattern].append((numbers, link, part))
+        index[pattern].append((numbers, mapping, part))
     return index
 
 

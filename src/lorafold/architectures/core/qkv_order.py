@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lorafold.placement import Run
+from lorafold.placement import IndexMap
 
 _PARTS = 3
 _MARK = re.compile(r"@qkv:(\d+):(-?\d+)(?=(\.\w+)?$)")
@@ -18,25 +18,25 @@ _ENDINGS = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 OPEN = -1
 
 
-class Orders(NamedTuple):
+class QkvOrders(NamedTuple):
     """These are the rows of a head on each side: 0 if it is stacked, and `OPEN` if not known."""
 
     adapter: int = 0
     base: int = 0
 
 
-def marked(parameter: str, orders: Orders) -> str:
+def marked(parameter: str, orders: QkvOrders) -> str:
     """Puts a mark in a parameter's name, in place of any that it has. Stacked rows need none."""
     module, dot, ending = unmarked(parameter)[0].rpartition(".")
     mark = f"@qkv:{orders.adapter}:{orders.base}" if any(orders) else ""
     return f"{module}{mark}{dot}{ending}" if dot else ending
 
 
-def unmarked(parameter: str) -> tuple[str, Orders]:
+def unmarked(parameter: str) -> tuple[str, QkvOrders]:
     """Splits a parameter into its plain name and what its mark says."""
     if "@" not in parameter or not (found := _MARK.search(parameter)):
-        return parameter, Orders()
-    return _MARK.sub("", parameter), Orders(int(found[1]), int(found[2]))
+        return parameter, QkvOrders()
+    return _MARK.sub("", parameter), QkvOrders(int(found[1]), int(found[2]))
 
 
 def is_single_file(name: str) -> bool:
@@ -49,12 +49,14 @@ def divides(rows: int, head_rows: int) -> bool:
     return not head_rows or rows % (_PARTS * head_rows) == 0
 
 
-def regrouped(run: Run, orders: Orders, source_rows: int, target_rows: int) -> Iterator[Run]:
+def regrouped(
+    run: IndexMap, orders: QkvOrders, source_rows: int, target_rows: int
+) -> Iterator[IndexMap]:
     """Turns a run between two stacked weights into the runs between them as they are stored."""
     step = max(orders)
     for offset in range(0, len(run.source), step):
         source = _stored_row(run.source[offset], source_rows, orders.adapter)
-        yield Run.of(step, source, _stored_row(run.target[offset], target_rows, orders.base))
+        yield IndexMap.of(step, source, _stored_row(run.target[offset], target_rows, orders.base))
 
 
 def _stored_row(row: int, rows: int, head_rows: int) -> int:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from lorafold.architectures.core.blocks import split_block
-from lorafold.architectures.core.name_tables import ORIGINAL, Naming, Shapes, pattern_of
-from lorafold.architectures.core.traits import WIDTH, Size
+from lorafold.architectures.core.name_tables import ORIGINAL, NameTable, Shapes, pattern_of
+from lorafold.architectures.core.traits import WIDTH, PublishedSize
 
 # A model this wide was made to be used, so its sizes are evidence. A toy's may be anything.
 _FULL_SIZE = 1024
@@ -24,12 +24,12 @@ class Family(Protocol):
     def recognises(self, shapes: Shapes) -> bool:
         """Says whether any of these names, which its table knows, is rare in other models."""
 
-    def naming(self, shapes: Shapes, is_whole: bool) -> Naming:
+    def name_table(self, shapes: Shapes, is_whole: bool) -> NameTable:
         """Gives the family's table, with any details that these shapes settle."""
 
 
 @dataclass(frozen=True)
-class Sample:
+class ShapeSample:
     """These are the modules of one denoiser, or those of them that an adapter changes."""
 
     shapes: Shapes
@@ -40,10 +40,10 @@ class Sample:
 
 
 @dataclass
-class Evidence:
+class FamilyEvidence:
     """This is how well a sample fits one family."""
 
-    naming: Naming
+    name_table: NameTable
     known: dict[str, tuple[int, ...]] = field(default_factory=dict)
     unknown: list[str] = field(default_factory=list)
     unknown_layers: list[str] = field(default_factory=list)
@@ -62,23 +62,23 @@ class Evidence:
     @property
     def has_core(self) -> bool:
         """Says whether the sample has every layer that marks a model as one of the family."""
-        return all(any(re.fullmatch(c, p) for p in self.parts) for c in self.naming.traits.core)
+        return all(any(re.fullmatch(c, p) for p in self.parts) for c in self.name_table.traits.core)
 
     @property
-    def published(self) -> list[Size]:
+    def published(self) -> list[PublishedSize]:
         """Lists the family's published models that the sample could be a part of."""
         return [
             size
-            for size in self.naming.traits.published
+            for size in self.name_table.traits.published
             if self.width and self.is_proportioned and self.is_within(size)
             if all(size.lengths.get(letter, n) == n for letter, n in self.lengths.items())
         ]
 
-    def is_within(self, size: Size) -> bool:
+    def is_within(self, size: PublishedSize) -> bool:
         """Says whether a model of this size has all of the sample's blocks."""
         return all(self.blocks.get(stack, 0) <= count for stack, count in size.blocks.items())
 
-    def ends_with(self, size: Size) -> bool:
+    def ends_with(self, size: PublishedSize) -> bool:
         """Says whether two or more stacks all end where this model's do, which is no accident."""
         return len(size.blocks) > 1 and all(self.blocks.get(s) == n for s, n in size.blocks.items())
 
@@ -91,7 +91,7 @@ class Evidence:
                 for letter, length in self.lengths.items()
                 if letter in size.lengths
             )
-            for size in self.naming.traits.published
+            for size in self.name_table.traits.published
         )
 
     @property
@@ -99,7 +99,7 @@ class Evidence:
         """Says whether a model that only shares the family's diffusers names fits as well."""
         return not self.has_original_names and any(
             size.lengths[WIDTH] == self.width and (self.ends_with(size) or not self.published)
-            for size in self.naming.traits.lookalikes
+            for size in self.name_table.traits.lookalikes
         )
 
     @property
@@ -114,22 +114,26 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class FamilyVerdict:
     """These are the families that a sample may belong to."""
 
-    likely: Sequence[Evidence]  # those that fit best
-    possible: Sequence[Evidence]  # those too that only the proportions of a toy speak against
-    resembled: Sequence[Naming]  # all that have telltale names in it, though it may be none of them
-    acquainted: Sequence[Naming]  # all that know any name in it
+    likely: Sequence[FamilyEvidence]  # those that fit best
+    possible: Sequence[FamilyEvidence]  # those too that only the proportions of a toy speak against
+    resembled: Sequence[
+        NameTable
+    ]  # all that have telltale names in it, though it may be none of them
+    acquainted: Sequence[NameTable]  # all that know any name in it
 
 
-def recognise(sample: Sample, families: Iterable[Family]) -> Verdict:
+def recognise(sample: ShapeSample, families: Iterable[Family]) -> FamilyVerdict:
     """Asks every family. Their order only decides the order of the result."""
     typical = _typical(sample.shapes)
     patterns = set(map(pattern_of, typical))
-    tables = ((family, family.naming(sample.shapes, sample.is_whole)) for family in families)
+    tables = ((family, family.name_table(sample.shapes, sample.is_whole)) for family in families)
     weighed = [
-        _weigh(f, naming, sample, typical) for f, naming in tables if naming.may_know(patterns)
+        _weigh(f, name_table, sample, typical)
+        for f, name_table in tables
+        if name_table.may_know(patterns)
     ]
     weighed = [evidence for evidence in weighed if evidence.known]
     found = [e for e in weighed if not _is_another_model(e, sample)]
@@ -137,18 +141,23 @@ def recognise(sample: Sample, families: Iterable[Family]) -> Verdict:
     found = [e for e in found if len(e.unknown) == fewest]
     found = [e for e in found if _has_fitting_size(e, is_alone=len(found) == 1)]
     if not sample.has_original_prefix or sample.is_whole:
-        found = _preferring(found, lambda e: not e.naming.traits.borrows_names)
+        found = _preferring(found, lambda e: not e.name_table.traits.borrows_names)
     found = _preferring(found, lambda e: bool(e.published))
     possible = _preferring(found, lambda e: any(map(e.ends_with, e.published)))
     likely = _preferring(possible, lambda e: e.is_proportioned)
     if any(e.has_telltale for e in likely):
         likely = _preferring(likely, lambda e: e.is_scaled_copy)
-    return Verdict(
-        likely, possible, [e.naming for e in weighed if e.has_telltale], [e.naming for e in weighed]
+    return FamilyVerdict(
+        likely,
+        possible,
+        [e.name_table for e in weighed if e.has_telltale],
+        [e.name_table for e in weighed],
     )
 
 
-def _preferring(found: list[Evidence], test: Callable[[Evidence], bool]) -> list[Evidence]:
+def _preferring(
+    found: list[FamilyEvidence], test: Callable[[FamilyEvidence], bool]
+) -> list[FamilyEvidence]:
     return list(filter(test, found)) or found
 
 
@@ -163,30 +172,32 @@ def _typical(shapes: Shapes) -> Shapes:
     return {name: shapes[name] for _, name in last.values()}
 
 
-def _weigh(family: Family, naming: Naming, sample: Sample, typical: Shapes) -> Evidence:
-    evidence = Evidence(naming)
+def _weigh(
+    family: Family, name_table: NameTable, sample: ShapeSample, typical: Shapes
+) -> FamilyEvidence:
+    evidence = FamilyEvidence(name_table)
     for name, shape in typical.items():
-        if not (link := naming.resolve(name)):
+        if not (mapping := name_table.resolve(name)):
             evidence.unknown.append(name)
             evidence.unknown_layers += [name] if name in sample.layers else []
             continue
         evidence.known[name] = shape
-        evidence.parts.update(link.parts)
-        evidence.has_original_names |= naming.layout_of(name) == ORIGINAL
-        if found := split_block(link.parts[0]):
+        evidence.parts.update(mapping.parts)
+        evidence.has_original_names |= name_table.layout_of(name) == ORIGINAL
+        if found := split_block(mapping.parts[0]):
             stack, number = found[0]
             evidence.blocks[stack] = max(evidence.blocks.get(stack, 0), number + 1)
         if name in sample.layers:
-            unit, rest = divmod(shape[0], sum(link.shares))
+            unit, rest = divmod(shape[0], sum(mapping.shares))
             evidence.is_proportioned &= not rest
-            for part, share in zip(link.parts, link.shares, strict=True):
+            for part, share in zip(mapping.parts, mapping.shares, strict=True):
                 own = unit * share, shape[1]
-                evidence.is_proportioned &= naming.traits.measure(part, own, evidence.lengths)
+                evidence.is_proportioned &= name_table.traits.measure(part, own, evidence.lengths)
     evidence.has_telltale = family.recognises(evidence.known)
     return evidence
 
 
-def _is_another_model(evidence: Evidence, sample: Sample) -> bool:
+def _is_another_model(evidence: FamilyEvidence, sample: ShapeSample) -> bool:
     """Tells a model of the family that has additions from one that only shares some names."""
     if not evidence.has_telltale:
         # Vision and language models have `blocks.0.attn.qkv` and `layers.0.feed_forward.w1` too.
@@ -205,9 +216,9 @@ def _is_another_model(evidence: Evidence, sample: Sample) -> bool:
     return has_ends or has_other_blocks or len(evidence.unknown_layers) > len(evidence.known)
 
 
-def _has_fitting_size(evidence: Evidence, is_alone: bool) -> bool:
+def _has_fitting_size(evidence: FamilyEvidence, is_alone: bool) -> bool:
     """A full-size model is a published one, or one that was narrowed from it."""
-    published = evidence.naming.traits.published
+    published = evidence.name_table.traits.published
     if evidence.width < _FULL_SIZE or not published:
         is_distinct = evidence.has_telltale and (evidence.has_original_names or is_alone)
         return evidence.is_proportioned or is_distinct

@@ -2,8 +2,8 @@
 
 import re
 
-from lorafold.architectures.core.encoders import Kind
-from lorafold.architectures.core.name_tables import Naming, flat, links, same
+from lorafold.architectures.core.encoders import EncoderKind
+from lorafold.architectures.core.name_tables import NameTable, flat, mappings, same
 
 _OPEN_CLIP_BLOCK = {
     "attn.in_proj": "self_attn.q_proj self_attn.k_proj self_attn.v_proj",
@@ -31,34 +31,36 @@ _LANGUAGE_BLOCK = " ".join(
 _WRAPPERS = ("", "model.", "language_model.", "model.language_model.", "language_model.model.")
 _WRAPPER = re.compile(r"^(?:(?:language_)?model[._])*(?=layers[._]\d|embed_tokens$|norm$)")
 _KINDS = {
-    Kind.CLIP: re.compile(
+    EncoderKind.CLIP: re.compile(
         r"text_(model|projection)|transformer_resblocks|(token|positional)_embedding|ln_final"
         r"|embeddings_token_embedding|final_layer_norm|encoder_layers_\d"
     ),
-    Kind.T5: re.compile(r"encoder_(block_\d|final_layer_norm)|shared$"),
-    Kind.OTHER: _WRAPPER,
+    EncoderKind.T5: re.compile(r"encoder_(block_\d|final_layer_norm)|shared$"),
+    EncoderKind.OTHER: _WRAPPER,
 }
 
 # OpenCLIP's projection is a bare parameter, which `components.split_ending` calls by this name.
 BARE_PROJECTION = "text_projection_matrix"
 
-NAMING = Naming(
+NAME_TABLE = NameTable(
     "text encoder",
-    links("transformer.resblocks.{}.", _LAYERS, _OPEN_CLIP_BLOCK)
-    + links("", "text_model.", _OPEN_CLIP_TOP)
-    + links("", "", {BARE_PROJECTION: "text_projection"}, transposed=True)
-    + links("encoder.layers.{}.", _LAYERS, same(" ".join(_OPEN_CLIP_BLOCK.values())))
-    + links("", "text_model.", same(" ".join(_OPEN_CLIP_TOP.values())))
-    + links("encoder.block.{}.", "encoder.block.{}.", same(_T5_BLOCK))
+    mappings("transformer.resblocks.{}.", _LAYERS, _OPEN_CLIP_BLOCK)
+    + mappings("", "text_model.", _OPEN_CLIP_TOP)
+    + mappings("", "", {BARE_PROJECTION: "text_projection"}, transposed=True)
+    + mappings("encoder.layers.{}.", _LAYERS, same(" ".join(_OPEN_CLIP_BLOCK.values())))
+    + mappings("", "text_model.", same(" ".join(_OPEN_CLIP_TOP.values())))
+    + mappings("encoder.block.{}.", "encoder.block.{}.", same(_T5_BLOCK))
     + [
-        link
+        mapping
         for wrapper in _WRAPPERS
-        for link in links(wrapper + "layers.{}.", wrapper + "layers.{}.", same(_LANGUAGE_BLOCK))
+        for mapping in mappings(
+            wrapper + "layers.{}.", wrapper + "layers.{}.", same(_LANGUAGE_BLOCK)
+        )
     ],
 )
 
 
-def kind_of(module: str) -> Kind | None:
+def kind_of(module: str) -> EncoderKind | None:
     """Gives the kind of encoder that has a module of this name; None if the name does not tell."""
     return next((kind for kind, pattern in _KINDS.items() if pattern.match(flat(module))), None)
 

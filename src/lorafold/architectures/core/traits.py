@@ -10,16 +10,16 @@ from typing import NamedTuple
 WIDTH = "h"  # the letter of the hidden size
 
 
-class Size(NamedTuple):
+class PublishedSize(NamedTuple):
     """This is the size of one published model."""
 
     lengths: Mapping[str, int]  # by the letters of `Traits.proportions`
     blocks: Mapping[str, int]  # how many each main stack has, by diffusers' name, in order
 
 
-def size(blocks: Mapping[str, int], **lengths: int) -> Size:
-    """Builds a `Size`, as in `size({"blocks": 30}, h=1536)`."""
-    return Size(lengths, blocks)
+def size(blocks: Mapping[str, int], **lengths: int) -> PublishedSize:
+    """Builds a `PublishedSize`, as in `size({"blocks": 30}, h=1536)`."""
+    return PublishedSize(lengths, blocks)
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Traits:
     """
 
     proportions: Mapping[str, str] = field(default_factory=dict)
-    published: tuple[Size, ...] = ()
+    published: tuple[PublishedSize, ...] = ()
     # Regexes for layers that all its models have. One with others in their place is not of it.
     core: tuple[str, ...] = ()
     # Models that have the family's names in diffusers, but another original layout.
-    lookalikes: tuple[Size, ...] = ()
+    lookalikes: tuple[PublishedSize, ...] = ()
     # Its names are another family's diffusers names, so only a prefix or a layer of its own tells.
     borrows_names: bool = False
 

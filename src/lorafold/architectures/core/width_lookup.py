@@ -6,21 +6,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from lorafold.architectures.bert import Bert
-from lorafold.architectures.core.widths import Architecture
+from lorafold.architectures.core.widths import WidthTable
 from lorafold.architectures.gpt2 import Gpt2
 from lorafold.architectures.llama import Llama
 from lorafold.architectures.pixart import PixArt
 from lorafold.architectures.vit import Vit
 from lorafold.errors import UnsupportedError
 
-ARCHITECTURES = (Llama, Gpt2, Bert, Vit, PixArt)
+WIDTH_TABLES = (Llama, Gpt2, Bert, Vit, PixArt)
 
 
-def architecture_of(config: Mapping[str, Any], label: str, purpose: str) -> Architecture:
-    for architecture in ARCHITECTURES:
+def width_table_of(config: Mapping[str, Any], label: str, purpose: str) -> WidthTable:
+    for architecture in WIDTH_TABLES:
         if architecture.recognises(config):
             return architecture(config, label)
     found = config.get("model_type") or config.get("_class_name")
-    known = [name for a in ARCHITECTURES for name in a.MODEL_TYPES or [a.__name__]]
+    known = [name for a in WIDTH_TABLES for name in a.MODEL_TYPES or [a.__name__]]
     cause = f"describes a {found}" if found else "has neither a model_type nor a _class_name"
     raise UnsupportedError(f"{label} {cause}; {purpose} knows {', '.join(known)}")

@@ -20,7 +20,7 @@ class IllegalSizeError(Exception):
 
 
 @dataclass(frozen=True)
-class Request:
+class WidthRequest:
     hidden: int | None = None
     mlp: int | None = None
     heads: int | None = None
@@ -35,7 +35,7 @@ class Widths:
     head_dim: int
 
 
-class Kept(NamedTuple):
+class KeptIndices(NamedTuple):
     """The positions along an axis that stay, in rising order, out of `size`."""
 
     size: int
@@ -52,7 +52,7 @@ class Sublayer(NamedTuple):
     role: str  # of the writer's input
 
 
-class Language(NamedTuple):
+class CalibrationModules(NamedTuple):
     """The modules that calibration runs, as transformers names them."""
 
     table: str
@@ -61,7 +61,7 @@ class Language(NamedTuple):
     sublayers: tuple[Sublayer, ...] = ()  # of a model that can be rotated
 
 
-class Architecture:
+class WidthTable:
     """A family's tables, together with one model's config."""
 
     MODEL_TYPES: ClassVar[tuple[str, ...]] = ()
@@ -79,7 +79,7 @@ class Architecture:
     EPSILON = ("layer_norm_eps", 1e-12)  # with its default
     BIAS_AXIS = 0
     IS_TIED = True  # unless the config says
-    LANGUAGE: ClassVar[Language | None] = None
+    LANGUAGE: ClassVar[CalibrationModules | None] = None
 
     def __init__(self, config: Mapping[str, Any], label: str) -> None:
         self.config, self.label = config, label
@@ -112,7 +112,7 @@ class Architecture:
             hidden, self.count(self.KEYS["mlp"], 4 * hidden), heads, heads, hidden // heads
         )
 
-    def narrowed(self, request: Request) -> Widths:
+    def narrowed(self, request: WidthRequest) -> Widths:
         """Fewer heads alone drop whole heads. A width alone keeps their number, if it can."""
         old = self.widths
         hidden = request.hidden or (request.heads or old.heads) * old.head_dim
@@ -127,13 +127,13 @@ class Architecture:
             old, hidden=hidden, mlp=mlp, heads=heads, kv_heads=heads, head_dim=hidden // heads
         )
 
-    def slices(self, new: Widths) -> dict[str, Kept]:
+    def slices(self, new: Widths) -> dict[str, KeptIndices]:
         """What each role keeps when no data says better."""
         old = self.widths
         heads = leading_of_each(old.heads, old.head_dim, new.heads, new.head_dim)
         return {
-            "R": Kept(old.hidden, range(new.hidden)),
-            "M": Kept(old.mlp, range(new.mlp)),
+            "R": KeptIndices(old.hidden, range(new.hidden)),
+            "M": KeptIndices(old.mlp, range(new.mlp)),
             "H": heads,
             "Q": heads,
         }
@@ -159,6 +159,6 @@ class Architecture:
         return stem + dot + {"gamma": "weight", "beta": "bias"}.get(last, last)
 
 
-def leading_of_each(groups: int, size: int, kept_groups: int, kept_size: int) -> Kept:
+def leading_of_each(groups: int, size: int, kept_groups: int, kept_size: int) -> KeptIndices:
     positions = [group * size + i for group in range(kept_groups) for i in range(kept_size)]
-    return Kept(groups * size, positions)
+    return KeptIndices(groups * size, positions)

@@ -1,6 +1,6 @@
 """Resizes an adapter to the ranks that kohya's resize_lora.py chooses, replacing any old output."""
 
-from lorafold.adapters.files import Hints
+from lorafold.adapters.files import AdapterHints
 from lorafold.cli import resize
 from lorafold.cli.compat import Parser
 from lorafold.cli.progress import progress_bar
@@ -8,10 +8,10 @@ from lorafold.cli.terminal import complain, show
 from lorafold.dialects.reading import open_adapter
 from lorafold.operations.calls import operation
 from lorafold.operations.resize.api import ResizeReport, resize_opened
-from lorafold.operations.writing import Writer
-from lorafold.resizing.methods import Method
-from lorafold.resizing.sizing import NAMES, Kohya, Least, Sizing
-from lorafold.storage.hub import Access
+from lorafold.operations.writing import AdapterWriter
+from lorafold.resizing.methods import ResizeMethod
+from lorafold.resizing.sizing import RULE_NAMES, KohyaRankRule, RankRule, RankTarget
+from lorafold.storage.hub import HubAccess
 from lorafold.wording import parse_count
 
 _TYPES = {"float": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     parser.flag("save_to", "the file to write", required=True)
     parser.flag("new_rank", "the rank, or its cap under a method (default 4)", type=int, default=4)
     parser.flag("new_conv_rank", "likewise for convolutions (default: new_rank)", type=int)
-    parser.flag("dynamic_method", ", ".join(NAMES), choices=NAMES, metavar="RULE")
+    parser.flag("dynamic_method", ", ".join(RULE_NAMES), choices=RULE_NAMES, metavar="RULE")
     parser.flag("dynamic_param", "the rule's parameter", type=float)
     parser.flag(
         "save_precision",
@@ -40,20 +40,22 @@ def main(arguments: list[str]) -> None:
     if flags.dynamic_method:
         if flags.dynamic_param is None:
             parser.error("--dynamic_method needs --dynamic_param")
-        criterion = Least.parse(f"{flags.dynamic_method}={flags.dynamic_param}")
+        criterion = RankRule.parse(f"{flags.dynamic_method}={flags.dynamic_param}")
     elif flags.dynamic_param is not None:
         complain("warning", "--dynamic_param has no effect without --dynamic_method")
     rank, conv = parse_count(flags.new_rank, "--new_rank"), flags.new_conv_rank
     conv_rank = None if conv is None else parse_count(conv, "--new_conv_rank")
-    sizing = Sizing(rank, conv_rank, rule=Kohya(criterion))
+    rank_target = RankTarget(rank, conv_rank, rule=KohyaRankRule(criterion))
     with progress_bar(quiet=False) as progress:
         dtype = _TYPES[flags.save_precision]
-        writer = Writer.of(sizing, flags.save_to, dtype, flags.device, progress, force=True)
+        writer = AdapterWriter.of(
+            rank_target, flags.save_to, dtype, flags.device, progress, force=True
+        )
         report = _resize(flags.model, writer)
     show(report, False, lambda report: resize.lines(report, every_module=flags.verbose))
 
 
 @operation
-def _resize(model: str, writer: Writer) -> ResizeReport:
-    adapter = open_adapter(model, Access(progress=writer.runner.progress), Hints())
-    return resize_opened(adapter, writer, Method())
+def _resize(model: str, writer: AdapterWriter) -> ResizeReport:
+    adapter = open_adapter(model, HubAccess(progress=writer.runner.progress), AdapterHints())
+    return resize_opened(adapter, writer, ResizeMethod())

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Orientation
 from lorafold.adapters.files import AdapterFiles
-from lorafold.dialects.loralib.pairs import Trainer, in_blocks
+from lorafold.dialects.loralib.pairs import LoralibTrainer, in_blocks
 
-_TRAINER = Trainer("lit-llama", "16", Orientation.BY_LAYER)
+_TRAINER = LoralibTrainer("lit-llama", "16", Orientation.BY_LAYER)
 _KEY = re.compile(r"transformer\.h\.\d+\.attn\.c_attn\.lora_[AB]")
 _Q_AND_V = (True, False, True)
 

@@ -12,19 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from lorafold import limits
-from lorafold.adapters.adapter import Adapter, Module, Ranks, Revision, Scale, Training
+from lorafold.adapters.adapter import Adapter, Module, Ranks, Scale, ScaleSettings, TrainingInfo
 from lorafold.adapters.files import AdapterFiles
-from lorafold.adapters.packings import Fused
+from lorafold.adapters.packings import FusedPacking
 from lorafold.deferred import yaml
-from lorafold.dialects.loralib.pairs import Trainer, in_blocks, part_count, stems
+from lorafold.dialects.loralib.pairs import LoralibTrainer, in_blocks, part_count, stems
 from lorafold.dialects.open_alpha import keep_alpha
 from lorafold.errors import InputError, MismatchError
 from lorafold.models.model import Model
-from lorafold.placement import Run
+from lorafold.placement import IndexMap
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import File
 
-_TRAINER = Trainer("litgpt", "16")
+_TRAINER = LoralibTrainer("litgpt", "16")
 _SETTINGS, _SIZES, _OLD_SIZES = "hyperparameters.yaml", "model_config.yaml", "lit_config.json"
 _QKV = re.compile(r"transformer\.h\.\d+\.attn\.(qkv|attn)")
 _MASK_DEFAULTS = {"lora_query": True, "lora_key": False, "lora_value": True}
@@ -47,8 +47,8 @@ def read(files: AdapterFiles) -> Adapter:
     sizes = _sizes_file(files.checkpoint)
     return replace(
         _laid_out(adapter, mask, sizes) if sizes else adapter,
-        revise=partial(_revise, settings, sizes) if file else keep_alpha,
-        training=Training(base=_base(settings, files.checkpoint), weights_name="lit_model.pth"),
+        plan_resized=partial(_plan_resized, settings, sizes) if file else keep_alpha,
+        training=TrainingInfo(base=_base(settings, files.checkpoint), weights_name="lit_model.pth"),
         has_one_rank=True,
         bind=None if sizes else partial(_bind, mask),
     )
@@ -103,7 +103,7 @@ def _laid_out(adapter: Adapter, mask: Mask | None, file: File) -> Adapter:
             return module
         count = part_count(module)
         if not mask and count < 3:
-            return replace(module, packing=Fused(count))
+            return replace(module, packing=FusedPacking(count))
         own = mask or (True,) * 3
         module = in_blocks(module, own, [groups * rows for rows in per_group])
         # `attn.attn` interleaves its rows by group. Training heeded that only for a part of the
@@ -111,21 +111,21 @@ def _laid_out(adapter: Adapter, mask: Mask | None, file: File) -> Adapter:
         if found[1] == "qkv" or count == 3 or file.label.endswith(_OLD_SIZES):
             return module
         runs = [_interleaved(per_group, part, groups) for part in compress(range(3), own)]
-        assert isinstance(module.packing, Fused)
+        assert isinstance(module.packing, FusedPacking)
         return replace(module, packing=replace(module.packing, runs=tuple(runs)))
 
     return replace(adapter, modules=tuple(map(lay_out, adapter.modules)))
 
 
-def _interleaved(per_group: tuple[int, ...], part: int, groups: int) -> tuple[Run, ...]:
+def _interleaved(per_group: tuple[int, ...], part: int, groups: int) -> tuple[IndexMap, ...]:
     rows, first, stride = per_group[part], sum(per_group[:part]), sum(per_group)
-    return tuple(Run.of(rows, group * rows, group * stride + first) for group in range(groups))
+    return tuple(IndexMap.of(rows, group * rows, group * stride + first) for group in range(groups))
 
 
-def _revise(
+def _plan_resized(
     settings: Mapping[str, Any], sizes: File | None, adapter: Adapter, ranks: Ranks, uniform: bool
-) -> Revision:
+) -> ScaleSettings:
     texts = {Path(sizes.label).name: sizes.read()} if sizes else {}
     revised = {**settings, "lora_r": max(ranks.values())}
     texts[_SETTINGS] = yaml.safe_dump(revised, sort_keys=False).encode()
-    return Revision(keep_alpha(adapter, ranks, uniform).gains, texts=texts)
+    return ScaleSettings(keep_alpha(adapter, ranks, uniform).rescale, texts=texts)

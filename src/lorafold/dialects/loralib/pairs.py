@@ -9,17 +9,17 @@ from itertools import compress
 
 from lorafold.adapters.adapter import Adapter, Module, Orientation, Replacement, Scale
 from lorafold.adapters.files import AdapterFiles
-from lorafold.adapters.packings import Fused
+from lorafold.adapters.packings import FusedPacking
 from lorafold.adapters.wrappers import unwrapped
 from lorafold.dialects.open_alpha import keep_alpha
 from lorafold.errors import InputError, MismatchError, UnsupportedError
-from lorafold.methods.keys import group_by_module, require
-from lorafold.methods.lora import LowRank, misfit
-from lorafold.methods.matrices import Matrix
-from lorafold.methods.pissa import LessInitial
-from lorafold.placement import Run
+from lorafold.methods.keys import group_by_module, require_roles
+from lorafold.methods.lora import Lora, shape_error
+from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.pissa import Pissa
+from lorafold.placement import IndexMap
 from lorafold.storage.checkpoints import Checkpoint
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import some
 
 _ROLES = {"down": r"(?:^|\.)lora_A", "up": r"(?:^|\.)lora_B"}
@@ -37,7 +37,7 @@ def stems(files: AdapterFiles) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Trainer:
+class LoralibTrainer:
     name: str
     usual_alpha: str
     orientation: Orientation = Orientation.PLAIN
@@ -45,8 +45,8 @@ class Trainer:
     def read(self, files: AdapterFiles) -> Adapter:
         """A module with several pairs in its factors is left for the trainer to lay out."""
         tensors = {unwrapped(key): tensor for key, tensor in files.tensors.items()}
-        grouping = group_by_module(tensors, _ROLES)
-        if strange := [key for key in grouping.others if _OTHER_METHODS.search(key)]:
+        groups = group_by_module(tensors, _ROLES)
+        if strange := [key for key in groups.others if _OTHER_METHODS.search(key)]:
             raise UnsupportedError(
                 f"{files.label} has tensors of a method other than LoRA: {some(strange)}; "
                 "merge it with its trainer"
@@ -54,31 +54,31 @@ class Trainer:
         doubt = (
             f"{files.label} does not hold its alpha ({self.name} usually has {self.usual_alpha})"
         )
-        modules = [self._module(stem, own, doubt) for stem, own in grouping.modules.items()]
+        modules = [self._module(stem, own, doubt) for stem, own in groups.modules.items()]
         if files.initial:
             modules = _less_initial(modules, files.initial)
         adapted = {module.parameter for module in modules}
-        twins = {f"{stem}.conv.{name}" for stem in grouping.modules for name in ("weight", "bias")}
+        twins = {f"{stem}.conv.{name}" for stem in groups.modules for name in ("weight", "bias")}
         replacements = [
             Replacement(
                 key, tensor, frozen=not adapted.isdisjoint({key, key.replace(".conv.", ".")})
             )
-            for key, tensor in grouping.others.items()
+            for key, tensor in groups.others.items()
             if key not in twins or key.replace(".conv.", ".") not in tensors
         ]
         return Adapter(self.name, files.checkpoint, tuple(modules), keep_alpha, tuple(replacements))
 
-    def _module(self, stem: str, tensors: Mapping[str, Stored], doubt: str) -> Module:
-        up, down = require(tensors, "up", "down")
+    def _module(self, stem: str, tensors: Mapping[str, LazyTensor], doubt: str) -> Module:
+        up, down = require_roles(tensors, "up", "down")
         if (len(up.shape), len(down.shape)) != (2, 2) or not up.count or not down.count:
-            raise misfit(up, down)
+            raise shape_error(up, down)
         rank = up.shape[1]
         count, rest = divmod(down.shape[0], rank)
         if rest:
-            raise misfit(up, down)
-        update, weight = LowRank(Matrix.of(up), Matrix.of(down)), f"{stem}.weight".lstrip(".")
+            raise shape_error(up, down)
+        update, weight = Lora(LazyMatrix.of(up), LazyMatrix.of(down)), f"{stem}.weight".lstrip(".")
         module = Module(stem, weight, update, Scale(doubt, None, rank), tensors, self.orientation)
-        return replace(module, packing=Fused(count)) if count > 1 else module
+        return replace(module, packing=FusedPacking(count)) if count > 1 else module
 
 
 def part_count(module: Module) -> int:
@@ -95,9 +95,11 @@ def in_blocks(module: Module, mask: Sequence[bool], heights: Sequence[int] = ())
             f"all, which the mask {','.join(str(int(m)) for m in mask)} does not give; see "
             "--fused-parts"
         )
-    runs = [(Run.of(height, 0, sum(heights[:index])),) for index, height in enumerate(heights)]
+    runs = [(IndexMap.of(height, 0, sum(heights[:index])),) for index, height in enumerate(heights)]
     shares = tuple(compress(heights, mask))
-    return replace(module, packing=Fused(count, shares, tuple(compress(runs, mask)), sum(heights)))
+    return replace(
+        module, packing=FusedPacking(count, shares, tuple(compress(runs, mask)), sum(heights))
+    )
 
 
 def _less_initial(modules: list[Module], initial: Checkpoint) -> list[Module]:
@@ -111,9 +113,9 @@ def _less_initial(modules: list[Module], initial: Checkpoint) -> list[Module]:
         )
     result = []
     for module in modules:
-        trained = LowRank.of(*require(module.tensors, "up", "down"))
-        start = LowRank.of(*require(starts[module.name], "up", "down"))
+        trained = Lora.of(*require_roles(module.tensors, "up", "down"))
+        start = Lora.of(*require_roles(starts[module.name], "up", "down"))
         if (start.shape, start.rank) != (trained.shape, trained.rank):
             raise MismatchError(f"{initial.label}: {module.name} differs in shape from the adapter")
-        result.append(replace(module, update=LessInitial(trained, start), scale=Scale("PiSSA")))
+        result.append(replace(module, update=Pissa(trained, start), scale=Scale("PiSSA")))
     return result

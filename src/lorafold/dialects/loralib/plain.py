@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module, Orientation
 from lorafold.adapters.files import AdapterFiles
-from lorafold.adapters.packings import Fused, Reshaped
-from lorafold.dialects.loralib.pairs import Trainer, in_blocks, part_count, stems
-from lorafold.methods.lora import misfit
+from lorafold.adapters.packings import FusedPacking, KernelPacking
+from lorafold.dialects.loralib.pairs import LoralibTrainer, in_blocks, part_count, stems
+from lorafold.methods.lora import shape_error
 
-_TRAINER = Trainer("loralib", "1, or 128 in its GPT-2 example", Orientation.DOUBTFUL)
+_TRAINER = LoralibTrainer("loralib", "1, or 128 in its GPT-2 example", Orientation.DOUBTFUL)
 
 
 def recognises(files: AdapterFiles) -> bool:
@@ -25,10 +25,10 @@ def read(files: AdapterFiles) -> Adapter:
 def _laid_out(module: Module, mask: tuple[bool, ...] | None) -> Module:
     count, rows = part_count(module), module.update.shape[0]
     if rows % count:
-        raise misfit(*module.tensors.values())
+        raise shape_error(*module.tensors.values())
     if count == 1:  # it may also be one part of a merged layer, which only the base shows
         part = in_blocks(module, mask).packing if mask and sum(mask) == 1 else None
-        return replace(module, packing=Reshaped(otherwise=part))
+        return replace(module, packing=KernelPacking(otherwise=part))
     if mask:
         return in_blocks(module, mask)
-    return replace(module, packing=Fused(count, (rows // count,) * count))
+    return replace(module, packing=FusedPacking(count, (rows // count,) * count))

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from lorafold.adapters.adapter import Adapter, Ranks, Revision
+from lorafold.adapters.adapter import Adapter, Ranks, ScaleSettings
 from lorafold.adapters.files import AdapterFiles
-from lorafold.dialects.loralib.pairs import Trainer, stems
+from lorafold.dialects.loralib.pairs import LoralibTrainer, stems
 from lorafold.dialects.open_alpha import keep_alpha
 
-_TRAINER = Trainer("rwkv", "32, or 16 by RWKV-PEFT's merge script")
+_TRAINER = LoralibTrainer("rwkv", "32, or 16 by RWKV-PEFT's merge script")
 _MODULE = re.compile(r"blocks\.\d+\.(att|ffn|ffnPre)\.(key|value|receptance|output|gate)")
 _INITIAL = "init_pissa.pth"
 
@@ -23,15 +23,15 @@ def recognises(files: AdapterFiles) -> bool:
 def read(files: AdapterFiles) -> Adapter:
     adapter = _TRAINER.read(files)
     if files.initial:
-        return replace(adapter, revise=_as_plain_lora)
+        return replace(adapter, plan_resized=_as_plain_lora)
     if not (sign := files.checkpoint.beside(_INITIAL)):
         return adapter
     doubt = (
         f"{_INITIAL} beside {files.label} is the only sign of PiSSA; pass --initial {sign.label}, "
         "or move the adapter away from it if it is plain LoRA, as a resized one is"
     )
-    return replace(adapter, obstacle=doubt)
+    return replace(adapter, unsupported_reason=doubt)
 
 
-def _as_plain_lora(adapter: Adapter, ranks: Ranks, uniform: bool) -> Revision:
+def _as_plain_lora(adapter: Adapter, ranks: Ranks, uniform: bool) -> ScaleSettings:
     return replace(keep_alpha(adapter, ranks, uniform), misleading=_INITIAL)

@@ -9,12 +9,12 @@ from typing import Any
 
 from lorafold.adapters.adapter import Adapter, Replacement
 from lorafold.deferred import torch
-from lorafold.dialects.mmpretrain.settings import Settings
+from lorafold.dialects.mmpretrain.settings import ConfigNode
 from lorafold.errors import InputError, MismatchError
 from lorafold.models.model import Model
 from lorafold.storage.shards import Envelope
 from lorafold.storage.sources import in_memory
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import some
 
 _BACKBONE = "backbone."
@@ -30,7 +30,7 @@ _TOKEN_ROWS = {
 
 
 def assemble(
-    backbone: Settings, meta: dict[str, Any], model: Model, adapter: Adapter
+    backbone: ConfigNode, meta: dict[str, Any], model: Model, adapter: Adapter
 ) -> tuple[Model, Adapter]:
     prefix = _BACKBONE if model.is_assembled else _prefix(backbone, model)
     tensors = {r.parameter: r.tensor for r in adapter.replacements}
@@ -48,8 +48,10 @@ def assemble(
         adapter = replace(adapter, warnings=(*adapter.warnings, doubt))
     elif _POSITIONS in tensors and (table := _resized(tensors[_POSITIONS], network)):
         tensors[_POSITIONS] = table
-        swaps = (Replacement(_POSITIONS, table), *adapter.replacements)
-        adapter = replace(adapter, replacements=tuple({r.parameter: r for r in swaps}.values()))
+        replacements = (Replacement(_POSITIONS, table), *adapter.replacements)
+        adapter = replace(
+            adapter, replacements=tuple({r.parameter: r for r in replacements}.values())
+        )
 
     first = model.checkpoint.shards[0]
     shard = replace(
@@ -64,7 +66,7 @@ def assemble(
     return Model(checkpoint, {}, is_assembled=True), adapter
 
 
-def _prefix(backbone: Settings, model: Model) -> str:
+def _prefix(backbone: ConfigNode, model: Model) -> str:
     """Of the backbone's names in the base. With no config, the base shows it."""
     if not backbone.pretrained.entries:
         return _BACKBONE if any(name.startswith(_BACKBONE) for name in model.weights) else ""
@@ -79,7 +81,7 @@ def _prefix(backbone: Settings, model: Model) -> str:
     return f"{prefix}."
 
 
-def _resized(table: Stored, network: Settings) -> Stored | None:
+def _resized(table: LazyTensor, network: ConfigNode) -> LazyTensor | None:
     """As the network resamples it on loading; None if it has the right size."""
     patch = _pair(network, "patch_size", 16)
     stride = _pair(network.inner("patch_cfg"), "stride", patch)
@@ -102,7 +104,7 @@ def _resized(table: Stored, network: Settings) -> Stored | None:
     return in_memory(table.name, resized.to(table.dtype.native), table.origin)
 
 
-def _pair(settings: Settings, key: str, default: Any) -> tuple[int, ...]:
+def _pair(settings: ConfigNode, key: str, default: Any) -> tuple[int, ...]:
     value = settings.get(key, (int, list, tuple), default)
     sides = (value, value) if isinstance(value, int) else tuple(value)
     if len(sides) != 2 or not all(type(side) is int and 0 < side < 2**14 for side in sides):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lorafold import limits
-from lorafold.dialects.mmpretrain.expressions import Scope, Unknown
+from lorafold.dialects.mmpretrain.expressions import ExpressionScope, UnknownValue
 from lorafold.errors import InputError
 from lorafold.storage.files import File, LocalFile, MemoryFile
 
@@ -26,7 +26,7 @@ def _merged(parent: Any, child: Any) -> Any:
     """Dicts merge at every depth, unless the child says `_delete_`. Lists are replaced."""
     if not isinstance(child, dict):
         return child
-    if isinstance(parent, Unknown) and not child.get(_DELETE):
+    if isinstance(parent, UnknownValue) and not child.get(_DELETE):
         return parent
     kept = parent if isinstance(parent, dict) and not child.get(_DELETE) else {}
     return kept | {k: _merged(kept.get(k), value) for k, value in child.items() if k != _DELETE}
@@ -36,7 +36,7 @@ class _Reading:
     def __init__(self, file: File, children: tuple[Path, ...], budget: limits.Budget) -> None:
         self._file, self._children, self._budget = file, children, budget
         self._names: dict[str, Any] = {}
-        self._scope = Scope(file.label, self._names, budget)
+        self._scope = ExpressionScope(file.label, self._names, budget)
 
     def read(self) -> dict[str, Any]:
         file = self._file
@@ -115,7 +115,7 @@ class _Reading:
                 self._scope.value(owner)[name] = value
             case ast.Subscript(owner, index):
                 key = self._scope.value(index)
-                if isinstance(key, Unknown):
+                if isinstance(key, UnknownValue):
                     raise TypeError
                 self._scope.value(owner)[key] = value
             case ast.Tuple(targets):

@@ -23,14 +23,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {"dict": dict, "int": int, "float": 
 
 
 @dataclass(frozen=True)
-class Unknown:
+class UnknownValue:
     """Stands for a value that only running would give. That matters only if it is used."""
 
     place: str
 
 
 @dataclass(frozen=True)
-class Scope:
+class ExpressionScope:
     label: str
     names: Mapping[str, Any]
     budget: Budget
@@ -39,7 +39,7 @@ class Scope:
         try:
             return self._value(node)
         except (LookupError, TypeError, ValueError, ArithmeticError):
-            return Unknown(f"line {node.lineno} of {self.label}")
+            return UnknownValue(f"line {node.lineno} of {self.label}")
 
     def keywords(self, call: ast.Call) -> dict[str, Any]:
         entries: dict[str, Any] = {}

@@ -14,18 +14,18 @@ from lorafold.adapters.adapter import (
     Orientation,
     Ranks,
     Replacement,
-    Revision,
     Scale,
-    Training,
+    ScaleSettings,
+    TrainingInfo,
 )
 from lorafold.adapters.files import AdapterFiles
 from lorafold.dialects.mmpretrain.assembly import assemble
 from lorafold.dialects.mmpretrain.config import read_config
-from lorafold.dialects.mmpretrain.settings import Settings, exact_target
+from lorafold.dialects.mmpretrain.settings import ConfigNode, exact_target
 from lorafold.dialects.open_alpha import keep_alpha
 from lorafold.errors import InputError
-from lorafold.methods.keys import group_by_module, require
-from lorafold.methods.lora import LowRank
+from lorafold.methods.keys import group_by_module, require_roles
+from lorafold.methods.lora import Lora
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.containers import ARCHIVE
 from lorafold.storage.files import MemoryFile
@@ -50,14 +50,14 @@ def read(files: AdapterFiles) -> Adapter:
     meta, file = _meta(files.checkpoint), files.given_config()
     if not file and isinstance(text := meta.get("cfg"), str):
         file = MemoryFile(f"the config in {files.label}", text.encode(errors="replace"))
-    config = Settings(read_config(file) if file else {}, file.label if file else files.label)
+    config = ConfigNode(read_config(file) if file else {}, file.label if file else files.label)
     backbone = config.inner("model", "backbone")
     if file and backbone.type != "LoRAModel":
         raise InputError(f"{file.label}: model.backbone is not a LoRAModel")
 
-    grouping, modules = group_by_module(files.tensors, _ROLES), []
-    for stem, tensors in grouping.modules.items():
-        update, name = LowRank.of(*require(tensors, "up", "down")), _unwrapped(stem)
+    groups, modules = group_by_module(files.tensors, _ROLES), []
+    for stem, tensors in groups.modules.items():
+        update, name = Lora.of(*require_roles(tensors, "up", "down")), _unwrapped(stem)
         doubt = f"{files.label} holds no config (see --config; mmpretrain's default alpha is 1)"
         scale = Scale(doubt, None, update.rank)
         if file:
@@ -68,9 +68,9 @@ def read(files: AdapterFiles) -> Adapter:
         "mmpretrain",
         files.checkpoint,
         tuple(modules),
-        partial(_revise, config, meta) if file else keep_alpha,
-        tuple(Replacement(_unwrapped(key), tensor) for key, tensor in grouping.others.items()),
-        Training(base=backbone.pretrained.get("checkpoint", str)),
+        partial(_plan_resized, config, meta) if file else keep_alpha,
+        tuple(Replacement(_unwrapped(key), tensor) for key, tensor in groups.others.items()),
+        TrainingInfo(base=backbone.pretrained.get("checkpoint", str)),
         bind=partial(assemble, backbone, meta),
     )
 
@@ -79,9 +79,9 @@ def _unwrapped(key: str) -> str:
     return key.replace(_WRAPPED, "backbone.", 1).replace(".original_layer.", ".")
 
 
-def _revise(
-    config: Settings, meta: dict[str, Any], adapter: Adapter, ranks: Ranks, uniform: bool
-) -> Revision:
+def _plan_resized(
+    config: ConfigNode, meta: dict[str, Any], adapter: Adapter, ranks: Ranks, uniform: bool
+) -> ScaleSettings:
     """The checkpoint's config gets a target for each module, with its new rank."""
     targets = [
         exact_target(module.name.removeprefix("backbone."), rank, module.scale.known * rank)
@@ -98,4 +98,4 @@ def _revise(
     meta = meta | {"cfg": f"{before}\nmodel = {text}\n"}
     old = adapter.checkpoint.shards[0].envelope or Envelope({"state_dict": {}}, ("state_dict",))
     envelope = replace(old, root=old.root | {"meta": meta})
-    return Revision({}, envelope=envelope, container=ARCHIVE)
+    return ScaleSettings({}, envelope=envelope, container=ARCHIVE)

@@ -8,14 +8,14 @@ from typing import Any
 
 from lorafold.adapters.adapter import Scale
 from lorafold.adapters.patterns import Pattern
-from lorafold.dialects.mmpretrain.expressions import Unknown
+from lorafold.dialects.mmpretrain.expressions import UnknownValue
 from lorafold.errors import InputError
 
 NUMBER = (int, float)
 
 
 @dataclass(frozen=True)
-class Settings:
+class ConfigNode:
     """A dict in a config."""
 
     entries: dict[str, Any]
@@ -25,7 +25,7 @@ class Settings:
         return self._checked(key, self.entries.get(key), kinds, default)
 
     def _checked(self, key: str, value: Any, kinds: type | tuple[type, ...], default: Any) -> Any:
-        if isinstance(value, Unknown):
+        if isinstance(value, UnknownValue):
             raise InputError(
                 f"{key}, on {value.place}, cannot be read without running the config, which "
                 "lorafold never does; write its value out"
@@ -34,25 +34,25 @@ class Settings:
             raise InputError(f"{self.label}: {key} cannot be a {type(value).__name__}")
         return default if value is None else value
 
-    def inner(self, *keys: str) -> Settings:
-        found = Settings(self.get(keys[0], dict, {}), self.label)
+    def inner(self, *keys: str) -> ConfigNode:
+        found = ConfigNode(self.get(keys[0], dict, {}), self.label)
         return found.inner(*keys[1:]) if keys[1:] else found
 
-    def listed(self, key: str) -> list[Settings]:
+    def listed(self, key: str) -> list[ConfigNode]:
         """A lone dict is a list of one."""
         value = self.get(key, (dict, list, tuple), [])
         items = [value] if isinstance(value, dict) else value
-        return [Settings(self._checked(key, item, dict, {}), self.label) for item in items]
+        return [ConfigNode(self._checked(key, item, dict, {}), self.label) for item in items]
 
     @property
     def type(self) -> str:
         return str(self.get("type", str, "")).rpartition(".")[2]
 
     @property
-    def pretrained(self) -> Settings:
+    def pretrained(self) -> ConfigNode:
         """Of a backbone: the entry that names its pretrained checkpoint."""
         entries = self.inner("module").listed("init_cfg")
-        return next((e for e in entries if e.get("checkpoint", str)), Settings({}, self.label))
+        return next((e for e in entries if e.get("checkpoint", str)), ConfigNode({}, self.label))
 
     def scale_of(self, name: str, rank: int, source: str) -> Scale:
         """Of a backbone: the first target that is all of the name, or any ending of it, wins."""

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
-from lorafold.adapters.adapter import Initial, Scale, Training
-from lorafold.adapters.patterns import Overrides, Pattern
+from lorafold.adapters.adapter import BaseInit, Scale, TrainingInfo
+from lorafold.adapters.patterns import Pattern, PatternOverrides
 from lorafold.adapters.wrappers import unwrapped
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.methods.pissa import leading_qr_part, principal_part
@@ -42,8 +42,8 @@ _PLAIN_STARTS = frozenset(
     {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
 )
 _INITIALS = {
-    "pissa": Initial("pissa", principal_part, scaled=False),
-    "olora": Initial("olora", leading_qr_part, scaled=True),
+    "pissa": BaseInit("pissa", principal_part, scaled=False),
+    "olora": BaseInit("olora", leading_qr_part, scaled=True),
 }
 _KNOWN_FIELDS = frozenset(_UNMERGEABLE_FIELDS) | frozenset(
     """task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode
@@ -75,7 +75,7 @@ def without_wrappers(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {k: cleaned(value) if k in _NAMING_FIELDS else value for k, value in fields.items()}
 
 
-class Config:
+class PeftConfig:
     def __init__(self, fields: Mapping[str, Any], label: str, source: str) -> None:
         """`label` names the config in errors, and `source` in a report of scales."""
         self.fields, self.label, self._source = fields, label, source
@@ -113,8 +113,8 @@ class Config:
             raise InputError(f"{self.label}: {key} should be a finite number, not {value!r}")
         return value
 
-    def _overrides(self, key: str) -> Overrides[object]:
-        return Overrides(self.get(key, dict, {}), f"{self.label}: {key}")
+    def _overrides(self, key: str) -> PatternOverrides[object]:
+        return PatternOverrides(self.get(key, dict, {}), f"{self.label}: {key}")
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -123,13 +123,13 @@ class Config:
         return tuple(map(int, found.groups())) if found else ()
 
     @property
-    def initial(self) -> Initial | None:
+    def initial(self) -> BaseInit | None:
         return _INITIALS.get(self._start)
 
     @property
-    def training(self) -> Training:
+    def training(self) -> TrainingInfo:
         model_class = self.get("auto_mapping", dict, {}).get("base_model_class")
-        return Training(
+        return TrainingInfo(
             base=self.get("base_model_name_or_path", str, "") or None,
             revision=self.get("revision", str, "") or None,
             task=self.get("task_type", str, "") or None,
@@ -143,7 +143,7 @@ class Config:
         return [key for key, value in self.fields.items() if value and key not in _KNOWN_FIELDS]
 
     @property
-    def obstacle(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         for key, cause in _UNMERGEABLE_FIELDS.items():
             if self.fields.get(key):
                 return f"{self.label} sets {key}: {cause}"

@@ -12,7 +12,7 @@ from dataclasses import replace
 from lorafold.adapters.wrappers import unwrapped
 from lorafold.errors import InputError
 from lorafold.storage.checkpoints import Checkpoint
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 PREFIX = "base_model.model."
 # A raw state dict has the adapter's own name, usually "default", after each of these.
@@ -57,7 +57,7 @@ def _saved_key(key: str) -> str:
     return PREFIX + unwrapped(key.removeprefix(PREFIX)) if key.startswith(PREFIX) else key
 
 
-def _renamed(tensors: Mapping[str, Stored], keys: Mapping[str, str]) -> dict[str, Stored]:
+def _renamed(tensors: Mapping[str, LazyTensor], keys: Mapping[str, str]) -> dict[str, LazyTensor]:
     return {
         keys[key]: tensor if keys[key] == key else replace(tensor, name=keys[key])
         for key, tensor in tensors.items()

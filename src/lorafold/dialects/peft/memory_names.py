@@ -8,21 +8,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from lorafold.adapters.adapter import Adapter, Module, Training
-from lorafold.adapters.stacked import Stacked
+from lorafold.adapters.adapter import Adapter, Module, TrainingInfo
+from lorafold.adapters.stacked import StackedExperts
 from lorafold.adapters.sums import Term, sum_of
-from lorafold.adapters.weight_updates import Change, common_dtype
+from lorafold.adapters.weight_updates import WeightUpdate, common_dtype
 from lorafold.architectures.core.alternative_names import NameIndex
-from lorafold.architectures.core.components import DENOISER, Address
+from lorafold.architectures.core.components import DENOISER, ModulePath
 from lorafold.architectures.generic import LLAMA_STYLE, RENAMED_ON_LOADING
 from lorafold.dialects.peft.reading import PREFIX
-from lorafold.methods.updates import Factored
+from lorafold.methods.updates import LowRankUpdate
 from lorafold.models.loading.model_types import loads_as_stored
-from lorafold.models.loading.parameters import Kind, Parameter
+from lorafold.models.loading.parameters import Parameter, ParameterKind
 from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton, other_classes
-from lorafold.models.loading.strips import Layout, Strip, with_runs
+from lorafold.models.loading.strips import StoredLayout, Strip, with_runs
 from lorafold.models.model import Model
-from lorafold.placement import Run
+from lorafold.placement import IndexMap
 from lorafold.storage.dtypes import FLOAT32
 from lorafold.wording import some
 
@@ -36,7 +36,7 @@ def is_named_in_memory(module: Module | None) -> bool:
     return key.startswith(PREFIX) or bool(_OWN_KEY.search(key))
 
 
-def skeleton_for(base: Model, training: Training, names: Collection[str]) -> Skeleton:
+def skeleton_for(base: Model, training: TrainingInfo, names: Collection[str]) -> Skeleton:
     """Builds the class that an adapter is for, which is the first to have its trainer's `names`.
 
     Raises `NoSkeletonError`.
@@ -101,7 +101,7 @@ def outdated_name_warnings(adapter: Adapter) -> list[str]:
 
 
 @dataclass
-class Renaming:
+class MemoryRenamer:
     """Moves changes from a base's stored tensors to the parameters that those are loaded into."""
 
     base: Model
@@ -113,15 +113,15 @@ class Renaming:
         self._layouts = self.skeleton.layouts(self.base.weights)
         self._in_memory = NameIndex(self.skeleton.parameters, self.base.label)
         self._on_disk = NameIndex(self.base.weights, self.base.label)
-        self._uses: dict[str, list[tuple[str, int, Strip, Run]]] = {}
+        self._uses: dict[str, list[tuple[str, int, Strip, IndexMap]]] = {}
         for name, layout in self._layouts.items():
             for expert, matrix in enumerate(layout.matrices):
                 for strip, run in with_runs(matrix):
                     self._uses.setdefault(strip.tensor, []).append((name, expert, strip, run))
 
-    def renamed(self, changes: Sequence[Change]) -> list[Change]:
+    def renamed(self, changes: Sequence[WeightUpdate]) -> list[WeightUpdate]:
         """Returns a change for each parameter. One that cannot be moved keeps its name."""
-        parts: dict[tuple[str, bool], list[tuple[int, Change]]] = {}
+        parts: dict[tuple[str, bool], list[tuple[int, WeightUpdate]]] = {}
         kept = []
         for change in changes:
             moved = list(self._moved(change))
@@ -131,9 +131,9 @@ class Renaming:
                 self.sources.setdefault(name, []).append(change.name)
         return [self._joined(name, own) for (name, _), own in parts.items()] + kept
 
-    def _stored_name(self, change: Change) -> str | None:
+    def _stored_name(self, change: WeightUpdate) -> str | None:
         """A change has its adapter's name if it covers one stored tensor, and else the base's."""
-        names = [change.name, change.address.module]
+        names = [change.name, change.module_path.module]
         if stored := next((name for name in names if name in self._uses), None):
             return stored
         layout = self._layouts.get(self._in_memory.find(change.name) or "")
@@ -141,7 +141,7 @@ class Renaming:
             return layout.sources[0]
         return self._on_disk.find(change.name)
 
-    def _moved(self, change: Change) -> Iterator[tuple[str, int, Change]]:
+    def _moved(self, change: WeightUpdate) -> Iterator[tuple[str, int, WeightUpdate]]:
         uses = self._uses.get(self._stored_name(change) or "", [])
         if not uses and (name := self._in_memory.find(change.name)):  # a tied head, or a new one
             yield name, 0, change
@@ -151,27 +151,27 @@ class Renaming:
             if self._layouts[name].is_copy:
                 yield name, 0, change
                 continue
-            moves = [Run(stored, rows)]
+            moves = [IndexMap(stored, rows)]
             if stored.step > 1:
-                moves = [Run.of(1, old, new) for old, new in zip(stored, rows, strict=True)]
+                moves = [IndexMap.of(1, old, new) for old, new in zip(stored, rows, strict=True)]
             if terms := tuple(t for term in change.terms if (t := term.moved(moves)).rows):
                 yield name, expert, replace(change, terms=terms, is_conv1d=False)
 
-    def _can_move(self, change: Change, name: str, strip: Strip) -> bool:
+    def _can_move(self, change: WeightUpdate, name: str, strip: Strip) -> bool:
         layout, parameter = self._layouts[name], self.skeleton.parameters[name]
         if layout.is_copy:
             return True
         if layout.is_stack:
-            is_thin = all(isinstance(term.update, Factored) for term in change.terms)
+            is_thin = all(isinstance(term.update, LowRankUpdate) for term in change.terms)
             is_dora = any(term.module and term.module.magnitude for term in change.terms)
             if change.replaces or is_dora or parameter.is_transposed:
                 return False
             return strip.expert is None and (is_thin or self.reduces)
         return strip.transposed == change.is_conv1d
 
-    def _joined(self, name: str, parts: list[tuple[int, Change]]) -> Change:
+    def _joined(self, name: str, parts: list[tuple[int, WeightUpdate]]) -> WeightUpdate:
         parameter = self.skeleton.parameters[name]
-        layout = self._layouts.get(name, Layout((), is_copy=True))
+        layout = self._layouts.get(name, StoredLayout((), is_copy=True))
         first, terms = parts[0][1], tuple(chain(*(part.terms for _, part in parts)))
         change = replace(first, terms=terms, dtype=common_dtype(part.dtype for _, part in parts))
         if layout.is_stack:
@@ -180,7 +180,7 @@ class Renaming:
             for expert, part in parts:
                 by_expert[expert] += part.terms
             updates = tuple(sum_of(own, change.matrix) if own else None for own in by_expert)
-            change = replace(change, terms=(Term.of(Stacked(updates, change.matrix)),))
+            change = replace(change, terms=(Term.of(StackedExperts(updates, change.matrix)),))
             if not self.reduces:  # scales go into the factors, which must not be rounded again
                 change = replace(change, dtype=common_dtype([change.dtype, FLOAT32]))
         elif not layout.is_copy:
@@ -188,11 +188,18 @@ class Renaming:
         return named(change, name, parameter)
 
 
-def named(change: Change, name: str, parameter: Parameter) -> Change:
+def named(change: WeightUpdate, name: str, parameter: Parameter) -> WeightUpdate:
     """Returns the change under a parameter's name, marked if only `target_parameters` reach it."""
-    address = Address(DENOISER, re.sub(r"\.(weight|bias)$", "", name), name.endswith(".bias"))
-    is_bare = address.module == name
-    if not change.replaces and parameter.kind in (Kind.MATRIX, Kind.STACK):
+    module_path = ModulePath(
+        DENOISER, re.sub(r"\.(weight|bias)$", "", name), name.endswith(".bias")
+    )
+    is_bare = module_path.module == name
+    if not change.replaces and parameter.kind in (ParameterKind.MATRIX, ParameterKind.STACK):
         is_bare = True
-    is_table = parameter.kind is Kind.EMBEDDING and not change.is_conv1d
-    return replace(change, address=address, parameter=name if is_bare else None, is_table=is_table)
+    is_embedding = parameter.kind is ParameterKind.EMBEDDING and not change.is_conv1d
+    return replace(
+        change,
+        module_path=module_path,
+        parameter=name if is_bare else None,
+        is_embedding=is_embedding,
+    )

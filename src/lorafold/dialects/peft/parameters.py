@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 from lorafold.adapters.adapter import Orientation
 from lorafold.architectures.generic import EXPERT_STACKS
-from lorafold.dialects.peft.config import Config
+from lorafold.dialects.peft.config import PeftConfig
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.methods.updates import Factored
+from lorafold.methods.updates import LowRankUpdate
 from lorafold.wording import some
 
 _INNER = ".base_layer"
 
 
 @dataclass(frozen=True)
-class Target:
+class PeftTarget:
     name: str  # that rank and alpha patterns are matched against
     parameter: str
     orientation: Orientation
@@ -24,7 +24,9 @@ class Target:
     boost: int = 1  # by which PEFT multiplies the update as it loads the file
 
 
-def target_of(stem: str, update: Factored, stems: Mapping[str, object], config: Config) -> Target:
+def target_of(
+    stem: str, update: LowRankUpdate, stems: Mapping[str, object], config: PeftConfig
+) -> PeftTarget:
     name = stem.replace(_INNER, "")
     if parameters := _bare_parameters(name, config):
         return _bare_target(stem, parameters, update, stems, config)
@@ -32,15 +34,19 @@ def target_of(stem: str, update: Factored, stems: Mapping[str, object], config: 
         raise InputError(f"{config.label}: target_parameters does not say what {stem} changes")
     # nn.MultiheadAttention holds a packed input projection, and wraps its output projection.
     if f"{stem}{_INNER}.out_proj" in stems:
-        return Target(name, f"{name}.in_proj_weight", Orientation.PLAIN)
+        return PeftTarget(name, f"{name}.in_proj_weight", Orientation.PLAIN)
     if stem.endswith(f"{_INNER}.out_proj"):
         boost = 2 if config.version < (0, 22, 0) else 1  # those releases applied it twice
-        return Target(name.removesuffix(".out_proj"), f"{name}.weight", Orientation.PLAIN, 0, boost)
+        return PeftTarget(
+            name.removesuffix(".out_proj"), f"{name}.weight", Orientation.PLAIN, 0, boost
+        )
     flagged = config.get("fan_in_fan_out", bool, False)
-    return Target(name, f"{name}.weight", Orientation.DOUBTFUL if flagged else Orientation.BY_LAYER)
+    return PeftTarget(
+        name, f"{name}.weight", Orientation.DOUBTFUL if flagged else Orientation.BY_LAYER
+    )
 
 
-def _bare_parameters(name: str, config: Config) -> set[str]:
+def _bare_parameters(name: str, config: PeftConfig) -> set[str]:
     """Those of the module's parameters that `target_parameters` lists."""
     entries = (entry.rpartition(".") for entry in config.names("target_parameters"))
     return {
@@ -51,8 +57,12 @@ def _bare_parameters(name: str, config: Config) -> set[str]:
 
 
 def _bare_target(
-    stem: str, parameters: set[str], update: Factored, stems: Mapping[str, object], config: Config
-) -> Target:
+    stem: str,
+    parameters: set[str],
+    update: LowRankUpdate,
+    stems: Mapping[str, object],
+    config: PeftConfig,
+) -> PeftTarget:
     module = stem.replace(_INNER, "")
     if len(parameters) > 1 and not parameters.issubset(EXPERT_STACKS):
         raise UnsupportedError(
@@ -70,9 +80,9 @@ def _bare_target(
     if rank <= 0 or update.rank % rank:
         raise InputError(f"{config.label} gives {name} rank {rank}, which its factors do not have")
     if update.rank == rank and not module.endswith("experts"):
-        return Target(name, name, Orientation.PLAIN)
+        return PeftTarget(name, name, Orientation.PLAIN)
     if config.version < (0, 19, 0):  # axis 1 of the stack was always taken for the input
         orientation = Orientation.TRANSPOSED
     else:
         orientation = Orientation.REVERSED if config.version == (0, 19, 0) else Orientation.BY_LAYER
-    return Target(name, name, orientation, update.rank // rank)
+    return PeftTarget(name, name, orientation, update.rank // rank)

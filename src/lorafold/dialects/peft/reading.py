@@ -10,21 +10,21 @@ from functools import partial
 from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, Replacement, Scale
 from lorafold.adapters.files import PEFT_CONFIG as CONFIG
 from lorafold.adapters.files import AdapterFiles
-from lorafold.adapters.packings import Experts, Packing
+from lorafold.adapters.packings import ExpertPacking, Packing
 from lorafold.dialects.open_alpha import keep_alpha
 from lorafold.dialects.peft import keys
-from lorafold.dialects.peft.config import Config, without_wrappers
+from lorafold.dialects.peft.config import PeftConfig, without_wrappers
 from lorafold.dialects.peft.parameters import target_of
-from lorafold.dialects.peft.resizing import revise
+from lorafold.dialects.peft.resizing import plan_resized
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.methods.adalora import Adaptive
-from lorafold.methods.dense import Dense
-from lorafold.methods.keys import group_by_module, require
-from lorafold.methods.lora import LowRank, misfit
-from lorafold.methods.matrices import Matrix
-from lorafold.models.ties import TABLE
+from lorafold.methods.adalora import AdaLora
+from lorafold.methods.dense import DenseUpdate
+from lorafold.methods.keys import group_by_module, require_roles
+from lorafold.methods.lora import Lora, shape_error
+from lorafold.methods.matrices import LazyMatrix
+from lorafold.models.ties import TOKEN_EMBEDDING
 from lorafold.storage.checkpoints import Checkpoint
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import some
 
 NAME = "peft"
@@ -62,54 +62,55 @@ def recognises(files: AdapterFiles) -> bool:
 def read(files: AdapterFiles) -> Adapter:
     file = files.peft_config
     fields = without_wrappers(file.read_json()) if file else {}
-    config = Config(fields, file.label if file else files.label, CONFIG)
+    config = PeftConfig(fields, file.label if file else files.label, CONFIG)
     checkpoint = keys.as_saved(files.checkpoint)
-    grouping = group_by_module(_by_name(checkpoint), _ROLES)
-    if strange := [key for key in grouping.others if _OTHER_METHODS.search(key)]:
+    groups = group_by_module(_by_name(checkpoint), _ROLES)
+    if strange := [key for key in groups.others if _OTHER_METHODS.search(key)]:
         raise UnsupportedError(
-            config.obstacle or f"{files.label} has tensors of an unknown kind: {some(strange)}"
+            config.unsupported_reason
+            or f"{files.label} has tensors of an unknown kind: {some(strange)}"
         )
     modules = [
         module
-        for stem, tensors in grouping.modules.items()
-        for module in _modules(stem, tensors, grouping.modules, config)
+        for stem, tensors in groups.modules.items()
+        for module in _modules(stem, tensors, groups.modules, config)
     ]
     # A weight that is saved whole has had its initial factors taken out already.
-    saved = {_WRAPPERS.sub("", key) for key in grouping.others}
+    saved = {_WRAPPERS.sub("", key) for key in groups.others}
     modules = [replace(m, initial=None) if m.parameter in saved else m for m in modules]
     if not file:
         doubt = f"{files.label} comes without its {CONFIG}, which holds alpha (see also --config)"
         modules = [replace(m, scale=Scale(doubt, None, m.scale.divisor)) for m in modules]
-    incidental = _incidental(grouping.others, modules, config, keys.trained_copies(files.tensors))
+    incidental = _incidental(groups.others, modules, config, keys.trained_copies(files.tensors))
     replacements = [
         replace(_replacement(key, tensor, config), is_incidental=key in incidental)
-        for key, tensor in grouping.others.items()
+        for key, tensor in groups.others.items()
     ]
     beside = {n: t for own in files.base_weights for n, t in _by_name(keys.as_saved(own)).items()}
     replacements += [
         _replacement(key, tensor, config)
         for key, tensor in beside.items()
-        if key not in grouping.others  # the trainers load the adapter's own file last
+        if key not in groups.others  # the trainers load the adapter's own file last
     ]
     return Adapter(
         NAME,
         checkpoint,
         tuple(modules),
-        partial(revise, config) if file else keep_alpha,
+        partial(plan_resized, config) if file else keep_alpha,
         tuple(replacements),
         config.training,
         tuple(_warnings(modules, config)),
-        config.obstacle,
+        config.unsupported_reason,
         base_weights=files.base_weights,
     )
 
 
-def _by_name(checkpoint: Checkpoint) -> dict[str, Stored]:
+def _by_name(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     return {key.removeprefix(PREFIX): tensor for key, tensor in checkpoint.tensors.items()}
 
 
 def _incidental(
-    others: Collection[str], modules: Sequence[Module], config: Config, copied: Collection[str]
+    others: Collection[str], modules: Sequence[Module], config: PeftConfig, copied: Collection[str]
 ) -> set[str]:
     """Returns the keys that only a whole model's state dict has, as `save_pretrained` omits them.
 
@@ -135,17 +136,17 @@ def _incidental(
 
 def _may_be_resized(parameter: str) -> bool:
     """PEFT saves an adapted token table or head whole, since its vocabulary may have grown."""
-    return bool(TABLE.search(parameter)) or parameter.endswith(_HEADS)
+    return bool(TOKEN_EMBEDDING.search(parameter)) or parameter.endswith(_HEADS)
 
 
 def _modules(
-    stem: str, tensors: dict[str, Stored], stems: Mapping[str, object], config: Config
+    stem: str, tensors: dict[str, LazyTensor], stems: Mapping[str, object], config: PeftConfig
 ) -> Iterator[Module]:
-    up, down = require(tensors, "up", "down")
+    up, down = require_roles(tensors, "up", "down")
     update = (
-        Adaptive.of(*require(tensors, "up", "down", "gains"))
+        AdaLora.of(*require_roles(tensors, "up", "down", "gains"))
         if config.adaptive or "gains" in tensors
-        else LowRank.of(up, down)
+        else Lora.of(up, down)
     )
     if "gains" in tensors and not config.adaptive:
         raise InputError(f"{up.origin} holds AdaLoRA factors, but its config is not AdaLoRA's")
@@ -157,10 +158,10 @@ def _modules(
 
     magnitude = None
     if config.get("use_dora", bool, False) or "magnitude" in tensors:
-        (norms,) = require(tensors, "magnitude")
+        (norms,) = require_roles(tensors, "magnitude")
         if norms.count != update.shape[0]:
-            raise misfit(up, norms)
-        magnitude = Magnitude(Matrix.of(norms, 1), axis=0)
+            raise shape_error(up, norms)
+        magnitude = Magnitude(LazyMatrix.of(norms, 1), axis=0)
     yield Module(
         target.name,
         target.parameter,
@@ -170,16 +171,21 @@ def _modules(
         Orientation.TRANSPOSED if embedding else target.orientation,
         magnitude,
         None if embedding else config.initial,
-        Experts(target.experts) if target.experts else Packing(),
+        ExpertPacking(target.experts) if target.experts else Packing(),
     )
     if bias := tensors.get("bias"):
         name = f"{target.name}.bias"
         yield Module(
-            name, name, Dense(Matrix.of(bias, 1)), scale, {"bias": bias}, Orientation.PLAIN
+            name,
+            name,
+            DenseUpdate(LazyMatrix.of(bias, 1)),
+            scale,
+            {"bias": bias},
+            Orientation.PLAIN,
         )
 
 
-def _replacement(key: str, tensor: Stored, config: Config) -> Replacement:
+def _replacement(key: str, tensor: LazyTensor, config: PeftConfig) -> Replacement:
     if not (found := _TOKENS.search(key)):
         is_copy = any(f"{module}." in key for module in config.names("modules_to_save"))
         in_place = bool(_WRAPPERS.search(key) or (config.fields and not is_copy))
@@ -198,8 +204,8 @@ def _replacement(key: str, tensor: Stored, config: Config) -> Replacement:
     return Replacement(f"{name}.weight", tensor, tuple(rows), in_place=True)
 
 
-def _warnings(modules: list[Module], config: Config) -> Iterator[str]:
-    if config.unknown_fields and not config.obstacle:
+def _warnings(modules: list[Module], config: PeftConfig) -> Iterator[str]:
+    if config.unknown_fields and not config.unsupported_reason:
         yield f"{config.label}: ignored the unknown fields {some(config.unknown_fields)}"
     if config.fields.get("target_parameters") or config.training.keeps_ties:
         return

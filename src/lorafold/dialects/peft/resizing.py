@@ -8,17 +8,19 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from lorafold.adapters.adapter import Adapter, Module, Ranks, Revision
-from lorafold.dialects.peft.config import Config
+from lorafold.adapters.adapter import Adapter, Module, Ranks, ScaleSettings
+from lorafold.dialects.peft.config import PeftConfig
 
 _ADALORA_FIELDS = "target_r init_r tinit tfinal deltaT beta1 beta2 orth_reg_weight total_step"
 # Some releases of transformers have no `text_model` level, and diffusers drops it from the keys.
 _OPTIONAL_LEVEL = "text_model."
 
 
-def revise(config: Config, adapter: Adapter, ranks: Ranks, uniform: bool) -> Revision:
+def plan_resized(
+    config: PeftConfig, adapter: Adapter, ranks: Ranks, uniform: bool
+) -> ScaleSettings:
     names = {module: module.name for module in adapter.modules}
-    fields, gains = revised_fields(config, names, ranks, uniform)
+    fields, rescale = resized_fields(config, names, ranks, uniform)
     keys = {}
     if config.adaptive:  # its gains are folded into the factors, which leaves plain LoRA
         fields = {k: v for k, v in fields.items() if k not in _ADALORA_FIELDS.split()}
@@ -26,15 +28,15 @@ def revise(config: Config, adapter: Adapter, ranks: Ranks, uniform: bool) -> Rev
         keys = {m: (_as_layer(m, "up"), _as_layer(m, "down")) for m in ranks}
     if config.initial:
         fields["init_lora_weights"] = True
-    return Revision(gains, keys=keys, config=fields)
+    return ScaleSettings(rescale, keys=keys, config=fields)
 
 
 def _as_layer(module: Module, role: str) -> str:
     return module.tensors[role].name.removesuffix(".weight") + ".weight"
 
 
-def revised_fields(
-    config: Config, names: Mapping[Module, str], ranks: Ranks, uniform: bool
+def resized_fields(
+    config: PeftConfig, names: Mapping[Module, str], ranks: Ranks, uniform: bool
 ) -> tuple[dict[str, Any], dict[Module, float]]:
     """`names` are the modules under the config, as its patterns know them."""
     ranked = {name: module for module, name in names.items() if module in ranks}
@@ -49,12 +51,12 @@ def revised_fields(
     }
     if config.rslora:
         fields["use_rslora"] = False
-    gains = {
+    rescale = {
         module: scales[owner] / usual[0][0]
         for module, name in names.items()
         if uniform and (owner := name.removesuffix(".bias")) in scales
     }
-    return fields, {module: gain for module, gain in gains.items() if not math.isclose(gain, 1)}
+    return fields, {module: gain for module, gain in rescale.items() if not math.isclose(gain, 1)}
 
 
 def scale_fields(modules: Mapping[str, tuple[int, float]]) -> dict[str, Any]:

@@ -8,17 +8,17 @@ from dataclasses import replace
 from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Binder
-from lorafold.adapters.families import require_same_family, survey_of
+from lorafold.adapters.families import detect_layout, require_same_family
 from lorafold.architectures.core.components import (
     DENOISER,
     DENOISERS,
+    NO_COMPONENT,
     SECOND_DENOISERS,
-    UNSAID,
-    address_of,
+    module_path_of,
 )
-from lorafold.architectures.core.detection import Survey
-from lorafold.architectures.core.name_tables import Naming
-from lorafold.architectures.core.qkv_order import OPEN, Orders, is_single_file, marked, unmarked
+from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.architectures.core.name_tables import NameTable
+from lorafold.architectures.core.qkv_order import OPEN, QkvOrders, is_single_file, marked, unmarked
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError
 from lorafold.models.model import Model
@@ -34,12 +34,12 @@ def with_layout_checks(adapter: Adapter, qkv_order: str | None) -> Adapter:
     """
     if isinstance(adapter.bind, partial) and adapter.bind.func is _bind:
         return adapter
-    if _is_interleaved(adapter) and (naming := _with_two_orders(survey_of(adapter))):
-        adapter = with_orders(adapter, lambda name, _: Orders(_fused_head(naming, name)))
+    if _is_interleaved(adapter) and (name_table := _with_two_orders(detect_layout(adapter))):
+        adapter = with_orders(adapter, lambda name, _: QkvOrders(_fused_head(name_table, name)))
     return replace(adapter, bind=partial(_bind, qkv_order, adapter.bind))
 
 
-def with_orders(adapter: Adapter, orders_of: Callable[[str, Orders], Orders]) -> Adapter:
+def with_orders(adapter: Adapter, orders_of: Callable[[str, QkvOrders], QkvOrders]) -> Adapter:
     """Marks each parameter anew. `orders_of` takes its plain name and its present mark."""
 
     def renamed(parameter: str) -> str:
@@ -55,21 +55,25 @@ def _bind(
     qkv_order: str | None, inner: Binder | None, model: Model, adapter: Adapter
 ) -> tuple[Model, Adapter]:
     model, adapter = inner(model, adapter) if inner else (model, adapter)
-    own = survey_of(adapter)
-    has_second = any(address.component in SECOND_DENOISERS for address in own.addresses.values())
+    own = detect_layout(adapter)
+    has_second = any(
+        module_path.component in SECOND_DENOISERS for module_path in own.module_paths.values()
+    )
     if not (own.is_published or has_second or any(map(_has_two_orders, own.verdict.acquainted))):
         return model, adapter
-    base = Survey.of(model.weights, model.label)
+    base = DetectedLayout.of(model.weights, model.label)
     require_same_family(own, base, adapter.label, model.label)
     adapter = _with_denoiser_checked(adapter, own, base, model.label)
-    if naming := _with_two_orders(base):
-        return model, _ordered_as(base, naming, model, adapter, qkv_order)
-    return model, with_orders(adapter, lambda *_: Orders()) if _with_two_orders(own) else adapter
+    if name_table := _with_two_orders(base):
+        return model, _ordered_as(base, name_table, model, adapter, qkv_order)
+    return model, with_orders(adapter, lambda *_: QkvOrders()) if _with_two_orders(own) else adapter
 
 
-def _with_denoiser_checked(adapter: Adapter, own: Survey, base: Survey, label: str) -> Adapter:
+def _with_denoiser_checked(
+    adapter: Adapter, own: DetectedLayout, base: DetectedLayout, label: str
+) -> Adapter:
     """Refuses, or warns, where the keys name a second denoiser and the base may be the first."""
-    components = {address.component for address in own.addresses.values()}
+    components = {module_path.component for module_path in own.module_paths.values()}
     second = next((name for name in SECOND_DENOISERS if name in components), None)
     if not second or base.is_pipeline or base.folder == second:
         return adapter
@@ -84,20 +88,24 @@ def _with_denoiser_checked(adapter: Adapter, own: Survey, base: Survey, label: s
 
 
 def _ordered_as(
-    base: Survey, naming: Naming, model: Model, adapter: Adapter, qkv_order: str | None
+    base: DetectedLayout,
+    name_table: NameTable,
+    model: Model,
+    adapter: Adapter,
+    qkv_order: str | None,
 ) -> Adapter:
     """Adds the base's order to the marks, and says where it was assumed."""
-    is_fused = any(_fused_head(naming, name) for name in base.addresses)
+    is_fused = any(_fused_head(name_table, name) for name in base.module_paths)
     order = qkv_order or ("stacked" if _is_one_file(model) else None)
     is_interleaved, reached = _is_interleaved(adapter), []
 
-    def orders_of(parameter: str, _: Orders) -> Orders:
-        if not (head := _fused_head(naming, parameter, or_part=True)):
-            return Orders()
+    def orders_of(parameter: str, _: QkvOrders) -> QkvOrders:
+        if not (head := _fused_head(name_table, parameter, or_part=True)):
+            return QkvOrders()
         reached.append(parameter)
         theirs = {"stacked": 0, "interleaved": head, None: OPEN}[order]
-        ours = _fused_head(naming, parameter) if is_interleaved else 0
-        return Orders(ours, theirs if is_fused else 0)
+        ours = _fused_head(name_table, parameter) if is_interleaved else 0
+        return QkvOrders(ours, theirs if is_fused else 0)
 
     adapter = with_orders(adapter, orders_of)
     if not is_fused or not reached:
@@ -116,9 +124,9 @@ def require_known_qkv_order(first: Model, second: Model) -> None:
     """Refuses to compare two models whose fused QKV rows may be in different orders."""
     fused = []
     for model in (first, second):
-        survey = Survey.of(model.weights, model.label)
-        if (naming := _with_two_orders(survey)) and any(
-            _fused_head(naming, name) for name in survey.addresses
+        detected = DetectedLayout.of(model.weights, model.label)
+        if (name_table := _with_two_orders(detected)) and any(
+            _fused_head(name_table, name) for name in detected.module_paths
         ):
             fused.append(model)
     doubtful = [model for model in fused if not _is_one_file(model)]
@@ -139,19 +147,19 @@ def _is_interleaved(adapter: Adapter) -> bool:
     return any(map(_DIFFSYNTH.search, adapter.checkpoint.tensors))
 
 
-def _with_two_orders(survey: Survey) -> Naming | None:
+def _with_two_orders(detected: DetectedLayout) -> NameTable | None:
     """Gives the table of the surveyed family, if its files differ in the order of QKV rows."""
-    namings = [*survey.candidates, *survey.verdict.resembled]
-    return next(filter(_has_two_orders, namings), None)
+    name_tables = [*detected.candidates, *detected.verdict.resembled]
+    return next(filter(_has_two_orders, name_tables), None)
 
 
-def _has_two_orders(naming: Naming) -> bool:
-    return any(link.head_rows for link in naming.links)
+def _has_two_orders(name_table: NameTable) -> bool:
+    return any(mapping.head_rows for mapping in name_table.mappings)
 
 
-def _fused_head(naming: Naming, parameter: str, or_part: bool = False) -> int:
+def _fused_head(name_table: NameTable, parameter: str, or_part: bool = False) -> int:
     """Gives the rows of a head if this is a fused weight that may be interleaved, and else 0."""
-    component, module, _ = address_of(parameter)
-    link, whole = naming.from_original(module), or_part and naming.from_diffusers(module)
-    link = link or (whole[0] if whole else None)
-    return link.head_rows if link and component in (*DENOISERS, UNSAID) else 0
+    component, module, _ = module_path_of(parameter)
+    mapping, whole = name_table.from_original(module), or_part and name_table.from_diffusers(module)
+    mapping = mapping or (whole[0] if whole else None)
+    return mapping.head_rows if mapping and component in (*DENOISERS, NO_COMPONENT) else 0

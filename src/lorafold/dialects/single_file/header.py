@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from lorafold.dialects.peft.config import Config
+from lorafold.dialects.peft.config import PeftConfig
 from lorafold.methods.kinds import WIDE_KINDS
 from lorafold.storage.files import parse_json_object
 
@@ -17,14 +17,14 @@ ALPHA = "alpha"  # an entry in which some trainers put one alpha for all modules
 ALPHA_SOURCE = "the header's alpha"
 
 
-def read_configs(metadata: Mapping[str, str], label: str) -> dict[str, Config]:
+def read_configs(metadata: Mapping[str, str], label: str) -> dict[str, PeftConfig]:
     """By the prefix of their component's keys, such as `unet.`; empty for a model's own adapter."""
     label = f"the header of {label}"
     groups: dict[str, dict[str, Any]] = {}
     for key, value in parse_json_object(metadata.get(KEY) or "{}", label).items():
         component, dot, field = key.rpartition(".")
         groups.setdefault(component + dot, {})[field] = value
-    return {prefix: Config(fields, label, "the header") for prefix, fields in groups.items()}
+    return {prefix: PeftConfig(fields, label, "the header") for prefix, fields in groups.items()}
 
 
 def read_alpha(metadata: Mapping[str, str]) -> float | None:

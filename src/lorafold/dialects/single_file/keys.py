@@ -58,21 +58,21 @@ FOREIGN = {
 }
 
 
-class Prefix(NamedTuple):
+class KeyPrefix(NamedTuple):
     pattern: str
     dialect: str
 
 
 PREFIXES = (
-    Prefix(r"lora_(unet__?|te\d?_|prior_)", "kohya"),
-    Prefix(r"lora_transformer_", "onetrainer"),
-    Prefix(r"lycoris_", "lycoris"),
-    Prefix(r"(unet|transformer(_2|_ref)?|text_encoder(_\d)?|prior)\.", "diffusers"),
-    Prefix(r"(unconditional_transformer|text_conditioner|connectors)\.", "diffusers"),
-    Prefix(r"(diffusion_model|text_encoders\.\w+)\.", "comfy"),
-    Prefix(r"base_model\.model\.", "peft"),
-    Prefix(r"(?=(double|single)_blocks\.\d+\.processor\.)", "xlabs"),
-    Prefix(r"", "plain"),
+    KeyPrefix(r"lora_(unet__?|te\d?_|prior_)", "kohya"),
+    KeyPrefix(r"lora_transformer_", "onetrainer"),
+    KeyPrefix(r"lycoris_", "lycoris"),
+    KeyPrefix(r"(unet|transformer(_2|_ref)?|text_encoder(_\d)?|prior)\.", "diffusers"),
+    KeyPrefix(r"(unconditional_transformer|text_conditioner|connectors)\.", "diffusers"),
+    KeyPrefix(r"(diffusion_model|text_encoders\.\w+)\.", "comfy"),
+    KeyPrefix(r"base_model\.model\.", "peft"),
+    KeyPrefix(r"(?=(double|single)_blocks\.\d+\.processor\.)", "xlabs"),
+    KeyPrefix(r"", "plain"),
 )
 
 

@@ -10,20 +10,20 @@ from dataclasses import replace
 from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, Replacement, Scale
-from lorafold.adapters.families import survey_of
+from lorafold.adapters.families import detect_layout
 from lorafold.adapters.files import PEFT_CONFIG, AdapterFiles
-from lorafold.dialects.peft.config import Config
+from lorafold.dialects.peft.config import PeftConfig
 from lorafold.dialects.single_file import header, resizing
 from lorafold.dialects.single_file.binding import with_layout_checks
 from lorafold.dialects.single_file.keys import BUNDLED, FOREIGN, ROLES, TELLTALE, split_prefix
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.methods.dense import Dense
-from lorafold.methods.keys import Grouping, group_by_module
+from lorafold.methods.dense import DenseUpdate
+from lorafold.methods.keys import KeyGroups, group_by_module
 from lorafold.methods.kinds import update_of
-from lorafold.methods.lora import misfit
-from lorafold.methods.matrices import Matrix
+from lorafold.methods.lora import shape_error
+from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.updates import Update
-from lorafold.storage.tensors import Stored, scalars
+from lorafold.storage.tensors import LazyTensor, scalars
 from lorafold.wording import some
 
 _NO_ALPHA = Scale("no alpha")
@@ -40,30 +40,32 @@ def recognises(files: AdapterFiles) -> bool:
 def read(files: AdapterFiles) -> Adapter:
     _refuse_foreign(files)
     bundled = tuple(key for key in files.tensors if key.startswith(BUNDLED))
-    grouping = group_by_module({k: t for k, t in files.tensors.items() if k not in bundled}, ROLES)
-    _refuse_strays(grouping)
+    groups = group_by_module({k: t for k, t in files.tensors.items() if k not in bundled}, ROLES)
+    _refuse_strays(groups)
     configs = header.read_configs(files.checkpoint.metadata, files.label)
-    stored = {stem: own["alpha"] for stem, own in grouping.modules.items() if "alpha" in own}
+    stored = {stem: own["alpha"] for stem, own in groups.modules.items() if "alpha" in own}
     alphas = dict(zip(stored, _numbers(list(stored.values())), strict=True))
     if not configs and not alphas and (file := files.peft_config):
-        configs = {"": Config(file.read_json(), file.label, PEFT_CONFIG)}
+        configs = {"": PeftConfig(file.read_json(), file.label, PEFT_CONFIG)}
 
     modules: list[Module] = []
-    replacements = [Replacement(key, tensor) for key, tensor in grouping.others.items()]
-    for stem, tensors in grouping.modules.items():
+    replacements = [Replacement(key, tensor) for key, tensor in groups.others.items()]
+    for stem, tensors in groups.modules.items():
         modules += _modules(stem, tensors, alphas.get(stem), configs)
         if whole := tensors.get("set_weight"):
             replacements.append(Replacement(f"{stem}.weight", whole))
-    dialects = Counter(split_prefix(stem)[0] for stem in grouping.modules)
+    dialects = Counter(split_prefix(stem)[0] for stem in groups.modules)
     dialect = max(dialects, key=dialects.__getitem__, default="plain")
     adapter = Adapter(
         dialect,
         files.checkpoint,
         tuple(modules),
-        partial(resizing.revise, configs),
+        partial(resizing.plan_resized, configs),
         tuple(replacements),
         warnings=tuple(_zero_alpha_warning(modules, files.label)),
-        obstacle=next(filter(None, (config.obstacle for config in configs.values())), None),
+        unsupported_reason=next(
+            filter(None, (config.unsupported_reason for config in configs.values())), None
+        ),
         bundled=bundled,
     )
     return with_layout_checks(adapter if alphas or configs else _scaled(adapter), files.qkv_order)
@@ -76,7 +78,7 @@ def _scaled(adapter: Adapter) -> Adapter:
     if alpha is None:
         doubt = f"{label} has no alpha and no config, so its scale is taken to be 1"
         return replace(adapter, warnings=(doubt,)) if adapter.dialect == "plain" else adapter
-    if not (naming := survey_of(adapter).naming) or not naming.has_alpha_in_header:
+    if not (name_table := detect_layout(adapter).name_table) or not name_table.has_alpha_in_header:
         doubt = (
             f"the header of {label} has an alpha of {alpha:g}, which its loaders ignore, so the "
             "scale is taken to be 1; to apply it, pass it as --alpha to merge or convert"
@@ -107,15 +109,15 @@ def _refuse_foreign(files: AdapterFiles) -> None:
             )
 
 
-def _refuse_strays(grouping: Grouping) -> None:
+def _refuse_strays(groups: KeyGroups) -> None:
     """A tensor of an unknown role beside a module's factors may change what they mean."""
-    for key, tensor in grouping.others.items():
+    for key, tensor in groups.others.items():
         stem, _, ending = key.removesuffix(".weight").rpartition(".")
-        if grouping.modules.get(stem, {}).keys() - _APART and ending != "bias":
+        if groups.modules.get(stem, {}).keys() - _APART and ending != "bias":
             raise UnsupportedError(f"{tensor.origin} has a tensor of an unknown kind: {key}")
 
 
-def _numbers(tensors: list[Stored]) -> list[float]:
+def _numbers(tensors: list[LazyTensor]) -> list[float]:
     if odd := [tensor for tensor in tensors if tensor.count != 1]:
         raise InputError(f"{odd[0].origin}: {odd[0].name} should be one number")
     values = scalars(tensors)
@@ -126,7 +128,10 @@ def _numbers(tensors: list[Stored]) -> list[float]:
 
 
 def _modules(
-    stem: str, tensors: dict[str, Stored], alpha: float | None, configs: Mapping[str, Config]
+    stem: str,
+    tensors: dict[str, LazyTensor],
+    alpha: float | None,
+    configs: Mapping[str, PeftConfig],
 ) -> Iterator[Module]:
     _, prefix, path = split_prefix(stem)
     weight, bias = f"{prefix}{path}.weight", f"{prefix}{path}.bias"
@@ -147,11 +152,13 @@ def _modules(
         ("diff_m", f"{stem}.diff_m", f"{prefix}{path}{separator}modulation", _NO_ALPHA),
     ):
         if tensor := tensors.get(role):
-            dense = Dense(Matrix.of(tensor))
+            dense = DenseUpdate(LazyMatrix.of(tensor))
             yield Module(name, parameter, dense, its_scale, {role: tensor}, Orientation.PLAIN)
 
 
-def _scale(stem: str, update: Update, alpha: float | None, configs: Mapping[str, Config]) -> Scale:
+def _scale(
+    stem: str, update: Update, alpha: float | None, configs: Mapping[str, PeftConfig]
+) -> Scale:
     if update.rank is None:  # LoKr with whole factors, whose alpha means nothing
         return _NO_ALPHA
     if alpha is not None:
@@ -162,7 +169,7 @@ def _scale(stem: str, update: Update, alpha: float | None, configs: Mapping[str,
     return Scale(_LACKING, update.rank, update.rank)
 
 
-def _magnitude(tensors: Mapping[str, Stored], update: Update) -> Magnitude | None:
+def _magnitude(tensors: Mapping[str, LazyTensor], update: Update) -> Magnitude | None:
     """Only the place of the 1s in its shape tells the axis, since many weights are square."""
     norms = tensors.get("dora_scale") or tensors.get("magnitude")
     if not norms:
@@ -173,5 +180,5 @@ def _magnitude(tensors: Mapping[str, Stored], update: Update) -> Magnitude | Non
         is_flattened = not update.kernel and len(norms.shape) > 2
         group = update.shape[1] // norms.count if is_flattened else math.prod(update.kernel)
     if norms.count * group != update.shape[axis]:
-        raise misfit(*(t for role, t in tensors.items() if role != "alpha"))
-    return Magnitude(Matrix.of(norms, 1), axis, group)
+        raise shape_error(*(t for role, t in tensors.items() if role != "alpha"))
+    return Magnitude(LazyMatrix.of(norms, 1), axis, group)

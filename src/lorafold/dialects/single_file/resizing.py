@@ -9,43 +9,43 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from lorafold.adapters.adapter import Adapter, Module, Ranks, Revision
+from lorafold.adapters.adapter import Adapter, Module, Ranks, ScaleSettings
 from lorafold.deferred import torch
-from lorafold.dialects.peft.config import Config
-from lorafold.dialects.peft.resizing import revised_fields, scale_fields
+from lorafold.dialects.peft.config import PeftConfig
+from lorafold.dialects.peft.resizing import resized_fields, scale_fields
 from lorafold.dialects.single_file import header
 from lorafold.dialects.single_file.keys import split_prefix
 from lorafold.storage.containers import SAFETENSORS
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 _Group = dict[Module, str]  # the modules under one config, with the names that it knows them by
 
 
-def config_of(stem: str, configs: Mapping[str, Config]) -> tuple[Config | None, str]:
+def config_of(stem: str, configs: Mapping[str, PeftConfig]) -> tuple[PeftConfig | None, str]:
     """The config that covers a module, if any does, and the module's name in it."""
     _, prefix, path = split_prefix(stem)
     return configs.get(prefix) or configs.get(""), path
 
 
-def revise(
-    configs: Mapping[str, Config], adapter: Adapter, ranks: Ranks, uniform: bool
-) -> Revision:
-    revision = Revision({}, metadata=dict(adapter.checkpoint.metadata))
+def plan_resized(
+    configs: Mapping[str, PeftConfig], adapter: Adapter, ranks: Ranks, uniform: bool
+) -> ScaleSettings:
+    scale_settings = ScaleSettings({}, metadata=dict(adapter.checkpoint.metadata))
     biases = {module.name: module for module in adapter.modules if "bias" in module.tensors}
     alphas, shared = {}, {m for m in ranks if m.scale.source == header.ALPHA_SOURCE}
     for module, rank in ranks.items():
         if stored := module.tensors.get("alpha"):
             scale = module.scale.value or 0.0
             # Loaders disagree on what an alpha of 0 means, so a scale of 0 goes into the factors.
-            revision.constants[stored.name] = alpha = _nearest(stored, scale * rank or rank)
+            scale_settings.constants[stored.name] = alpha = _nearest(stored, scale * rank or rank)
             alphas[module] = alpha.item()
             gain = scale * rank / alphas[module]
         else:
             gain = rank / (module.scale.divisor or rank) if module in shared else 1
         if gain != 1:
             owned = (module, biases.get(f"{module.name}.bias"))
-            revision.gains.update(dict.fromkeys(filter(None, owned), gain))
-    revision.metadata.update(_training_notes(revision.metadata, ranks, alphas))
+            scale_settings.rescale.update(dict.fromkeys(filter(None, owned), gain))
+    scale_settings.metadata.update(_training_notes(scale_settings.metadata, ranks, alphas))
 
     groups: dict[str, _Group] = defaultdict(dict)
     for module in adapter.modules:
@@ -54,19 +54,19 @@ def revise(
             groups["" if "" in configs else prefix][module] = path
     fields = {}
     for prefix, config in configs.items():
-        fields[prefix], gains = revised_fields(config, groups[prefix], ranks, uniform)
-        revision.gains.update(gains)
-    if configs and not revision.metadata.get(header.KEY):
-        return replace(revision, config=fields[""])
+        fields[prefix], rescale = resized_fields(config, groups[prefix], ranks, uniform)
+        scale_settings.rescale.update(rescale)
+    if configs and not scale_settings.metadata.get(header.KEY):
+        return replace(scale_settings, config=fields[""])
     mixed = len(set(ranks.values())) > 1
     is_unscaled = not configs and not alphas and not shared
     if adapter.dialect == "diffusers" and mixed and is_unscaled:
         fields = {prefix: _unit_scales(group, ranks) for prefix, group in groups.items()}
-    revision.metadata.update(header.entry(fields))
-    return replace(revision, container=SAFETENSORS if configs else None)
+    scale_settings.metadata.update(header.entry(fields))
+    return replace(scale_settings, container=SAFETENSORS if configs else None)
 
 
-def _nearest(like: Stored, alpha: float) -> torch.Tensor:
+def _nearest(like: LazyTensor, alpha: float) -> torch.Tensor:
     """Of the stored type. What that cannot express of the scale goes into the factors."""
     if not like.dtype.is_float:
         alpha = round(alpha) or (alpha > 0) - (alpha < 0)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import Any
 
-from lorafold.models.loading.strips import Layout, Strip, Strips, height_of, take_rows
+from lorafold.models.loading.strips import StoredLayout, Strip, Strips, height_of, take_rows
 
 Shape = tuple[int, ...]
 _Tensor = tuple[Strips, ...]  # a matrix for each expert, or else just one
@@ -40,7 +40,7 @@ def converted(
     targets: Mapping[str, Shape],
     groups: int,
     config: Any,
-) -> dict[str, Layout]:
+) -> dict[str, StoredLayout]:
     """Returns the layout of each target of one of transformers' weight converters.
 
     `sources` are in the converter's order, as `groups` equal lists (one for each of its patterns).
@@ -68,16 +68,16 @@ def converted(
         _require(len(tensors) == len(shapes))
         _require(all(_has_shape(t, s, context) for t, s in zip(tensors, shapes, strict=True)))
     except _UnknownOperationError:
-        return dict.fromkeys(targets, Layout(tuple(sources)))
+        return dict.fromkeys(targets, StoredLayout(tuple(sources)))
     return {
-        name: Layout(tuple(sources), tensor, context.is_stack)
+        name: StoredLayout(tuple(sources), tensor, context.is_stack)
         for name, tensor in zip(targets, tensors, strict=True)
     }
 
 
-def copied(name: str, shape: Shape) -> Layout:
+def copied(name: str, shape: Shape) -> StoredLayout:
     """Returns the layout of a parameter that is one stored tensor as it is."""
-    return Layout((name,), _stored(name, shape, False), is_copy=True)
+    return StoredLayout((name,), _stored(name, shape, False), is_copy=True)
 
 
 def _stored(name: str, shape: Shape, is_stack: bool) -> _Tensor:

@@ -25,7 +25,7 @@ _BYPASSED = re.compile(
 _ORDINARY_SUBCLASSES = frozenset({"FalconLinear"})  # with their own `forward`, but the same result
 
 
-class Kind(Enum):
+class ParameterKind(Enum):
     """Lists what a parameter can be to PEFT."""
 
     LINEAR = auto()
@@ -42,7 +42,7 @@ class Parameter:
     """Describes a parameter or buffer of a model in memory."""
 
     shape: tuple[int, ...]
-    kind: Kind
+    kind: ParameterKind
     aliases: tuple[str, ...] = ()  # the other names of the same tensor
     suits_lora: bool = False  # a LoRA on it acts exactly as a change of its value would
     is_transposed: bool = False  # a stack that PEFT takes for (experts, in, out)
@@ -63,10 +63,14 @@ def parameters_of(network: Any) -> dict[str, Parameter]:
         kind = _kind(module, path, attribute, tensor)
         aliases = tuple(other for other in names[id(tensor)] if other != name)
         # PEFT's keys omit the parameter's name, so several stacks must have the usual ones.
-        is_ambiguous = kind is Kind.STACK and stacks[path] > 1 and attribute not in EXPERT_STACKS
-        suits = not (aliases or is_ambiguous or kind is Kind.OTHER)
+        is_ambiguous = (
+            kind is ParameterKind.STACK and stacks[path] > 1 and attribute not in EXPERT_STACKS
+        )
+        suits = not (aliases or is_ambiguous or kind is ParameterKind.OTHER)
         suits = suits and not any(_obstacles(network, modules, path, kind))
-        is_transposed = kind is Kind.STACK and bool(getattr(module, "is_transposed", False))
+        is_transposed = kind is ParameterKind.STACK and bool(
+            getattr(module, "is_transposed", False)
+        )
         found[name] = Parameter(tuple(tensor.shape), kind, aliases, suits, is_transposed)
     return found
 
@@ -79,30 +83,38 @@ def _has_own_forward(module: Any) -> bool:
     )
 
 
-def _kind(module: Any, path: str, attribute: str, tensor: torch.Tensor) -> Kind:
+def _kind(module: Any, path: str, attribute: str, tensor: torch.Tensor) -> ParameterKind:
     nn = torch.nn
     if not path or not isinstance(tensor, nn.Parameter) or ".parametrizations." in f".{path}":
-        return Kind.OTHER
+        return ParameterKind.OTHER
     if attribute == "weight":
         if isinstance(module, nn.Linear) and not _has_own_forward(module):
-            return Kind.LINEAR
+            return ParameterKind.LINEAR
         if isinstance(module, import_module("transformers.pytorch_utils").Conv1D):
-            return Kind.CONV1D
+            return ParameterKind.CONV1D
         if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-            return Kind.CONVOLUTION
+            return ParameterKind.CONVOLUTION
         if isinstance(module, nn.Embedding):
-            return Kind.EMBEDDING
+            return ParameterKind.EMBEDDING
     if tensor.ndim == 3 and "expert" in (path + type(module).__name__).lower():
-        return Kind.OTHER if "bias" in attribute else Kind.STACK
-    return Kind.MATRIX if tensor.ndim == 2 and attribute == "weight" else Kind.OTHER
+        return ParameterKind.OTHER if "bias" in attribute else ParameterKind.STACK
+    return (
+        ParameterKind.MATRIX if tensor.ndim == 2 and attribute == "weight" else ParameterKind.OTHER
+    )
 
 
-def _obstacles(network: Any, modules: dict[str, Any], path: str, kind: Kind) -> Iterator[bool]:
+def _obstacles(
+    network: Any, modules: dict[str, Any], path: str, kind: ParameterKind
+) -> Iterator[bool]:
     module = modules[path]
     parent, _, attribute = path.rpartition(".")
     yield bool(_BYPASSED.search(f"{type(modules[parent]).__name__}.{attribute}"))
     yield network.config.model_type in _MAMBA_TYPES and attribute in ("out_proj", "conv1d")
-    if kind is Kind.CONVOLUTION:  # PEFT's own convolution pads with zeros, and knows no groups
+    if (
+        kind is ParameterKind.CONVOLUTION
+    ):  # PEFT's own convolution pads with zeros, and knows no groups
         yield module.groups > 1 or module.padding_mode != "zeros" or _has_own_forward(module)
-    if kind is Kind.MATRIX:  # nothing shows that another module's weight is used in its `forward`
+    if (
+        kind is ParameterKind.MATRIX
+    ):  # nothing shows that another module's weight is used in its `forward`
         yield not isinstance(module, torch.nn.Linear)

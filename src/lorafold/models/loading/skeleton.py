@@ -16,9 +16,9 @@ from typing import Any
 from lorafold.deferred import torch, transformers
 from lorafold.models.loading.operations import converted, copied
 from lorafold.models.loading.parameters import parameters_of
-from lorafold.models.loading.strips import Layout
+from lorafold.models.loading.strips import StoredLayout
 from lorafold.models.model import CONFIG, Model
-from lorafold.storage.tensors import Spec
+from lorafold.storage.tensors import TensorSpec
 
 INSTALL = "pip install 'lorafold[calibrate]'"
 # Config entries by which a file could make transformers fetch or run other code.
@@ -47,13 +47,13 @@ class Skeleton:
         """Lists the path of every module, those without parameters too."""
         return [name for name, _ in self._network.named_modules(remove_duplicate=False)]
 
-    def layouts(self, weights: Mapping[str, Spec]) -> dict[str, Layout]:
+    def layouts(self, weights: Mapping[str, TensorSpec]) -> dict[str, StoredLayout]:
         """Says, for each parameter that a checkpoint has, which stored rows it is made of."""
         loading = import_module("transformers.core_model_loading")
         renamings, converters = self._rules()
         by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
         prefix, parameters = self._network.base_model_prefix, self.parameters
-        found: dict[str, Layout] = {}
+        found: dict[str, StoredLayout] = {}
         groups: dict[str, dict[str, list[str]]] = {}
         for stored in sorted(weights, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from lorafold.placement import Run
+from lorafold.placement import IndexMap
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ Strips = tuple[Strip, ...]  # one matrix, from top to bottom
 
 
 @dataclass(frozen=True)
-class Layout:
+class StoredLayout:
     """Says how transformers makes one parameter out of stored tensors."""
 
     sources: tuple[str, ...]
@@ -38,11 +38,11 @@ def height_of(strips: Strips) -> int:
     return sum(len(strip.rows) for strip in strips)
 
 
-def with_runs(strips: Strips) -> Iterator[tuple[Strip, Run]]:
+def with_runs(strips: Strips) -> Iterator[tuple[Strip, IndexMap]]:
     """Pairs each strip with a run from its rows in the parameter to its stored rows."""
     start = 0
     for strip in strips:
-        yield strip, Run(range(start, start + len(strip.rows)), strip.rows)
+        yield strip, IndexMap(range(start, start + len(strip.rows)), strip.rows)
         start += len(strip.rows)
 
 

@@ -8,16 +8,16 @@ from itertools import chain
 
 from lorafold.deferred import torch
 from lorafold.models.loading.skeleton import Skeleton
-from lorafold.models.loading.strips import Layout, Strip, Strips, take_rows
-from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored
+from lorafold.models.loading.strips import StoredLayout, Strip, Strips, take_rows
+from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor
 
 
 @dataclass(frozen=True, eq=False)
-class Gathered(Stored):
+class GatheredTensor(LazyTensor):
     """Presents strips of stored tensors as one tensor, and holds one strip at a time."""
 
     strips: Strips
-    sources: Mapping[str, Stored]
+    sources: Mapping[str, LazyTensor]
 
     @property
     def identity(self) -> Hashable:
@@ -52,19 +52,19 @@ class Gathered(Stored):
         return values.to(self.dtype.native).reshape(-1)
 
 
-def expert_of(stack: Stored, expert: int) -> Stored:
+def expert_of(stack: LazyTensor, expert: int) -> LazyTensor:
     """Returns one expert's matrix in a tensor of three axes."""
     _, height, width = stack.shape
     strips = (Strip(stack.name, range(height), width, expert),)
     shape, sources = (height, width), {stack.name: stack}
-    return Gathered(stack.dtype, shape, stack.name, stack.origin, strips, sources)
+    return GatheredTensor(stack.dtype, shape, stack.name, stack.origin, strips, sources)
 
 
 def as_loaded(
-    weights: Mapping[str, Stored], layouts: Mapping[str, Layout], skeleton: Skeleton
-) -> dict[str, Stored]:
+    weights: Mapping[str, LazyTensor], layouts: Mapping[str, StoredLayout], skeleton: Skeleton
+) -> dict[str, LazyTensor]:
     """Returns the tensors under their in-memory names. Those with no known layout keep theirs."""
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, LazyTensor] = {}
     used: set[str] = set()
     for name, layout in layouts.items():
         sources = {source: weights[source] for source in layout.sources}
@@ -73,6 +73,6 @@ def as_loaded(
             tensors[name] = replace(first, name=name)
         elif layout.matrices:
             shape, strips = skeleton.parameters[name].shape, tuple(chain(*layout.matrices))
-            tensors[name] = Gathered(first.dtype, shape, name, first.origin, strips, sources)
+            tensors[name] = GatheredTensor(first.dtype, shape, name, first.origin, strips, sources)
         used.update(sources if layout.matrices else ())
     return tensors | {n: t for n, t in weights.items() if n not in used and n not in tensors}

@@ -8,34 +8,34 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from lorafold.adapters.adapter import Adapter, Training
-from lorafold.adapters.builder import Sheet
-from lorafold.architectures.core.detection import Survey
-from lorafold.converting.conversion import Rewritten
-from lorafold.converting.renaming import Respelling
+from lorafold.adapters.adapter import Adapter, TrainingInfo
+from lorafold.adapters.builder import AdapterBuilder
+from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.converting.conversion import ConvertedAdapter
+from lorafold.converting.renaming import Renamer
 from lorafold.deferred import torch
 from lorafold.dialects.peft.memory_names import is_llama_style, unchecked_warnings
 from lorafold.dialects.peft.writing import is_for_diffusers, write_named
 from lorafold.dialects.single_file.binding import require_known_qkv_order
-from lorafold.dialects.writing import target_named
+from lorafold.dialects.writing import output_dialect_named
 from lorafold.errors import MismatchError, OutputError, UnsupportedError, UsageError
-from lorafold.execution.journal import Record
-from lorafold.execution.runner import Memo
-from lorafold.execution.runs import Run
+from lorafold.execution.journal import JournalRecord
+from lorafold.execution.runner import JournalCodec
+from lorafold.execution.runs import Job
 from lorafold.matching.selection import Patterns, Selection
 from lorafold.models.model import Model
 from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
 from lorafold.operations.extract.differences import Difference, differences
-from lorafold.operations.extract.models import Models, in_memory, with_ties
+from lorafold.operations.extract.models import ModelPair, in_memory, with_ties
 from lorafold.operations.extract.report import ExtractReport, Omission, option_warnings, warnings_of
 from lorafold.operations.extract.settings import carried_files, settings_warnings
-from lorafold.operations.extract.sorting import Sorting
-from lorafold.operations.writing import Writer
+from lorafold.operations.extract.sorting import DifferenceClassifier
+from lorafold.operations.writing import AdapterWriter
 from lorafold.quantisation.schemes import refuse_quantised
-from lorafold.resizing.sizing import Sizing
+from lorafold.resizing.sizing import RankTarget
 from lorafold.storage.files import File
-from lorafold.storage.hub import Access, Progress
+from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 from lorafold.wording import size_text, some
 
@@ -77,11 +77,11 @@ def extract(
 
     Raises `LorafoldError`, and then leaves no output.
     """
-    sizing = Sizing.parse(rank, conv_rank, max_size, max_error, rule)
-    if sizing == Sizing():
+    rank_target = RankTarget.parse(rank, conv_rank, max_size, max_error, rule)
+    if rank_target == RankTarget():
         raise UsageError("say how large: give --rank, --max-size, --max-error or --rule")
-    writer = Writer.of(
-        sizing,
+    writer = AdapterWriter.of(
+        rank_target,
         output,
         dtype,
         device,
@@ -92,9 +92,9 @@ def extract(
         seed=seed,
         dry_run=dry_run,
     )
-    asked, selection = None if to is None else target_named(to), Selection(only, skip)
+    asked, selection = None if to is None else output_dialect_named(to), Selection(only, skip)
     writer.check(())
-    old, new = (open_model(source, Access(progress=progress)) for source in (base, tuned))
+    old, new = (open_model(source, HubAccess(progress=progress)) for source in (base, tuned))
     for model in (old, new):
         refuse_quantised(model)
         writer.check(model.checkpoint.paths)
@@ -103,62 +103,75 @@ def extract(
             "llama.cpp reorders the rows of these models; use the safetensors ones"
         )
     require_known_qkv_order(old, new)
-    target = asked or target_named(_usual_dialect(new, writer.is_one_file))
+    target = asked or output_dialect_named(_usual_dialect(new, writer.is_one_file))
     is_for_transformers = target.name == "peft" and not _is_diffusion_model(new)
-    models = with_ties(in_memory(old, new) if is_for_transformers else Models(old, new))
+    models = with_ties(in_memory(old, new) if is_for_transformers else ModelPair(old, new))
     paired, missing = differences(models.base, models.tuned, models.ignored)
     if resume and not writer.destination and not dry_run:
         raise UsageError("--resume needs an output on the disk")
-    plan = [sizing, pad, target.name, only, skip, fan_in_fan_out, writer.dtype, seed, writer.device]
-    with Run(writer.runner, ray, resume).started(
+    plan = [
+        rank_target,
+        pad,
+        target.name,
+        only,
+        skip,
+        fan_in_fan_out,
+        writer.dtype,
+        seed,
+        writer.device,
+    ]
+    with Job(writer.runner, ray, resume).started(
         [old.checkpoint, new.checkpoint],
         None if dry_run else writer.destination,
         [*plan, old.config, new.config],
     ) as (runner, claimed):
         writer = replace(writer, destination=claimed or writer.destination, runner=runner)
-        sorting = Sorting(models, target, selection, fan_in_fan_out)
+        classifier = DifferenceClassifier(models, target, selection, fan_in_fan_out)
         files = carried_files(new) if target.replaces and output is not None else {}
         notes = list(settings_warnings(old, new, files))
-        report = _extracted(sorting, paired, writer, files, new.checkpoint.left_out(None))
-    notes += [*option_warnings(report, sizing, sorting), *warnings_of(report, missing, models)]
+        report = _extracted(classifier, paired, writer, files, new.checkpoint.left_out(None))
+    notes += [
+        *option_warnings(report, rank_target, classifier),
+        *warnings_of(report, missing, models),
+    ]
     return replace(report, warnings=(*report.warnings, *notes))
 
 
 def _extracted(
-    sorting: Sorting,
+    classifier: DifferenceClassifier,
     paired: Sequence[Difference],
-    writer: Writer,
+    writer: AdapterWriter,
     files: dict[str, File],
     left_out: Sequence[str],
 ) -> ExtractReport:
-    old, new, target = sorting.models.base, sorting.tuned, sorting.target
+    old, new, target = classifier.models.base, classifier.tuned, classifier.target
     runner = writer.runner.at("Comparing")
 
     def measured(
         measure: Callable[[Difference], _Value], items: Sequence[Difference]
     ) -> list[_Value]:
         keys = [f"{measure.__name__} {item.name}" for item in items]
-        memo = Memo[_Value](keys, Record, lambda record: record.value)
+        memo = JournalCodec[_Value](keys, JournalRecord, lambda record: record.value)
         return runner.map(measure, items, lambda item: item.tuned.size_bytes, memo=memo)
 
     zero = measured(Difference.is_zero, paired)
     if all(zero):
         raise MismatchError(f"{new.label} has the same weights as {old.label}")
-    sorting.sort([difference for difference, same in zip(paired, zero, strict=True) if not same])
-    if not sorting.changes:
-        names = some([difference.name for difference in sorting.omitted])
+    classifier.sort([difference for difference, same in zip(paired, zero, strict=True) if not same])
+    if not classifier.changes:
+        names = some([difference.name for difference in classifier.omitted])
         raise MismatchError(f"--to {target.name}, --only and --skip leave none of {names}")
-    adapter, warnings = _adapter(sorting)
-    norms = measured(Difference.norm, [*sorting.omitted, *sorting.carried])
+    adapter, warnings = _adapter(classifier)
+    norms = measured(Difference.norm, [*classifier.omitted, *classifier.carried])
     rounding = [
         difference.rounding(writer.dtype, is_added=not target.replaces and not difference.is_new)
-        for difference in sorting.carried
+        for difference in classifier.carried
     ]
 
     _require_within_size(adapter, writer)
-    fields = writer.write(Rewritten(adapter, warnings, (), left_out, files))
+    fields = writer.write(ConvertedAdapter(adapter, warnings, (), left_out, files))
     whole = math.hypot(*norms, *(module.norm for module in fields["modules"])) or 1.0
-    omitted = [Omission(d.name, n / whole) for d, n in zip(sorting.omitted, norms, strict=False)]
+    omitted = [Omission(d.name, n / whole) for d, n in zip(classifier.omitted, norms, strict=False)]
     losses = [*(module.norm * module.error for module in fields["modules"]), *rounding]
     errors = [loss / whole for loss in losses]
     return ExtractReport(
@@ -172,33 +185,35 @@ def _extracted(
     )
 
 
-def _adapter(sorting: Sorting) -> tuple[Adapter, list[str]]:
+def _adapter(classifier: DifferenceClassifier) -> tuple[Adapter, list[str]]:
     """Returns the adapter with its factors still to be made, and warnings about its names."""
-    models, target, label = sorting.models, sorting.target, sorting.tuned.label
-    training = _training(models.base, models.tuned, sorting.saved_modules)
-    sheet = Sheet(label, target.name, sorting.survey.naming, True, training, base=models.base)
+    models, target, label = classifier.models, classifier.target, classifier.tuned.label
+    training = _training(models.base, models.tuned, classifier.saved_modules)
+    builder = AdapterBuilder(
+        label, target.name, classifier.detected.name_table, True, training, base=models.base
+    )
     if models.skeleton:
-        return write_named(sorting.changes, sheet, models.skeleton), []
-    respelling = Respelling(label, sorting.survey, target, has_base=True)
-    changes = respelling.spelled(respelling.split(sorting.changes))
-    warnings = list(respelling.warnings())
+        return write_named(classifier.changes, builder, models.skeleton), []
+    renamer = Renamer(label, classifier.detected, target, has_base=True)
+    changes = renamer.spelled(renamer.split(classifier.changes))
+    warnings = list(renamer.warnings())
     if target.name != "peft":
-        return target.write(changes, sheet), warnings
-    if models.unchecked and (models.tuned.model_type or not is_for_diffusers(changes, sheet)):
+        return target.write(changes, builder), warnings
+    if models.unchecked and (models.tuned.model_type or not is_for_diffusers(changes, builder)):
         names = [change.name for change in changes]
         # A state dict comes from a model in memory. With no config, Llama's names are enough.
         is_trusted = not models.tuned.checkpoint.location
         is_trusted = is_trusted or (not models.tuned.model_type and is_llama_style(names))
         warnings += unchecked_warnings(names, models.unchecked, is_trusted)
-    return write_named(changes, sheet, None), warnings
+    return write_named(changes, builder, None), warnings
 
 
-def _require_within_size(adapter: Adapter, writer: Writer) -> None:
+def _require_within_size(adapter: Adapter, writer: AdapterWriter) -> None:
     """With no factors, there is no rank that --max-size could lower."""
-    limit_bytes = writer.sizing.max_size_bytes
+    limit_bytes = writer.rank_target.max_size_bytes
     if not limit_bytes or any("up" in module.tensors for module in adapter.modules):
         return
-    if writer.form(adapter, {}).draft({}).size_bytes > limit_bytes:
+    if writer.output_options(adapter, {}).plan({}).size_bytes > limit_bytes:
         raise OutputError(
             f"{adapter.label} changes only tensors that are stored whole, which take more than "
             f"--max-size {size_text(limit_bytes)}; leave some out with --skip"
@@ -207,19 +222,19 @@ def _require_within_size(adapter: Adapter, writer: Writer) -> None:
 
 def _is_diffusion_model(model: Model) -> bool:
     is_named_so = model.is_pipeline or "_class_name" in model.config
-    return not model.model_type and bool(is_named_so or Survey.of(model.weights).naming)
+    return not model.model_type and bool(is_named_so or DetectedLayout.of(model.weights).name_table)
 
 
 def _usual_dialect(tuned: Model, is_one_file: bool) -> str:
-    naming = Survey.of(tuned.weights).naming
-    if naming or tuned.is_pipeline:
+    name_table = DetectedLayout.of(tuned.weights).name_table
+    if name_table or tuned.is_pipeline:
         return "kohya" if is_one_file else "diffusers"
     return "peft"
 
 
-def _training(base: Model, tuned: Model, saved_modules: Sequence[str]) -> Training:
+def _training(base: Model, tuned: Model, saved_modules: Sequence[str]) -> TrainingInfo:
     task = next((task for end, task in _TASKS.items() if tuned.architecture.endswith(end)), None)
-    return Training(
+    return TrainingInfo(
         base=base.label if base.checkpoint.is_folder else None,
         task=task,
         model_class=None if task else tuned.architecture or None,

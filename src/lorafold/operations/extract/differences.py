@@ -9,20 +9,20 @@ from dataclasses import dataclass
 
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError
-from lorafold.linalg.precision import Arithmetic
-from lorafold.matching.names import Catalogue, fit, matrix_shape
-from lorafold.matching.refs import Site
+from lorafold.linalg.precision import Precision
+from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape
+from lorafold.matching.refs import WeightRef
 from lorafold.matching.replacements import may_resize
 from lorafold.merging.applying import base_recipes
 from lorafold.merging.edits import Inputs, whole_weight
-from lorafold.methods.matrices import Matrix
-from lorafold.methods.updates import Computed
+from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.updates import FullRankUpdate
 from lorafold.models.heads import LABEL_LAYER
 from lorafold.models.loading.views import expert_of
 from lorafold.models.model import BUFFERS, Model
 from lorafold.models.ties import find_tie
 from lorafold.storage.dtypes import DType
-from lorafold.storage.tensors import CHUNK_ELEMENTS, Stored, same_values
+from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor, same_values
 from lorafold.wording import counted, shape_text, some
 
 _NEW_HEAD = re.compile(r"(^|\.)(pooler|pre_classifier|classifier)\.")
@@ -30,11 +30,11 @@ _IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
 @dataclass(frozen=True, eq=False)
-class Difference(Computed):
+class Difference(FullRankUpdate):
     kind = "a difference"
     name: str
-    tuned: Stored
-    base: Stored | None = None  # if it is one tensor, laid out alike
+    tuned: LazyTensor
+    base: LazyTensor | None = None  # if it is one tensor, laid out alike
     parts: Inputs = ()  # or else
 
     @property
@@ -46,13 +46,13 @@ class Difference(Computed):
         """A head that the base lacks, or a table that has grown."""
         return not self.parts and (not self.base or self.base.count != self.tuned.count)
 
-    def whole(self, arithmetic: Arithmetic) -> torch.Tensor:
-        values = Matrix.of(self.tuned).load(arithmetic)
+    def to_dense(self, precision: Precision) -> torch.Tensor:
+        values = LazyMatrix.of(self.tuned).load(precision)
         if not self.base:
-            return values.sub_(whole_weight(self.shape, self.parts, arithmetic))
+            return values.sub_(whole_weight(self.shape, self.parts, precision))
         pieces = values.view(-1).split(CHUNK_ELEMENTS)
         for piece, old in zip(pieces, self.base.chunks(range(self.base.count)), strict=True):
-            piece.sub_(arithmetic.take(old))
+            piece.sub_(precision.take(old))
         return values
 
     def is_zero(self) -> bool:
@@ -96,7 +96,7 @@ class Difference(Computed):
             shared = range(min(self.base.count, self.tuned.count))
             yield from zip(self.tuned.chunks(shared), self.base.chunks(shared), strict=True)
         else:
-            old = whole_weight(self.shape, self.parts, Arithmetic())
+            old = whole_weight(self.shape, self.parts, Precision())
             yield self.tuned.load().view(self.shape), old
 
 
@@ -109,25 +109,25 @@ def differences(
     """
     tie = find_tie(base, base.architecture)
     recipes = base_recipes(base, tie)
-    catalogue = Catalogue({name: recipe.spec for name, recipe in recipes.items()}, base.label)
+    weight_index = WeightIndex({name: recipe.spec for name, recipe in recipes.items()}, base.label)
     found, strays, unused = [], [], dict(base.weights)
     for name, tensor in tuned.weights.items():
         if BUFFERS.search(name) or not tensor.count or not tensor.dtype.is_float:
             continue
-        if not (site := catalogue.site(name)):
+        if not (ref := weight_index.ref(name)):
             if LABEL_LAYER.fullmatch(name) or _NEW_HEAD.search(name):
                 found.append(Difference(name, tensor))
             else:
                 strays.append(name)
             continue
-        for target in site.targets:
+        for target in ref.targets:
             unused.pop(target, None)
-        old = recipes[site.targets[0]].source
-        is_plain = site == Site(site.targets[:1])
-        is_resized = old.shape[1:] == tensor.shape[1:] and may_resize(site.targets[0])
+        old = recipes[ref.targets[0]].source
+        is_plain = ref == WeightRef(ref.targets[:1])
+        is_resized = old.shape[1:] == tensor.shape[1:] and may_resize(ref.targets[0])
         if is_plain and (matrix_shape(old) == matrix_shape(tensor) or is_resized):
             found.append(Difference(name, tensor, old))
-        elif placements := fit(site, matrix_shape(tensor), False, catalogue):
+        elif placements := fit_placements(ref, matrix_shape(tensor), False, weight_index):
             found.append(
                 Difference(name, tensor, None, tuple((p, recipes[p.target]) for p in placements))
             )
@@ -138,7 +138,11 @@ def differences(
             )
     missing = [n for n, t in unused.items() if t.count and t.dtype.is_float and n not in ignored]
     missing = [n for n in missing if not BUFFERS.search(n) and (not tie or n not in tie.names)]
-    blocks = [] if catalogue.components.survey.naming else list(filter(_IN_A_BLOCK.search, missing))
+    blocks = (
+        []
+        if weight_index.components.detected.name_table
+        else list(filter(_IN_A_BLOCK.search, missing))
+    )
     for names, owner, other in ((strays, tuned, base), (blocks, base, tuned)):
         if names:
             raise MismatchError(

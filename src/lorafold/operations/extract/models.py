@@ -10,11 +10,11 @@ from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
 from lorafold.models.loading.views import as_loaded
 from lorafold.models.model import CONFIG, Model
 from lorafold.models.ties import Tie, find_tie
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 
 @dataclass(frozen=True)
-class Models:
+class ModelPair:
     """Holds the two models, and what is known about how transformers loads them."""
 
     base: Model
@@ -27,22 +27,24 @@ class Models:
     tie: Tie | None = None  # of the fine-tune, unless the base keeps those tensors apart
 
 
-def in_memory(base: Model, tuned: Model) -> Models:
+def in_memory(base: Model, tuned: Model) -> ModelPair:
     """Returns the models as transformers loads them, which is how PEFT names their weights."""
     described = tuned if tuned.model_type else replace(tuned, config=base.config)
     if loads_as_stored(described):
-        return Models(base, tuned, is_plain=True)
+        return ModelPair(base, tuned, is_plain=True)
     try:
         skeleton = Skeleton(described)
     except NoSkeletonError as error:
-        return Models(base, tuned, unchecked=str(error))
+        return ModelPair(base, tuned, unchecked=str(error))
     old, new = (skeleton.layouts(model.weights) for model in (base, tuned))
     used = [{name for layout in own.values() for name in layout.sources} for own in (old, new)]
     if described is not tuned and tuned.weights.keys() - used[1] - base.weights.keys():
-        return Models(base, tuned, unchecked=f"{tuned.label} has no {CONFIG} that names its class")
+        return ModelPair(
+            base, tuned, unchecked=f"{tuned.label} has no {CONFIG} that names its class"
+        )
     # Under other settings, what the fine-tune's class ignores may be layers that it has lost.
     is_alike = not changed_settings(base.config, described.config)
-    return Models(
+    return ModelPair(
         _holding(base, as_loaded(base.weights, old, skeleton)),
         _holding(tuned, as_loaded(tuned.weights, new, skeleton)),
         skeleton,
@@ -51,7 +53,7 @@ def in_memory(base: Model, tuned: Model) -> Models:
     )
 
 
-def with_ties(models: Models) -> Models:
+def with_ties(models: ModelPair) -> ModelPair:
     """Lists a table that both models tie only once, and one that only the fine-tune ties twice."""
     base, tuned = models.base, models.tuned
     if not (tie := find_tie(tuned, tuned.architecture)):
@@ -67,6 +69,6 @@ def with_ties(models: Models) -> Models:
     return replace(models, tuned=tuned, tie=None if apart else tie)
 
 
-def _holding(model: Model, tensors: dict[str, Stored]) -> Model:
+def _holding(model: Model, tensors: dict[str, LazyTensor]) -> Model:
     shard = replace(model.checkpoint.shards[0], tensors=tensors)
     return replace(model, checkpoint=replace(model.checkpoint, shards=(shard,)))

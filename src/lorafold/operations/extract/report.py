@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from lorafold.dialects.peft.memory_names import has_own_code
 from lorafold.operations.extract.differences import changed_integers
-from lorafold.operations.extract.models import Models
-from lorafold.operations.extract.sorting import Sorting
+from lorafold.operations.extract.models import ModelPair
+from lorafold.operations.extract.sorting import DifferenceClassifier
 from lorafold.operations.writing import WrittenAdapter
-from lorafold.resizing.sizing import Sizing
+from lorafold.resizing.sizing import RankTarget
 from lorafold.wording import counted, some
 
 
@@ -31,23 +31,28 @@ class ExtractReport(WrittenAdapter):
     total_error: float  # of the whole change: low-rank, carried and omitted
 
 
-def option_warnings(report: ExtractReport, sizing: Sizing, sorting: Sorting) -> Iterator[str]:
+def option_warnings(
+    report: ExtractReport, rank_target: RankTarget, classifier: DifferenceClassifier
+) -> Iterator[str]:
     """Names the options that had no effect, or not all of it."""
-    yield from sorting.selection.warnings()
-    if sorting.overruled:
-        flag = "--fan-in-fan-out" if sorting.fan_in_fan_out else "--no-fan-in-fan-out"
+    yield from classifier.selection.warnings()
+    if classifier.overruled:
+        flag = "--fan-in-fan-out" if classifier.fan_in_fan_out else "--no-fan-in-fan-out"
         yield (
-            f"{flag} has no effect on {some(sorting.overruled)}, which the model's class stores "
+            f"{flag} has no effect on {some(classifier.overruled)}, which the model's class stores "
             "the other way round"
         )
-    if sizing.max_error is not None and report.error <= sizing.max_error < report.total_error:
+    if (
+        rank_target.max_error is not None
+        and report.error <= rank_target.max_error < report.total_error
+    ):
         yield (
             f"--max-error bounds only the low-rank modules; with what is omitted or rounded, the "
             f"error is {report.total_error:.3g}"
         )
 
 
-def warnings_of(report: ExtractReport, missing: Sequence[str], models: Models) -> Iterator[str]:
+def warnings_of(report: ExtractReport, missing: Sequence[str], models: ModelPair) -> Iterator[str]:
     """Names the changes that the adapter lacks, or that its loader may not apply."""
     if omitted := report.omitted:
         worst = sorted(omitted, key=lambda omission: -omission.error)

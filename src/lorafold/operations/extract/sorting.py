@@ -6,37 +6,43 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from lorafold.adapters.output_dialects import Target
-from lorafold.adapters.stacked import Stacked
+from lorafold.adapters.output_dialects import OutputDialect
+from lorafold.adapters.stacked import StackedExperts
 from lorafold.adapters.sums import Term
-from lorafold.adapters.weight_updates import Change, common_dtype
-from lorafold.architectures.core.components import DENOISER, ENCODERS, OTHER, Address, address_of
-from lorafold.architectures.core.detection import Survey
-from lorafold.converting.locating import is_table
+from lorafold.adapters.weight_updates import WeightUpdate, common_dtype
+from lorafold.architectures.core.components import (
+    DENOISER,
+    ENCODERS,
+    OTHER,
+    ModulePath,
+    module_path_of,
+)
+from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.converting.locating import is_embedding
 from lorafold.dialects.peft.memory_names import named
 from lorafold.matching.orientation import Orientations
 from lorafold.matching.selection import Selection
-from lorafold.methods.dense import Dense
-from lorafold.methods.matrices import Matrix
+from lorafold.methods.dense import DenseUpdate
+from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.updates import Update
 from lorafold.methods.views import transposed
 from lorafold.models.heads import LABEL_LAYER
-from lorafold.models.loading.parameters import Kind
+from lorafold.models.loading.parameters import ParameterKind
 from lorafold.models.ties import head_name
 from lorafold.operations.extract.differences import Difference
-from lorafold.operations.extract.models import Models
-from lorafold.storage.tensors import Stored, same_values
+from lorafold.operations.extract.models import ModelPair
+from lorafold.storage.tensors import LazyTensor, same_values
 
 _ROUTER = re.compile(r"(mlp|moe)\.(gate|router)$")  # which transformers has as no linear layer
 
 
 @dataclass
-class Sorting:
-    models: Models
-    target: Target
+class DifferenceClassifier:
+    models: ModelPair
+    target: OutputDialect
     selection: Selection
     fan_in_fan_out: bool | None
-    changes: list[Change] = field(default_factory=list)
+    changes: list[WeightUpdate] = field(default_factory=list)
     carried: list[Difference] = field(default_factory=list)
     omitted: list[Difference] = field(default_factory=list)
     saved_modules: list[str] = field(default_factory=list)
@@ -45,7 +51,7 @@ class Sorting:
     def __post_init__(self) -> None:
         self.tuned, self._tie, skeleton = self.models.tuned, self.models.tie, self.models.skeleton
         # No diffusion table applies to a model that transformers has described.
-        self.survey = Survey.of({} if skeleton else self.tuned.weights, self.tuned.label)
+        self.detected = DetectedLayout.of({} if skeleton else self.tuned.weights, self.tuned.label)
         self._parameters = skeleton.parameters if skeleton else {}
         self._orientations = Orientations(self.tuned, self.fan_in_fan_out)
         self._shown_orientations = Orientations(self.tuned, None)
@@ -58,12 +64,12 @@ class Sorting:
     def sort(self, changed: Sequence[Difference]) -> None:
         wholes = []
         for difference in changed:
-            address = self._address(difference.name)
+            module_path = self._address(difference.name)
             is_taken = self.selection.takes(*self.names_of(difference.name))
-            if not is_taken or address.component == OTHER:
+            if not is_taken or module_path.component == OTHER:
                 self.omitted.append(difference)
-            elif self._is_layer(difference, address):
-                self.changes.append(self._low_rank(difference, address))
+            elif self._is_layer(difference, module_path):
+                self.changes.append(self._low_rank(difference, module_path))
             else:
                 wholes.append(difference)
         for difference in wholes:
@@ -79,7 +85,7 @@ class Sorting:
             added = replace(change, terms=(Term.of(difference),), replaces=False, is_dense=True)
             own = change if difference.is_new else added
             for name in (difference.name, *self._unstored_twins(difference.name)):
-                self.changes.append(replace(own, address=self._address(name)))
+                self.changes.append(replace(own, module_path=self._address(name)))
 
     def _unstored_twins(self, name: str) -> list[str]:
         """A tied head is not in the files, but has to change with its table."""
@@ -93,7 +99,7 @@ class Sorting:
         """PEFT copies a module whole. A layer's bias and a tied table are changed in place."""
         weights, tie = self.tuned.weights, self._tie
         tied = tie.members(self.tuned) if tie else []
-        adapted = {change.address.module for change in self.changes}
+        adapted = {change.module_path.module for change in self.changes}
         names = [d.name for d in self.carried if d.name not in tied[1:] or tied[0] not in weights]
         untouched = {d.name: d.base for d in self.omitted if not d.is_new}
         members: dict[str, list[str]] = {}
@@ -101,13 +107,13 @@ class Sorting:
             members.setdefault(name.rpartition(".")[0], []).append(name)
         parents = {module[:end] for module in members for end, c in enumerate(module) if c == "."}
         for name in list(names):
-            module, address = name.rpartition(".")[0], self._address(name)
+            module, module_path = name.rpartition(".")[0], self._address(name)
             is_plain = all(n.endswith((".weight", ".bias")) for n in members[module])
             is_plain = is_plain and f"{module}.weight" in weights
-            is_apart = address.module not in adapted and not (len(tied) > 1 and name in tied)
+            is_apart = module_path.module not in adapted and not (len(tied) > 1 and name in tied)
             is_apart = is_apart and not self._is_shared(name)
-            if is_plain and is_apart and module not in parents and not self.survey.naming:
-                self.saved_modules.append(address.module)
+            if is_plain and is_apart and module not in parents and not self.detected.name_table:
+                self.saved_modules.append(module_path.module)
                 names += members[module]
         self.changes += [self._value(name, untouched.get(name)) for name in dict.fromkeys(names)]
 
@@ -117,54 +123,54 @@ class Sorting:
         weights = self.tuned.weights
         return any(same_values(weights.get(a, weights[name]), weights[name]) for a in aliases)
 
-    def _address(self, name: str) -> Address:
-        address = self.survey.addresses.get(name) or address_of(name)
-        has_components = self.survey.naming or self.tuned.is_pipeline
-        if has_components or (address.component in ENCODERS and not self.models.skeleton):
-            return address._replace(component=address.component or DENOISER)
-        return Address(DENOISER, re.sub(r"\.(weight|bias)$", "", name), address.is_bias)
+    def _address(self, name: str) -> ModulePath:
+        module_path = self.detected.module_paths.get(name) or module_path_of(name)
+        has_components = self.detected.name_table or self.tuned.is_pipeline
+        if has_components or (module_path.component in ENCODERS and not self.models.skeleton):
+            return module_path._replace(component=module_path.component or DENOISER)
+        return ModulePath(DENOISER, re.sub(r"\.(weight|bias)$", "", name), module_path.is_bias)
 
-    def _is_layer(self, difference: Difference, address: Address) -> bool:
-        name, shape, module = difference.name, difference.tuned.shape, address.module
+    def _is_layer(self, difference: Difference, module_path: ModulePath) -> bool:
+        name, shape, module = difference.name, difference.tuned.shape, module_path.module
         if parameter := self._parameters.get(name):
-            if not parameter.suits_lora or parameter.kind is Kind.EMBEDDING:
+            if not parameter.suits_lora or parameter.kind is ParameterKind.EMBEDDING:
                 return False
-            if parameter.kind is Kind.STACK:
+            if parameter.kind is ParameterKind.STACK:
                 return difference.base is not None and difference.base.shape == shape
         has_bias = name.removesuffix("weight") + "bias" in self.tuned.weights
         may_be_table = len(shape) == 2 and "emb" in module.rpartition(".")[2] and not has_bias
         is_head = name in (head_name(self.tuned), "lm_head.weight") or (
-            LABEL_LAYER.fullmatch(name) and not self.survey.naming
+            LABEL_LAYER.fullmatch(name) and not self.detected.name_table
         )
         return not (
             difference.is_new
             or not name.endswith("weight")
             or min(difference.shape) == 1
-            or is_table(module, shape)
+            or is_embedding(module, shape)
             or may_be_table
             or is_head
             or _ROUTER.search(module)
         )
 
-    def _low_rank(self, difference: Difference, address: Address) -> Change:
+    def _low_rank(self, difference: Difference, module_path: ModulePath) -> WeightUpdate:
         shape, dtype = difference.tuned.shape, common_dtype([difference.tuned.dtype])
         parameter = self._parameters.get(difference.name)
         update: Update = difference
         is_conv1d = len(shape) == 2 and self._is_conv1d(difference.name)
         if is_conv1d:
             update, shape = transposed(difference), shape[::-1]
-        elif parameter and parameter.kind is Kind.STACK:
+        elif parameter and parameter.kind is ParameterKind.STACK:
             experts: tuple[Update, ...] = difference.by_expert()
             experts = tuple(map(transposed, experts)) if parameter.is_transposed else experts
             shape = experts[0].shape
-            update = Stacked(experts, experts[0].shape)
-        change = Change(address, shape, (Term.of(update),), dtype, is_conv1d=is_conv1d)
+            update = StackedExperts(experts, experts[0].shape)
+        change = WeightUpdate(module_path, shape, (Term.of(update),), dtype, is_conv1d=is_conv1d)
         return named(change, difference.name, parameter) if parameter else change
 
     def _is_conv1d(self, name: str) -> bool:
         """PEFT goes by the layer's class, so where that is known --fan-in-fan-out cannot count."""
         if parameter := self._parameters.get(name):
-            is_conv1d = parameter.kind is Kind.CONV1D
+            is_conv1d = parameter.kind is ParameterKind.CONV1D
         elif self.models.is_plain:
             is_conv1d = self._shown_orientations.is_transposed(name)
         else:
@@ -172,10 +178,12 @@ class Sorting:
         self.overruled += [] if self.fan_in_fan_out in (None, is_conv1d) else [name]
         return is_conv1d
 
-    def _value(self, name: str, tensor: Stored | None = None) -> Change:
-        tensor, address = tensor or self.tuned.weights[name], self._address(name)
+    def _value(self, name: str, tensor: LazyTensor | None = None) -> WeightUpdate:
+        tensor, module_path = tensor or self.tuned.weights[name], self._address(name)
         is_bare = not name.endswith(("weight", "bias", ".scale"))
-        is_bare = is_bare or (self.target.replaces and address.module == name)
-        terms = (Term.of(Dense(Matrix.of(tensor))),)
-        bare = address.module if is_bare else None
-        return Change(address, tensor.shape, terms, tensor.dtype, replaces=True, parameter=bare)
+        is_bare = is_bare or (self.target.replaces and module_path.module == name)
+        terms = (Term.of(DenseUpdate(LazyMatrix.of(tensor))),)
+        bare = module_path.module if is_bare else None
+        return WeightUpdate(
+            module_path, tensor.shape, terms, tensor.dtype, replaces=True, parameter=bare
+        )

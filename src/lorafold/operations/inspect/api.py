@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.adapters.bases import open_base, other_base_warning
-from lorafold.adapters.files import WEIGHTS_NAMES, ConfigSource
-from lorafold.architectures.core.blocks import Blocks, block_and_role, natural
+from lorafold.adapters.files import ADAPTER_WEIGHTS_NAMES, ConfigSource
+from lorafold.architectures.core.blocks import BlockOrder, block_and_role, natural
 from lorafold.call_log import took_effect
 from lorafold.dialects.reading import read_adapter
 from lorafold.errors import (
@@ -18,11 +18,11 @@ from lorafold.errors import (
     NotAnAdapterError,
     UsageError,
 )
-from lorafold.matching.adapters import Matching, bound, match_adapters
+from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Selection
 from lorafold.merging.merged_model import plan_merged_model
-from lorafold.merging.planning import Choices
+from lorafold.merging.planning import MergeOptions
 from lorafold.models.decoding import decoded
 from lorafold.models.model import Model, model_of
 from lorafold.operations.calls import operation
@@ -31,7 +31,7 @@ from lorafold.operations.inspect.report import Fit, InspectedModule, InspectRepo
 from lorafold.quantisation.schemes import quantisation
 from lorafold.storage import checkpoints
 from lorafold.storage.checkpoints import Checkpoint, is_model_file
-from lorafold.storage.hub import Access, Progress
+from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.pipelines import open_weights
 from lorafold.storage.sources import Source
 
@@ -56,8 +56,8 @@ def inspect(
 
     Raises `LorafoldError`.
     """
-    access = Access(download=spectrum, progress=progress)
-    names = (*WEIGHTS_NAMES, *checkpoints.WEIGHTS_NAMES)
+    access = HubAccess(download=spectrum, progress=progress)
+    names = (*ADAPTER_WEIGHTS_NAMES, *checkpoints.WEIGHTS_NAMES)
     checkpoint = open_weights(path, access, names)
     try:
         adapter = read_adapter(
@@ -80,7 +80,7 @@ def inspect(
         warnings=tuple(_warnings(adapter, spectrum)),
     )
     if base is not None:
-        model = open_base(base, adapter, Access(download=False))
+        model = open_base(base, adapter, HubAccess(download=False))
         fit, warnings = _fit(adapter, model, fan_in_fan_out)
         report = replace(report, fit=fit, warnings=(*report.warnings, *warnings))
     if spectrum:
@@ -107,13 +107,13 @@ def _of_files(checkpoint: Checkpoint, kind: str) -> InspectReport:
 
 def _of_model(model: Model) -> InspectReport:
     name = model.architecture or model.config.get("_class_name") or model.model_type
-    name = model.checkpoint.noted("general.architecture") or name
-    files = _of_files((model.packed or model).checkpoint, "model")
+    name = model.checkpoint.gguf_field("general.architecture") or name
+    files = _of_files((model.stored or model).checkpoint, "model")
     return replace(
         files,
         parameters=_of_files(model.checkpoint, "model").parameters,
         architecture=str(name) or None,
-        blocks=len(Blocks(model.weights).ordered),
+        blocks=len(BlockOrder(model.weights).ordered),
         quantisation=quantisation(model),
     )
 
@@ -140,8 +140,8 @@ def _named_base(checkpoint: Checkpoint) -> str | None:
 
 def _warnings(adapter: Adapter, spectrum: bool) -> Iterator[str]:
     yield from adapter.warnings
-    if adapter.obstacle:
-        yield adapter.obstacle
+    if adapter.unsupported_reason:
+        yield adapter.unsupported_reason
     if spectrum and adapter.needs_base:
         yield (
             "the spectrum is that of the stored factors, but this adapter's effect also depends on "
@@ -156,12 +156,15 @@ def _fit(adapter: Adapter, model: Model, fan_in_fan_out: bool | None) -> tuple[F
     """
     open_scale = next((m.scale for m in adapter.modules if m.scale.value is None), None)
     schedule = Schedule.parse(1, 1 if open_scale else None, "block", None)
-    choices = Choices(schedule, Selection(), fan_in_fan_out=fan_in_fan_out)
+    options = MergeOptions(schedule, Selection(), fan_in_fan_out=fan_in_fan_out)
     problem, warnings = None, tuple(filter(None, [other_base_warning(adapter, model)]))
-    matching = Matching(adapter)
+    matched_adapter = MatchedAdapter(adapter)
     try:
-        merged = plan_merged_model(model, [(adapter, 1.0)], choices)
-        matching, warnings = merged.plan.applications[0].matching, merged.plan.warnings
+        merged = plan_merged_model(model, [(adapter, 1.0)], options)
+        matched_adapter, warnings = (
+            merged.plan.applications[0].matched_adapter,
+            merged.plan.warnings,
+        )
         for name, file in merged.files.merged.items():
             if is_model_file(name):
                 file.require_content()
@@ -169,13 +172,13 @@ def _fit(adapter: Adapter, model: Model, fan_in_fan_out: bool | None) -> tuple[F
         problem = str(error)
         took_effect("fan_in_fan_out")  # it may well be needed once this is mended
         with suppress(LorafoldError):
-            bound_model, adapters = bound(model, [adapter])
-            (matching,), _ = match_adapters(
-                bound_model, adapters, choices.selection, choices.fan_in_fan_out
+            bound_model, adapters = bind_to_base(model, [adapter])
+            (matched_adapter,), _ = match_adapters(
+                bound_model, adapters, options.selection, options.fan_in_fan_out
             )
     if open_scale:
         warnings += (f"{open_scale.source}; merge refuses it until you pass that value as --alpha",)
-    changed = {name for match in matching.matches for name in match.targets}
-    changed |= {swap.target for swap in matching.swaps}
-    unmatched = tuple(matching.unmatched)
+    changed = {name for match in matched_adapter.matches for name in match.targets}
+    changed |= {matched.target for matched in matched_adapter.replacements}
+    unmatched = tuple(matched_adapter.unmatched)
     return Fit(model.label, problem is None, len(changed), unmatched, problem), warnings

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.execution.runner import Runner
-from lorafold.linalg.precision import Arithmetic
+from lorafold.linalg.precision import Precision
 from lorafold.operations.inspect.report import InspectedModule, InspectReport, RankCost
 from lorafold.resizing.blanks import with_pairs
-from lorafold.resizing.modules import subjects_of
-from lorafold.resizing.plans import Form
-from lorafold.resizing.reducer import Reducer
-from lorafold.resizing.sizing import Sizing, Spectra, squared_loss
+from lorafold.resizing.modules import resize_modules_of
+from lorafold.resizing.plans import OutputOptions
+from lorafold.resizing.reducer import RankReducer
+from lorafold.resizing.sizing import RankTarget, Spectra, squared_loss
 from lorafold.storage.hub import Progress
 
 
@@ -27,7 +27,7 @@ def with_spectra(
     stored, adapter = adapter.modules, with_pairs(adapter, dict.fromkeys(adapter.modules, ()))
     paired = dict(zip(stored, adapter.modules, strict=True))
     entries = {paired[module]: entry for module, entry in entries.items()}
-    spectra = Reducer(subjects_of(adapter), Runner(progress)).spectra()
+    spectra = RankReducer(resize_modules_of(adapter), Runner(progress)).spectra()
     modules, costs = _measured(entries, spectra), _rank_costs(adapter, spectra)
     return replace(report, modules=tuple(modules), rank_costs=tuple(costs))
 
@@ -42,7 +42,7 @@ def _measured(
             norm = math.hypot(*values)
             yield replace(entry, norm=norm, effective_rank=rank, singular_values=tuple(values))
         else:
-            norm = module.update.whole(Arithmetic()).norm().item()
+            norm = module.update.to_dense(Precision()).norm().item()
             yield replace(entry, norm=abs(entry.scale or 1) * norm)
 
 
@@ -57,6 +57,6 @@ def _rank_costs(adapter: Adapter, spectra: Spectra) -> Iterator[RankCost]:
     top, total = max(map(len, spectra.values()), default=0), squared_loss(spectra, {})
     powers = [2**power for power in range(top.bit_length())]
     for rank in dict.fromkeys([*powers, top] if top else []):
-        kept = Sizing(rank).highest(list(spectra))
+        kept = RankTarget(rank).highest(list(spectra))
         error = math.sqrt(squared_loss(spectra, kept) / total) if total else 0.0
-        yield RankCost(rank, error, Form(adapter).draft(kept).size_bytes)
+        yield RankCost(rank, error, OutputOptions(adapter).plan(kept).size_bytes)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.adapters.bases import open_base, other_base_warning
 from lorafold.adapters.files import ConfigSource
-from lorafold.calibration.settings import Settings, TextSource
+from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.dialects.reading import open_adapter
@@ -22,14 +22,14 @@ from lorafold.methods.kinds import WIDE_KINDS
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import hints_of
 from lorafold.operations.resize.calibrating import Calibration
-from lorafold.operations.writing import Writer, WrittenAdapter
+from lorafold.operations.writing import AdapterWriter, WrittenAdapter
 from lorafold.resizing.blanks import with_pairs
-from lorafold.resizing.methods import Method
-from lorafold.resizing.modules import subjects_of
+from lorafold.resizing.methods import ResizeMethod
+from lorafold.resizing.modules import resize_modules_of
 from lorafold.resizing.outcomes import relative_error
-from lorafold.resizing.reducer import Reducer
-from lorafold.resizing.sizing import Sizing
-from lorafold.storage.hub import Access, Progress
+from lorafold.resizing.reducer import RankReducer
+from lorafold.resizing.sizing import RankTarget
+from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 
 
@@ -85,11 +85,11 @@ def resize(
 
     Raises `LorafoldError`, and then leaves no output.
     """
-    sizing = Sizing.parse(rank, conv_rank, max_size, max_error, rule)
-    if sizing == Sizing() and not pad:
+    rank_target = RankTarget.parse(rank, conv_rank, max_size, max_error, rule)
+    if rank_target == RankTarget() and not pad:
         raise UsageError("say how small: give --rank, --max-size, --max-error or --rule")
-    writer = Writer.of(
-        sizing,
+    writer = AdapterWriter.of(
+        rank_target,
         output,
         dtype,
         device,
@@ -100,8 +100,11 @@ def resize(
         seed=seed,
         dry_run=dry_run,
     )
-    texts = Settings.parse(calibrate, evaluate, tokenizer, windows, window_tokens, device)
-    hints, chosen = hints_of(config, fused_parts, initial, qkv_order), Method(method, density, seed)
+    texts = CalibrationOptions.parse(calibrate, evaluate, tokenizer, windows, window_tokens, device)
+    hints, chosen = (
+        hints_of(config, fused_parts, initial, qkv_order),
+        ResizeMethod(method, density, seed),
+    )
     if chosen.is_random and max_error is not None:
         raise UsageError(f"--method {method} cannot keep to a --max-error; use svd")
     if texts.paths and base is None:
@@ -109,7 +112,7 @@ def resize(
     if texts.calibrate and (chosen.is_random or max_error is not None):
         raise UsageError("--calibrate goes with --method svd, and --rank, --max-size or --rule")
     writer.check([*hints.paths, *texts.paths])
-    source = open_adapter(adapter, Access(progress=progress), hints)
+    source = open_adapter(adapter, HubAccess(progress=progress), hints)
     return resize_opened(
         source, writer, chosen, base, fan_in_fan_out, texts if texts.paths else None
     )
@@ -117,11 +120,11 @@ def resize(
 
 def resize_opened(
     source: Adapter,
-    writer: Writer,
-    method: Method,
+    writer: AdapterWriter,
+    method: ResizeMethod,
     base: Source | None = None,
     fan_in_fan_out: bool | None = None,
-    texts: Settings | None = None,
+    texts: CalibrationOptions | None = None,
 ) -> ResizeReport:
     _require_resizable(source, has_base=base is not None)
     if method.is_random:
@@ -130,7 +133,7 @@ def resize_opened(
     loaders: dict[Module, WeightLoader] = {}
     kernels: dict[Module, tuple[int, ...]] = {}
     if base is not None:
-        model = open_base(base, source, Access(source.reads_base or bool(texts), progress))
+        model = open_base(base, source, HubAccess(source.reads_base or bool(texts), progress))
     adapter = without_frozen_base(source, model)
     if model:
         adapter, loaders, kernels = on_base(model, adapter, fan_in_fan_out)
@@ -141,17 +144,21 @@ def resize_opened(
 
     stored, adapter = adapter.modules, with_pairs(adapter, kernels)
     bases = {new: loaders[old] for old, new in zip(stored, adapter.modules, strict=True) if loaders}
-    reducer = Reducer(subjects_of(adapter, writer.device, bases), writer.runner)
-    form = writer.form(adapter, writer.sizing.highest(reducer.subjects))
+    reducer = RankReducer(resize_modules_of(adapter, writer.device, bases), writer.runner)
+    output_options = writer.output_options(adapter, writer.rank_target.highest(reducer.resizables))
     kl = svd_kl = None
     with calibration.session.started(writer.path) if calibration else nullcontext():
         chosen = reducer
         if calibration and texts and texts.calibrate:
-            chosen = replace(reducer, subjects=calibration.weighted(reducer.subjects))
-        result = best = chosen.sized(form, writer.sizing, method)
+            chosen = replace(reducer, resizables=calibration.weighted(reducer.resizables))
+        result = best = chosen.sized(output_options, writer.rank_target, method)
         if method.is_random or chosen is not reducer:
-            kept = {s.module: slot.kept for s, slot in result.draft.slots.items()}
-            best = reducer.at(form, {s: kept[s.module] for s in reducer.subjects}, Method())
+            kept = {
+                s.module: module_plan.kept for s, module_plan in result.plan.module_plans.items()
+            }
+            best = reducer.at(
+                output_options, {s: kept[s.module] for s in reducer.resizables}, ResizeMethod()
+            )
         if calibration and texts and texts.evaluate:
             kl = svd_kl = calibration.divergence(result, "Evaluating the result")
             if best is not result:
@@ -173,7 +180,9 @@ def resize_opened(
 
 def _require_resizable(adapter: Adapter, has_base: bool) -> None:
     adapter.require_usable()
-    if not subjects_of(adapter) and not any(m.update.kind in WIDE_KINDS for m in adapter.modules):
+    if not resize_modules_of(adapter) and not any(
+        m.update.kind in WIDE_KINDS for m in adapter.modules
+    ):
         raise UnsupportedError(f"{adapter.label} has no low-rank module to resize")
     dependent = next((module for module in adapter.modules if module.needs_base), None)
     if dependent and not has_base:

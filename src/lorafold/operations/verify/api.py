@@ -12,23 +12,23 @@ from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
 from lorafold.execution.runner import Runner
-from lorafold.execution.runs import Run
+from lorafold.execution.runs import Job
 from lorafold.linalg.precision import choose_device
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
 from lorafold.merging.edits import Add
-from lorafold.merging.planning import Choices, Plan, plan_merge
+from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
 from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import Adapters, hints_of, open_inputs
 from lorafold.operations.reports import Report, UsedAdapter
 from lorafold.operations.verify import judging
-from lorafold.operations.verify.evidence import Compare, Evidence
+from lorafold.operations.verify.evidence import CompareTask, FitStats
 from lorafold.operations.verify.judging import Finding
 from lorafold.operations.verify.pairing import Pairing, pair_up
 from lorafold.quantisation.rounding import LOW_SHARE_KEPT
 from lorafold.quantisation.schemes import quantisation
-from lorafold.storage.hub import Access, Progress
+from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 from lorafold.wording import some
 
@@ -92,12 +92,12 @@ def verify(
     Raises `LorafoldError`.
     """
     schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
-    choices = Choices(schedule, Selection(only, skip), allow_unmatched, fan_in_fan_out)
-    access, device = Access(progress=progress), choose_device(device)
+    options = MergeOptions(schedule, Selection(only, skip), allow_unmatched, fan_in_fan_out)
+    access, device = HubAccess(progress=progress), choose_device(device)
     took_effect("device")
     hints = hints_of(config, fused_parts, initial, qkv_order)
     model, weighted = open_inputs(base, adapters, hints, access, None)
-    plan, actual = plan_merge(model, weighted, choices), open_model(merged, access)
+    plan, actual = plan_merge(model, weighted, options), open_model(merged, access)
     if (scheme := quantisation(actual)) or actual.is_interleaved != model.is_interleaved:
         raise UnsupportedError(
             f"{actual.label} is {scheme or 'laid out unlike its base'}, which verify cannot allow "
@@ -105,7 +105,7 @@ def verify(
         )
     pairing = pair_up(plan, actual)
     named = [
-        (name, Compare(recipe, tensor, span, 1 + len(weighted) // 2, device))
+        (name, CompareTask(recipe, tensor, span, 1 + len(weighted) // 2, device))
         for name, (recipe, tensor) in pairing.pairs.items()
         for span in recipe.spans(device)
     ]
@@ -114,11 +114,13 @@ def verify(
         model.checkpoint,
         *(c for a in plan.adapters for c in a.checkpoints),
     ]
-    with Run(Runner(progress, workers).at("Verifying"), ray).started(inputs) as (runner, _):
-        results = runner.map(Compare.run, [task for _, task in named], lambda task: task.size_bytes)
+    with Job(Runner(progress, workers).at("Verifying"), ray).started(inputs) as (runner, _):
+        results = runner.map(
+            CompareTask.run, [task for _, task in named], lambda task: task.size_bytes
+        )
     sums: dict[str, Any] = {}
     for (name, _), result in zip(named, results, strict=True):
-        found = result if isinstance(result, int) else Evidence.of(result)
+        found = result if isinstance(result, int) else FitStats.of(result)
         sums[name] = sums[name] + found if name in sums else found
 
     modules = list(_modules(plan, sums))
@@ -160,7 +162,7 @@ def verify(
     )
 
 
-def _modules(plan: Plan, sums: Mapping[str, Any]) -> Iterator[tuple[VerifiedModule, Finding]]:
+def _modules(plan: MergePlan, sums: Mapping[str, Any]) -> Iterator[tuple[VerifiedModule, Finding]]:
     found: dict[int, list[Finding]] = defaultdict(list)
     for name, recipe in plan.recipes.items():
         own = [Finding(judging.ALTERED, 0.0, 1e-30)] * len(recipe.updates)
@@ -170,17 +172,22 @@ def _modules(plan: Plan, sums: Mapping[str, Any]) -> Iterator[tuple[VerifiedModu
             assert isinstance(edit, Add)
             found[id(edit.update)].append(finding)
     for index, application in enumerate(plan.applications):
-        for dose in application.doses:
-            finding = judging.pooled([f for u, _ in dose.match.pieces for f in found[id(u)]])
-            strengths = dose.strength, dose.strength * finding.share
-            yield VerifiedModule(dose.match.module.name, index, finding.status, *strengths), finding
+        for scaled in application.scaled_matches:
+            finding = judging.pooled([f for u, _ in scaled.match.pieces for f in found[id(u)]])
+            strengths = scaled.strength, scaled.strength * finding.share
+            yield (
+                VerifiedModule(scaled.match.module.name, index, finding.status, *strengths),
+                finding,
+            )
 
 
-def _unlike(plan: Plan, pairing: Pairing, sums: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+def _unlike(
+    plan: MergePlan, pairing: Pairing, sums: Mapping[str, Any]
+) -> tuple[list[str], list[str]]:
     """Of the tensors that no update changes: those that an adapter replaces, and the others."""
     names = list(pairing.reshaped)
     for name, result in sums.items():
-        outliers = result.outliers if isinstance(result, Evidence) else result
+        outliers = result.outliers if isinstance(result, FitStats) else result
         names += [name] if outliers and not pairing.pairs[name][0].updates else []
     recipes = plan.recipes
     replaced = [

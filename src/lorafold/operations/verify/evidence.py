@@ -6,17 +6,17 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from lorafold.deferred import torch
-from lorafold.linalg.precision import Arithmetic
+from lorafold.linalg.precision import Precision
 from lorafold.merging.recipes import Recipe
 from lorafold.quantisation.rounding import spacing
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 # Other tools may form the update from 16-bit factors, with errors of about this share of it.
 SLACK = 0.02
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FitStats:
     """Sums over elements. With S the change that the checkpoint shows, and D_i the updates:"""
 
     outliers: torch.Tensor  # elements further from their value than rounding explains
@@ -28,14 +28,14 @@ class Evidence:
     variance: torch.Tensor  # of `shown`, for one that rounds at random
 
     @classmethod
-    def of(cls, numbers: list[Any]) -> Evidence:
+    def of(cls, numbers: list[Any]) -> FitStats:
         return cls(*(torch.tensor(total, dtype=torch.float64) for total in numbers))
 
     def numbers(self) -> list[Any]:
         """For keeping: a small tensor that outlives large ones stops their memory being reused."""
         return [getattr(self, f.name).tolist() for f in fields(self)]
 
-    def as_one(self) -> Evidence:
+    def as_one(self) -> FitStats:
         """For the sum of the updates."""
         return replace(
             self,
@@ -45,14 +45,14 @@ class Evidence:
             variance=self.variance.sqrt().sum().square().view(1),
         )
 
-    def __add__(self, other: Evidence) -> Evidence:
-        return Evidence(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+    def __add__(self, other: FitStats) -> FitStats:
+        return FitStats(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
 
 @dataclass(frozen=True)
-class Compare:
+class CompareTask:
     recipe: Recipe
-    actual: Stored
+    actual: LazyTensor
     elements: range
     roundings: int  # how many a tool may have made, one after the other
     device: str
@@ -70,12 +70,12 @@ class Compare:
             )
             return sum(_unlike(ours, theirs, recipe) for ours, theirs in chunks)
         is_double = "float64" in (actual.dtype.name, recipe.source.dtype.name)
-        arithmetic = Arithmetic(is_double, self.device)
-        steps = [edit.prepare(self.elements, arithmetic) for edit in recipe.updates]
+        precision = Precision(is_double, self.device)
+        steps = [edit.prepare(self.elements, precision) for edit in recipe.updates]
         step, found = recipe.tile_elements(self.device), []
-        tiles = recipe.original.tiles(self.elements, arithmetic, step)
+        tiles = recipe.original.tiles(self.elements, precision, step)
         for tile, stored in zip(tiles, actual.chunks(self.elements, step), strict=True):
-            before, updates = tile.values.clone(), arithmetic.empty(len(steps), len(stored))
+            before, updates = tile.values.clone(), precision.empty(len(steps), len(stored))
             for apply, update in zip(steps, updates, strict=True):
                 update.copy_(tile.values)
                 if apply:
@@ -86,7 +86,7 @@ class Compare:
 
     def _weigh(
         self, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor, updates: torch.Tensor
-    ) -> Evidence:
+    ) -> FitStats:
         kind, actual, change = stored.dtype, stored.to(exact), (exact - before).abs_()
         sizes, narrow = torch.maximum(exact.abs(), before.abs()), self.recipe.spec.dtype.native
         step = spacing(sizes, torch.finfo(kind))
@@ -109,7 +109,7 @@ class Compare:
             updates @ nearest,
             updates.square() @ torch.minimum(change, step / 4).mul_(step),
         )
-        return Evidence(*(total.cpu().double() for total in sums))
+        return FitStats(*(total.cpu().double() for total in sums))
 
 
 def _unlike(actual: torch.Tensor, expected: torch.Tensor, recipe: Recipe) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
-from lorafold.operations.verify.evidence import SLACK, Evidence
+from lorafold.operations.verify.evidence import SLACK, FitStats
 
 MERGED, NOT_MERGED, TWICE, RESCALED = "merged", "not merged", "merged twice", "another scale"
 ALTERED, INVISIBLE = "altered", "too small to tell"
@@ -24,7 +24,7 @@ class Finding:
     weight: float  # the update's squared norm
 
 
-def findings(evidence: Evidence) -> list[Finding]:
+def findings(evidence: FitStats) -> list[Finding]:
     """For each update of one weight. Their shares are fitted together, since they may overlap."""
     inverse = torch.linalg.pinv(evidence.gram, rtol=1e-6, hermitian=True)
     sizes = evidence.gram.diagonal()
@@ -62,9 +62,9 @@ def findings(evidence: Evidence) -> list[Finding]:
     return found
 
 
-def kept(results: Iterable[Evidence | int]) -> float | None:
+def kept(results: Iterable[FitStats | int]) -> float | None:
     """As in a merge's report, but over all weights."""
-    sums = [result.as_one() for result in results if isinstance(result, Evidence)]
+    sums = [result.as_one() for result in results if isinstance(result, FitStats)]
     meant = sum(evidence.gram.item() for evidence in sums)
     return sum(evidence.shown.item() for evidence in sums) / meant if meant else None
 

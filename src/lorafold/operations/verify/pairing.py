@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from lorafold.matching.names import Catalogue, matrix_shape
-from lorafold.merging.planning import Plan
+from lorafold.matching.names import WeightIndex, matrix_shape
+from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
 from lorafold.models.model import BUFFERS, Model
 from lorafold.models.ties import find_tie
-from lorafold.storage.tensors import Stored
+from lorafold.storage.tensors import LazyTensor
 
 
 @dataclass
 class Pairing:
-    pairs: dict[str, tuple[Recipe, Stored]] = field(default_factory=dict)
+    pairs: dict[str, tuple[Recipe, LazyTensor]] = field(default_factory=dict)
     reshaped: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
 
 
-def pair_up(plan: Plan, merged: Model) -> Pairing:
+def pair_up(plan: MergePlan, merged: Model) -> Pairing:
     """A tied head counts on both sides, whether or not it is stored."""
     recipes, stored = dict(plan.recipes), dict(merged.weights)
     if tie := find_tie(merged, merged.architecture or plan.model.architecture):
@@ -28,9 +28,13 @@ def pair_up(plan: Plan, merged: Model) -> Pairing:
     implied: dict[str, Recipe] = {}
     if (tie := find_tie(plan.model, plan.model.architecture)) and tie.table.name in recipes:
         implied = {name: recipes[tie.table.name] for name in tie.names if name not in recipes}
-    catalogue, pairing, unused = Catalogue(stored, merged.label), Pairing(), dict(merged.weights)
+    weight_index, pairing, unused = (
+        WeightIndex(stored, merged.label),
+        Pairing(),
+        dict(merged.weights),
+    )
     for name, recipe in (recipes | implied).items():
-        if not (found := catalogue.name(name)):
+        if not (found := weight_index.name(name)):
             pairing.missing += [] if name in implied or BUFFERS.search(name) else [name]
             continue
         unused.pop(found, None)

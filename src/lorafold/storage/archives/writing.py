@@ -14,7 +14,7 @@ from typing import Any
 from lorafold.deferred import torch
 from lorafold.storage.archives.envelopes import wrap
 from lorafold.storage.shards import Contents, FilePlan, View
-from lorafold.storage.tensors import Spec, dense_strides
+from lorafold.storage.tensors import TensorSpec, dense_strides
 
 _ALIGNMENT = 64  # of each storage, as torch.save has it, so that mapped tensors are aligned
 _ZIP64 = 45  # the ZIP version
@@ -25,13 +25,13 @@ _EARLIEST_DATE = 0x21
 @dataclass(frozen=True)
 class _Storage:
     key: str
-    spec: Spec
+    spec: TensorSpec
 
 
 @dataclass(frozen=True)
 class _Tensor:
     storage: _Storage
-    spec: Spec
+    spec: TensorSpec
     view: View
 
 
