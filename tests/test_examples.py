@@ -83,7 +83,7 @@ def extensions(monkeypatch):
     dialect, layout, table = modules
     monkeypatch.setattr(reading, "DIALECTS", (dialect, *reading.DIALECTS))
     monkeypatch.setattr(detection, "FAMILIES", (*detection.FAMILIES, layout))
-    monkeypatch.setattr(width_lookup, "ARCHITECTURES", (table.Mine,))
+    monkeypatch.setattr(width_lookup, "WIDTH_TABLES", (table.Mine,))
 
 
 def test_the_example_dialect_merges_through_the_example_layout(extensions, tmp_path):

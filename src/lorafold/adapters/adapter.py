@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import Any
 
 from lorafold.adapters.packings import ExpertPacking, Packing
+from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError, UnsupportedError
 from lorafold.linalg.factored import Factors
@@ -15,7 +16,6 @@ from lorafold.linalg.precision import Precision
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.updates import Update
 from lorafold.models.model import Model
-from lorafold.models.ties import TOKEN_EMBEDDING
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.containers import Container
 from lorafold.storage.shards import Envelope
@@ -106,9 +106,7 @@ class Module:
 
     @property
     def is_token_table(self) -> bool:
-        return bool(TOKEN_EMBEDDING.search(self.parameter)) or self.parameter.endswith(
-            "lm_head.weight"
-        )
+        return is_token_embedding(self.parameter) or self.parameter.endswith("lm_head.weight")
 
     @property
     def kind(self) -> str:

@@ -9,13 +9,16 @@ from lorafold.adapters.adapter import Adapter, Module, Orientation
 from lorafold.adapters.families import detect_layout
 from lorafold.adapters.packings import FusedPacking
 from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.architectures.core.layer_kinds import (
+    is_token_embedding,
+    may_be_embedding,
+)
 from lorafold.architectures.core.qkv_order import unmarked
 from lorafold.errors import UnsupportedError
 from lorafold.matching.mismatches import kernel_of
 from lorafold.matching.packed import may_be_convolution
 from lorafold.methods.dense import DenseUpdate
 from lorafold.models.model import Model
-from lorafold.models.ties import TOKEN_EMBEDDING
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32
 from lorafold.storage.shards import Shard
@@ -51,10 +54,10 @@ def _shape(
         return module.packing.height, ins
     is_doubtful = module.orientation is Orientation.DOUBTFUL
     if module.orientation is Orientation.TRANSPOSED or (
-        is_doubtful and TOKEN_EMBEDDING.search(module.parameter)
+        is_doubtful and is_token_embedding(module.parameter)
     ):
         return ins, outs
-    if may_be_convolution(module) or (is_doubtful and "emb" in module.name.rpartition(".")[2]):
+    if may_be_convolution(module) or (is_doubtful and may_be_embedding(module.name)):
         raise base_required(label, f"the files do not say what type of layer {module.name} is")
     kernel = kernel_of(module, detected) if reduces else update.kernel
     return outs, ins // math.prod(kernel), *kernel

@@ -22,6 +22,12 @@ from lorafold.architectures.core.components import (
     prefix_of,
 )
 from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.architectures.core.layer_kinds import (
+    is_bare_parameter,
+    is_embedding,
+    is_token_embedding,
+    may_be_embedding,
+)
 from lorafold.architectures.core.name_tables import flat
 from lorafold.architectures.core.qkv_order import QkvOrders, unmarked
 from lorafold.converting.effects import Rescaled, without_initial
@@ -44,19 +50,12 @@ from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.updates import Update
 from lorafold.methods.views import reshaped, transposed
 from lorafold.models.model import Model
-from lorafold.models.ties import TOKEN_EMBEDDING
 from lorafold.placement import IndexMap, Placement
 from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import TensorSpec
 
 _DIALECTS_WITH_COMPONENTS = ("kohya", "onetrainer", "lycoris", "diffusers", "comfy")
 _SINGLE_FILE = (*_DIALECTS_WITH_COMPONENTS, "xlabs", "plain")
-_TABLE = re.compile(
-    r"(^|[._])(embed_(tokens|positions|in)|shared|wte|wpe|emb|relative_attention_bias"
-    r"|(word|token|tok|position|token_type)_embeddings?)$"
-)
-# Parameters, and not layers.
-_BARE = re.compile(r"(scale_shift_table\w*|(?<!adaln_)modulation|pos_embed|_pad_token)$")
 
 
 @dataclass(frozen=True)
@@ -76,10 +75,6 @@ class LocatedUpdates:
     detected: DetectedLayout
     skipped: list[str]
     warnings: list[str]
-
-
-def is_embedding(module: str, shape: tuple[int, ...]) -> bool:
-    return len(shape) == 2 and bool(_TABLE.search(module))
 
 
 def locate_updates(
@@ -187,7 +182,7 @@ def _require_rewritable(adapter: Adapter, has_base: bool, options: ConvertOption
                 f"{adapter.label} trains single tokens of {replacement.parameter}, which only its "
                 "own PEFT config describes; merge it instead, or leave that out with --skip"
             )
-        may_be_tied = replacement.in_place and TOKEN_EMBEDDING.search(replacement.parameter)
+        may_be_tied = replacement.in_place and is_token_embedding(replacement.parameter)
         if may_be_tied and not has_base and not options.keeps_ties:
             raise base_required(adapter.label, f"a head may be tied to {replacement.parameter}")
         if replacement.frozen and not has_base:
@@ -304,8 +299,7 @@ class _UpdateLocator:
         elif placement.transposed:
             is_declared = module.orientation is Orientation.TRANSPOSED
             is_like_one = (
-                "emb" in module_path.module.rpartition(".")[2]
-                and module.orientation is Orientation.DOUBTFUL
+                may_be_embedding(module_path.module) and module.orientation is Orientation.DOUBTFUL
             )
             if table := table or is_declared or is_like_one:
                 term = self._viewed(term, transposed(update))
@@ -326,7 +320,7 @@ class _UpdateLocator:
         """Says whether the target is a parameter of its own, and not a layer's weight or bias."""
         if self.has_base and placement.target.endswith((".weight", ".bias")):
             return False
-        return bool(_BARE.search(module_path.module)) and (
+        return is_bare_parameter(module_path.module) and (
             self.has_base or isinstance(update, DenseUpdate)
         )
 

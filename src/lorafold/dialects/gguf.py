@@ -45,7 +45,7 @@ def read(files: AdapterFiles) -> Adapter:
         )
     if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
         raise InputError(f"{files.label}: {_ALPHA} should be a finite number, not {alpha!r}")
-    architecture = llama_cpp.ARCHITECTURES.get(checkpoint.gguf_field(_ARCHITECTURE))
+    architecture = llama_cpp.gguf_mapping_named(checkpoint.gguf_field(_ARCHITECTURE))
     power = 0.5 if checkpoint.gguf_field("adapter.lora.use_rslora") else 1.0
     modules = []
     for stem, own in groups.modules.items():
@@ -91,9 +91,9 @@ def _require_architecture(model: Model, adapter: Adapter) -> tuple[Model, Adapte
         adapter.checkpoint.gguf_field(_ARCHITECTURE),
         model.checkpoint.gguf_field(_ARCHITECTURE),
     )
-    if not theirs and ours in llama_cpp.ARCHITECTURES and model.model_type:
+    if not theirs and llama_cpp.gguf_mapping_named(ours) and model.model_type:
         model_type = str(model.language_configs[-1].get("model_type") or model.model_type)
-        known = llama_cpp.architecture_for(model_type)
+        known = llama_cpp.gguf_mapping_for(model_type)
         theirs = known.name if known else model_type
     if ours and theirs and ours != theirs:
         raise MismatchError(
@@ -120,9 +120,9 @@ def _plan_resized(power: float, adapter: Adapter, ranks: Ranks, uniform: bool) -
 
 def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
     base = builder.base
-    architecture = llama_cpp.architecture_for(base.model_type) if base else None
+    architecture = llama_cpp.gguf_mapping_for(base.model_type) if base else None
     if not base or not architecture:
-        known = ", ".join(map(str, llama_cpp.ARCHITECTURES))
+        known = ", ".join(llama_cpp.mapped_architectures())
         what = f"an adapter for {base.model_type or base.label if base else 'an unknown model'}"
         raise builder.refusal(what, f"pass as --base a model, with its config, of one of {known}")
     tie = find_tie(base, base.architecture)

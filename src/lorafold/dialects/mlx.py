@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,19 +19,18 @@ from lorafold.adapters.adapter import (
 from lorafold.adapters.builder import AdapterBuilder, own_scale
 from lorafold.adapters.files import PEFT_CONFIG, AdapterFiles
 from lorafold.adapters.weight_updates import WeightUpdate
+from lorafold.architectures.core.layer_kinds import is_token_embedding
+from lorafold.architectures.core.mlx_names import has_name_in_mlx
 from lorafold.errors import UnsupportedError
 from lorafold.methods.keys import group_by_module, require_roles
 from lorafold.methods.lora import Lora, shape_error
 from lorafold.methods.matrices import LazyMatrix
-from lorafold.models.ties import TOKEN_EMBEDDING
 from lorafold.storage.files import MemoryFile, json_bytes
 from lorafold.wording import some
 
 WEIGHTS_NAME = "adapters.safetensors"
 
 _ROLES = {"down": r"\.lora_a", "up": r"\.lora_b", "magnitude": r"\.m"}
-# mlx-lm ignores names that its model lacks, so only those that it surely has are written.
-_SAME_IN_MLX = re.compile(r"lm_head|model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj")
 
 
 def recognises(files: AdapterFiles) -> bool:
@@ -78,9 +76,7 @@ def read(files: AdapterFiles) -> Adapter:
                 flipped=("up", "down"),
             )
         )
-    table = next(
-        (module.name for module in modules if TOKEN_EMBEDDING.search(module.parameter)), None
-    )
+    table = next((module.name for module in modules if is_token_embedding(module.parameter)), None)
     base = config.get("model")
     return Adapter(
         "mlx",
@@ -108,7 +104,7 @@ def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
     scale, rescaled = own_scale(changes[0]), []
     for change in changes:
         name = change.module_path.module
-        if change.replaces or change.module_path.is_bias or not _SAME_IN_MLX.fullmatch(name):
+        if change.replaces or change.module_path.is_bias or not has_name_in_mlx(name):
             raise builder.refusal(
                 change.name, "merge the adapter instead, or leave it out with --skip"
             )

@@ -6,11 +6,11 @@ from collections.abc import Container
 from functools import cached_property
 
 from lorafold.adapters.adapter import Module, Orientation
+from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.architectures.generic import CONV1D_LAYERS, CONV1D_MODELS
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError
 from lorafold.models.model import Model
-from lorafold.models.ties import TOKEN_EMBEDDING
 from lorafold.storage.tensors import MetaTensor
 
 _WIDENING_LAYERS = ("c_attn", "c_fc")
@@ -55,7 +55,7 @@ class Orientations:
         """For a weight that fits both ways. `votes` are the ways that oblong ones fitted."""
         if (declared := self.declared(target)) is not None:
             return declared
-        if module.orientation is Orientation.DOUBTFUL and TOKEN_EMBEDDING.search(target):
+        if module.orientation is Orientation.DOUBTFUL and is_token_embedding(target):
             return True
         named_so = "emb" in _layer(target) and may_be_table(target, self.model.weights)
         if module.orientation is Orientation.DOUBTFUL and named_so:

@@ -6,13 +6,13 @@ import re
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter, Replacement
+from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.errors import MismatchError
 from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape, shape_mismatch
 from lorafold.matching.packed import is_stack_transposed, stack_refs
 from lorafold.matching.refs import WeightRef
 from lorafold.models.heads import LABEL_LAYER
 from lorafold.models.loading.views import expert_of
-from lorafold.models.ties import TOKEN_EMBEDDING
 from lorafold.placement import IndexMap, Placement
 from lorafold.storage.tensors import TensorSpec
 
@@ -91,7 +91,7 @@ def may_resize(name: str) -> bool:
     if LABEL_LAYER.fullmatch(name):
         return True
     return not _IN_A_BLOCK.search(name) and bool(
-        TOKEN_EMBEDDING.search(name) or _ROW_PER_TOKEN.search(name)
+        is_token_embedding(name) or _ROW_PER_TOKEN.search(name)
     )
 
 
@@ -99,7 +99,7 @@ def _new_name(replacement: Replacement, adapter: Adapter, weight_index: WeightIn
     """Only a head can be new. Any other stray tensor is the sign of a wrong base."""
     name = replacement.parameter
     top, _, tail = name.partition(".")
-    if replacement.rows is not None or _IN_A_BLOCK.search(name) or TOKEN_EMBEDDING.search(name):
+    if replacement.rows is not None or _IN_A_BLOCK.search(name) or is_token_embedding(name):
         return None
     if tail.startswith("pooler."):
         return name if top in weight_index.tops else tail

@@ -40,7 +40,9 @@ def as_stored(plan: MergePlan, dtype: DType | None) -> tuple[MergePlan, list[Ret
     model, packed = plan.model, plan.model.stored
     if not packed:
         return plan, []
-    architecture = llama_cpp.ARCHITECTURES.get(packed.checkpoint.gguf_field("general.architecture"))
+    architecture = llama_cpp.gguf_mapping_named(
+        packed.checkpoint.gguf_field("general.architecture")
+    )
     recipes: dict[str, Recipe] = {}
     retyped, is_packed = [], False
     for name, recipe in plan.recipes.items():

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from lorafold.adapters import companions
 from lorafold.adapters.adapter import Adapter
 from lorafold.merging.encoding import Retyped, as_stored
 from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
-from lorafold.merging.side_files import SideFiles, side_files
+from lorafold.merging.side_files import SideFiles, dropped_weights_warnings, side_files
 from lorafold.merging.special_tokens import with_trained_tokens
 from lorafold.models.configs import changed_settings
 from lorafold.models.model import CONFIG, Model
+from lorafold.models.tokenizers import is_tokenizer_file
+from lorafold.storage.files import File
 from lorafold.wording import some
 
 
@@ -43,3 +46,33 @@ def _config_warnings(base: Model, adapters: Sequence[Adapter]) -> Iterator[str]:
                 f"{file.label} differs from the base's config in {some(keys, 8)}, and the result "
                 "keeps the base's values; change them if the adapter was trained with the others"
             )
+
+
+def lost_file_warnings(merged: MergedModel, is_folder: bool) -> Iterator[str]:
+    """Names the trained files of the base and the adapters that the merged model does not get."""
+    remedy = "the model has no place for it, or takes that of another adapter"
+    if not is_folder:
+        remedy = "only a folder as the output can hold such files"
+    checkpoints = [adapter.checkpoint for adapter in merged.plan.adapters]
+    yield from companions.lost_file_warnings(checkpoints, _kept_files(merged, is_folder), remedy)
+    if is_folder:
+        yield from dropped_weights_warnings(merged.plan.model, merged.plan.adapters)
+
+
+def adapters_left_out(merged: MergedModel, is_folder: bool) -> Iterator[str]:
+    """Yields the adapters' files and archive entries that the merged model does not get."""
+    kept = _kept_files(merged, is_folder)
+    for adapter in merged.plan.adapters:
+        files = companions.carried_files(adapter.checkpoint)
+        yield from (files[name].label for name in companions.lost_files(files, kept))
+        yield from (*adapter.checkpoint.left_out(None), *adapter.bundled)
+
+
+def _kept_files(merged: MergedModel, is_folder: bool) -> Mapping[str, File]:
+    """Bare weights go on with the base's files. A GGUF file takes a tokenizer into its header."""
+    files = merged.files
+    if is_folder:
+        return files.merged
+    is_gguf = merged.plan.model.checkpoint.is_gguf
+    in_header = {n: f for n, f in files.merged.items() if is_gguf and is_tokenizer_file(n)}
+    return {**files.of_base, **in_header}

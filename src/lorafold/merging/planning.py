@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import other_base_warning
+from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.errors import UnsupportedError
 from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters, require_fit
 from lorafold.matching.schedules import ScaledMatch, Schedule
@@ -17,7 +18,7 @@ from lorafold.merging.applying import apply_module, apply_replacements, base_rec
 from lorafold.merging.recipes import Recipe
 from lorafold.merging.ties import settle_aliases, settle_tie
 from lorafold.models.model import Model, dtype_settings, updated
-from lorafold.models.ties import TOKEN_EMBEDDING, Tie
+from lorafold.models.ties import Tie
 from lorafold.quantisation.schemes import refuse_quantised
 from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import TensorSpec
@@ -45,9 +46,7 @@ class MergePlan:
     def token_count(self) -> int | None:
         """The rows of the merged model's token table, if it has one."""
         tables = (
-            r
-            for n, r in self.recipes.items()
-            if TOKEN_EMBEDDING.search(n) or n == "token_embd.weight"
+            r for n, r in self.recipes.items() if is_token_embedding(n) or n == "token_embd.weight"
         )
         return max((recipe.spec.shape[0] for recipe in tables if recipe.spec.shape), default=None)
 

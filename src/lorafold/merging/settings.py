@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from lorafold.adapters.adapter import Adapter
+from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError
 from lorafold.merging.recipes import Recipe
 from lorafold.models.heads import LABEL_LAYER, label_count, label_settings, task_class
 from lorafold.models.model import CONFIG, Model
-from lorafold.models.ties import TOKEN_EMBEDDING, head_name
+from lorafold.models.ties import head_name
 from lorafold.storage.sources import in_memory
 
 _HEAD_CLASS = re.compile(r"For[A-Z]|LMHead")
@@ -91,7 +92,7 @@ def vocabulary_settings(model: Model, recipes: dict[str, Recipe]) -> dict[str, o
                 name, torch.nn.functional.pad(recipe.source.load(), (0, after - before))
             )
             recipes[name] = Recipe(padded, padded)
-        per_token = TOKEN_EMBEDDING.search(name) or re.fullmatch(
+        per_token = is_token_embedding(name) or re.fullmatch(
             rf"{head}(\.decoder)?\.(weight|bias)", name
         )
         if (name in resized or (per_token and shape[0] == before)) and shape[0] != after:

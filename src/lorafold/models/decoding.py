@@ -44,7 +44,7 @@ def _with(model: Model, weights: dict[str, LazyTensor], changes: dict[str, Any])
 def _of_gguf(model: Model) -> Model:
     """A language model gets the names and the config that transformers would give it."""
     checkpoint, weights = model.checkpoint, ggml.logical(model.checkpoint)
-    architecture = llama_cpp.ARCHITECTURES.get(checkpoint.gguf_field("general.architecture"))
+    architecture = llama_cpp.gguf_mapping_named(checkpoint.gguf_field("general.architecture"))
     config = architecture.config(checkpoint) if architecture else {}
     if architecture:
         names = {stored: architecture.in_transformers(stored) or stored for stored in weights}

@@ -8,13 +8,13 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from lorafold.architectures.core.layer_kinds import (
+    is_token_embedding,
+    may_be_embedding,
+)
 from lorafold.models.model import Model
 from lorafold.storage.tensors import LazyTensor, same_values
 
-TOKEN_EMBEDDING = re.compile(
-    r"(^|\.)(embed_tokens|shared|wte|word_embeddings?|embeddings?|tok_embeddings|embed_in"
-    r"|tokens_embed|transformer\.w)\.weight$"
-)
 _USUAL_HEAD = "lm_head"
 _RENAMED_HEAD = re.compile(r"(^|\.)(output|head|unembed|embed_out|ff_out)\.weight$")
 _HEADS = {
@@ -118,12 +118,12 @@ def _by_storage(model: Model) -> Tie | None:
 
 def _table(model: Model) -> LazyTensor | None:
     tables = [
-        w for name, w in model.weights.items() if len(w.shape) == 2 and TOKEN_EMBEDDING.search(name)
+        w for name, w in model.weights.items() if len(w.shape) == 2 and is_token_embedding(name)
     ]
     vocabulary = model.setting("vocab_size")
     if not tables:  # an unlisted name; a head's would say so
         per_token = (w for w in model.weights.values() if w.shape[:-1] == (vocabulary,))
-        tables = [w for w in per_token if "emb" in w.name.rpartition(".")[0].rpartition(".")[2]]
+        tables = [w for w in per_token if may_be_embedding(w.name.rpartition(".")[0])]
     return max(
         tables,
         key=lambda w: (w.shape[0] == vocabulary, "shared" in w.name, "decoder" in w.name, w.count),

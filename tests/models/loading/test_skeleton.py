@@ -5,8 +5,8 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto import modeling_auto
 
+from lorafold.architectures.core.layer_kinds import is_embedding, may_be_embedding
 from lorafold.architectures.generic import CONV1D_MODELS
-from lorafold.converting.locating import is_table
 from lorafold.models.loading.model_types import PLAIN_TYPES, loads_as_stored
 from lorafold.models.loading.parameters import ParameterKind
 from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
@@ -43,7 +43,7 @@ def test_a_plain_type_loads_as_stored_and_has_only_ordinary_layers(model_type):
     linear = ParameterKind.CONV1D if model_type in CONV1D_MODELS else ParameterKind.LINEAR
     for name, parameter in skeleton.parameters.items():
         module = name.removesuffix(".weight")
-        is_whole = is_table(module, parameter.shape) or "emb" in module.rpartition(".")[2]
+        is_whole = is_embedding(module, parameter.shape) or may_be_embedding(module)
         is_whole = is_whole or parameter.aliases or min(parameter.shape) == 1
         is_whole = is_whole or len(parameter.shape) < 2
         assert is_whole or (parameter.kind is linear and parameter.suits_lora), name

@@ -83,10 +83,17 @@ _ARCHITECTURES = (
     GgufMapping("gemma3", ("gemma3_text", "gemma3"), block=_LAYERS),
     GgufMapping("olmo2", ("olmo2",), block=_LAYERS),
 )
-ARCHITECTURES: dict[object, GgufMapping] = {a.name: a for a in _ARCHITECTURES}
 
 
-def architecture_for(model_type: str) -> GgufMapping | None:
+def gguf_mapping_named(architecture: object) -> GgufMapping | None:
+    return next((a for a in _ARCHITECTURES if a.name == architecture), None)
+
+
+def mapped_architectures() -> list[str]:
+    return [mapping.name for mapping in _ARCHITECTURES]
+
+
+def gguf_mapping_for(model_type: str) -> GgufMapping | None:
     return next((a for a in _ARCHITECTURES if model_type in a.model_types), None)
 
 

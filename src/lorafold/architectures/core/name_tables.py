@@ -102,6 +102,11 @@ class NameTable:
     kernels: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by a regex on a part
     models: tuple[str, ...] = ()  # that a vague title stands for, or whose adapters it also takes
 
+    @property
+    def first_clip_has_projection(self) -> bool:
+        """Whether pipelines load the first text encoder as `CLIPTextModelWithProjection`."""
+        return self.title == "SD3"
+
     def may_be(self, other: NameTable) -> bool:
         """Whether one model could have both. Names and shapes may leave several open."""
         ours, theirs = (n.models or (n.title,) for n in (self, other))

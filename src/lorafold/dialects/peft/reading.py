@@ -11,6 +11,7 @@ from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, R
 from lorafold.adapters.files import PEFT_CONFIG as CONFIG
 from lorafold.adapters.files import AdapterFiles
 from lorafold.adapters.packings import ExpertPacking, Packing
+from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.dialects.open_alpha import keep_alpha
 from lorafold.dialects.peft import keys
 from lorafold.dialects.peft.config import PeftConfig, without_wrappers
@@ -22,7 +23,6 @@ from lorafold.methods.dense import DenseUpdate
 from lorafold.methods.keys import group_by_module, require_roles
 from lorafold.methods.lora import Lora, shape_error
 from lorafold.methods.matrices import LazyMatrix
-from lorafold.models.ties import TOKEN_EMBEDDING
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import some
@@ -136,7 +136,7 @@ def _incidental(
 
 def _may_be_resized(parameter: str) -> bool:
     """PEFT saves an adapted token table or head whole, since its vocabulary may have grown."""
-    return bool(TOKEN_EMBEDDING.search(parameter)) or parameter.endswith(_HEADS)
+    return is_token_embedding(parameter) or parameter.endswith(_HEADS)
 
 
 def _modules(

@@ -73,7 +73,11 @@ def write_named(
             f"several models ({some(components)})",
             f"use --to diffusers, or take one at a time, as with --only {components[-1]}",
         )
-    if components == [FIRST_ENCODER] and builder.name_table and builder.name_table.title != "SD3":
+    if (
+        components == [FIRST_ENCODER]
+        and builder.name_table
+        and not builder.name_table.first_clip_has_projection
+    ):
         changes = [_as_clip_text_model(change) for change in changes]
     carried = [change for change in changes if change.replaces]
     bare = [change for change in changes if _is_target_parameter(change)]

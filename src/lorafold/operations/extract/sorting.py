@@ -18,7 +18,10 @@ from lorafold.architectures.core.components import (
     module_path_of,
 )
 from lorafold.architectures.core.detection import DetectedLayout
-from lorafold.converting.locating import is_embedding
+from lorafold.architectures.core.layer_kinds import (
+    is_embedding,
+    may_be_embedding,
+)
 from lorafold.dialects.peft.memory_names import named
 from lorafold.matching.orientation import Orientations
 from lorafold.matching.selection import Selection
@@ -138,7 +141,7 @@ class DifferenceClassifier:
             if parameter.kind is ParameterKind.STACK:
                 return difference.base is not None and difference.base.shape == shape
         has_bias = name.removesuffix("weight") + "bias" in self.tuned.weights
-        may_be_table = len(shape) == 2 and "emb" in module.rpartition(".")[2] and not has_bias
+        may_be_table = len(shape) == 2 and may_be_embedding(module) and not has_bias
         is_head = name in (head_name(self.tuned), "lm_head.weight") or (
             LABEL_LAYER.fullmatch(name) and not self.detected.name_table
         )
