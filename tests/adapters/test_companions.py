@@ -119,6 +119,14 @@ def test_further_weights_of_the_base_are_carried_or_named(job):
     assert (job.out / "value_head.bin").exists()
 
 
+@pytest.mark.parametrize("name", ["model_head.pkl", "head.npy", "adapter_model.head.safetensors"])
+def test_weights_in_any_form_beside_the_adapter_are_named(job, name):
+    for file in (name, "adapter_model.bin", "random_states_0.pkl"):
+        (job.adapter / file).write_text("weights")
+    (warning,) = lorafold.merge(job.base, job.adapter, job.out).warnings
+    assert f"also holds {name}, which" in warning
+
+
 def test_a_file_beside_the_adapter_is_an_input_too(job):
     torch.save(
         {plain.PREFIX + TRAINED: plain.noise(plain.OUT)},

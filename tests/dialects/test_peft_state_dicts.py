@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 import lorafold
-from tests.support import models
+from tests.support import models, plain
 
 WRITERS = {
     "resize": lambda *a, **o: lorafold.resize(*a, rank=models.RANK + 1, **o),
@@ -90,3 +90,20 @@ def test_the_wrappers_of_training_leave_the_keys_and_the_config(
     }
     WRITERS[writer](state, tmp_path / "out", config=config)
     assert_loads_as(tmp_path / "out", trained)
+
+
+def test_a_state_dict_with_its_adapter_merged_is_not_merged_again(trained, tmp_path):
+    base, config = tmp_path / "base", trained.peft_config["default"].to_dict()
+    lorafold.merge(base, trained.state_dict(), tmp_path / "once", config=config)
+    before, once = (models.logits(models.load(f, "CausalLM")) for f in (base, tmp_path / "once"))
+    models.assert_logits(once, models.logits(trained), before)
+    trained.merge_adapter()
+    with pytest.raises(lorafold.LorafoldError, match="merged twice"):
+        lorafold.merge(base, trained.state_dict(), config=config)
+
+
+def test_an_adapted_head_keeps_its_own_weight_beside_its_factors(tmp_path):
+    head = {"classifier.base_layer.weight": plain.noise(plain.OUT, plain.IN)}
+    adapter = plain.save_peft(tmp_path / "adapter", plain.factors(["classifier"]), head)
+    kept = lorafold.resize(adapter, rank=2).tensors[f"{plain.PREFIX}classifier.base_layer.weight"]
+    assert torch.equal(kept, *head.values())

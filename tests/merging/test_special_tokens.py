@@ -53,9 +53,34 @@ def test_the_bases_own_tokenizer_changes_no_setting(llama, tmp_path):
     assert not merged(tmp_path)[0].config_changes
 
 
-def test_an_adapters_generation_config_is_taken(llama, tmp_path):
-    (tmp_path / "adapter/generation_config.json").write_text('{"repetition_penalty": 1.25}')
-    assert merged(tmp_path)[1].generation_config.repetition_penalty == 1.25
+@pytest.mark.parametrize(
+    ("own", "ends", "top_k"),
+    [({}, [1, 2], 7), ({"eos_token_id": 5, "transformers_version": "5.0.0"}, [5, 1, 2], None)],
+    ids=["by hand", "saved"],
+)
+def test_an_adapters_generation_config_keeps_the_bases_end_tokens(
+    llama, tmp_path, own, ends, top_k
+):
+    old = {"eos_token_id": [1, 2], "pad_token_id": 3, "do_sample": True, "top_k": 7}
+    (tmp_path / "base/generation_config.json").write_text(json.dumps(old))
+    new = own | {"repetition_penalty": 1.25}
+    (tmp_path / "adapter/generation_config.json").write_text(json.dumps(new))
+    found = merged(tmp_path)[1].generation_config
+    assert (found.repetition_penalty, found.eos_token_id, found.pad_token_id) == (1.25, ends, 3)
+    assert models.read_config(tmp_path / "out", "generation_config.json").get("top_k") == top_k
+
+
+def test_a_damaged_generation_config_is_refused(llama, tmp_path):
+    (tmp_path / "adapter/generation_config.json").write_text('{"top_k": 3,}')
+    with pytest.raises(lorafold.LorafoldError, match=r"generation_config\.json"):
+        merged(tmp_path)
+
+
+def test_an_added_token_with_no_row_is_named(llama, tmp_path):
+    beyond = {"<tool>": llama.config.vocab_size, "<fits>": 5}
+    (tmp_path / "adapter/added_tokens.json").write_text(json.dumps(beyond))
+    (warning,) = merged(tmp_path)[0].warnings
+    assert "<tool>" in warning and "<fits>" not in warning
 
 
 def test_an_end_token_that_cannot_be_numbered_is_named(llama, tmp_path):

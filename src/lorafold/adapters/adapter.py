@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -11,10 +11,14 @@ from lorafold.adapters.packings import ExpertPacking, Packing
 from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.linalg.factored import Factors
-from lorafold.linalg.precision import Precision
-from lorafold.methods.matrices import LazyMatrix
-from lorafold.methods.updates import Update
+from lorafold.methods.dense import DenseUpdate
+from lorafold.methods.dora import Dora
+from lorafold.methods.lora import Lora
+from lorafold.methods.transforms import (
+    ADDITION,
+    Transform,
+)
+from lorafold.methods.updates import NoUpdate, Update
 from lorafold.models.model import Model
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.containers import Container
@@ -43,6 +47,9 @@ class Scale:
         return self.value
 
 
+NO_ALPHA = Scale("no alpha")  # for an update that is applied as it is stored
+
+
 class Orientation(Enum):
     """What an adapter says about whether its target is stored (out, in) or (in, out)."""
 
@@ -53,41 +60,20 @@ class Orientation(Enum):
     REVERSED = auto()  # the factors have in and out the wrong way round
 
 
-@dataclass(frozen=True)
-class Magnitude:
-    """DoRA: after the update, each slice of the weight is rescaled to a trained norm."""
-
-    values: LazyMatrix  # (length, 1)
-    axis: int  # of the (out, in) update that the values run along
-    group: int = 1  # how many neighbours along it share a value, as a kernel's taps do
-
-
-@dataclass(frozen=True)
-class BaseInit:
-    """The part of the base weight that training began by taking out of it."""
-
-    kind: str
-    part: Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]
-    scaled: bool  # whether it was taken out times the module's scale
-
-    def factors(self, weight: torch.Tensor, rank: int, scale: float, sums: Precision) -> Factors:
-        """In the units of an update that `scale` will multiply."""
-        part = Factors(*map(sums.take, self.part(weight, rank)))
-        return part if self.scaled else part.times(1 / (scale or 1))
-
-
 @dataclass(frozen=True, eq=False)
 class Module:
+    """What an adapter holds for one weight: an update, its scale, and how the two are applied."""
+
     name: str  # as the trainer called it
-    parameter: str  # the weight that it changes, in the trainer's naming
+    parameter: str  # the weight that it changes, under the trainer's name
     update: Update
     scale: Scale
+    _: KW_ONLY
     tensors: Mapping[str, LazyTensor]  # all that it is made of, by role
+    transform: Transform = ADDITION
     orientation: Orientation = Orientation.BY_LAYER
-    magnitude: Magnitude | None = None
-    initial: BaseInit | None = None
     packing: Packing = Packing()
-    flipped: tuple[str, ...] = ()  # those of `up` and `down` that are stored transposed
+    transposed_factors: tuple[str, ...] = ()  # those of `up` and `down` that are stored transposed
     is_interleaved: bool = False  # if it is Q or K, its rows are in llama.cpp's order
 
     @property
@@ -102,7 +88,27 @@ class Module:
     @property
     def needs_base(self) -> bool:
         """Whether its effect depends on the weight that it changes."""
-        return bool(self.magnitude or self.initial)
+        return self.transform.needs_base
+
+    @property
+    def dora(self) -> Dora | None:
+        """Its DoRA, which some dialects can store, or None if it has none."""
+        return self.transform if isinstance(self.transform, Dora) else None
+
+    @property
+    def transform_without_dora(self) -> Transform:
+        """What it does to its weight before any DoRA rescales the result."""
+        return self.dora.inner if self.dora else self.transform
+
+    @property
+    def has_factors(self) -> bool:
+        """Whether it is stored as LoRA's `up` and `down`, whose rank can be changed in place."""
+        return "up" in self.tensors
+
+    @property
+    def is_of_other_method(self) -> bool:
+        """Whether it is neither LoRA's factors nor a dense difference, as LoHa and IA³ are."""
+        return not self.has_factors and not isinstance(self.update, DenseUpdate)
 
     @property
     def is_token_table(self) -> bool:
@@ -110,10 +116,9 @@ class Module:
 
     @property
     def kind(self) -> str:
-        extras = ["dora"] if self.magnitude else []
-        extras += [self.initial.kind] if self.initial else []
-        plain = extras and self.update.kind == "lora"
-        return "+".join(extras if plain else [self.update.kind, *extras])
+        kinds = self.transform.kinds
+        goes_unsaid = kinds and self.update.kind in (Lora.kind, NoUpdate.kind)
+        return "+".join(kinds if goes_unsaid else (self.update.kind, *kinds))
 
     @property
     def rank(self) -> int | None:
@@ -127,15 +132,14 @@ class Replacement:
 
     parameter: str
     tensor: LazyTensor
+    _: KW_ONLY
     rows: tuple[int, ...] | None = None  # that it overwrites; by default it is the whole tensor
     in_place: bool = False  # it is the base's own tensor, so whatever is tied to that follows
     frozen: bool = False  # it should be an untrained copy of the base's
-    is_incidental: bool = (
-        False  # it came with a whole model's state dict, and PEFT does not train it
-    )
+    is_incidental: bool = False  # it is in a whole state dict, though PEFT does not train it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainingInfo:
     """What an adapter records about the model that it was trained on."""
 
@@ -148,43 +152,50 @@ class TrainingInfo:
     weights_name: str | None = None  # the trainer's own file, in a folder that has several
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ScaleSettings:
-    """What a dialect changes around the factors when their ranks change."""
+    """What a dialect stores beside factors of new ranks, so that each update keeps its size."""
 
-    rescale: dict[Module, float]  # the old scale over the new, where they differ
+    # Where a module's scale has to change, the old over the new. Its factors are multiplied by it.
+    rescale: dict[Module, float] = field(default_factory=dict)
     keys: dict[Module, tuple[str, str]] = field(default_factory=dict)  # of `up` and `down`, if new
-    constants: dict[str, torch.Tensor] = field(default_factory=dict)  # new values, by key
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)  # new alphas, by key
     metadata: dict[str, str] = field(default_factory=dict)  # all of the header's, if it changes
     config: dict[str, Any] | None = None  # for adapter_config.json
     texts: dict[str, bytes] = field(default_factory=dict)  # other files, by name
-    envelope: Envelope | None = None
-    container: Container | None = None  # if no other can hold the scales
-    misleading: str | None = None  # a file beside which the result would be misread
+    envelope: Envelope | None = None  # the objects around the tensors of a torch archive
+    container: Container | None = None  # the file format, if no other can hold the scales
+    weights_stem: str | None = None  # the file name, without ending, that loaders need in a folder
+    misleading_file: str | None = None  # a file beside which the result would be misread
     warnings: tuple[str, ...] = ()
+    mixed_ranks_warning: str | None = None  # for when a language model's ranks come out mixed
 
 
 Ranks = Mapping[Module, int]
-ResizePlanner = Callable[
-    ["Adapter", Ranks, bool], ScaleSettings
-]  # the flag asks for one rank and one scale
+# Takes an adapter, its new ranks, and whether all modules are to have one rank and one scale.
+ResizePlanner = Callable[["Adapter", Ranks, bool], ScaleSettings]
 Binder = Callable[[Model, "Adapter"], tuple[Model, "Adapter"]]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Adapter:
-    dialect: str
+    """An adapter in the form that every dialect is read into. Its tensors stay on the disk."""
+
+    dialect: str  # as reports name it
     checkpoint: Checkpoint
     modules: tuple[Module, ...]
     plan_resized: ResizePlanner
     replacements: tuple[Replacement, ...] = ()
-    training: TrainingInfo = TrainingInfo()
+    training: TrainingInfo = field(default_factory=TrainingInfo)
     warnings: tuple[str, ...] = ()
     unsupported_reason: str | None = None  # why it cannot be merged, though it can be read
     has_one_rank: bool = False  # its trainer cannot load mixed ranks
     bundled: tuple[str, ...] = ()  # the keys of text embeddings that come with it
     bind: Binder | None = None  # settles what an adapter and its base only show together
     base_weights: tuple[Checkpoint, ...] = ()  # the files beside it that replacements come from
+    has_component_prefixes: bool = False  # its keys begin with a pipeline's component, as `unet.`
+    # In a single file, whose keys may mix dialects, this returns the dialect of one name's prefix.
+    dialect_of_name: Callable[[str], str] | None = None
 
     @property
     def label(self) -> str:

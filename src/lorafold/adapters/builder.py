@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from lorafold.adapters.adapter import Adapter, TrainingInfo
 from lorafold.adapters.files import AdapterFiles
+from lorafold.adapters.packings import Packing
 from lorafold.adapters.sums import FullRankSum, Term, sum_of
 from lorafold.adapters.weight_updates import WeightUpdate, common_dtype
 from lorafold.architectures.core.name_tables import NameTable
@@ -15,7 +16,9 @@ from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
 from lorafold.linalg.precision import Precision
 from lorafold.methods.dense import DenseUpdate
+from lorafold.methods.lora import Lora
 from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.transforms import ADDITION
 from lorafold.methods.updates import LowRankUpdate, Update
 from lorafold.methods.views import transposed
 from lorafold.models.model import Model
@@ -65,7 +68,7 @@ class AdapterBuilder:
         up: str,
         scale: float,
         is_transposed: bool = False,
-        flipped: tuple[str, ...] = (),
+        transposed_factors: tuple[str, ...] = (),
     ) -> int:
         """Factors whose product, times `scale`, is the change. Gives their rank."""
         terms = [replace(term, scale=term.scale / scale) for term in change.terms]
@@ -76,14 +79,14 @@ class AdapterBuilder:
         if is_transposed:
             update, shape = transposed(update), shape[::-1]
         rank, dtype = max(1, update.rank or 0), self._dtype(change, terms)
-        shapes = {"down": (rank, *shape[1:]), "up": (shape[0], rank, *[1] * (len(shape) - 2))}
-        for key, (role, own) in zip((down, up), shapes.items(), strict=True):
-            self.put(key, MetaTensor(dtype, own[::-1] if role in flipped else own, key, self.label))
+        shapes = Packing().factor_shapes(shape, rank, transposed_factors)
+        for role, key in {"down": down, "up": up}.items():
+            self.put(key, MetaTensor(dtype, shapes[role], key, self.label))
         self._updates[up] = update
         return rank
 
     def refuse_dora(self, change: WeightUpdate) -> None:
-        if any(term.module and term.module.magnitude for term in change.terms):
+        if any(term.module and term.module.dora for term in change.terms):
             what = f"the DoRA of {change.module_path.module}"
             raise self.refusal(what, f"with --base, {AS_PLAIN_LORA}")
 
@@ -119,7 +122,7 @@ class AdapterBuilder:
 
     def magnitudes(self, change: WeightUpdate) -> torch.Tensor | None:
         """DoRA's, one for each row; None if the change is not DoRA."""
-        owners = [(t, t.module.magnitude) for t in change.terms if t.module and t.module.magnitude]
+        owners = [(t, t.module.dora) for t in change.terms if t.module and t.module.dora]
         if not owners:
             return None
         is_whole = len(owners) == len(change.terms) and not change.is_embedding
@@ -129,10 +132,8 @@ class AdapterBuilder:
             or any(m.axis for _, m in owners)
         ):
             self.refuse_dora(change)
-        terms = tuple(
-            Term(DenseUpdate(magnitude.values), 1, term.rows) for term, magnitude in owners
-        )
-        dtype = common_dtype(magnitude.values.stored.dtype for _, magnitude in owners)
+        terms = tuple(Term(DenseUpdate(dora.magnitudes), 1, term.rows) for term, dora in owners)
+        dtype = common_dtype(dora.magnitudes.stored.dtype for _, dora in owners)
         return (
             FullRankSum(terms, (change.shape[0], 1))
             .to_dense(Precision(double=True))
@@ -154,7 +155,7 @@ class AdapterBuilder:
         shards += [Shard(_BUNDLE, dict(self.bundled))] if self.bundled else []
         adapter = read(AdapterFiles(Checkpoint(self.label, tuple(shards[:1])), config))
         modules = tuple(
-            replace(m, update=self._updates[m.tensors["up"].name], magnitude=None)
+            replace(m, update=self._updates[m.tensors["up"].name], transform=ADDITION)
             if isinstance(m.tensors.get("up"), MetaTensor)
             else m
             for m in adapter.modules
@@ -167,11 +168,12 @@ class AdapterBuilder:
     def _dtype(self, change: WeightUpdate, terms: Sequence[Term]) -> DType:
         """Values that have to be computed are stored in float32, so as not to round them again."""
         is_copied = all(
-            term.update.kind in ("lora", "dense") and abs(math.frexp(term.scale)[0]) in (0, 0.5)
+            term.update.kind in (Lora.kind, DenseUpdate.kind)
+            and abs(math.frexp(term.scale)[0]) in (0, 0.5)
             for term in terms
         )
         is_copied = is_copied and (
-            len(terms) == 1 or terms[0].update.kind == "lora" or change.replaces
+            len(terms) == 1 or terms[0].update.kind == Lora.kind or change.replaces
         )
         return change.dtype if is_copied or self.reduces else common_dtype([change.dtype, FLOAT32])
 

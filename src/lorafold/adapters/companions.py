@@ -27,6 +27,7 @@ _CARRIED = (
     "config_sentence_transformers.json",
     "sentence_bert_config.json",
 )
+_PICKLES_AND_ARRAYS = (".pkl", ".pickle", ".joblib", ".npy")  # as SetFit saves its head
 _MODULE_FOLDER = re.compile(r"\d+_[A-Z]\w*/")  # sentence-transformers' `1_Pooling`, `2_Dense`
 # The state of a training run, and its earlier checkpoints.
 TRAINER_STATE = re.compile(
@@ -59,10 +60,13 @@ def unused_file_warnings(checkpoint: Checkpoint, used: Iterable[str]) -> Iterato
     `used` are the labels of the further files that the adapter was read from.
     """
     own = {shard.name.partition(".")[0] for shard in checkpoint.shards}
+    shards = {shard.name for shard in checkpoint.shards}
     weights = [
         name
-        for name in filter(is_weights_file, _listing(checkpoint))
-        if not (name.partition(".")[0] in own or _is_carried(name) or TRAINER_STATE.match(name))
+        for name in _listing(checkpoint)
+        if (is_weights_file(name) or name.endswith(_PICKLES_AND_ARRAYS))
+        and not (name in shards or _is_in_other_format(name, own))
+        and not (_is_carried(name) or TRAINER_STATE.match(name))
     ]
     if unknown := [n for n, f in _found(checkpoint, weights).items() if f.label not in used]:
         yield (
@@ -101,6 +105,11 @@ def same_content(first: File, second: File) -> bool:
     with first.open() as ours, second.open() as theirs:
         pieces = iter(lambda: ours.read(2**20), b"")
         return all(piece == theirs.read(len(piece)) for piece in pieces)
+
+
+def _is_in_other_format(name: str, stems: set[str]) -> bool:
+    """Says whether a file has one of the stems and one ending, as `adapter_model.bin` has."""
+    return name.removesuffix(".index.json").rpartition(".")[0] in stems
 
 
 def _is_carried(name: str) -> bool:

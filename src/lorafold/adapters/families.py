@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from lorafold.adapters.adapter import Adapter
 from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.architectures.core.qkv_order import QkvOrders, marked, unmarked
 from lorafold.errors import MismatchError
 
 
 def detect_layout(adapter: Adapter) -> DetectedLayout:
     """Surveys the parameters that an adapter changes."""
     shapes = {r.parameter: r.tensor.shape for r in adapter.replacements}
-    return DetectedLayout(
-        shapes | {m.parameter: m.update.shape for m in adapter.modules}, is_whole=False
-    )
+    for module in adapter.modules:  # a shape with an open size says nothing about proportions
+        shapes[module.parameter] = module.update.shape if all(module.update.shape) else (1,)
+    return DetectedLayout(shapes, is_whole=False)
 
 
 def family_difference(own: DetectedLayout, base: str) -> str:
@@ -45,3 +49,15 @@ def require_same_family(
             f"{label} does not fit {base_label} ({family_difference(own, base.title)}); use the "
             "model that it was trained on"
         )
+
+
+def with_orders(adapter: Adapter, orders_of: Callable[[str, QkvOrders], QkvOrders]) -> Adapter:
+    """Marks each parameter anew. `orders_of` takes its plain name and its present mark."""
+
+    def renamed(parameter: str) -> str:
+        name, old = unmarked(parameter)
+        return parameter if (new := orders_of(name, old)) == old else marked(name, new)
+
+    modules = (replace(m, parameter=renamed(m.parameter)) for m in adapter.modules)
+    replacements = (replace(r, parameter=renamed(r.parameter)) for r in adapter.replacements)
+    return replace(adapter, modules=tuple(modules), replacements=tuple(replacements))

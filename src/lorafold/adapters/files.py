@@ -14,6 +14,7 @@ from lorafold.storage.sources import Source, local_path
 from lorafold.storage.tensors import LazyTensor
 
 PEFT_CONFIG = "adapter_config.json"
+PEFT_PREFIX = "base_model.model."  # of every key that PEFT saves
 # The rows of a fused projection: all of Q, then K, then V; or Q, K and V for one head at a time.
 QKV_ORDERS = ("stacked", "interleaved")
 ConfigSource = str | os.PathLike[str] | Mapping[str, object]  # a file, or its fields

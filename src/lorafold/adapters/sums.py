@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
 from lorafold.adapters.adapter import Module
@@ -22,6 +22,7 @@ class Term:
     update: Update
     scale: float
     rows: tuple[IndexMap, ...]
+    _: KW_ONLY
     module: Module | None = None  # whose stored tensors it stands for
     origin: int = 0  # which of several adapters it comes from
     strength: float = 1.0  # the part of its scale that the user gave

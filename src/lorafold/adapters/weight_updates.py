@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
 from lorafold.adapters.sums import FullRankSum, Term
@@ -29,6 +29,7 @@ class WeightUpdate:
     shape: tuple[int, ...]  # (out, in, *kernel) for a layer, and else the stored one
     terms: tuple[Term, ...]
     dtype: DType
+    _: KW_ONLY
     replaces: bool = False  # the terms are the new value, and not added to the old
     is_dense: bool = False  # it is to be stored whole, whatever its terms
     is_embedding: bool = False  # an embedding

@@ -11,15 +11,15 @@ from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import open_named_base, other_base_warning
 from lorafold.adapters.builder import AdapterBuilder
 from lorafold.adapters.files import PEFT_CONFIG
+from lorafold.adapters.metadata import DIFFUSERS_CONFIGS, as_plain_lora
 from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.trigger_words import combined_notes
 from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.converting.locating import ConvertOptions, locate_updates
 from lorafold.converting.renaming import Renamer
 from lorafold.converting.skipped import skipped_squared_norm
-from lorafold.dialects import gguf
-from lorafold.dialects.single_file import header
 from lorafold.errors import InputError, MismatchError
+from lorafold.matching.mismatches import require_one_architecture
 from lorafold.models.model import Model
 from lorafold.storage.files import File
 from lorafold.storage.hub import HubAccess
@@ -48,7 +48,7 @@ def convert_adapters(
 ) -> ConvertedAdapter:
     adapters = [adapter for adapter, _ in weighted]
     first, label = adapters[0], " + ".join(adapter.label for adapter in adapters)
-    gguf.require_one_architecture(adapters)
+    require_one_architecture(adapters)
     if not model and target.needs_config and first.training.base:
         with suppress(InputError):  # the writer then asks for --base
             model = open_named_base(first, HubAccess(first.needs_base))
@@ -102,8 +102,8 @@ def _notes(adapters: Sequence[Adapter], reduces: bool) -> dict[str, str]:
     metadata, *others = (adapter.checkpoint.metadata for adapter in adapters)
     if others:
         return combined_notes([metadata, *others])
-    notes = header.as_plain(metadata) if reduces else metadata
-    return {key: value for key, value in notes.items() if key != header.KEY}
+    notes = as_plain_lora(metadata) if reduces else metadata
+    return {key: value for key, value in notes.items() if key != DIFFUSERS_CONFIGS}
 
 
 def _bundled(adapters: Sequence[Adapter]) -> dict[str, LazyTensor]:

@@ -9,6 +9,8 @@ from functools import cached_property
 from itertools import combinations
 
 from lorafold.adapters.adapter import Adapter, Module, Orientation
+from lorafold.adapters.families import with_orders
+from lorafold.adapters.files import PEFT_PREFIX
 from lorafold.adapters.sums import Term
 from lorafold.adapters.weight_updates import SourceName, WeightUpdate, common_dtype, group_by_weight
 from lorafold.architectures.core.blocks import block_and_role, stack_of
@@ -30,11 +32,7 @@ from lorafold.architectures.core.layer_kinds import (
 )
 from lorafold.architectures.core.name_tables import flat
 from lorafold.architectures.core.qkv_order import QkvOrders, unmarked
-from lorafold.converting.effects import Rescaled, without_initial
 from lorafold.converting.inferred_base import base_required, infer_base_shapes
-from lorafold.dialects.peft.reading import PREFIX as PEFT_PREFIX
-from lorafold.dialects.single_file.binding import with_orders
-from lorafold.dialects.single_file.keys import split_prefix
 from lorafold.errors import UnsupportedError
 from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters, require_fit
 from lorafold.matching.mismatches import require_alike
@@ -43,19 +41,18 @@ from lorafold.matching.replacements import MatchedReplacement
 from lorafold.matching.schedules import ScaledMatch, Schedule
 from lorafold.matching.selection import Selection
 from lorafold.merging.applying import with_followers
-from lorafold.merging.base_weights import WeightLoader, weight_loaders
+from lorafold.merging.base_weights import weight_loaders
 from lorafold.methods.dense import DenseUpdate
-from lorafold.methods.kinds import BESIDE_ANY_KIND
 from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.method import SHARED_ROLES
+from lorafold.methods.transforms import EffectOnWeight, Transform, WeightLoader
 from lorafold.methods.updates import Update
 from lorafold.methods.views import reshaped, transposed
 from lorafold.models.model import Model
+from lorafold.models.ties import Tie
 from lorafold.placement import IndexMap, Placement
 from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import TensorSpec
-
-_DIALECTS_WITH_COMPONENTS = ("kohya", "onetrainer", "lycoris", "diffusers", "comfy")
-_SINGLE_FILE = (*_DIALECTS_WITH_COMPONENTS, "xlabs", "plain")
 
 
 @dataclass(frozen=True)
@@ -80,59 +77,19 @@ class LocatedUpdates:
 def locate_updates(
     weighted: Sequence[tuple[Adapter, float]], base: Model | None, options: ConvertOptions
 ) -> LocatedUpdates:
-    adapters = [adapter for adapter, _ in weighted]
-    for adapter in adapters:
-        _require_rewritable(adapter, base is not None, options)
-    if base:
-        if base.is_interleaved and any(adapter.needs_base for adapter in adapters):
-            raise base_required(adapters[0].label, f"{base.label} has its rows in another order")
-        model, adapters = bind_to_base(replace(base, is_interleaved=False), adapters)
-        adapters = [_on_stacked_rows(adapter, model) for adapter in adapters]
-    else:
-        require_alike(adapters)
-        model = infer_base_shapes(adapters, options.reduces)
+    """Returns the update of each weight that the adapters change, summed over the adapters."""
+    model, adapters = _model_to_match_on([adapter for adapter, _ in weighted], base, options)
     declared = options.fan_in_fan_out if base else False
     matched_adapters, tie = match_adapters(model, adapters, options.selection, declared)
     require_fit(matched_adapters, model, allow_unmatched=False)
     detected = DetectedLayout.of(model.weights, model.label, is_whole=bool(base))
-    specs: dict[str, TensorSpec] = dict.fromkeys(tie.names, tie.table) if tie else {}
-    specs |= model.weights
-
     changes: list[WeightUpdate] = []
-    for origin, (matched_adapter, (_, strength)) in enumerate(
-        zip(matched_adapters, weighted, strict=True)
-    ):
-        loaders = weight_loaders(model, matched_adapter, tie) if base else {}
-        own = _UpdateLocator(
-            matched_adapter,
-            origin,
-            specs | {s.target: s.spec for s in matched_adapter.replacements},
-            detected,
+    for origin, matched in enumerate(matched_adapters):
+        locator = _UpdateLocator(
+            matched_adapter=matched, origin=origin, model=model, tie=tie, detected=detected
         )
-        scaled_matches = list(
-            options.schedule.scaled_matches(
-                matched_adapter.matches, strength, model.weights, detected
-            )
-        )
-        needs_blocks = options.schedule.varies and not options.schedule.by_tensor
-        if (
-            needs_blocks
-            and not base
-            and scaled_matches
-            and not any(scaled.block for scaled in scaled_matches)
-        ):
-            raise base_required(matched_adapter.adapter.label, "its names do not show its blocks")
-        for scaled in scaled_matches:
-            changes += own.of_module(scaled, loaders.get(scaled.match.module), options.keeps_dora)
-        replacements = matched_adapter.replacements
-        if replacements and tie and not options.keeps_ties:
-            replacements = with_followers(matched_adapter, model, tie.members(model))
-        changes += [
-            own.of_replacement(matched)
-            for matched in replacements
-            if not matched.replacement.frozen
-        ]
-    skipped = [name for matched_adapter in matched_adapters for name in matched_adapter.skipped]
+        changes += locator.updates(weighted[origin][1], options)
+    skipped = [name for matched in matched_adapters for name in matched.skipped]
     warnings = [*options.selection.warnings(), *options.schedule.warnings(adapters)]
     if not base and not detected.is_known and _share_no_stack(changes):
         warnings.append(
@@ -141,6 +98,21 @@ def locate_updates(
     if not base and options.schedule.counts_adapted_blocks(detected):
         warnings.append("with no --base, depth runs over the blocks that the adapters change")
     return LocatedUpdates(group_by_weight(changes), detected, skipped, warnings)
+
+
+def _model_to_match_on(
+    adapters: list[Adapter], base: Model | None, options: ConvertOptions
+) -> tuple[Model, list[Adapter]]:
+    """Returns the base, or else the shapes that the adapters imply, and the bound adapters."""
+    for adapter in adapters:
+        _require_convertible(adapter, base is not None, options)
+    if not base:
+        require_alike(adapters)
+        return infer_base_shapes(adapters, options.reduces), adapters
+    if base.is_interleaved and any(adapter.needs_base for adapter in adapters):
+        raise base_required(adapters[0].label, f"{base.label} has its rows in another order")
+    model, adapters = bind_to_base(replace(base, is_interleaved=False), adapters)
+    return model, [_on_stacked_rows(adapter, model) for adapter in adapters]
 
 
 def _on_stacked_rows(adapter: Adapter, model: Model) -> Adapter:
@@ -166,7 +138,7 @@ def _share_no_stack(changes: Sequence[WeightUpdate]) -> bool:
     return any(first.isdisjoint(second) for first, second in combinations(stacks.values(), 2))
 
 
-def _require_rewritable(adapter: Adapter, has_base: bool, options: ConvertOptions) -> None:
+def _require_convertible(adapter: Adapter, has_base: bool, options: ConvertOptions) -> None:
     adapter.require_usable()
     for module in adapter.modules:
         if module.experts and not has_base:
@@ -174,7 +146,7 @@ def _require_rewritable(adapter: Adapter, has_base: bool, options: ConvertOption
                 f"{adapter.label}: {module.name} adapts stacked experts, which only its own PEFT "
                 "config describes; pass a --base that stores them one by one, or merge it instead"
             )
-        if not has_base and (module.initial or (module.magnitude and not options.keeps_dora)):
+        if not has_base and _to_apply(module, options.keeps_dora).needs_base:
             raise base_required(adapter.label, f"the effect of {module.kind} depends on the base")
     for replacement in adapter.replacements:
         if replacement.rows is not None and options.selection.takes(replacement.parameter):
@@ -191,12 +163,46 @@ def _require_rewritable(adapter: Adapter, has_base: bool, options: ConvertOption
             )
 
 
-@dataclass(frozen=True)
+def _to_apply(module: Module, keeps_dora: bool) -> Transform:
+    """Returns the part of a module's transform that has to become an ordinary update."""
+    return module.transform_without_dora if keeps_dora else module.transform
+
+
+@dataclass(frozen=True, kw_only=True)
 class _UpdateLocator:
     matched_adapter: MatchedAdapter
     origin: int
-    specs: dict[str, TensorSpec]
+    model: Model
+    tie: Tie | None
     detected: DetectedLayout
+
+    def updates(self, strength: float, options: ConvertOptions) -> Iterator[WeightUpdate]:
+        """Yields an update for each weight that the adapter's modules or replacements change."""
+        matched, model, schedule = self.matched_adapter, self.model, options.schedule
+        loaders = weight_loaders(model, matched, self.tie) if self.has_base else {}
+        modules = list(
+            schedule.scaled_matches(matched.matches, strength, model.weights, self.detected)
+        )
+        needs_blocks = schedule.varies and not schedule.by_tensor and not self.has_base
+        if needs_blocks and modules and not any(scaled.block for scaled in modules):
+            raise base_required(self.adapter.label, "its names do not show its blocks")
+        for scaled in modules:
+            yield from self._of_module(scaled, loaders.get(scaled.match.module), options.keeps_dora)
+        replacements = matched.replacements
+        if replacements and self.tie and not options.keeps_ties:
+            replacements = with_followers(matched, model, self.tie.members(model))
+        yield from (self._of_replacement(own) for own in replacements if not own.replacement.frozen)
+
+    @cached_property
+    def _specs(self) -> dict[str, TensorSpec]:
+        """The type and shape of every weight that the adapter can reach."""
+        tied = dict.fromkeys(self.tie.names, self.tie.table) if self.tie else {}
+        replaced = {own.target: own.spec for own in self.matched_adapter.replacements}
+        return {**tied, **self.model.weights, **replaced}
+
+    @property
+    def adapter(self) -> Adapter:
+        return self.matched_adapter.adapter
 
     @property
     def has_base(self) -> bool:
@@ -205,37 +211,31 @@ class _UpdateLocator:
     @cached_property
     def _has_one_peft_prefix(self) -> bool:
         """Says whether a name that starts with it has it from a trainer that borrows PEFT's."""
-        return not any(
-            key.startswith(2 * PEFT_PREFIX)
-            for key in self.matched_adapter.adapter.checkpoint.tensors
-        )
+        return not any(key.startswith(2 * PEFT_PREFIX) for key in self.adapter.checkpoint.tensors)
 
-    def of_module(
+    def _of_module(
         self, scaled: ScaledMatch, weight: WeightLoader | None, keeps_dora: bool
     ) -> Iterator[WeightUpdate]:
         module = scaled.match.module
         dtype = common_dtype(
-            t.dtype for role, t in module.tensors.items() if role not in BESIDE_ANY_KIND
+            t.dtype for role, t in module.tensors.items() if role not in SHARED_ROLES
         )
         for update, placements in scaled.match.pieces:
-            stored: Module | None = module
             scale = scaled.scale_value
-            if weight and module.initial:
-                update = without_initial(module, scale, weight)
-            if weight and module.magnitude and not keeps_dora:
-                update, scale, stored = Rescaled(module, update, scale, weight), 1.0, None
+            if weight:
+                update, scale = _to_apply(module, keeps_dora).as_update(update, scale, weight)
             for placement in placements:
                 term = Term(
                     update,
                     scale * scaled.strength,
                     placement.rows,
-                    stored,
-                    self.origin,
-                    scaled.strength,
+                    module=None if isinstance(update, EffectOnWeight) else module,
+                    origin=self.origin,
+                    strength=scaled.strength,
                 )
                 yield self._placed(module, term, placement, dtype, len(scaled.match.targets) == 1)
 
-    def of_replacement(self, matched: MatchedReplacement) -> WeightUpdate:
+    def _of_replacement(self, matched: MatchedReplacement) -> WeightUpdate:
         tensor, spec = matched.replacement.tensor, matched.spec
         if matched.placement and (
             matched.placement.transposed or matched.placement.expert is not None
@@ -254,7 +254,7 @@ class _UpdateLocator:
             if matched in self.matched_adapter.replacements
             else matched.target
         )
-        module_path = self._address(name, matched.target, not matched.placement)
+        module_path = self._module_path(name, matched.target, not matched.placement)
         is_bare = not matched.replacement.parameter.endswith(("weight", "bias"))
         bare = module_path.module if is_bare and not self.detected.name_table else None
         return WeightUpdate(
@@ -271,23 +271,25 @@ class _UpdateLocator:
     def _is_declared(self, matched: MatchedReplacement) -> bool:
         """Says whether a whole tensor's key shows it to be a new value for a model's parameter."""
         key, parameter = matched.replacement.tensor.name, matched.replacement.parameter
-        if key.endswith(".set_weight") or self.matched_adapter.adapter.dialect not in _SINGLE_FILE:
+        if key.endswith(".set_weight") or not self.adapter.dialect_of_name:
             return True
         module_path = self.detected.module_paths.get(matched.target) or module_path_of(parameter)
         return key.endswith((".weight", ".bias")) or bool(self.detected.mapping_of(module_path))
 
     def _source(self, parameter: str) -> SourceName:
-        dialect, parameter = self.matched_adapter.adapter.dialect, unmarked(parameter)[0]
-        is_its_own = dialect not in _SINGLE_FILE or split_prefix(parameter)[0] == dialect
+        dialect, parameter = self.adapter.dialect, unmarked(parameter)[0]
+        is_its_own = (
+            not self.adapter.dialect_of_name or self.adapter.dialect_of_name(parameter) == dialect
+        )
         return SourceName(dialect if is_its_own else "", parameter)
 
     def _placed(
         self, module: Module, term: Term, placement: Placement, dtype: DType, is_only: bool
     ) -> WeightUpdate:
-        spec, update = self.specs[placement.target], term.update
+        spec, update = self._specs[placement.target], term.update
         is_only = is_only and term.update.shape in (placement.shape, placement.shape[::-1])
         is_named_whole = is_only or (module.packing.spread()[1] > 1 and not module.experts)
-        module_path = self._address(module.parameter, placement.target, is_named_whole)
+        module_path = self._module_path(module.parameter, placement.target, is_named_whole)
         shape, table = spec.shape, is_embedding(module_path.module, spec.shape)
         if placement.expert is not None:
             raise UnsupportedError(
@@ -328,11 +330,11 @@ class _UpdateLocator:
     def _viewed(term: Term, update: Update) -> Term:
         return replace(term, update=update, rows=(IndexMap.of(update.shape[0]),))
 
-    def _address(self, parameter: str, target: str, is_one_to_one: bool) -> ModulePath:
+    def _module_path(self, parameter: str, target: str, is_one_to_one: bool) -> ModulePath:
         """A table's names where there is one, and else the adapter's own, with the base's dots."""
         ours = module_path_of(parameter)
         theirs = self.detected.module_paths.get(target) or module_path_of(target)
-        has_components = self.matched_adapter.adapter.dialect in _DIALECTS_WITH_COMPONENTS
+        has_components = self.adapter.has_component_prefixes
         if ours.component == OTHER and has_components:
             return theirs._replace(component=prefix_of(parameter)[:-1])
         # A component's own folder or file does not say which one it is.
@@ -340,7 +342,7 @@ class _UpdateLocator:
         if is_named or ours.component in SECOND_DENOISERS:
             return theirs._replace(component=ours.component)
         # In a PEFT adapter, `text_encoder` is a module of the model, as in BLIP.
-        is_own_module = self.matched_adapter.adapter.dialect == "peft" and bool(ours.component)
+        is_own_module = self.adapter.dialect == "peft" and bool(ours.component)
         if self.detected.name_table or (is_encoder(theirs.component) and not is_own_module):
             return theirs._replace(component=theirs.component or DENOISER)
         names = unmarked(parameter)[0], target

@@ -24,6 +24,8 @@ def of_unknown_family(
         return
     if target.name not in _DIFFUSION_DIALECTS and not dialects & {"kohya", "comfy"}:
         return
+    if target.name == "peft" and has_base:  # its writer checks the names against transformers
+        return
     if not dialects:
         remedy = "they are right for a loader that reads these model files"
     elif has_base:

@@ -9,12 +9,13 @@ from functools import partial
 from lorafold.adapters.adapter import Adapter, Module, Orientation, Ranks, Scale, ScaleSettings
 from lorafold.adapters.builder import AdapterBuilder, own_scale
 from lorafold.adapters.files import AdapterFiles
+from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.sums import sum_of
 from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.architectures.core import llama_cpp
 from lorafold.errors import InputError, MismatchError, UnsupportedError
-from lorafold.methods.keys import group_by_module, require_roles
-from lorafold.methods.lora import Lora, shape_error
+from lorafold.methods.keys import group_by_module, require_roles, shape_error
+from lorafold.methods.lora import Lora
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.models.model import Model
 from lorafold.models.rotary import interleaving
@@ -66,18 +67,18 @@ def read(files: AdapterFiles) -> Adapter:
                 name,
                 update,
                 Scale(_ALPHA, alpha or update.rank**power, update.rank**power),
-                own,
-                Orientation.TRANSPOSED if is_embedding else Orientation.PLAIN,
-                flipped=("down",) * is_embedding,
+                tensors=own,
+                orientation=Orientation.TRANSPOSED if is_embedding else Orientation.PLAIN,
+                transposed_factors=("down",) * is_embedding,
                 is_interleaved=bool(architecture and architecture.is_interleaved),
             )
         )
     is_activated = "adapter.alora.invocation_tokens" in (checkpoint.shards[0].header or {})
     return Adapter(
-        "gguf",
-        replace(checkpoint, shards=(replace(checkpoint.shards[0], tensors=tensors),)),
-        tuple(modules),
-        partial(_plan_resized, power if alpha else 0.0),
+        dialect="gguf",
+        checkpoint=replace(checkpoint, shards=(replace(checkpoint.shards[0], tensors=tensors),)),
+        modules=tuple(modules),
+        plan_resized=partial(_plan_resized, power if alpha else 0.0),
         unsupported_reason=f"{files.label} is aLoRA, which acts on only some tokens"
         if is_activated
         else None,
@@ -103,19 +104,9 @@ def _require_architecture(model: Model, adapter: Adapter) -> tuple[Model, Adapte
     return model, adapter
 
 
-def require_one_architecture(adapters: Sequence[Adapter]) -> None:
-    """Refuses GGUF adapters that are for different architectures."""
-    named = {
-        a.checkpoint.gguf_field(_ARCHITECTURE): a.label for a in adapters if a.dialect == "gguf"
-    }
-    if len(named) > 1:
-        listed = " and ".join(f"{label} for a {name}" for name, label in named.items())
-        raise MismatchError(f"the adapters are for different models: {listed}")
-
-
 def _plan_resized(power: float, adapter: Adapter, ranks: Ranks, uniform: bool) -> ScaleSettings:
     rescale = {m: (rank / (m.rank or 1)) ** power for m, rank in ranks.items() if rank != m.rank}
-    return ScaleSettings(rescale, container=GGUF)
+    return ScaleSettings(rescale=rescale, container=GGUF)
 
 
 def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
@@ -165,3 +156,6 @@ def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
         _ALPHA: entry(_ALPHA, alpha)
     }
     return builder.read_as(read, "adapter.gguf")
+
+
+OUTPUT = OutputDialect(name="gguf", write=write, needs_config=True)

@@ -7,24 +7,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lorafold.adapters.adapter import (
-    Adapter,
-    Magnitude,
-    Module,
-    Ranks,
-    Scale,
-    ScaleSettings,
-    TrainingInfo,
-)
+from lorafold.adapters.adapter import Adapter, Module, Ranks, Scale, ScaleSettings, TrainingInfo
 from lorafold.adapters.builder import AdapterBuilder, own_scale
 from lorafold.adapters.files import PEFT_CONFIG, AdapterFiles
+from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.architectures.core.mlx_names import has_name_in_mlx
 from lorafold.errors import UnsupportedError
-from lorafold.methods.keys import group_by_module, require_roles
-from lorafold.methods.lora import Lora, shape_error
+from lorafold.methods.dora import Dora
+from lorafold.methods.keys import group_by_module, require_roles, shape_error
+from lorafold.methods.lora import Lora
 from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.transforms import ADDITION
 from lorafold.storage.files import MemoryFile, json_bytes
 from lorafold.wording import some
 
@@ -64,26 +59,25 @@ def read(files: AdapterFiles) -> Adapter:
         factor = (
             Scale(doubt, None, rank) if scale is None else Scale(PEFT_CONFIG, scale * rank, rank)
         )
-        magnitude = Magnitude(LazyMatrix.of(norms, 1), 0) if norms else None
         modules.append(
             Module(
                 stem,
                 f"{stem}.weight",
                 update,
                 factor,
-                own,
-                magnitude=magnitude,
-                flipped=("up", "down"),
+                tensors=own,
+                transform=Dora(LazyMatrix.of(norms, 1), axis=0) if norms else ADDITION,
+                transposed_factors=("up", "down"),
             )
         )
     table = next((module.name for module in modules if is_token_embedding(module.parameter)), None)
     base = config.get("model")
     return Adapter(
-        "mlx",
-        files.checkpoint,
-        tuple(modules),
-        partial(_plan_resized, config),
-        training=TrainingInfo(base if isinstance(base, str) else None),
+        dialect="mlx",
+        checkpoint=files.checkpoint,
+        modules=tuple(modules),
+        plan_resized=partial(_plan_resized, config),
+        training=TrainingInfo(base=base if isinstance(base, str) else None),
         unsupported_reason=table
         and f"{files.label} adapts {table}, whose head mlx-lm may tie to it; use mlx_lm.fuse",
         has_one_rank=True,
@@ -94,9 +88,10 @@ def _plan_resized(
     config: dict[str, Any], adapter: Adapter, ranks: Ranks, uniform: bool
 ) -> ScaleSettings:
     if not isinstance(parameters := config.get("lora_parameters"), dict):
-        return ScaleSettings({})
+        return ScaleSettings()
     return ScaleSettings(
-        {}, config=config | {"lora_parameters": parameters | {"rank": max(ranks.values())}}
+        config=config | {"lora_parameters": parameters | {"rank": max(ranks.values())}},
+        weights_stem="adapters",
     )
 
 
@@ -112,7 +107,9 @@ def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
             raise builder.refusal(
                 "lm_head, unless --base has one of its own", "merge the adapter instead"
             )
-        builder.pair(change, f"{name}.lora_a", f"{name}.lora_b", scale, flipped=("up", "down"))
+        builder.pair(
+            change, f"{name}.lora_a", f"{name}.lora_b", scale, transposed_factors=("up", "down")
+        )
         if (magnitudes := builder.magnitudes(change)) is not None:
             builder.put(f"{name}.m", magnitudes)
             rescaled.append(change)
@@ -127,3 +124,6 @@ def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
     }
     adapter = builder.read_as(read, WEIGHTS_NAME, MemoryFile(PEFT_CONFIG, json_bytes(config)))
     return replace(adapter, training=builder.training)
+
+
+OUTPUT = OutputDialect(name="mlx", write=write)

@@ -12,7 +12,7 @@ def keep_alpha(adapter: Adapter, ranks: Ranks, uniform: bool) -> ScaleSettings:
     by_name = {module.name: rank / _old_rank(module) for module, rank in ranks.items()}
     rescale = {m: by_name.get(m.name.removesuffix(".bias"), 1.0) for m in adapter.modules}
     rescale = {module: gain for module, gain in rescale.items() if gain != 1}
-    return ScaleSettings(rescale, warnings=tuple(_warnings(adapter, ranks)))
+    return ScaleSettings(rescale=rescale, warnings=tuple(_warnings(adapter, ranks)))
 
 
 def _old_rank(module: Module) -> float:

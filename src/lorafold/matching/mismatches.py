@@ -10,14 +10,13 @@ from lorafold.adapters.adapter import Adapter, Module
 from lorafold.adapters.families import detect_layout, family_difference
 from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.methods.kinds import WIDE_KINDS
 from lorafold.models.model import Model
 
 
 def kernel_of(module: Module, detected: DetectedLayout) -> tuple[int, ...]:
     """LoHa and LoKr may store a convolution flattened, so that only a table knows its kernel."""
     update, module_path = module.update, detected.module_paths[module.parameter]
-    if update.kernel or update.kind not in WIDE_KINDS:
+    if update.kernel or not module.is_of_other_method:
         return update.kernel
     name_table = detected.name_table_of(module_path)
     mapping = name_table.resolve(module_path.module) if name_table else None
@@ -59,3 +58,12 @@ def architecture_mismatch(adapter: Adapter, model: Model) -> str | None:
         return None
     theirs = model.model_type or model.config.get("_class_name")
     return family_difference(own, theirs) if theirs else None
+
+
+def require_one_architecture(adapters: Sequence[Adapter]) -> None:
+    """Refuses GGUF adapters that are for different architectures."""
+    files = (adapter.checkpoint for adapter in adapters if adapter.checkpoint.is_gguf)
+    named = {file.gguf_field("general.architecture"): file.label for file in files}
+    if len(named) > 1:
+        listed = " and ".join(f"{label} for a {name}" for name, label in named.items())
+        raise MismatchError(f"the adapters are for different models: {listed}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from lorafold.adapters.adapter import Module
@@ -11,7 +11,7 @@ from lorafold.adapters.packings import ExpertPacking, FusedPacking, KernelPackin
 from lorafold.adapters.sums import LowRankSum, Term
 from lorafold.architectures.generic import TRANSPOSED_EXPERTS
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.matching.names import WeightIndex, fit_placements, shape_mismatch
+from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape, shape_mismatch
 from lorafold.matching.orientation import Orientations, may_be_table
 from lorafold.matching.packed import (
     as_kernel,
@@ -22,7 +22,7 @@ from lorafold.matching.packed import (
     with_layer_type,
 )
 from lorafold.matching.refs import WeightRef
-from lorafold.methods.updates import Update
+from lorafold.methods.updates import NoUpdate, Update
 from lorafold.models.model import Model
 from lorafold.models.rotary import interleaving
 from lorafold.placement import IndexMap, Placement
@@ -81,7 +81,43 @@ def place_modules(
             continue
         found = ways[module]
         transposed = len(found) > 1 and orientations.settle(module, refs[0].targets[0], votes)
-        yield MatchedModule(module, ((_in_halves(module, orientations.model), found[transposed]),))
+        placements = found[transposed]
+        update = _in_halves(module, orientations.model)
+        if isinstance(update, NoUpdate):
+            update = NoUpdate(_covered_shape(placements))
+        yield MatchedModule(module, ((update, placements),))
+        yield from _bias_beside(module, update.shape[0], weight_index)
+
+
+def _bias_beside(module: Module, outs: int, weight_index: WeightIndex) -> Iterator[MatchedModule]:
+    """Yields a module for the layer's bias, if the method changes that too and the base has one."""
+    parameter = module.parameter.removesuffix("weight") + "bias"
+    if not (transform := module.transform.for_bias()) or not (ref := weight_index.ref(parameter)):
+        return
+    update = NoUpdate((outs, 1))
+    if not (placements := fit_placements(ref, update.shape, False, weight_index)):
+        raise shape_mismatch(module.origin, parameter, (outs,), ref, weight_index)
+    bias = replace(
+        module, name=f"{module.name}.bias", parameter=parameter, update=update, transform=transform
+    )
+    yield MatchedModule(bias, ((update, placements),))
+
+
+def _covered_shape(placements: tuple[Placement, ...]) -> tuple[int, int]:
+    outs = sum(len(rows.source) for placement in placements for rows in placement.rows)
+    return outs, sum(len(columns.source) for columns in placements[0].columns)
+
+
+def _shape_on(
+    update: Update, ref: WeightRef, transposed: bool, weight_index: WeightIndex
+) -> tuple[int, int]:
+    """Returns an update's (out, in), with the base's size for any that the adapter leaves open."""
+    if not isinstance(update, NoUpdate):
+        return update.shape
+    step, parts = -1 if transposed != ref.transposed else 1, ref.part[1] if ref.part else 1
+    shapes = [matrix_shape(weight_index.specs[name], ref.expert)[::step] for name in ref.targets]
+    outs, ins = update.shape
+    return outs or sum(ref.span * shape[0] // parts for shape in shapes), ins or shapes[0][1]
 
 
 def _in_halves(module: Module, model: Model) -> Update:
@@ -109,11 +145,9 @@ def _ways(
     else:
         options = (is_stack_transposed(ref, weight_index),)
     kernel = weight_index.specs[target].shape[2:]
-    ways = [
-        way
-        for option in options
-        if (way := fit_placements(ref, update.shape, option, weight_index))
-    ]
+    shapes = {option: _shape_on(update, ref, option, weight_index) for option in options}
+    fitted = (fit_placements(ref, shape, option, weight_index) for option, shape in shapes.items())
+    ways = list(filter(None, fitted))
     if len(update.kernel) == len(kernel) and update.kernel != kernel:
         raise shape_mismatch(
             module.origin, f"the kernel of {module.name}", update.kernel, ref, weight_index

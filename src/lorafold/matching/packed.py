@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate
 
 from lorafold.adapters.adapter import Module, Orientation
 from lorafold.adapters.packings import FusedPacking, KernelPacking
@@ -46,15 +45,10 @@ def unstack(
     module: Module, refs: list[WeightRef], weight_index: WeightIndex, orientations: Orientations
 ) -> Iterator[tuple[Lora, tuple[Placement, ...]]]:
     """PEFT gives an expert consecutive rows of `down`, but strided columns of `up`."""
-    update, count = module.update, module.experts
-    if not isinstance(update, Lora) or module.magnitude or module.initial:
+    update = module.update
+    if not isinstance(update, Lora) or module.needs_base:
         raise UnsupportedError(f"{module.name}: {module.kind} on stacked experts is not supported")
-    rank = update.rank // count
-    for expert, ref in enumerate(refs):
-        own = Lora(
-            update.up.cut(columns=range(expert, update.rank, count)),
-            update.down.cut(range(expert * rank, (expert + 1) * rank)),
-        )
+    for ref, own in zip(refs, module.packing.split_on_disk(update), strict=True):
         ways = [(way, fit_placements(ref, way.shape, False, weight_index)) for way in (own, own.T)]
         ways = [way for way in ways if way[1]]
         if not ways:
@@ -112,14 +106,10 @@ def unfuse(
             f"{origin}: {module.name} adapts {packing.count} of the parts of {target}, and the "
             "files do not say which; pass --fused-parts, which is 1,0,1 for Q and V"
         )
-    rank = update.rank // packing.count
-    for part, (share, end) in enumerate(
-        zip(packing.shares, accumulate(packing.shares), strict=True)
-    ):
-        down = update.down.cut(range(part * rank, (part + 1) * rank))
-        runs = packing.runs[part] if packing.runs else (IndexMap.of(share, 0, end - share),)
-        placement = Placement(target, stored, runs, (IndexMap.of(width),), transposed)
-        yield Lora(update.up.cut(range(end - share, end)), down), (placement,)
+    for part, pair in enumerate(packing.split_on_disk(update)):
+        in_place = IndexMap.of(packing.shares[part], 0, sum(packing.shares[:part]))
+        runs = packing.runs[part] if packing.runs else (in_place,)
+        yield pair, (Placement(target, stored, runs, (IndexMap.of(width),), transposed),)
 
 
 def with_layer_type(module: Module, ref: WeightRef, weight_index: WeightIndex) -> Module:

@@ -9,9 +9,12 @@ from lorafold.errors import MismatchError
 from lorafold.matching.adapters import MatchedAdapter
 from lorafold.matching.replacements import MatchedReplacement, is_declared
 from lorafold.matching.schedules import ScaledMatch
-from lorafold.merging.edits import Add, AddAndRescale, Overwrite
-from lorafold.merging.recipes import Edit, Recipe
+from lorafold.merging.edits import ApplyModule, Overwrite, RecipeWeight
+from lorafold.merging.recipes import Recipe
 from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.transforms import (
+    Operands,
+)
 from lorafold.models.model import Model
 from lorafold.models.ties import Tie
 from lorafold.storage.sources import in_memory
@@ -132,16 +135,16 @@ def _conflict(target: str, first: LazyTensor, second: LazyTensor) -> MismatchErr
 
 
 def apply_module(recipes: dict[str, Recipe], scaled: ScaledMatch) -> None:
+    """Appends a module's edits to the recipes of the tensors that it changes."""
     module = scaled.match.module
-    for update, placements in scaled.match.pieces if scaled.strength else ():
-        reads_base = module.needs_base
-        inputs = tuple((p, recipes[p.target]) for p in placements) if reads_base else ()
-        terms = (update, scaled.scale_value, scaled.strength, module.initial, inputs)
-        for placement in placements if scaled.scale_value or reads_base else ():
-            edit: Edit = (
-                AddAndRescale(placement, *terms, module.magnitude)
-                if module.magnitude
-                else Add(placement, *terms)
-            )
+    if not scaled.strength or not (scaled.scale_value or module.needs_base):
+        return
+    for update, placements in scaled.match.pieces:
+        # A task carries its edits to a worker, so an edit holds other recipes only if it must.
+        parts = tuple((p, recipes[p.target]) for p in placements) if module.needs_base else ()
+        weight = RecipeWeight(update.shape, parts)
+        for placement in placements:
+            operands = Operands(update, scaled.scale_value, weight, placement)
+            edit = ApplyModule(placement, module.transform, operands, scaled.strength)
             recipe = recipes[placement.target]
             recipes[placement.target] = replace(recipe, updates=(*recipe.updates, edit))

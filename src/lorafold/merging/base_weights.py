@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Module
-from lorafold.deferred import torch
 from lorafold.linalg.precision import Precision
 from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters, require_fit
 from lorafold.matching.selection import Selection
 from lorafold.merging.applying import apply_replacements, base_recipes
-from lorafold.merging.edits import whole_weight
+from lorafold.merging.edits import RecipeWeight
+from lorafold.methods.transforms import (
+    WeightLoader,
+)
 from lorafold.models.model import Model
 from lorafold.models.ties import Tie
 from lorafold.quantisation.schemes import refuse_quantised
-
-WeightLoader = Callable[[], "torch.Tensor"]  # gives a whole weight, as (out, in)
 
 
 def require_fitting(
@@ -54,9 +53,7 @@ def weight_loaders(
     apply_replacements(recipes, [matched_adapter], model, tie.members(model) if tie else [])
     return {
         match.module: partial(
-            whole_weight,
-            update.shape,
-            tuple((placement, recipes[placement.target]) for placement in placements),
+            RecipeWeight(update.shape, tuple((p, recipes[p.target]) for p in placements)).original,
             Precision(),
         )
         for match in matched_adapter.matches

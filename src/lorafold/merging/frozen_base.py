@@ -1,18 +1,27 @@
-"""Takes the frozen base out of an adapter that was given as a whole PEFT model's state dict."""
+"""Deals with the frozen base in an adapter that was given as a whole PEFT model's state dict."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 
 from lorafold.adapters.adapter import Adapter, Replacement
 from lorafold.deferred import torch
+from lorafold.errors import MismatchError
+from lorafold.linalg.precision import Precision
+from lorafold.matching.adapters import MatchedAdapter
 from lorafold.matching.names import WeightIndex
 from lorafold.merging.applying import base_recipes
+from lorafold.merging.recipes import Recipe
 from lorafold.models.model import Model
 from lorafold.models.ties import find_tie
 from lorafold.quantisation.base import QuantisedWeight
 from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import counted, some
+
+_WEIGHTS_TO_COMPARE = 8
+_MERGED_COSINE = 0.5  # it is near 1 after a merge, and near 0 otherwise
 
 
 def without_frozen_base(adapter: Adapter, base: Model | None) -> Adapter:
@@ -44,6 +53,33 @@ def without_frozen_base(adapter: Adapter, base: Model | None) -> Adapter:
         replacements=tuple(r for r in adapter.replacements if r.tensor.name not in keys),
         warnings=warnings,
     )
+
+
+def refuse_merged_state_dict(
+    matched: MatchedAdapter, recipes: Mapping[str, Recipe], base: Model
+) -> None:
+    """Refuses a whole PEFT model's state dict whose weights have the update in them already.
+
+    The sign is that a weight differs from the base's in the direction of its own update. The first
+    tile of a few adapted weights shows that.
+    """
+    names = (own.target for own in matched.replacements if own.replacement.is_incidental)
+    adapted = (name for name in names if recipes[name].updates and name in base.weights)
+    for name in islice(adapted, _WEIGHTS_TO_COMPARE):
+        recipe, old = recipes[name], base.weights[name]
+        if old.shape != recipe.spec.shape:
+            continue
+        first = range(min(old.count, recipe.tile_elements("cpu")))
+        (tile,) = recipe.tiles(first, Precision(), keeps_before=lambda _: True)
+        (old_values,) = old.chunks(first, len(first))
+        assert tile.before is not None
+        held, update = tile.before - old_values.float(), tile.values - tile.before
+        if held.dot(update) > _MERGED_COSINE * held.norm() * update.norm():
+            raise MismatchError(
+                f"{matched.adapter.label} holds {name} with the update in it already, as after "
+                "merge_adapter(), so it would be merged twice; call unmerge_adapter() first, or "
+                "pass only the adapter, from get_peft_model_state_dict()"
+            )
 
 
 def _untrained(candidates: list[Replacement], adapter: Adapter, base: Model) -> list[Replacement]:

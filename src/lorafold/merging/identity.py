@@ -22,8 +22,7 @@ def described(plan: MergePlan, arrangement: OutputLayout) -> Iterator[object]:
     for application in plan.applications:
         for scaled in application.scaled_matches:
             module, placements = scaled.match.module, [p for _, p in scaled.match.pieces]
-            initial = module.initial and module.initial.kind
-            yield module.name, module.kind, initial, scaled.scale_value, scaled.strength, placements
+            yield module.name, module.kind, scaled.scale_value, scaled.strength, placements
         yield [
             (matched.target, matched.placement)
             for matched in application.matched_adapter.replacements

@@ -15,6 +15,7 @@ from lorafold.matching.schedules import ScaledMatch, Schedule
 from lorafold.matching.selection import Selection
 from lorafold.merging import settings
 from lorafold.merging.applying import apply_module, apply_replacements, base_recipes
+from lorafold.merging.frozen_base import refuse_merged_state_dict
 from lorafold.merging.recipes import Recipe
 from lorafold.merging.ties import settle_aliases, settle_tie
 from lorafold.models.model import Model, dtype_settings, updated
@@ -98,6 +99,7 @@ def plan_merge(
     for application in applications:
         for scaled in application.scaled_matches:
             apply_module(recipes, scaled)
+        refuse_merged_state_dict(application.matched_adapter, recipes, model)
 
     changes = settings.vocabulary_settings(model, recipes)
     warnings = [*_warnings(model, applications), *options.selection.warnings()]

@@ -6,7 +6,7 @@ not at the tokenizer's. So where training chose another end token, those have to
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,9 +26,11 @@ _GGUF_TEMPLATE, _GGUF_TOKENS = "tokenizer.chat_template", "tokenizer.ggml.tokens
 
 def with_trained_tokens(plan: MergePlan, files: SideFiles) -> tuple[MergePlan, SideFiles]:
     """Returns the plan and the files with the special tokens of the adapter's tokenizer."""
+    files = _with_bases_token_ids(files, plan)
     if not any(map(is_tokenizer_file, files.from_adapters)):
         return plan, files
     numbers, warnings = _changed_tokens(Tokenizer(files.merged), Tokenizer(files.of_base), plan)
+    warnings += _missing_row_warnings(Tokenizer(files.merged), Tokenizer(files.of_base), plan)
     plan = replace(plan, warnings=(*plan.warnings, *warnings))
     if plan.model.checkpoint.is_gguf:
         return _in_gguf(plan, Tokenizer(files.merged), numbers), files
@@ -42,6 +44,52 @@ def with_trained_tokens(plan: MergePlan, files: SideFiles) -> tuple[MergePlan, S
             file = MemoryFile(file.label, json_bytes(fields | fresh))
             files = replace(files, merged={**files.merged, GENERATION_CONFIG: file})
     return replace(plan, config_changes=changes), files
+
+
+def _with_bases_token_ids(files: SideFiles, plan: MergePlan) -> SideFiles:
+    """Completes an adapter's generation config from the base's, so that generation still stops.
+
+    One that transformers saved leaves out only defaults, and gets the base's token ids. One that
+    was written by hand gets all that it lacks. Either keeps the base's end tokens beside its own.
+    """
+    if GENERATION_CONFIG not in files.from_adapters:
+        return files
+    file, old_file = files.merged[GENERATION_CONFIG], files.of_base.get(GENERATION_CONFIG)
+    own, old = file.read_json(), old_file.read_json() if old_file else {}
+    for key in (f"{role}_token_id" for role in (*_GGUF_ROLES, "decoder_start")):
+        if old.get(key) is None and (number := plan.model.setting(key)) is not None:
+            old[key] = number
+    fields = dict(own)
+    for key, value in old.items():
+        is_wanted = key.endswith("_token_id") or "transformers_version" not in own
+        if is_wanted and own.get(key) is None and not key.startswith("_"):
+            fields[key] = value
+    ends = _listed(fields.get("eos_token_id"))
+    if lost := [number for number in _listed(old.get("eos_token_id")) if number not in ends]:
+        fields["eos_token_id"] = ends + lost
+    if fields == own:
+        return files
+    completed = MemoryFile(file.label, json_bytes(fields))
+    return replace(files, merged={**files.merged, GENERATION_CONFIG: completed})
+
+
+def _listed(token_ids: Any) -> list[Any]:
+    return token_ids if isinstance(token_ids, list) else [token_ids] * (token_ids is not None)
+
+
+def _missing_row_warnings(new: Tokenizer, old: Tokenizer, plan: MergePlan) -> Iterator[str]:
+    """Names the tokens that training added to the tokenizer, but not to the token table."""
+    size = plan.token_count
+    if size is None or plan.model.checkpoint.is_gguf:  # whose vocabulary has a check of its own
+        return
+    special = {new.special_token(role) for role in _GGUF_ROLES}  # which have their own warning
+    added = (text for text, number in new.added_tokens.items() if number >= size)
+    if beyond := [text for text in added if text not in special and text not in old.added_tokens]:
+        yield (
+            f"the adapter's tokenizer has {some(beyond)}, for which the model's {size:,} token "
+            "rows have no place, so text with them will fail; save the adapter with "
+            "save_embedding_layers=True, or merge into the resized base"
+        )
 
 
 def _changed_tokens(
@@ -75,7 +123,7 @@ def _settings(
     changes: dict[str, object] = {}
     for role, number in numbers.items():
         old = stated.get(key := f"{role}_token_id")
-        listed = old if isinstance(old, list) else [old] * (old is not None)
+        listed = _listed(old)
         if number not in listed:
             is_list = role == "eos" and listed and (keeps_old_end or isinstance(old, list))
             changes[key] = [number, *listed] if is_list else number

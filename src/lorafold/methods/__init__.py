@@ -1,1 +1,1 @@
-"""One file for each formula by which an adapter changes a weight."""
+"""The adapter methods, one to a file: how each is stored, and how it changes a weight."""

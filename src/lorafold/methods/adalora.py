@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 from lorafold.deferred import torch
 from lorafold.linalg.precision import Precision
-from lorafold.methods.lora import Lora, shape_error
+from lorafold.methods import lora
+from lorafold.methods.keys import require_roles, shape_error
+from lorafold.methods.lora import Lora
 from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.method import AdapterMethod, MethodSettings, ModuleTensors
 from lorafold.methods.updates import LowRankUpdate
 from lorafold.storage.tensors import LazyTensor
 
@@ -38,3 +41,16 @@ class AdaLora(LowRankUpdate):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         up, down = self.pair.factors(outs, ins, precision)
         return up, down * self.gains.load(precision)
+
+
+def _read(tensors: ModuleTensors, settings: MethodSettings) -> AdaLora:
+    return AdaLora.of(*require_roles(tensors, "up", "down", "gains"))
+
+
+METHOD = AdapterMethod(
+    name="AdaLoRA",
+    read=_read,
+    peft_type="ADALORA",
+    peft_endings={**lora.METHOD.peft_endings, "gains": r"\.lora_E"},
+    peft_alpha="lora_alpha",
+)

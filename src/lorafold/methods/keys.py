@@ -8,6 +8,10 @@ from dataclasses import dataclass
 
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.storage.tensors import LazyTensor
+from lorafold.wording import shape_text, some
+
+# A regex for the adapter's own name, which the keys of a raw PEFT state dict have after the role.
+ADAPTER_NAME = r"(?:\.(?!weight$|bias$)[^.]+)?"
 
 
 @dataclass(frozen=True)
@@ -46,3 +50,19 @@ def require_roles(tensors: Mapping[str, LazyTensor], *roles: str) -> list[LazyTe
             "it; the file is incomplete"
         )
     return [tensors[role] for role in roles]
+
+
+def two_forms_error(*tensors: LazyTensor) -> InputError:
+    """Returns the error for tensors of one module that cannot belong together."""
+    return InputError(
+        f"{tensors[0].origin} gives one module two forms: {some([t.name for t in tensors])}; "
+        "save each adapter in a file of its own"
+    )
+
+
+def shape_error(*factors: LazyTensor) -> InputError:
+    shapes = " and ".join(f"{factor.name} ({shape_text(factor.shape)})" for factor in factors)
+    cause = "they cannot be multiplied"
+    if not all(factor.count and len(factor.shape) > 1 for factor in factors):
+        cause += "; were they saved as ZeRO-3 or FSDP shards, without gathering?"
+    return InputError(f"{factors[0].origin} has the factors {shapes}, but {cause}")

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lorafold.linalg.precision import Precision
+from lorafold.methods.keys import shape_error
+from lorafold.methods.lora import read_product
+from lorafold.methods.method import AdapterMethod, MethodSettings, ModuleTensors
 from lorafold.methods.updates import Adder, LowRankUpdate, Update
 from lorafold.placement import Patch
 
@@ -36,3 +39,21 @@ class Loha(Update):
             patch.values.addcmul_(first, second, value=scale)
 
         return add
+
+
+def _read(tensors: ModuleTensors, settings: MethodSettings) -> Loha:
+    first, second = (
+        read_product(tensors, f"hada_w{n}_a", f"hada_w{n}_b", f"hada_t{n}") for n in "12"
+    )
+    if first.shape != second.shape:
+        raise shape_error(*(tensor for role, tensor in tensors.items() if role in _ROLES))
+    return Loha(first, second)
+
+
+_ROLES = "hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1 hada_t2".split()
+METHOD = AdapterMethod(
+    name="LoHa",
+    read=_read,
+    endings={role: rf"\.{role}" for role in _ROLES},
+    copied_endings={role: f".{role}" for role in _ROLES},
+)

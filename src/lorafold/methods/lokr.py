@@ -6,6 +6,11 @@ from dataclasses import dataclass
 
 from lorafold.deferred import torch
 from lorafold.linalg.precision import Precision
+from lorafold.methods.dense import DenseUpdate
+from lorafold.methods.keys import shape_error, two_forms_error
+from lorafold.methods.lora import read_product
+from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.method import AdapterMethod, MethodSettings, ModuleTensors
 from lorafold.methods.updates import Adder, Update
 from lorafold.placement import Patch, as_slice
 
@@ -42,3 +47,26 @@ class Lokr(Update):
                 patch.values.add_((left * right).flatten(1)[:, as_slice(columns)], alpha=scale)
 
         return add
+
+
+def _read(tensors: ModuleTensors, settings: MethodSettings) -> Lokr:
+    return Lokr(_read_half(tensors, 1), _read_half(tensors, 2))
+
+
+def _read_half(tensors: ModuleTensors, n: int) -> Update:
+    if not (whole := tensors.get(f"lokr_w{n}")):
+        return read_product(tensors, f"lokr_w{n}_a", f"lokr_w{n}_b", f"lokr_t{n}")
+    if extra := tensors.get(f"lokr_w{n}_a") or tensors.get(f"lokr_w{n}_b"):
+        raise two_forms_error(whole, extra)
+    if not whole.count:
+        raise shape_error(whole)
+    return DenseUpdate(LazyMatrix.of(whole))
+
+
+_ROLES = "lokr_w1 lokr_w1_a lokr_w1_b lokr_w2 lokr_w2_a lokr_w2_b lokr_t2".split()
+METHOD = AdapterMethod(
+    name="LoKr",
+    read=_read,
+    endings={role: rf"\.{role}" for role in _ROLES},
+    copied_endings={role: f".{role}" for role in _ROLES},
+)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
-from lorafold.errors import InputError
 from lorafold.linalg.precision import Precision
+from lorafold.methods.keys import ADAPTER_NAME, require_roles, shape_error
 from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.method import AdapterMethod, MethodSettings, ModuleTensors
+from lorafold.methods.tucker import Tucker
 from lorafold.methods.updates import LowRankUpdate
 from lorafold.storage.tensors import LazyTensor
-from lorafold.wording import shape_text
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,38 @@ class Lora(LowRankUpdate):
         return self.up.cut(outs).load(precision), self.down.cut(columns=ins).load(precision)
 
 
-def shape_error(*factors: LazyTensor) -> InputError:
-    shapes = " and ".join(f"{factor.name} ({shape_text(factor.shape)})" for factor in factors)
-    cause = "they cannot be multiplied"
-    if not all(factor.count and len(factor.shape) > 1 for factor in factors):
-        cause += "; were they saved as ZeRO-3 or FSDP shards, without gathering?"
-    return InputError(f"{factors[0].origin} has the factors {shapes}, but {cause}")
+def read_product(tensors: ModuleTensors, up: str, down: str, core: str) -> LowRankUpdate:
+    """Reads the low-rank product in the tensors of those roles. The Tucker `core` is optional."""
+    first, second = require_roles(tensors, up, down)
+    if not first.count or not second.count:
+        raise shape_error(first, second)
+    if core not in tensors:
+        return Lora.of(first, second)
+    # Beside a core, LoHa and LoKr keep the first factor as (rank, out).
+    left = LazyMatrix.of(first) if core == "mid" else LazyMatrix.of(first).T
+    return Tucker.of(left, tensors[core], LazyMatrix.of(second))
+
+
+def _read(tensors: ModuleTensors, settings: MethodSettings) -> LowRankUpdate:
+    return read_product(tensors, "up", "down", "mid")
+
+
+def _ending(word: str, letter: str) -> str:
+    return (
+        rf"(?:\.lora_|\.lora\.|\.lora_linear_layer\.|_lora\.|\.){word}\.weight"
+        rf"|\.lora_{letter}{ADAPTER_NAME}(?:\.weight)?"
+    )
+
+
+METHOD = AdapterMethod(
+    name="LoRA",
+    read=_read,
+    endings={"down": _ending("down", "A"), "up": _ending("up", "B"), "mid": r"\.lora_mid\.weight"},
+    copied_endings={role: f".lora_{role}.weight" for role in ("up", "down", "mid")},
+    peft_type="LORA",
+    peft_endings={
+        "down": r"\.lora_(?:embedding_)?A(?:\.weight)?",
+        "up": r"\.lora_(?:embedding_)?B(?:\.weight)?",
+    },
+    peft_alpha="lora_alpha",
+)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lorafold.deferred import torch
 from lorafold.linalg.precision import Precision
-from lorafold.methods.lora import shape_error
+from lorafold.methods.keys import shape_error
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.updates import LowRankUpdate
 from lorafold.placement import as_slice

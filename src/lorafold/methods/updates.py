@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar
 
 from lorafold.deferred import torch
@@ -88,3 +89,18 @@ def product_adder(up: torch.Tensor, down: torch.Tensor) -> Adder:
         patch.values.addmm_(up[patch.outs], down[:, patch.ins], alpha=scale)
 
     return add
+
+
+@dataclass(frozen=True)
+class NoUpdate(Update):
+    """The zero update of a module whose whole effect is in its transform."""
+
+    kind = "none"
+    size: tuple[int, int]  # with 0 for a size that is unknown until the module is matched
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size
+
+    def load(self, outs: range, ins: range, precision: Precision) -> Adder:
+        return lambda patch, scale: None

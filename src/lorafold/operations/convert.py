@@ -128,7 +128,10 @@ def convert(
 
 def _stays(source: Adapter, writer: AdapterWriter, *options: object) -> bool:
     """A PEFT folder keeps its own config, which can say more than one that is written anew."""
-    is_rebased = any(m.initial or (m.magnitude and writer.reduces) for m in source.modules)
+    is_rebased = any(
+        m.transform_without_dora.needs_base or (m.dora and writer.reduces) for m in source.modules
+    )
+    is_rebased |= writer.reduces and any(m.is_of_other_method for m in source.modules)
     is_scaled = all(module.scale.value is not None for module in source.modules)
     is_plain = is_scaled and not is_rebased and not source.unsupported_reason
     return is_plain and all(option is None for option in options)

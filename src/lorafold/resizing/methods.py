@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lorafold.adapters.adapter import Magnitude
 from lorafold.deferred import torch
 from lorafold.errors import UsageError
 from lorafold.linalg import projections
 from lorafold.linalg.factored import Factors
-from lorafold.methods.dora import DoraRefit
+from lorafold.methods.dora import Dora, DoraRefit
 from lorafold.quantisation.rounding import cast_checked, seeded
 from lorafold.resizing.modules import ResizeModule
 from lorafold.resizing.plans import ModulePlan
@@ -59,7 +58,7 @@ def reduce(
 ) -> ResizedFactors:
     module, packing = resizable.module, resizable.module.packing
     weight = resizable.base() if resizable.base else None
-    needs_all = method.is_random or module.magnitude
+    needs_all = method.is_random or module.dora
     old, rest = resizable.leading(
         weight, resizable.max_rank if needs_all else module_plan.kept, method.seed
     )
@@ -70,9 +69,9 @@ def reduce(
             *(resizable.precision.take(t).flatten(1) for t in tensors.values())
         )
         new = [pair.times(1 / (module_plan.gain or 1)) for pair in packing.split(Factors(up, down))]
-    if module.magnitude and weight is not None:
+    if module.dora and weight is not None:
         pairs = old[0].times(resizable.scale), new[0].times(resizable.scale)
-        return _with_magnitudes(tensors, module.magnitude, resizable, module_plan, weight, pairs)
+        return _with_magnitudes(tensors, module.dora, resizable, module_plan, weight, pairs)
     error = rest + sum(a.squared_distance(b) for a, b in zip(old, new, strict=True) if a is not b)
     norm = rest + sum(pair.squared_norm for pair in old)
     return ResizedFactors(tensors, resizable.scale**2 * norm, resizable.scale**2 * error)
@@ -95,18 +94,18 @@ def _lowered(
 
 def _with_magnitudes(
     tensors: dict[str, torch.Tensor],
-    magnitude: Magnitude,
+    dora: Dora,
     resizable: ResizeModule,
     module_plan: ModulePlan,
     weight: torch.Tensor,
     pairs: tuple[Factors, Factors],
 ) -> ResizedFactors:
-    alignment = DoraRefit.of(weight, *pairs, magnitude.axis, magnitude.group)
-    stored = magnitude.values.stored
-    old = magnitude.values.load(resizable.precision).flatten().double()
+    refit = DoraRefit.of(weight, *pairs, dora.axis, dora.group)
+    stored = dora.magnitudes.stored
+    old = dora.magnitudes.load(resizable.precision).flatten().double()
     if not tensors:
-        return ResizedFactors({}, alignment.squared_update(old), 0.0)
-    new = cast_checked(alignment.refitted(old), module_plan.dtype or stored.dtype, stored.name)
-    error = alignment.squared_error(old, new.to(old))
+        return ResizedFactors({}, refit.squared_update(old), 0.0)
+    new = cast_checked(refit.refitted(old), module_plan.dtype or stored.dtype, stored.name)
+    error = refit.squared_error(old, new.to(old))
     tensors = tensors | {stored.name: new.view(stored.shape)}
-    return ResizedFactors(tensors, alignment.squared_update(old), error)
+    return ResizedFactors(tensors, refit.squared_update(old), error)

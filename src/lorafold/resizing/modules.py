@@ -11,8 +11,8 @@ from lorafold.deferred import torch
 from lorafold.linalg import dense
 from lorafold.linalg.factored import Factors
 from lorafold.linalg.precision import Precision
-from lorafold.merging.base_weights import WeightLoader
 from lorafold.methods.pissa import Pissa
+from lorafold.methods.transforms import WeightLoader
 from lorafold.methods.updates import LowRankUpdate, Update
 from lorafold.quantisation.rounding import seeded
 from lorafold.storage.dtypes import DType
@@ -35,7 +35,11 @@ class ResizeModule:
     @property
     def rank(self) -> int:
         """Of its whole effect on the base, which includes taking out any initial factors."""
-        return (self.module.rank or 0) * (2 if self.module.initial and self.base else 1)
+        return (self.module.rank or 0) * (2 if self._has_base_init and self.base else 1)
+
+    @property
+    def _has_base_init(self) -> bool:
+        return self.module.transform_without_dora.needs_base
 
     @property
     def max_rank(self) -> int:
@@ -46,7 +50,7 @@ class ResizeModule:
     def is_self_contained(self) -> bool:
         """Whether its stored tensors mean the same without any initial factors."""
         is_blank = isinstance(self.module.tensors["up"], MetaTensor)
-        return not (is_blank or self.module.initial or isinstance(self.update, Pissa))
+        return not (is_blank or self._has_base_init or isinstance(self.update, Pissa))
 
     @property
     def kernel(self) -> tuple[int, ...]:
@@ -67,33 +71,33 @@ class ResizeModule:
     def specs(self, rank: int, dtype: DType | None) -> tuple[TensorSpec, TensorSpec]:
         """Of `up` and `down`. A Tucker core goes into `down`."""
         up, down = self.module.tensors["up"], self.module.tensors["down"]
-        columns, rows = (rank * spread for spread in self.module.packing.spread())
-        if flipped := self.module.flipped:
-            shapes = {"up": (self.update.shape[0], columns), "down": (rows, self.update.shape[1])}
-            first, second = (
-                TensorSpec(
-                    dtype or self.module.tensors[role].dtype,
-                    shape[::-1] if role in flipped else shape,
-                )
-                for role, shape in shapes.items()
-            )
-            return first, second
-        return (
-            TensorSpec(dtype or up.dtype, (up.shape[0], columns, *[1] * (len(up.shape) - 2))),
-            TensorSpec(dtype or down.dtype, (rows, down.shape[1], *self.kernel)),
+        weight_shape = (up.shape[0], *down.shape[1:2], *self.kernel)
+        if self.module.transposed_factors:
+            weight_shape = self.update.shape
+        shapes = self.module.packing.factor_shapes(
+            weight_shape, rank, self.module.transposed_factors
+        )
+        # Trainers differ in whether a convolution's `up` has the axes of a 1×1 kernel.
+        up_shape = (*shapes["up"][:2], *[1] * (len(up.shape) - 2))
+        return TensorSpec(dtype or up.dtype, up_shape), TensorSpec(
+            dtype or down.dtype, shapes["down"]
         )
 
     def as_stored(self, up: torch.Tensor, down: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """And back again."""
-        flipped = self.module.flipped
-        return up.T if "up" in flipped else up, down.T if "down" in flipped else down
+        transposed_factors = self.module.transposed_factors
+        return (
+            up.T if "up" in transposed_factors else up,
+            down.T if "down" in transposed_factors else down,
+        )
 
     def pairs(self, weight: torch.Tensor | None) -> list[Factors]:
         """Not scaled."""
-        assert isinstance(self.update, LowRankUpdate)
-        stored = Factors(*self.update.all_factors(self.precision))
-        if (initial := self.module.initial) and weight is not None:
-            stored += initial.factors(weight, stored.rank, self.scale, self.precision).times(-1)
+        update, transform = self.update, self.module.transform_without_dora
+        if weight is not None:
+            update, _ = transform.as_update(update, self.scale, lambda: weight)
+        assert isinstance(update, LowRankUpdate)
+        stored = Factors(*update.all_factors(self.precision))
         return self.module.packing.split(stored.padded(max(1, stored.rank)))
 
     def leading(
@@ -112,7 +116,7 @@ class ResizeModule:
 
     def spectrum(self) -> list[float]:
         """For each unit of rank, the norm of the unscaled update's part that it holds."""
-        pairs = self.pairs(self.base() if self.base and self.module.initial else None)
+        pairs = self.pairs(self.base() if self.base and self._has_base_init else None)
         squares = torch.stack(
             [self.weighed(pair, i).singular_values().square() for i, pair in enumerate(pairs)]
         ).sum(0)
@@ -173,5 +177,5 @@ def resize_modules_of(
         kind(m, m.update, precision, (bases or {}).get(m) if m.needs_base else None)
         for m in adapter.modules
         for kind in [ResizeModule if isinstance(m.update, LowRankUpdate) else FullRankModule]
-        if "up" in m.tensors
+        if m.has_factors
     ]

@@ -64,14 +64,8 @@ def warnings_of(
         cause = "no lower rank meets the goal" if rank_target.needs_spectra else cause
         cause = "the adapter is within --max-size already" if rank_target.max_size_bytes else cause
         yield f"{cause}, so the factors are unchanged"
-    is_served = (
-        adapter.dialect == "peft"
-        and plan.scale_settings.config
-        and not detect_layout(adapter).name_table
-    )
-    if is_served and len({module_plan.rank for module_plan in plan.module_plans.values()}) > 1:
-        yield (
-            "the ranks are mixed, which PEFT loads rightly but not every runtime does; --pad "
-            "writes one rank, which vLLM and llama.cpp read alike"
-        )
+    are_mixed = len({module_plan.rank for module_plan in plan.module_plans.values()}) > 1
+    warning = plan.scale_settings.mixed_ranks_warning
+    if warning and are_mixed and not detect_layout(adapter).name_table:
+        yield warning
     yield from plan.scale_settings.warnings

@@ -116,14 +116,8 @@ class AdapterPlan:
 
     def _as_loaders_name_it(self, source: Checkpoint) -> Checkpoint:
         """In a folder, a loader finds an adapter's weights by one name alone."""
-        adapter, (first, *others) = self.output_options.adapter, source.shards
-        if self.scale_settings.config is not None:
-            stem = "adapters" if adapter.dialect == "mlx" else "adapter_model"
-        elif adapter.dialect == "diffusers" and not first.file:
-            stem = "pytorch_lora_weights"
-        else:
-            return source
-        if first.name == f"{stem}.bin":
+        stem, (first, *others) = self.scale_settings.weights_stem, source.shards
+        if not stem or first.name == f"{stem}.bin":
             return source
         first = replace(first, name=f"{stem}.safetensors", envelope=None)
         if source.index_name:  # no loader of adapters reads shards

@@ -111,7 +111,7 @@ class RankReducer:
 
         DoRA's error is not even that of its factors, so there the search goes both ways.
         """
-        is_rescaled = any(resizable.module.magnitude for resizable in self.resizables)
+        is_rescaled = any(resizable.module.dora for resizable in self.resizables)
         whole = squared_loss(spectra, {})
         allowed, passed, failed, best = share * whole, 0.0, whole, None
         for attempt in range(_ATTEMPTS):

@@ -37,7 +37,7 @@ def require_room_for_scales(plan: AdapterPlan, destination: Destination) -> None
             f"the result keeps its scale in {names[-1]}, so the output must be a folder, "
             f"not the file {destination.label}"
         )
-    if (sign := plan.scale_settings.misleading) and destination.path.with_name(sign).exists():
+    if (sign := plan.scale_settings.misleading_file) and destination.path.with_name(sign).exists():
         raise UsageError(
             f"beside {sign}, {destination.label} would pass for PiSSA, which it no longer is; "
             "write it to another folder"

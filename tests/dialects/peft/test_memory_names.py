@@ -49,7 +49,8 @@ def test_stored_names_become_those_in_memory(family, tmp_path):
 
 @pytest.mark.parametrize(("family", "words"), [("nomic_bert", "Wqkv"), ("molmo2_text", "names")])
 def test_stored_names_with_no_base_are_not_passed_off_as_checked(family, words, tmp_path):
-    (warning,) = notable(lorafold.convert(on_disk(tmp_path, family)[2], to="peft"))
+    unknown, warning = notable(lorafold.convert(on_disk(tmp_path, family)[2], to="peft"))
+    assert "does not know the model family" in unknown
     assert "no --base was given" in warning
     assert words in warning
 

@@ -135,7 +135,7 @@ def test_common_models_do_not_import_transformers(tmp_path):
         lorafold.inspect("moe_adapter", base="moe")
         assert "torch" not in sys.modules
         assert not lorafold.extract("base", "tuned", "a", rank=2).warnings
-        assert not lorafold.combine(["a"], base="base").warnings
+        assert not lorafold.combine(["a"], "b", base="base").warnings
         lorafold.merge("base", "a")
         lorafold.merge("moe", "moe_adapter")
         assert "transformers" not in sys.modules

@@ -128,4 +128,4 @@ def _plan_resized(
     texts = {Path(sizes.label).name: sizes.read()} if sizes else {}
     revised = {**settings, "lora_r": max(ranks.values())}
     texts[_SETTINGS] = yaml.safe_dump(revised, sort_keys=False).encode()
-    return ScaleSettings(keep_alpha(adapter, ranks, uniform).rescale, texts=texts)
+    return ScaleSettings(rescale=keep_alpha(adapter, ranks, uniform).rescale, texts=texts)

@@ -13,8 +13,8 @@ from lorafold.adapters.packings import FusedPacking
 from lorafold.adapters.wrappers import unwrapped
 from lorafold.dialects.open_alpha import keep_alpha
 from lorafold.errors import InputError, MismatchError, UnsupportedError
-from lorafold.methods.keys import group_by_module, require_roles
-from lorafold.methods.lora import Lora, shape_error
+from lorafold.methods.keys import group_by_module, require_roles, shape_error
+from lorafold.methods.lora import Lora
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.pissa import Pissa
 from lorafold.placement import IndexMap
@@ -66,7 +66,13 @@ class LoralibTrainer:
             for key, tensor in groups.others.items()
             if key not in twins or key.replace(".conv.", ".") not in tensors
         ]
-        return Adapter(self.name, files.checkpoint, tuple(modules), keep_alpha, tuple(replacements))
+        return Adapter(
+            dialect=self.name,
+            checkpoint=files.checkpoint,
+            modules=tuple(modules),
+            plan_resized=keep_alpha,
+            replacements=tuple(replacements),
+        )
 
     def _module(self, stem: str, tensors: Mapping[str, LazyTensor], doubt: str) -> Module:
         up, down = require_roles(tensors, "up", "down")
@@ -77,7 +83,14 @@ class LoralibTrainer:
         if rest:
             raise shape_error(up, down)
         update, weight = Lora(LazyMatrix.of(up), LazyMatrix.of(down)), f"{stem}.weight".lstrip(".")
-        module = Module(stem, weight, update, Scale(doubt, None, rank), tensors, self.orientation)
+        module = Module(
+            stem,
+            weight,
+            update,
+            Scale(doubt, None, rank),
+            tensors=tensors,
+            orientation=self.orientation,
+        )
         return replace(module, packing=FusedPacking(count)) if count > 1 else module
 
 

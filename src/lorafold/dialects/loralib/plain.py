@@ -8,7 +8,7 @@ from lorafold.adapters.adapter import Adapter, Module, Orientation
 from lorafold.adapters.files import AdapterFiles
 from lorafold.adapters.packings import FusedPacking, KernelPacking
 from lorafold.dialects.loralib.pairs import LoralibTrainer, in_blocks, part_count, stems
-from lorafold.methods.lora import shape_error
+from lorafold.methods.keys import shape_error
 
 _TRAINER = LoralibTrainer("loralib", "1, or 128 in its GPT-2 example", Orientation.DOUBTFUL)
 

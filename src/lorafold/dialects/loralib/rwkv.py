@@ -34,4 +34,4 @@ def read(files: AdapterFiles) -> Adapter:
 
 
 def _as_plain_lora(adapter: Adapter, ranks: Ranks, uniform: bool) -> ScaleSettings:
-    return replace(keep_alpha(adapter, ranks, uniform), misleading=_INITIAL)
+    return replace(keep_alpha(adapter, ranks, uniform), misleading_file=_INITIAL)

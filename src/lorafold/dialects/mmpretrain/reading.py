@@ -63,14 +63,25 @@ def read(files: AdapterFiles) -> Adapter:
         if file:
             source = file.label if files.config else "the checkpoint's config"
             scale = backbone.scale_of(stem.removeprefix(_WRAPPED), update.rank, source)
-        modules.append(Module(name, f"{name}.weight", update, scale, tensors, Orientation.PLAIN))
+        modules.append(
+            Module(
+                name,
+                f"{name}.weight",
+                update,
+                scale,
+                tensors=tensors,
+                orientation=Orientation.PLAIN,
+            )
+        )
     return Adapter(
-        "mmpretrain",
-        files.checkpoint,
-        tuple(modules),
-        partial(_plan_resized, config, meta) if file else keep_alpha,
-        tuple(Replacement(_unwrapped(key), tensor) for key, tensor in groups.others.items()),
-        TrainingInfo(base=backbone.pretrained.get("checkpoint", str)),
+        dialect="mmpretrain",
+        checkpoint=files.checkpoint,
+        modules=tuple(modules),
+        plan_resized=partial(_plan_resized, config, meta) if file else keep_alpha,
+        replacements=tuple(
+            Replacement(_unwrapped(key), tensor) for key, tensor in groups.others.items()
+        ),
+        training=TrainingInfo(base=backbone.pretrained.get("checkpoint", str)),
         bind=partial(assemble, backbone, meta),
     )
 
@@ -98,4 +109,4 @@ def _plan_resized(
     meta = meta | {"cfg": f"{before}\nmodel = {text}\n"}
     old = adapter.checkpoint.shards[0].envelope or Envelope({"state_dict": {}}, ("state_dict",))
     envelope = replace(old, root=old.root | {"meta": meta})
-    return ScaleSettings({}, envelope=envelope, container=ARCHIVE)
+    return ScaleSettings(envelope=envelope, container=ARCHIVE)

@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
-from lorafold.adapters.adapter import BaseInit, Scale, TrainingInfo
+from lorafold.adapters.adapter import Scale, TrainingInfo
 from lorafold.adapters.patterns import Pattern, PatternOverrides
 from lorafold.adapters.wrappers import unwrapped
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.methods.pissa import leading_qr_part, principal_part
+from lorafold.methods import adalora
+from lorafold.methods.pissa import BASE_INITS, BaseInit
+from lorafold.methods.registry import method_with_peft_type
 
 _Value = TypeVar("_Value")
 
@@ -41,10 +43,6 @@ _UNMERGEABLE_STARTS = {
 _PLAIN_STARTS = frozenset(
     {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
 )
-_INITIALS = {
-    "pissa": BaseInit("pissa", principal_part, scaled=False),
-    "olora": BaseInit("olora", leading_qr_part, scaled=True),
-}
 _KNOWN_FIELDS = frozenset(_UNMERGEABLE_FIELDS) | frozenset(
     """task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode
     r target_modules exclude_modules lora_alpha lora_dropout fan_in_fan_out bias use_rslora
@@ -79,16 +77,16 @@ class PeftConfig:
     def __init__(self, fields: Mapping[str, Any], label: str, source: str) -> None:
         """`label` names the config in errors, and `source` in a report of scales."""
         self.fields, self.label, self._source = fields, label, source
-        method = self.get("peft_type", str, "LORA").upper()
-        if method not in ("LORA", "ADALORA"):
-            remedy = "it has no weights to merge" if "TUNING" in method else _IN_PEFT
-            raise UnsupportedError(f"{label}: {method} is not a LoRA method; {remedy}")
-        self.adaptive = method == "ADALORA"
+        peft_type = self.get("peft_type", str, "LORA").upper()
+        if not (method := method_with_peft_type(peft_type)):
+            remedy = "it has no weights to merge" if "TUNING" in peft_type else _IN_PEFT
+            raise UnsupportedError(f"{label}: {peft_type} is not a LoRA method; {remedy}")
+        self.method, self.is_adalora = method, method is adalora.METHOD
         self.rslora = self.get("use_rslora", bool, False)
         self._start = str(fields.get("init_lora_weights")).lower()
         # AdaLoRA keeps its pruning masks in rank_pattern.
-        self._ranks = self._overrides("rank_pattern" if not self.adaptive else "")
-        self._alphas = self._overrides("alpha_pattern" if not self.adaptive else "")
+        self._ranks = self._overrides("rank_pattern" if not self.is_adalora else "")
+        self._alphas = self._overrides("alpha_pattern" if not self.is_adalora else "")
         targets = fields.get("target_modules")
         self._targets = (
             Pattern(f"^(?:{targets})$", f"{label}: target_modules")
@@ -123,8 +121,8 @@ class PeftConfig:
         return tuple(map(int, found.groups())) if found else ()
 
     @property
-    def initial(self) -> BaseInit | None:
-        return _INITIALS.get(self._start)
+    def base_init(self) -> BaseInit | None:
+        return BASE_INITS.get(self._start)
 
     @property
     def training(self) -> TrainingInfo:
@@ -140,7 +138,8 @@ class PeftConfig:
 
     @property
     def unknown_fields(self) -> list[str]:
-        return [key for key, value in self.fields.items() if value and key not in _KNOWN_FIELDS]
+        known = {*_KNOWN_FIELDS, *self.method.peft_fields, self.method.peft_alpha}
+        return [key for key, value in self.fields.items() if value and key not in known]
 
     @property
     def unsupported_reason(self) -> str | None:
@@ -153,7 +152,7 @@ class PeftConfig:
                     f"{self.label} sets {key}, an unknown field that may change the weights; "
                     "remove it if it does not"
                 )
-        if self._start in _PLAIN_STARTS or self._start in _INITIALS:
+        if self._start in _PLAIN_STARTS or self._start in BASE_INITS:
             return None
         causes = (
             why for start, why in _UNMERGEABLE_STARTS.items() if self._start.startswith(start)
@@ -166,16 +165,16 @@ class PeftConfig:
 
     def scale_of(self, name: str, rank: int) -> Scale:
         """`rank` is that of the factors, which the config has to agree with."""
-        alpha = self._alphas.get(name, self.fields.get("lora_alpha", 8))
-        alpha = self._number("lora_alpha", alpha)
-        if self.adaptive:
+        field = self.method.peft_alpha
+        alpha = self._number(field, self._alphas.get(name, self.fields.get(field, 8)))
+        if self.is_adalora:
             first_rank = abs(self._number("init_r", self.fields.get("init_r", 12)))
             return Scale(self._source, alpha, first_rank + 1e-5)
         divisor = (math.sqrt(rank) if self.rslora else rank) or 1
         if (declared := self.rank_of(name)) != rank:
             doubt = f"{self.label} gives {name} rank {declared}, but its factors have rank {rank}"
             return Scale(doubt, None, divisor)
-        if "lora_alpha" not in self.fields:
+        if field not in self.fields:
             return Scale("PEFT's default", alpha, divisor)
         return Scale(self._source + (" (rsLoRA)" if self.rslora else ""), alpha, divisor)
 

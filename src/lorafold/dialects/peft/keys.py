@@ -9,12 +9,12 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from lorafold.adapters.files import PEFT_PREFIX
 from lorafold.adapters.wrappers import unwrapped
 from lorafold.errors import InputError
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.tensors import LazyTensor
 
-PREFIX = "base_model.model."
 # A raw state dict has the adapter's own name, usually "default", after each of these.
 _NAMED = re.compile(
     r"\.(lora_(?:embedding_)?[ABE]|lora_magnitude_vector|trainable_tokens_delta)"
@@ -26,7 +26,7 @@ _COPY = ".modules_to_save"
 
 def has_prefix(key: str) -> bool:
     """Whether a key starts as PEFT's do, under any wrappers."""
-    return unwrapped(key).startswith(PREFIX)
+    return unwrapped(key).startswith(PEFT_PREFIX)
 
 
 def as_saved(checkpoint: Checkpoint) -> Checkpoint:
@@ -54,7 +54,11 @@ def trained_copies(keys: Collection[str]) -> set[str]:
 
 def _saved_key(key: str) -> str:
     key = _NAMED.sub(r".\1", unwrapped(key))
-    return PREFIX + unwrapped(key.removeprefix(PREFIX)) if key.startswith(PREFIX) else key
+    return (
+        PEFT_PREFIX + unwrapped(key.removeprefix(PEFT_PREFIX))
+        if key.startswith(PEFT_PREFIX)
+        else key
+    )
 
 
 def _renamed(tensors: Mapping[str, LazyTensor], keys: Mapping[str, str]) -> dict[str, LazyTensor]:

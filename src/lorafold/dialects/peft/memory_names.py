@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from lorafold.adapters.adapter import Adapter, Module, TrainingInfo
+from lorafold.adapters.files import PEFT_PREFIX
 from lorafold.adapters.stacked import StackedExperts
 from lorafold.adapters.sums import Term, sum_of
 from lorafold.adapters.weight_updates import WeightUpdate, common_dtype
 from lorafold.architectures.core.alternative_names import NameIndex
 from lorafold.architectures.core.components import DENOISER, ModulePath
 from lorafold.architectures.generic import LLAMA_STYLE, RENAMED_ON_LOADING
-from lorafold.dialects.peft.reading import PREFIX
 from lorafold.methods.updates import LowRankUpdate
 from lorafold.models.loading.model_types import loads_as_stored
 from lorafold.models.loading.parameters import Parameter, ParameterKind
@@ -33,7 +33,7 @@ _OWN_KEY = re.compile(r"lora_B$|^(transformer|unet)\..*\.lora_B\.weight$")  # lo
 def is_named_in_memory(module: Module | None) -> bool:
     """Tells whether a module's name is one that its trainer had in memory, as PEFT's are."""
     key = module.tensors["up"].name if module and "up" in module.tensors else ""
-    return key.startswith(PREFIX) or bool(_OWN_KEY.search(key))
+    return key.startswith(PEFT_PREFIX) or bool(_OWN_KEY.search(key))
 
 
 def skeleton_for(base: Model, training: TrainingInfo, names: Collection[str]) -> Skeleton:
@@ -163,7 +163,7 @@ class MemoryRenamer:
             return True
         if layout.is_stack:
             is_thin = all(isinstance(term.update, LowRankUpdate) for term in change.terms)
-            is_dora = any(term.module and term.module.magnitude for term in change.terms)
+            is_dora = any(term.module and term.module.dora for term in change.terms)
             if change.replaces or is_dora or parameter.is_transposed:
                 return False
             return strip.expert is None and (is_thin or self.reduces)

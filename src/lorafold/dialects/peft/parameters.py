@@ -9,7 +9,7 @@ from lorafold.adapters.adapter import Orientation
 from lorafold.architectures.generic import EXPERT_STACKS
 from lorafold.dialects.peft.config import PeftConfig
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.methods.updates import LowRankUpdate
+from lorafold.methods.updates import Update
 from lorafold.wording import some
 
 _INNER = ".base_layer"
@@ -25,7 +25,7 @@ class PeftTarget:
 
 
 def target_of(
-    stem: str, update: LowRankUpdate, stems: Mapping[str, object], config: PeftConfig
+    stem: str, update: Update, stems: Mapping[str, object], config: PeftConfig
 ) -> PeftTarget:
     name = stem.replace(_INNER, "")
     if parameters := _bare_parameters(name, config):
@@ -59,7 +59,7 @@ def _bare_parameters(name: str, config: PeftConfig) -> set[str]:
 def _bare_target(
     stem: str,
     parameters: set[str],
-    update: LowRankUpdate,
+    update: Update,
     stems: Mapping[str, object],
     config: PeftConfig,
 ) -> PeftTarget:
@@ -77,7 +77,7 @@ def _bare_target(
     name = f"{module}.{outermost_first[depth]}"
 
     rank = config.rank_of(name)
-    if rank <= 0 or update.rank % rank:
+    if rank <= 0 or not update.rank or update.rank % rank:
         raise InputError(f"{config.label} gives {name} rank {rank}, which its factors do not have")
     if update.rank == rank and not module.endswith("experts"):
         return PeftTarget(name, name, Orientation.PLAIN)

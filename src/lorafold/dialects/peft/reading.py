@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, Replacement, Scale
+from lorafold.adapters.adapter import NO_ALPHA, Adapter, Module, Orientation, Replacement, Scale
 from lorafold.adapters.files import PEFT_CONFIG as CONFIG
-from lorafold.adapters.files import AdapterFiles
+from lorafold.adapters.files import PEFT_PREFIX, AdapterFiles
+from lorafold.adapters.metadata import DIFFUSERS_CONFIGS
 from lorafold.adapters.packings import ExpertPacking, Packing
 from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.dialects.open_alpha import keep_alpha
@@ -18,24 +19,21 @@ from lorafold.dialects.peft.config import PeftConfig, without_wrappers
 from lorafold.dialects.peft.parameters import target_of
 from lorafold.dialects.peft.resizing import plan_resized
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.methods.adalora import AdaLora
 from lorafold.methods.dense import DenseUpdate
-from lorafold.methods.keys import group_by_module, require_roles
-from lorafold.methods.lora import Lora, shape_error
+from lorafold.methods.dora import Dora
+from lorafold.methods.keys import group_by_module, require_roles, shape_error
 from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.method import AdapterMethod
+from lorafold.methods.pissa import BaseInit
+from lorafold.methods.registry import method_with_peft_role, peft_endings
+from lorafold.methods.transforms import ADDITION
+from lorafold.models.heads import LABEL_LAYER
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import some
 
 NAME = "peft"
-PREFIX = keys.PREFIX
-_ROLES = {
-    "down": r"\.lora_(?:embedding_)?A(?:\.weight)?",
-    "up": r"\.lora_(?:embedding_)?B(?:\.weight)?",
-    "bias": r"\.lora_B\.bias",
-    "gains": r"\.lora_E",
-    "magnitude": r"\.lora_magnitude_vector(?:\.weight)?",
-}
+_SHARED_ROLES = {"bias": r"\.lora_B\.bias", "magnitude": r"\.lora_magnitude_vector(?:\.weight)?"}
 _TOKENS = re.compile(r"\.token_adapter\.trainable_tokens_delta$")
 _WRAPPERS = re.compile(r"\.(?:token_adapter|base_layer)(?=\.|$)")
 _HEADS = ("lm_head.weight", "embed_out.weight", "proj_out.weight", "decoder.weight")
@@ -45,7 +43,7 @@ _OTHER_METHODS = re.compile(r"\.(?:lora|hada|lokr|oft|boft|vera|ia3|dora)_|\.lor
 
 def recognises(files: AdapterFiles) -> bool:
     """Other trainers borrow PEFT's prefix, but keep their scale in the file."""
-    if "lora_adapter_metadata" in files.checkpoint.metadata:
+    if DIFFUSERS_CONFIGS in files.checkpoint.metadata:
         return False
     # A model's own parameter may be called alpha too, but it has no factors beside it.
     adapted = {re.split(r"\.(?:lora|hada|lokr)_", key)[0] for key in files.tensors}
@@ -64,7 +62,7 @@ def read(files: AdapterFiles) -> Adapter:
     fields = without_wrappers(file.read_json()) if file else {}
     config = PeftConfig(fields, file.label if file else files.label, CONFIG)
     checkpoint = keys.as_saved(files.checkpoint)
-    groups = group_by_module(_by_name(checkpoint), _ROLES)
+    groups = group_by_module(_by_name(checkpoint), peft_endings() | _SHARED_ROLES)
     if strange := [key for key in groups.others if _OTHER_METHODS.search(key)]:
         raise UnsupportedError(
             config.unsupported_reason
@@ -77,7 +75,7 @@ def read(files: AdapterFiles) -> Adapter:
     ]
     # A weight that is saved whole has had its initial factors taken out already.
     saved = {_WRAPPERS.sub("", key) for key in groups.others}
-    modules = [replace(m, initial=None) if m.parameter in saved else m for m in modules]
+    modules = [_without_base_init(m) if m.parameter in saved else m for m in modules]
     if not file:
         doubt = f"{files.label} comes without its {CONFIG}, which holds alpha (see also --config)"
         modules = [replace(m, scale=Scale(doubt, None, m.scale.divisor)) for m in modules]
@@ -93,20 +91,20 @@ def read(files: AdapterFiles) -> Adapter:
         if key not in groups.others  # the trainers load the adapter's own file last
     ]
     return Adapter(
-        NAME,
-        checkpoint,
-        tuple(modules),
-        partial(plan_resized, config) if file else keep_alpha,
-        tuple(replacements),
-        config.training,
-        tuple(_warnings(modules, config)),
-        config.unsupported_reason,
+        dialect=NAME,
+        checkpoint=checkpoint,
+        modules=tuple(modules),
+        plan_resized=partial(plan_resized, config) if file else keep_alpha,
+        replacements=tuple(replacements),
+        training=config.training,
+        warnings=tuple(_warnings(modules, config)),
+        unsupported_reason=config.unsupported_reason,
         base_weights=files.base_weights,
     )
 
 
 def _by_name(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
-    return {key.removeprefix(PREFIX): tensor for key, tensor in checkpoint.tensors.items()}
+    return {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in checkpoint.tensors.items()}
 
 
 def _incidental(
@@ -116,20 +114,29 @@ def _incidental(
 
     The sign of such a state dict is the frozen weight beside the factors of an ordinary layer.
     """
-    frozen = {_WRAPPERS.sub("", key) for key in others if ".base_layer." in key}
+    whole = [*config.names("modules_to_save"), *(key.removeprefix(PEFT_PREFIX) for key in copied)]
+
+    def is_trained_whole(key: str) -> bool:
+        is_head = LABEL_LAYER.fullmatch(_WRAPPERS.sub("", key))  # PEFT saves a task's head unasked
+        return bool(is_head) or any(f"{module}." in key for module in whole)
+
+    frozen = {
+        _WRAPPERS.sub("", k) for k in others if ".base_layer." in k and not is_trained_whole(k)
+    }
     if not any(m.parameter in frozen and not _may_be_resized(m.parameter) for m in modules):
         return set()
     adapted, bias = {module.parameter for module in modules}, config.fields.get("bias")
-    whole = [*config.names("modules_to_save"), *(key.removeprefix(PREFIX) for key in copied)]
 
     def is_saved(key: str) -> bool:
         name = _WRAPPERS.sub("", key)
+        if is_trained_whole(key):
+            return True
         if name in adapted:  # PiSSA and its kin have changed that weight
-            return _may_be_resized(name) or config.initial is not None
+            return _may_be_resized(name) or config.base_init is not None
         is_layers_bias = name.removesuffix("bias") + "weight" in adapted
         if name.endswith("bias") and (bias == "all" or (bias == "lora_only" and is_layers_bias)):
             return True
-        return bool(_TOKENS.search(key)) or any(f"{module}." in key for module in whole)
+        return bool(_TOKENS.search(key))
 
     return {key for key in others if not is_saved(key)}
 
@@ -142,47 +149,55 @@ def _may_be_resized(parameter: str) -> bool:
 def _modules(
     stem: str, tensors: dict[str, LazyTensor], stems: Mapping[str, object], config: PeftConfig
 ) -> Iterator[Module]:
-    up, down = require_roles(tensors, "up", "down")
-    update = (
-        AdaLora.of(*require_roles(tensors, "up", "down", "gains"))
-        if config.adaptive or "gains" in tensors
-        else Lora.of(up, down)
-    )
-    if "gains" in tensors and not config.adaptive:
-        raise InputError(f"{up.origin} holds AdaLoRA factors, but its config is not AdaLoRA's")
+    """Yields the module for one layer's weight, and another for its trained bias if it has one."""
+    _require_roles_of_method(tensors, config.method)
+    update, transform = config.method.update_and_transform(tensors, config.fields)
     target = target_of(stem, update, stems, config)
-    embedding = ".lora_embedding_" in down.name
-    scale = config.scale_of(target.name, update.rank // (target.experts or 1))
+    is_embedding = any(".lora_embedding_" in tensor.name for tensor in tensors.values())
+    scale = NO_ALPHA
+    if update.rank is not None:
+        scale = config.scale_of(target.name, update.rank // (target.experts or 1))
     if scale.alpha is not None:
         scale = replace(scale, alpha=scale.alpha * target.boost)
-
-    magnitude = None
+    if config.base_init and not is_embedding:
+        transform = config.base_init
     if config.get("use_dora", bool, False) or "magnitude" in tensors:
-        (norms,) = require_roles(tensors, "magnitude")
+        up, norms = require_roles(tensors, "up", "magnitude")
         if norms.count != update.shape[0]:
             raise shape_error(up, norms)
-        magnitude = Magnitude(LazyMatrix.of(norms, 1), axis=0)
+        transform = Dora(LazyMatrix.of(norms, 1), axis=0, inner=transform)
     yield Module(
         target.name,
         target.parameter,
         update,
         scale,
-        {role: tensor for role, tensor in tensors.items() if role != "bias"},
-        Orientation.TRANSPOSED if embedding else target.orientation,
-        magnitude,
-        None if embedding else config.initial,
-        ExpertPacking(target.experts) if target.experts else Packing(),
+        tensors={role: tensor for role, tensor in tensors.items() if role != "bias"},
+        transform=transform,
+        orientation=Orientation.TRANSPOSED if is_embedding else target.orientation,
+        packing=ExpertPacking(target.experts) if target.experts else Packing(),
     )
     if bias := tensors.get("bias"):
-        name = f"{target.name}.bias"
+        name, dense = f"{target.name}.bias", DenseUpdate(LazyMatrix.of(bias, 1))
         yield Module(
-            name,
-            name,
-            DenseUpdate(LazyMatrix.of(bias, 1)),
-            scale,
-            {"bias": bias},
-            Orientation.PLAIN,
+            name, name, dense, scale, tensors={"bias": bias}, orientation=Orientation.PLAIN
         )
+
+
+def _require_roles_of_method(tensors: Mapping[str, LazyTensor], method: AdapterMethod) -> None:
+    for role, tensor in tensors.items():
+        if role not in method.peft_endings and role not in _SHARED_ROLES:
+            other = method_with_peft_role(role).name
+            raise InputError(
+                f"{tensor.origin} holds {other} factors, but its config is not {other}'s"
+            )
+
+
+def _without_base_init(module: Module) -> Module:
+    if not isinstance(module.transform_without_dora, BaseInit):
+        return module
+    return replace(
+        module, transform=replace(module.dora, inner=ADDITION) if module.dora else ADDITION
+    )
 
 
 def _replacement(key: str, tensor: LazyTensor, config: PeftConfig) -> Replacement:
@@ -201,7 +216,7 @@ def _replacement(key: str, tensor: LazyTensor, config: PeftConfig) -> Replacemen
         or tensor.shape[:1] != (len(rows),)
     ):
         raise InputError(f"{config.label}: trainable_token_indices does not list the rows of {key}")
-    return Replacement(f"{name}.weight", tensor, tuple(rows), in_place=True)
+    return Replacement(f"{name}.weight", tensor, rows=tuple(rows), in_place=True)
 
 
 def _warnings(modules: list[Module], config: PeftConfig) -> Iterator[str]:

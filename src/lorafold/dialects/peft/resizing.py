@@ -14,6 +14,11 @@ from lorafold.dialects.peft.config import PeftConfig
 _ADALORA_FIELDS = "target_r init_r tinit tfinal deltaT beta1 beta2 orth_reg_weight total_step"
 # Some releases of transformers have no `text_model` level, and diffusers drops it from the keys.
 _OPTIONAL_LEVEL = "text_model."
+PEFT_WEIGHTS_STEM = "adapter_model"
+_MIXED_RANKS = (
+    "the ranks are mixed, which PEFT loads rightly but not every runtime does; --pad writes one "
+    "rank, which vLLM and llama.cpp read alike"
+)
 
 
 def plan_resized(
@@ -22,13 +27,19 @@ def plan_resized(
     names = {module: module.name for module in adapter.modules}
     fields, rescale = resized_fields(config, names, ranks, uniform)
     keys = {}
-    if config.adaptive:  # its gains are folded into the factors, which leaves plain LoRA
+    if config.is_adalora:  # its gains are folded into the factors, which leaves plain LoRA
         fields = {k: v for k, v in fields.items() if k not in _ADALORA_FIELDS.split()}
         fields["peft_type"] = "LORA"
         keys = {m: (_as_layer(m, "up"), _as_layer(m, "down")) for m in ranks}
-    if config.initial:
+    if config.base_init:
         fields["init_lora_weights"] = True
-    return ScaleSettings(rescale, keys=keys, config=fields)
+    return ScaleSettings(
+        rescale=rescale,
+        keys=keys,
+        config=fields,
+        weights_stem=PEFT_WEIGHTS_STEM,
+        mixed_ranks_warning=_MIXED_RANKS,
+    )
 
 
 def _as_layer(module: Module, role: str) -> str:

@@ -9,7 +9,8 @@ from itertools import filterfalse
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.builder import AS_PLAIN_LORA, AdapterBuilder, own_scale
-from lorafold.adapters.files import PEFT_CONFIG
+from lorafold.adapters.files import PEFT_CONFIG, PEFT_PREFIX
+from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.stacked import StackedExperts
 from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.architectures.core.components import ENCODERS, FIRST_ENCODER
@@ -82,7 +83,7 @@ def write_named(
     carried = [change for change in changes if change.replaces]
     bare = [change for change in changes if _is_target_parameter(change)]
     layers = [c for c in changes if not c.replaces and not _is_target_parameter(c)]
-    scales = put_layers(layers, builder, reading.PREFIX, own_scale)
+    scales = put_layers(layers, builder, PEFT_PREFIX, own_scale)
     targets, keys = list(scales), list(builder.tensors)
     use_dora = any(key.endswith(".lora_magnitude_vector") for key in keys)
     lora_bias = any(key.endswith(".lora_B.bias") for key in keys)
@@ -94,7 +95,7 @@ def write_named(
     if not scales and is_for_diffusers(changes, builder):
         raise builder.refusal("an adapter with no low-rank module", "use --to comfy")
     for change in carried:
-        builder.whole(change, reading.PREFIX + _inside(change.name, wrappers))
+        builder.whole(change, PEFT_PREFIX + _inside(change.name, wrappers))
 
     stored = filterfalse(BUFFERS.search, builder.base.weights if builder.base else ())
     tensors = skeleton.parameters if skeleton else stored
@@ -137,9 +138,9 @@ def _as_trained(change: WeightUpdate) -> WeightUpdate:
     """With no skeleton, the keys of a PEFT adapter are what shows the type of each layer."""
     for module in filter(None, (term.module for term in change.terms)):
         key = module.tensors["up"].name if "up" in module.tensors else ""
-        if key.startswith(reading.PREFIX) and module.name == change.name:
+        if key.startswith(PEFT_PREFIX) and module.name == change.name:
             return replace(change, parameter=change.name)  # it was among the `target_parameters`
-        if key.startswith(reading.PREFIX) and ".lora_embedding_" not in key:
+        if key.startswith(PEFT_PREFIX) and ".lora_embedding_" not in key:
             return replace(change, is_embedding=False)
     return change
 
@@ -164,7 +165,7 @@ def _put_parameters(
     for change in sorted(changes, key=lambda c: -order.get(c.name.rpartition(".")[2], 0)):
         module, scale = change.name.rpartition(".")[0], own_scale(change)
         builder.refuse_dora(change)
-        stem = f"{reading.PREFIX}{module}{_INNER * wrappers[module]}.lora_"
+        stem = f"{PEFT_PREFIX}{module}{_INNER * wrappers[module]}.lora_"
         rank = builder.pair(change, f"{stem}A.weight", f"{stem}B.weight", scale)
         update = change.terms[0].update
         experts = len(update.experts) if isinstance(update, StackedExperts) else 1
@@ -253,3 +254,6 @@ def put_layers(
     if biases and (rescaled or biases.keys() != scales.keys()):
         raise builder.refusal(f"changes of the biases of {some(biases)} alone", _ELSEWHERE)
     return scales
+
+
+PEFT = OutputDialect(name="peft", write=write_peft, replaces=True)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Binder
-from lorafold.adapters.families import detect_layout, require_same_family
+from lorafold.adapters.families import detect_layout, require_same_family, with_orders
 from lorafold.architectures.core.components import (
     DENOISER,
     DENOISERS,
@@ -18,7 +17,7 @@ from lorafold.architectures.core.components import (
 )
 from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.architectures.core.name_tables import NameTable
-from lorafold.architectures.core.qkv_order import OPEN, QkvOrders, is_single_file, marked, unmarked
+from lorafold.architectures.core.qkv_order import OPEN, QkvOrders, is_single_file
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError
 from lorafold.models.model import Model
@@ -30,25 +29,11 @@ _DIFFSYNTH = re.compile(r"\.lora_[AB]\.default\.weight$")
 def with_layout_checks(adapter: Adapter, qkv_order: str | None) -> Adapter:
     """Marks the adapter's interleaved modules, and has it check any base that it is bound to.
 
-    `qkv_order` is the user's word on the base. An adapter that has the checks stays as it is.
+    `qkv_order` is the user's word on the base.
     """
-    if isinstance(adapter.bind, partial) and adapter.bind.func is _bind:
-        return adapter
     if _is_interleaved(adapter) and (name_table := _with_two_orders(detect_layout(adapter))):
         adapter = with_orders(adapter, lambda name, _: QkvOrders(_fused_head(name_table, name)))
     return replace(adapter, bind=partial(_bind, qkv_order, adapter.bind))
-
-
-def with_orders(adapter: Adapter, orders_of: Callable[[str, QkvOrders], QkvOrders]) -> Adapter:
-    """Marks each parameter anew. `orders_of` takes its plain name and its present mark."""
-
-    def renamed(parameter: str) -> str:
-        name, old = unmarked(parameter)
-        return parameter if (new := orders_of(name, old)) == old else marked(name, new)
-
-    modules = (replace(m, parameter=renamed(m.parameter)) for m in adapter.modules)
-    replacements = (replace(r, parameter=renamed(r.parameter)) for r in adapter.replacements)
-    return replace(adapter, modules=tuple(modules), replacements=tuple(replacements))
 
 
 def _bind(

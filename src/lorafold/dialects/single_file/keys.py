@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from lorafold.adapters.wrappers import unwrapped
+from lorafold.methods.keys import ADAPTER_NAME
+from lorafold.methods.registry import single_file_endings
 
-_NAMED = r"(?:\.(?!weight$|bias$)[^.]+)?"  # a raw PEFT state dict has the adapter's name here
-_LYCORIS = """
-    hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1 hada_t2
-    lokr_w1 lokr_w1_a lokr_w1_b lokr_w2 lokr_w2_a lokr_w2_b lokr_t2
-"""
 _XLABS = {
     "double": {
         "qkv_lora1": "img_attn.qkv",
@@ -23,30 +21,20 @@ _XLABS = {
 }
 
 
-def _factor(word: str, letter: str) -> str:
-    return (
-        rf"(?:\.lora_|\.lora\.|\.lora_linear_layer\.|_lora\.|\.){word}\.weight"
-        rf"|\.lora_{letter}{_NAMED}(?:\.weight)?"
-    )
-
-
-ROLES = {
-    "down": _factor("down", "A"),
-    "up": _factor("up", "B"),
-    "mid": r"\.lora_mid\.weight",
+# The key endings that belong to no one adapter method, by role.
+_COMMON_ENDINGS = {
     "alpha": r"\.alpha",
-    "bias": rf"\.lora_B{_NAMED}\.bias",
+    "bias": rf"\.lora_B{ADAPTER_NAME}\.bias",
     "dora_scale": r"\.dora_scale",
-    "magnitude": rf"\.lora_magnitude_vector{_NAMED}(?:\.weight)?|\.magnitude",
+    "magnitude": rf"\.lora_magnitude_vector{ADAPTER_NAME}(?:\.weight)?|\.magnitude",
     "diff": r"\.diff|\.w_norm",
     "diff_b": r"\.diff_b|\.b_norm",
     "diff_m": r"\.diff_m",  # lightx2v's, for the `modulation` of one of Wan's blocks
     "set_weight": r"\.set_weight",
-    **{role: rf"\.{role}" for role in _LYCORIS.split()},
 }
 BUNDLED = "bundle_emb."
 # What only an adapter has. A model's own layers may be called `up` and `down`.
-TELLTALE = re.compile(
+_TELLTALE = re.compile(
     r"[._]lora(_(down|up|A|B|linear_layer)\b|\d?\.(down|up)\.)|\.(hada|lokr|oft)_"
     r"|\.(diff|diff_[bm]|w_norm|b_norm|set_weight|[ab][12]\.weight)$"
 )
@@ -56,6 +44,17 @@ FOREIGN = {
     r"\.[ab][12]\.weight$": "GLoRA",
     r"\.reshape_weight$": "an adapter that widens a layer",
 }
+
+
+def endings() -> dict[str, str]:
+    """Returns a regex for the key ending of each role that a single file's tensors may have."""
+    return single_file_endings() | _COMMON_ENDINGS
+
+
+def has_adapter_key(keys: Iterable[str]) -> bool:
+    """Says whether any of the keys is one that only an adapter has."""
+    own = (ending for role, ending in single_file_endings().items() if role not in ("up", "down"))
+    return any(map(re.compile(rf"{_TELLTALE.pattern}|(?:{'|'.join(own)})$").search, keys))
 
 
 class KeyPrefix(NamedTuple):
@@ -74,6 +73,11 @@ PREFIXES = (
     KeyPrefix(r"(?=(double|single)_blocks\.\d+\.processor\.)", "xlabs"),
     KeyPrefix(r"", "plain"),
 )
+
+
+def dialect_of_name(name: str) -> str:
+    """Returns the dialect whose prefix a module's name has."""
+    return split_prefix(name)[0]
 
 
 def split_prefix(stem: str) -> tuple[str, str, str]:

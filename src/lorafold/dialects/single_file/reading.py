@@ -9,38 +9,47 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from lorafold.adapters.adapter import Adapter, Magnitude, Module, Orientation, Replacement, Scale
+from lorafold.adapters.adapter import NO_ALPHA, Adapter, Module, Orientation, Replacement, Scale
 from lorafold.adapters.families import detect_layout
 from lorafold.adapters.files import PEFT_CONFIG, AdapterFiles
 from lorafold.dialects.peft.config import PeftConfig
 from lorafold.dialects.single_file import header, resizing
-from lorafold.dialects.single_file.binding import with_layout_checks
-from lorafold.dialects.single_file.keys import BUNDLED, FOREIGN, ROLES, TELLTALE, split_prefix
+from lorafold.dialects.single_file.keys import (
+    BUNDLED,
+    FOREIGN,
+    dialect_of_name,
+    endings,
+    has_adapter_key,
+    split_prefix,
+)
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.methods.dense import DenseUpdate
-from lorafold.methods.keys import KeyGroups, group_by_module
-from lorafold.methods.kinds import update_of
-from lorafold.methods.lora import shape_error
+from lorafold.methods.dora import Dora
+from lorafold.methods.keys import KeyGroups, group_by_module, shape_error
 from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.registry import method_in_single_file
+from lorafold.methods.transforms import ADDITION, Transform, WeightFunction
 from lorafold.methods.updates import Update
 from lorafold.storage.tensors import LazyTensor, scalars
 from lorafold.wording import some
 
-_NO_ALPHA = Scale("no alpha")
 _LACKING = "the lack of an alpha"
+_WITH_COMPONENTS = ("kohya", "onetrainer", "lycoris", "diffusers", "comfy")
 _APART = ("bias", "diff", "diff_b", "diff_m", "set_weight")  # roles that need no factors
 
 
 def recognises(files: AdapterFiles) -> bool:
     names = files.tensors
     paired = (key.endswith((".up.weight", ".down.weight", ".alpha")) for key in names)
-    return any(map(TELLTALE.search, names)) or (all(paired) and len(names) > 1)
+    return has_adapter_key(names) or (all(paired) and len(names) > 1)
 
 
 def read(files: AdapterFiles) -> Adapter:
-    _refuse_foreign(files)
     bundled = tuple(key for key in files.tensors if key.startswith(BUNDLED))
-    groups = group_by_module({k: t for k, t in files.tensors.items() if k not in bundled}, ROLES)
+    groups = group_by_module(
+        {k: t for k, t in files.tensors.items() if k not in bundled}, endings()
+    )
+    _refuse_foreign(groups, files.label)
     _refuse_strays(groups)
     configs = header.read_configs(files.checkpoint.metadata, files.label)
     stored = {stem: own["alpha"] for stem, own in groups.modules.items() if "alpha" in own}
@@ -57,18 +66,20 @@ def read(files: AdapterFiles) -> Adapter:
     dialects = Counter(split_prefix(stem)[0] for stem in groups.modules)
     dialect = max(dialects, key=dialects.__getitem__, default="plain")
     adapter = Adapter(
-        dialect,
-        files.checkpoint,
-        tuple(modules),
-        partial(resizing.plan_resized, configs),
-        tuple(replacements),
+        dialect=dialect,
+        checkpoint=files.checkpoint,
+        modules=tuple(modules),
+        plan_resized=partial(resizing.plan_resized, configs),
+        replacements=tuple(replacements),
         warnings=tuple(_zero_alpha_warning(modules, files.label)),
         unsupported_reason=next(
             filter(None, (config.unsupported_reason for config in configs.values())), None
         ),
         bundled=bundled,
+        has_component_prefixes=dialect in _WITH_COMPONENTS,
+        dialect_of_name=dialect_of_name,
     )
-    return with_layout_checks(adapter if alphas or configs else _scaled(adapter), files.qkv_order)
+    return adapter if alphas or configs else _scaled(adapter)
 
 
 def _scaled(adapter: Adapter) -> Adapter:
@@ -77,7 +88,10 @@ def _scaled(adapter: Adapter) -> Adapter:
     lacking = {m: m.scale.divisor for m in adapter.modules if m.scale.source == _LACKING}
     if alpha is None:
         doubt = f"{label} has no alpha and no config, so its scale is taken to be 1"
-        return replace(adapter, warnings=(doubt,)) if adapter.dialect == "plain" else adapter
+        is_in_doubt = adapter.dialect == "plain" and any(
+            not isinstance(module.transform, WeightFunction) for module in adapter.modules
+        )
+        return replace(adapter, warnings=(doubt,)) if is_in_doubt else adapter
     if not (name_table := detect_layout(adapter).name_table) or not name_table.has_alpha_in_header:
         doubt = (
             f"the header of {label} has an alpha of {alpha:g}, which its loaders ignore, so the "
@@ -100,11 +114,12 @@ def _zero_alpha_warning(modules: list[Module], label: str) -> Iterator[str]:
         )
 
 
-def _refuse_foreign(files: AdapterFiles) -> None:
+def _refuse_foreign(groups: KeyGroups, label: str) -> None:
+    """Names the method of any tensor that is known, but that no listed method has claimed."""
     for pattern, method in FOREIGN.items():
-        if key := next(filter(re.compile(pattern).search, files.tensors), None):
+        if key := next(filter(re.compile(pattern).search, groups.others), None):
             raise UnsupportedError(
-                f"{files.label} is {method}, as {key} shows, which lorafold does not apply; "
+                f"{label} is {method}, as {key} shows, which lorafold does not apply; "
                 "use its trainer's own tools"
             )
 
@@ -137,30 +152,39 @@ def _modules(
     weight, bias = f"{prefix}{path}.weight", f"{prefix}{path}.bias"
     separator = "_" if prefix.endswith("_") else "."
     own = {role: tensor for role, tensor in tensors.items() if role not in _APART}
-    scale = _NO_ALPHA
+    scale = NO_ALPHA
     if own and (own.keys() != {"alpha"} or len(tensors) == 1):
-        update = update_of(own)
-        scale = _scale(stem, update, alpha, configs)
-        magnitude = _magnitude(own, update)
         config, _ = resizing.config_of(stem, configs)
-        initial = config.initial if config else None
-        yield Module(stem, weight, update, scale, own, magnitude=magnitude, initial=initial)
+        method, settings = method_in_single_file(own), config.fields if config else {}
+        update, transform = method.update_and_transform(own, settings)
+        scale = _scale(stem, update, alpha, configs)
+        if config and config.base_init and transform is ADDITION:
+            transform = config.base_init
+        transform = _with_dora(transform, own, update)
+        yield Module(stem, weight, update, scale, tensors=own, transform=transform)
     for role, name, parameter, its_scale in (
-        ("diff", f"{stem}.diff" if own.keys() - {"alpha"} else stem, weight, _NO_ALPHA),
-        ("diff_b", f"{stem}.bias", bias, _NO_ALPHA),
+        ("diff", f"{stem}.diff" if own.keys() - {"alpha"} else stem, weight, NO_ALPHA),
+        ("diff_b", f"{stem}.bias", bias, NO_ALPHA),
         ("bias", f"{stem}.bias", bias, scale),
-        ("diff_m", f"{stem}.diff_m", f"{prefix}{path}{separator}modulation", _NO_ALPHA),
+        ("diff_m", f"{stem}.diff_m", f"{prefix}{path}{separator}modulation", NO_ALPHA),
     ):
         if tensor := tensors.get(role):
             dense = DenseUpdate(LazyMatrix.of(tensor))
-            yield Module(name, parameter, dense, its_scale, {role: tensor}, Orientation.PLAIN)
+            yield Module(
+                name,
+                parameter,
+                dense,
+                its_scale,
+                tensors={role: tensor},
+                orientation=Orientation.PLAIN,
+            )
 
 
 def _scale(
     stem: str, update: Update, alpha: float | None, configs: Mapping[str, PeftConfig]
 ) -> Scale:
     if update.rank is None:  # LoKr with whole factors, whose alpha means nothing
-        return _NO_ALPHA
+        return NO_ALPHA
     if alpha is not None:
         return Scale("the .alpha tensors", alpha, update.rank)
     config, name = resizing.config_of(stem, configs)
@@ -169,11 +193,16 @@ def _scale(
     return Scale(_LACKING, update.rank, update.rank)
 
 
-def _magnitude(tensors: Mapping[str, LazyTensor], update: Update) -> Magnitude | None:
+def _with_dora(inner: Transform, tensors: Mapping[str, LazyTensor], update: Update) -> Transform:
     """Only the place of the 1s in its shape tells the axis, since many weights are square."""
     norms = tensors.get("dora_scale") or tensors.get("magnitude")
     if not norms:
-        return None
+        return inner
+    if isinstance(inner, WeightFunction):
+        raise UnsupportedError(
+            f"{norms.origin} has DoRA's {norms.name} on a module of {inner.kind}, which lorafold "
+            "does not apply; use its trainer's own tools"
+        )
     axis = int("dora_scale" in tensors and norms.count > 1 and norms.shape[0] == 1)
     group = 1
     if axis:  # LoHa and LoKr may keep a kernel flattened, so that only this count shows it
@@ -181,4 +210,4 @@ def _magnitude(tensors: Mapping[str, LazyTensor], update: Update) -> Magnitude |
         group = update.shape[1] // norms.count if is_flattened else math.prod(update.kernel)
     if norms.count * group != update.shape[axis]:
         raise shape_error(*(t for role, t in tensors.items() if role != "alpha"))
-    return Magnitude(LazyMatrix.of(norms, 1), axis, group)
+    return Dora(LazyMatrix.of(norms, 1), axis, group, inner)

@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from lorafold.adapters.adapter import Adapter, Module, Ranks, ScaleSettings
+from lorafold.adapters.metadata import DIFFUSERS_CONFIGS
 from lorafold.deferred import torch
 from lorafold.dialects.peft.config import PeftConfig
-from lorafold.dialects.peft.resizing import resized_fields, scale_fields
+from lorafold.dialects.peft.resizing import PEFT_WEIGHTS_STEM, resized_fields, scale_fields
 from lorafold.dialects.single_file import header
 from lorafold.dialects.single_file.keys import split_prefix
 from lorafold.storage.containers import SAFETENSORS
@@ -30,7 +31,7 @@ def config_of(stem: str, configs: Mapping[str, PeftConfig]) -> tuple[PeftConfig 
 def plan_resized(
     configs: Mapping[str, PeftConfig], adapter: Adapter, ranks: Ranks, uniform: bool
 ) -> ScaleSettings:
-    scale_settings = ScaleSettings({}, metadata=dict(adapter.checkpoint.metadata))
+    scale_settings = ScaleSettings(metadata=dict(adapter.checkpoint.metadata))
     biases = {module.name: module for module in adapter.modules if "bias" in module.tensors}
     alphas, shared = {}, {m for m in ranks if m.scale.source == header.ALPHA_SOURCE}
     for module, rank in ranks.items():
@@ -56,14 +57,19 @@ def plan_resized(
     for prefix, config in configs.items():
         fields[prefix], rescale = resized_fields(config, groups[prefix], ranks, uniform)
         scale_settings.rescale.update(rescale)
-    if configs and not scale_settings.metadata.get(header.KEY):
-        return replace(scale_settings, config=fields[""])
+    if configs and not scale_settings.metadata.get(DIFFUSERS_CONFIGS):
+        return replace(scale_settings, config=fields[""], weights_stem=PEFT_WEIGHTS_STEM)
     mixed = len(set(ranks.values())) > 1
     is_unscaled = not configs and not alphas and not shared
     if adapter.dialect == "diffusers" and mixed and is_unscaled:
         fields = {prefix: _unit_scales(group, ranks) for prefix, group in groups.items()}
     scale_settings.metadata.update(header.entry(fields))
-    return replace(scale_settings, container=SAFETENSORS if configs else None)
+    is_unnamed = adapter.dialect == "diffusers" and not adapter.checkpoint.shards[0].file
+    return replace(
+        scale_settings,
+        container=SAFETENSORS if configs else None,
+        weights_stem="pytorch_lora_weights" if is_unnamed else None,
+    )
 
 
 def _nearest(like: LazyTensor, alpha: float) -> torch.Tensor:

@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.adapter import Adapter, Module
 from lorafold.adapters.builder import AS_PLAIN_LORA, LEAST_SCALE, AdapterBuilder, own_scale
+from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.architectures.core.name_tables import flat
 from lorafold.deferred import torch
 from lorafold.dialects.peft.writing import put_layers
 from lorafold.dialects.single_file import reading
 from lorafold.methods.dense import DenseUpdate
-from lorafold.methods.kinds import BESIDE_ANY_KIND, WIDE_KINDS
+from lorafold.methods.method import SHARED_ROLES
+from lorafold.methods.registry import copied_endings
 from lorafold.methods.updates import LowRankUpdate
 from lorafold.wording import some
-
-_KEPT_WHOLE = ("tucker", *WIDE_KINDS)
-_ENDINGS = {"up": "lora_up.weight", "down": "lora_down.weight", "mid": "lora_mid.weight"}
 
 
 def write_diffusers(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
@@ -75,13 +74,13 @@ def _put_module(change: WeightUpdate, stem: str, builder: AdapterBuilder) -> Non
     is_alone = len(change.terms) == 1 and term.height == change.shape[0] == term.update.shape[0]
     is_as_stored = is_alone and term.is_all_of(change.shape[0]) and not builder.reduces
     rank = term.update.rank
-    if module and is_as_stored and term.update.kind in _KEPT_WHOLE:
+    if module and is_as_stored and term.update is module.update and _is_copied(module):
         # Loaders ignore the alpha of a LoKr with whole factors, and disagree on an alpha of 0.
         # The update is linear in each of its tensors, so any one can take the scale instead.
         scale = term.scale if rank and abs(term.scale) > LEAST_SCALE else 1.0
-        roles = sorted(role for role in module.tensors if role not in BESIDE_ANY_KIND)
+        roles = sorted(role for role in module.tensors if role not in SHARED_ROLES)
         for role in roles:
-            key = f"{stem}.{_ENDINGS.get(role, role)}"
+            key = stem + copied_endings()[role]
             if role == roles[0] and scale != term.scale:
                 builder.put_scaled(key, module.tensors[role], term.scale)
             else:
@@ -90,14 +89,38 @@ def _put_module(change: WeightUpdate, stem: str, builder: AdapterBuilder) -> Non
         rank = builder.pair(change, f"{stem}.lora_down.weight", f"{stem}.lora_up.weight", scale)
     builder.put(f"{stem}.alpha", torch.tensor(scale * (rank or 1), dtype=torch.float32))
 
-    if module and module.magnitude and module.magnitude.axis:
+    if module and module.dora and module.dora.axis:
         if not is_alone:
             what = f"{change.module_path.module}, whose DoRA has norms over other rows than its own"
             raise builder.refusal(what, f"with --base, {AS_PLAIN_LORA}")
-        builder.put(f"{stem}.dora_scale", module.magnitude.values.stored)
+        builder.put(f"{stem}.dora_scale", module.dora.magnitudes.stored)
     elif (magnitudes := builder.magnitudes(change)) is not None:
         builder.put(f"{stem}.dora_scale", magnitudes.view(-1, *[1] * (len(change.shape) - 1)))
         builder.warnings.append(
             "ComfyUI takes DoRA's row norms before the update, unlike the trainers, and diffusers "
             f"drops dora_scale; for either, with --base, {AS_PLAIN_LORA}"
         )
+
+
+def _is_copied(module: Module) -> bool:
+    """Says whether a module that is more than a plain pair keeps its own tensors, as LoHa does."""
+    roles = module.tensors.keys() - SHARED_ROLES
+    return bool(roles - {"up", "down"}) and roles <= copied_endings().keys()
+
+
+DIFFUSERS = OutputDialect(name="diffusers", write=write_diffusers)
+KOHYA = OutputDialect(
+    name="kohya",
+    write=write_kohya,
+    nearest_for=("onetrainer", "lycoris"),
+    has_original_names=lambda name_table: not name_table.kohya_keeps_diffusers_names,
+    needs_dots=False,
+    adds=True,
+)
+COMFY = OutputDialect(
+    name="comfy",
+    write=write_comfy,
+    nearest_for=("xlabs", "plain"),
+    has_original_names=lambda _: True,
+    adds=True,
+)

@@ -14,7 +14,7 @@ from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape
 from lorafold.matching.refs import WeightRef
 from lorafold.matching.replacements import may_resize
 from lorafold.merging.applying import base_recipes
-from lorafold.merging.edits import Inputs, whole_weight
+from lorafold.merging.edits import RecipeWeight, WeightParts
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.updates import FullRankUpdate
 from lorafold.models.heads import LABEL_LAYER
@@ -35,7 +35,7 @@ class Difference(FullRankUpdate):
     name: str
     tuned: LazyTensor
     base: LazyTensor | None = None  # if it is one tensor, laid out alike
-    parts: Inputs = ()  # or else
+    parts: WeightParts = ()  # or else
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,7 +49,7 @@ class Difference(FullRankUpdate):
     def to_dense(self, precision: Precision) -> torch.Tensor:
         values = LazyMatrix.of(self.tuned).load(precision)
         if not self.base:
-            return values.sub_(whole_weight(self.shape, self.parts, precision))
+            return values.sub_(RecipeWeight(self.shape, self.parts).original(precision))
         pieces = values.view(-1).split(CHUNK_ELEMENTS)
         for piece, old in zip(pieces, self.base.chunks(range(self.base.count)), strict=True):
             piece.sub_(precision.take(old))
@@ -96,7 +96,7 @@ class Difference(FullRankUpdate):
             shared = range(min(self.base.count, self.tuned.count))
             yield from zip(self.tuned.chunks(shared), self.base.chunks(shared), strict=True)
         else:
-            old = whole_weight(self.shape, self.parts, Precision())
+            old = RecipeWeight(self.shape, self.parts).original(Precision())
             yield self.tuned.load().view(self.shape), old
 
 

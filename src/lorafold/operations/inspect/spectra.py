@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Module
+from lorafold.dialects.single_file.pairs import as_lora_pairs
 from lorafold.execution.runner import Runner
 from lorafold.linalg.precision import Precision
 from lorafold.operations.inspect.report import InspectedModule, InspectReport, RankCost
-from lorafold.resizing.blanks import with_pairs
 from lorafold.resizing.modules import resize_modules_of
 from lorafold.resizing.plans import OutputOptions
 from lorafold.resizing.reducer import RankReducer
@@ -24,7 +24,7 @@ def with_spectra(
     entries: Mapping[Module, InspectedModule],
     progress: Progress | None,
 ) -> InspectReport:
-    stored, adapter = adapter.modules, with_pairs(adapter, dict.fromkeys(adapter.modules, ()))
+    stored, adapter = adapter.modules, as_lora_pairs(adapter, dict.fromkeys(adapter.modules, ()))
     paired = dict(zip(stored, adapter.modules, strict=True))
     entries = {paired[module]: entry for module, entry in entries.items()}
     spectra = RankReducer(resize_modules_of(adapter), Runner(progress)).spectra()

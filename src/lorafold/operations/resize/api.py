@@ -14,16 +14,16 @@ from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.dialects.reading import open_adapter
+from lorafold.dialects.single_file.pairs import as_lora_pairs
 from lorafold.errors import UnsupportedError, UsageError
 from lorafold.matching.packed import may_be_convolution
-from lorafold.merging.base_weights import WeightLoader, on_base
+from lorafold.merging.base_weights import on_base
 from lorafold.merging.frozen_base import without_frozen_base
-from lorafold.methods.kinds import WIDE_KINDS
+from lorafold.methods.transforms import WeightLoader
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import hints_of
 from lorafold.operations.resize.calibrating import Calibration
 from lorafold.operations.writing import AdapterWriter, WrittenAdapter
-from lorafold.resizing.blanks import with_pairs
 from lorafold.resizing.methods import ResizeMethod
 from lorafold.resizing.modules import resize_modules_of
 from lorafold.resizing.outcomes import relative_error
@@ -142,7 +142,7 @@ def resize_opened(
         )
     writer.check([*source.checkpoint.paths, *(model.checkpoint.paths if model else ())])
 
-    stored, adapter = adapter.modules, with_pairs(adapter, kernels)
+    stored, adapter = adapter.modules, as_lora_pairs(adapter, kernels)
     bases = {new: loaders[old] for old, new in zip(stored, adapter.modules, strict=True) if loaders}
     reducer = RankReducer(resize_modules_of(adapter, writer.device, bases), writer.runner)
     output_options = writer.output_options(adapter, writer.rank_target.highest(reducer.resizables))
@@ -180,15 +180,19 @@ def resize_opened(
 
 def _require_resizable(adapter: Adapter, has_base: bool) -> None:
     adapter.require_usable()
-    if not resize_modules_of(adapter) and not any(
-        m.update.kind in WIDE_KINDS for m in adapter.modules
-    ):
+    if not resize_modules_of(adapter) and not any(m.is_of_other_method for m in adapter.modules):
         raise UnsupportedError(f"{adapter.label} has no low-rank module to resize")
+    others = as_lora_pairs(adapter, dict.fromkeys(adapter.modules, ())).modules
+    if other := next((module for module in others if module.is_of_other_method), None):
+        raise UnsupportedError(
+            f"{adapter.label} is {other.kind}, which has no rank to lower; `lorafold convert` with "
+            "--base and --rank turns it into plain LoRA"
+        )
     dependent = next((module for module in adapter.modules if module.needs_base), None)
     if dependent and not has_base:
         named = f" (it names {adapter.training.base})" if adapter.training.base else ""
         raise UnsupportedError(
-            f"{adapter.label} is {'DoRA' if dependent.magnitude else dependent.kind}, whose effect "
+            f"{adapter.label} is {'DoRA' if dependent.dora else dependent.kind}, whose effect "
             f"depends on the base; pass that as --base{named}"
         )
     if not has_base and (unsure := next(filter(may_be_convolution, adapter.modules), None)):

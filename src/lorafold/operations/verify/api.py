@@ -16,7 +16,7 @@ from lorafold.execution.runs import Job
 from lorafold.linalg.precision import choose_device
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
-from lorafold.merging.edits import Add
+from lorafold.merging.edits import ApplyModule
 from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
 from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
@@ -169,8 +169,8 @@ def _modules(plan: MergePlan, sums: Mapping[str, Any]) -> Iterator[tuple[Verifie
         if recipe.updates and name in sums:
             own = judging.findings(sums[name])
         for edit, finding in zip(recipe.updates, own, strict=True):
-            assert isinstance(edit, Add)
-            found[id(edit.update)].append(finding)
+            assert isinstance(edit, ApplyModule)
+            found[id(edit.operands.update)].append(finding)
     for index, application in enumerate(plan.applications):
         for scaled in application.scaled_matches:
             finding = judging.pooled([f for u, _ in scaled.match.pieces for f in found[id(u)]])

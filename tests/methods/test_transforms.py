@@ -1,0 +1,164 @@
+"""A method that is only listed merges, verifies and converts, whatever its formula."""
+
+import json
+from dataclasses import dataclass
+
+import peft
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import lorafold
+from lorafold.methods import registry
+from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.method import AdapterMethod
+from lorafold.methods.transforms import WeightFunction
+from lorafold.methods.updates import FullRankUpdate
+from tests.support import models, plain
+
+
+@dataclass(frozen=True)
+class Gains(WeightFunction):
+    """IA³: a gain for each output, as (out, 1), or for each input, as (1, in)."""
+
+    kind = "ia3"
+    is_row_by_row = True
+    gains: LazyMatrix
+
+    @property
+    def shape(self):
+        return tuple(None if size == 1 else size for size in self.gains.shape)
+
+    def apply(self, weight, rows, precision):
+        return weight * (self.gains.cut(rows) if self.shape[0] else self.gains).load(precision)
+
+    def for_bias(self):
+        return self if self.shape[0] else None
+
+
+@dataclass(frozen=True)
+class Mixing(WeightFunction):
+    """Mixes the rows, as OFT does, and so needs all of them."""
+
+    kind = "mixing"
+    mixer: LazyMatrix
+
+    @property
+    def shape(self):
+        return self.mixer.shape[0], None
+
+    def apply(self, weight, rows, precision):
+        return self.mixer.load(precision) @ weight
+
+
+@dataclass(frozen=True)
+class Sine(FullRankUpdate):
+    kind = "sine"
+    angles: LazyMatrix
+
+    @property
+    def shape(self):
+        return self.angles.shape
+
+    def to_dense(self, precision):
+        return self.angles.load(precision).sin()
+
+
+def method(kind, role, **more):
+    def read(tensors, settings):
+        return kind(LazyMatrix.of(tensors[role]))
+
+    return AdapterMethod(name=kind.kind, read=read, endings={role: rf"\.{role}"}, **more)
+
+
+@pytest.fixture(autouse=True)
+def listed(monkeypatch):
+    in_peft = {"peft_endings": {"ia3_l": r"\.ia3_l"}, "peft_type": "IA3"}
+    fields = ("feedforward_modules", "init_ia3_weights")
+    added = (
+        method(Gains, "ia3_l", peft_fields=fields, **in_peft),
+        method(Mixing, "mixer"),
+        method(Sine, "angles"),
+    )
+    monkeypatch.setattr(registry, "METHODS", (*registry.METHODS, *added))
+
+
+@pytest.mark.parametrize(
+    ("family", "outputs", "inputs"), [("bart", "v_proj", "fc2"), ("gpt2", "c_attn", "c_fc")]
+)
+def test_ia3_from_peft_is_merged_with_its_biases(tmp_path, family, outputs, inputs):
+    base = models.save_base(tmp_path / "base", family)
+    config = peft.IA3Config(
+        target_modules=[outputs, inputs], feedforward_modules=[inputs], init_ia3_weights=False
+    )
+    before = models.logits(model := models.load(base, task := models.FAMILIES[family][0]))
+    trained = peft.get_peft_model(model, config).eval()
+    with torch.no_grad():
+        for name, parameter in trained.named_parameters():
+            if "ia3_l" in name:
+                parameter.copy_(1 + plain.noise(*parameter.shape) / 2)
+    trained.save_pretrained(adapter := tmp_path / "adapter")
+    report = lorafold.merge(base, adapter, tmp_path / "out")
+    models.assert_logits(
+        models.logits(models.reload(tmp_path / "out", task)), models.logits(trained), before
+    )
+    assert {module.kind for module in report.modules} == {"ia3"}
+    assert any(module.name.endswith(".bias") for module in report.modules)
+    assert lorafold.verify(tmp_path / "out", base, adapter).faithful
+    assert not lorafold.verify(base, base, adapter).faithful
+
+
+NAME, OUT, IN = "layers.1.proj", plain.OUT, plain.IN
+FORMULAS = {
+    "ia3_l": (plain.noise(OUT, 1), lambda tensor, weight: tensor * weight),
+    "mixer": (plain.noise(OUT, OUT), lambda tensor, weight: tensor @ weight),
+    "angles": (plain.noise(OUT, IN, seed=9), lambda tensor, weight: weight + tensor.sin()),
+}
+each_method = pytest.mark.parametrize("role", FORMULAS)
+
+
+def applied(role, base, strength=1.0):
+    (tensor, formula), weight = FORMULAS[role], base[f"{NAME}.weight"].double()
+    return base | {f"{NAME}.weight": weight.lerp(formula(tensor.double(), weight), strength)}
+
+
+@each_method
+def test_a_strength_scales_the_change_of_the_weight_that_earlier_adapters_left(role, tmp_path):
+    base, pairs = plain.base_tensors(), plain.factors([NAME])
+    first = plain.save_peft(tmp_path / "first", pairs)
+    merged = lorafold.merge(base, [first, ({f"{NAME}.{role}": FORMULAS[role][0]}, 0.3)]).tensors
+    plain.assert_same(merged, applied(role, plain.merged(base, pairs), 0.3))
+
+
+@each_method
+def test_it_becomes_plain_lora_only_with_a_rank(role):
+    base, adapter = plain.base_tensors(), {f"{NAME}.{role}": FORMULAS[role][0]}
+    with pytest.raises(lorafold.LorafoldError, match="pass --rank"):
+        lorafold.convert(adapter, to="comfy", base=base)
+    lora = lorafold.convert(adapter, to="comfy", base=base, rank=IN)
+    plain.assert_same(lorafold.merge(base, lora.tensors).tensors, applied(role, base), 1e-4)
+
+
+def test_a_function_of_the_weight_is_not_rewritten_without_the_base(tmp_path):
+    adapter = {f"{NAME}.mixer": FORMULAS["mixer"][0]}
+    with pytest.raises(lorafold.LorafoldError, match="depends on the base"):
+        lorafold.convert(adapter, to="comfy", rank=2)
+    with pytest.raises(lorafold.LorafoldError, match="lorafold convert"):
+        lorafold.resize(adapter, rank=2, base=plain.base_tensors())
+
+
+def test_a_peft_folder_of_another_method_is_reduced_and_not_copied(tmp_path):
+    (folder := tmp_path / "ia3").mkdir()
+    save_file(
+        {f"{plain.PREFIX}{NAME}.ia3_l": FORMULAS["ia3_l"][0]}, folder / "adapter_model.safetensors"
+    )
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "IA3"}))
+    base = plain.base_tensors()
+    report = lorafold.convert(folder, tmp_path / "lora", to="peft", base=base, rank=IN)
+    assert models.read_config(tmp_path / "lora", "adapter_config.json")["peft_type"] == "LORA"
+    plain.assert_same(lorafold.merge(base, report.output).tensors, applied("ia3_l", base), 1e-4)
+
+
+def test_a_size_that_the_method_knows_has_to_fit():
+    with pytest.raises(lorafold.LorafoldError, match="does not fit"):
+        lorafold.merge(plain.base_tensors(), {f"{NAME}.ia3_l": plain.noise(OUT + 1, 1)})
