@@ -1,1 +1,1 @@
-"""Adapters in one neutral form, the kinds of update, and the dialects that files speak."""
+"""The records that describe an adapter in no dialect, which readers fill and the engines use."""

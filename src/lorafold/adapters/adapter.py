@@ -28,7 +28,10 @@ from lorafold.storage.tensors import LazyTensor
 
 @dataclass(frozen=True)
 class Scale:
-    """alpha / divisor, and where that comes from."""
+    """The factor by which a module's update is multiplied, alpha / divisor, with its source.
+
+    The divisor is the rank, or its square root for rsLoRA.
+    """
 
     source: str
     alpha: float | None = None  # None when the files leave it open; `source` then says why
@@ -36,12 +39,14 @@ class Scale:
 
     @property
     def value(self) -> float | None:
+        """The factor itself, or None if the files leave alpha open."""
         if self.divisor is None:
             return 1.0
         return None if self.alpha is None else self.alpha / self.divisor
 
     @property
     def known(self) -> float:
+        """The factor itself. It raises `MismatchError` if the files leave alpha open."""
         if self.value is None:
             raise MismatchError(f"{self.source}, so its scale is in doubt; mend the config")
         return self.value
@@ -78,11 +83,12 @@ class Module:
 
     @property
     def origin(self) -> str:
+        """The name of the file that the module was read from, for messages."""
         return next(iter(self.tensors.values())).origin
 
     @property
     def experts(self) -> int:
-        """How many the factors are stacked for."""
+        """The number of experts whose factors it stacks, or 0 for an ordinary module."""
         return self.packing.count if isinstance(self.packing, ExpertPacking) else 0
 
     @property
@@ -112,23 +118,29 @@ class Module:
 
     @property
     def is_token_table(self) -> bool:
+        """Whether it changes the token embedding, or the head that may be tied to that."""
         return is_token_embedding(self.parameter) or self.parameter.endswith("lm_head.weight")
 
     @property
     def kind(self) -> str:
+        """The name of its method in reports, such as `lora`, `dora` or `loha+dora`."""
         kinds = self.transform.kinds
         goes_unsaid = kinds and self.update.kind in (Lora.kind, NoUpdate.kind)
         return "+".join(kinds if goes_unsaid else (self.update.kind, *kinds))
 
     @property
     def rank(self) -> int | None:
+        """The rank of each of its low-rank pairs, or None if its update has no rank."""
         rank = self.update.rank
         return rank and rank // self.packing.spread()[1]
 
 
 @dataclass(frozen=True, eq=False)
 class Replacement:
-    """A trained value that takes the place of the base's, whatever the strength."""
+    """A trained tensor that takes the place of the base's, as PEFT's `modules_to_save` do.
+
+    No strength applies to it.
+    """
 
     parameter: str
     tensor: LazyTensor
@@ -199,21 +211,25 @@ class Adapter:
 
     @property
     def label(self) -> str:
+        """The name of the adapter's file or folder, for messages."""
         return self.checkpoint.label
 
     @property
     def checkpoints(self) -> tuple[Checkpoint, ...]:
+        """All the files of weights that the adapter was read from."""
         return self.checkpoint, *self.base_weights
 
     @property
     def needs_base(self) -> bool:
+        """Whether the effect of any of its modules depends on the base's weights."""
         return any(module.needs_base for module in self.modules)
 
     @property
     def reads_base(self) -> bool:
-        """Whether rewriting it reads the values of a base, and not only the headers."""
+        """Whether writing it anew reads the values of a base, and not only the headers."""
         return self.needs_base or any(r.is_incidental for r in self.replacements)
 
     def require_usable(self) -> None:
+        """Raises `UnsupportedError` if the adapter can be inspected but not applied."""
         if self.unsupported_reason:
             raise UnsupportedError(self.unsupported_reason)

@@ -1,4 +1,4 @@
-"""The base that an adapter names: opening it, and telling whether a given one is another."""
+"""Opens the base that an adapter is for, and tells whether a given base is another model."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ _QUANTISED_COPY = re.compile(r"(-unsloth)?-(bnb-\dbit|gptq|awq|fp8|[48]bit)$")
 
 
 def open_base(base: Source, adapter: Adapter, access: HubAccess) -> Model:
+    """Opens a base, and in a folder with several files prefers the one of the adapter's trainer."""
     return open_model(base, access, adapter.training.weights_name)
 
 
 def open_named_base(adapter: Adapter, access: HubAccess) -> Model:
+    """Opens the base that the adapter's own config names, at the revision that it names."""
     name, revision = adapter.training.base, adapter.training.revision
     if not name:
         raise UsageError(f"{adapter.label} does not name its base; give the base before it")
@@ -33,7 +35,10 @@ def open_named_base(adapter: Adapter, access: HubAccess) -> Model:
 
 
 def other_base_warning(adapter: Adapter, model: Model) -> str | None:
-    """Mirrors and renamed organisations keep a model's own name, so only that is compared."""
+    """Returns a warning if the adapter names another base than this model.
+
+    Mirrors and renamed organisations keep a model's own name, so only that is compared.
+    """
     trained_on, location = adapter.training.base, model.checkpoint.location
     if not trained_on or not location:
         return None

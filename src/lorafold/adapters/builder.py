@@ -1,4 +1,4 @@
-"""An adapter that is being written: its keys are settled, and its factors still to be made."""
+"""Helps a dialect's writer to build an adapter whose keys are settled before its factors exist."""
 
 from __future__ import annotations
 
@@ -37,6 +37,11 @@ _BUNDLE = "bundle_emb.safetensors"
 
 @dataclass
 class AdapterBuilder:
+    """The tensors and settings of a new adapter, as a dialect's writer collects them.
+
+    Low-rank factors are only placeholders here. `resizing` chooses their ranks and computes them.
+    """
+
     label: str
     target: str
     name_table: NameTable | None
@@ -52,9 +57,11 @@ class AdapterBuilder:
     _updates: dict[str, Update] = field(default_factory=dict)  # by the key of `up`
 
     def refusal(self, what: str, remedy: str) -> UnsupportedError:
+        """Returns the error for something that the output dialect cannot hold."""
         return UnsupportedError(f"{self.label}: --to {self.target} cannot hold {what}; {remedy}")
 
     def put(self, key: str, tensor: LazyTensor | torch.Tensor) -> None:
+        """Adds a tensor under a key, and refuses a key that is taken."""
         if key in self.tensors:
             raise self.refusal(f"two tensors as {key}", "take one component at a time, with --only")
         self.tensors[key] = (
@@ -70,7 +77,10 @@ class AdapterBuilder:
         is_transposed: bool = False,
         transposed_factors: tuple[str, ...] = (),
     ) -> int:
-        """Factors whose product, times `scale`, is the change. Gives their rank."""
+        """Adds placeholders for the two factors of an update, and returns their rank.
+
+        `down` and `up` are the keys. The product of the factors, times `scale`, will be the update.
+        """
         terms = [replace(term, scale=term.scale / scale) for term in change.terms]
         update, shape = sum_of(terms, change.matrix), change.shape
         if not isinstance(update, LowRankUpdate) and not self.reduces:
@@ -86,12 +96,13 @@ class AdapterBuilder:
         return rank
 
     def refuse_dora(self, change: WeightUpdate) -> None:
+        """Raises `UnsupportedError` if the update still has DoRA's magnitudes."""
         if any(term.module and term.module.dora for term in change.terms):
             what = f"the DoRA of {change.module_path.module}"
             raise self.refusal(what, f"with --base, {AS_PLAIN_LORA}")
 
     def whole(self, change: WeightUpdate, key: str, scale: float = 1.0) -> None:
-        """The change as one tensor, which `scale` will multiply."""
+        """Adds an update as one dense tensor, which its loader will multiply by `scale`."""
         if change.is_of_unknown_role:
             raise self.refusal(
                 f"{change.sources[0].parameter}, a tensor of unknown role",
@@ -121,7 +132,10 @@ class AdapterBuilder:
         self.put(key, cast_checked(values, dtype, key).view(tensor.shape))
 
     def magnitudes(self, change: WeightUpdate) -> torch.Tensor | None:
-        """DoRA's, one for each row; None if the change is not DoRA."""
+        """Returns DoRA's magnitude for each row of the weight, or None if there is no DoRA.
+
+        It refuses a DoRA that does not have one magnitude for every row.
+        """
         owners = [(t, t.module.dora) for t in change.terms if t.module and t.module.dora]
         if not owners:
             return None
@@ -143,7 +157,10 @@ class AdapterBuilder:
     def read_as(
         self, read: Callable[[AdapterFiles], Adapter], name: str, config: File | None = None
     ) -> Adapter:
-        """By the dialect's own reader, so that what is written means what it is read as."""
+        """Returns the finished adapter, as the dialect's own reader reads it.
+
+        That makes sure that what is written means what it is read as. `name` is the file's name.
+        """
         # An input's one alpha for all modules is in the factors or the alpha tensors by now.
         metadata = {"format": "pt"} | {k: v for k, v in self.metadata.items() if k != "alpha"}
         shards = [Shard(name, self.tensors, metadata=metadata, header=self.header)]
@@ -166,7 +183,7 @@ class AdapterBuilder:
         )
 
     def _dtype(self, change: WeightUpdate, terms: Sequence[Term]) -> DType:
-        """Values that have to be computed are stored in float32, so as not to round them again."""
+        """Returns the type to store: float32 for computed values, so as to round only once."""
         is_copied = all(
             term.update.kind in (Lora.kind, DenseUpdate.kind)
             and abs(math.frexp(term.scale)[0]) in (0, 0.5)
@@ -179,5 +196,5 @@ class AdapterBuilder:
 
 
 def own_scale(change: WeightUpdate) -> float:
-    """The one under which the factors stay as they are, as far as possible."""
+    """Returns the scale to store with an update so that its factors change as little as can be."""
     return next((abs(term.scale) for term in change.terms if abs(term.scale) > LEAST_SCALE), 1.0)

@@ -97,7 +97,7 @@ def lost_files(files: Mapping[str, File], kept: Mapping[str, File]) -> list[str]
 
 
 def same_content(first: File, second: File) -> bool:
-    """Whether two files have the same bytes. One that was edited in memory counts as its source."""
+    """Says whether two files have the same bytes. One edited in memory counts as its source."""
     if first.label == second.label:
         return True
     if first.size_bytes != second.size_bytes:

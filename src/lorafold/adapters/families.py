@@ -12,7 +12,7 @@ from lorafold.errors import MismatchError
 
 
 def detect_layout(adapter: Adapter) -> DetectedLayout:
-    """Surveys the parameters that an adapter changes."""
+    """Returns the model family and components that the names and shapes in an adapter show."""
     shapes = {r.parameter: r.tensor.shape for r in adapter.replacements}
     for module in adapter.modules:  # a shape with an open size says nothing about proportions
         shapes[module.parameter] = module.update.shape if all(module.update.shape) else (1,)
@@ -20,7 +20,7 @@ def detect_layout(adapter: Adapter) -> DetectedLayout:
 
 
 def family_difference(own: DetectedLayout, base: str) -> str:
-    """Words the finding that an adapter is for one family, and its base of another."""
+    """Returns the clause that says an adapter is for one family, and its base of another."""
     article = "an" if own.title.startswith(("SD", "LTX", "A", "I")) else "a"
     return f"it is {article} {own.title} adapter; the base is {base}"
 
@@ -52,7 +52,10 @@ def require_same_family(
 
 
 def with_orders(adapter: Adapter, orders_of: Callable[[str, QkvOrders], QkvOrders]) -> Adapter:
-    """Marks each parameter anew. `orders_of` takes its plain name and its present mark."""
+    """Returns the adapter with a new mark for the order of QKV rows on each parameter.
+
+    `orders_of` takes a parameter's plain name and its present mark, and returns the new mark.
+    """
 
     def renamed(parameter: str) -> str:
         name, old = unmarked(parameter)

@@ -1,4 +1,4 @@
-"""What a dialect reads an adapter from."""
+"""The files and hints that a dialect reads an adapter from."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class AdapterHints:
 
     @property
     def paths(self) -> list[Path]:
-        """What an output must never replace."""
+        """The files that the hints name, which an output must never replace."""
         named = (
             hint for hint in (self.config, self.initial) if isinstance(hint, str | os.PathLike)
         )
@@ -40,6 +40,8 @@ class AdapterHints:
 
 @dataclass(frozen=True)
 class AdapterFiles:
+    """An adapter's opened weights with the user's hints, as a dialect's reader is given them."""
+
     checkpoint: Checkpoint
     config: File | None = None
     fused_parts: tuple[bool, ...] | None = None
@@ -49,10 +51,12 @@ class AdapterFiles:
 
     @property
     def label(self) -> str:
+        """The name of the adapter's file or folder, for messages."""
         return self.checkpoint.label
 
     @property
     def peft_config(self) -> File | None:
+        """The file of `--config`, or else the `adapter_config.json` beside the weights."""
         return self.given_config() or self.checkpoint.beside(PEFT_CONFIG)
 
     def given_config(self) -> File | None:
@@ -67,6 +71,7 @@ class AdapterFiles:
 
     @property
     def tensors(self) -> dict[str, LazyTensor]:
+        """The adapter's tensors by key, still unread."""
         return self.checkpoint.tensors
 
 

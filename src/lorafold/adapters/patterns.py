@@ -25,18 +25,23 @@ _WARNINGS_LOCK = threading.Lock()  # overlapping calls would leave the caller's 
 
 @dataclass
 class _Allowance:
+    """The time that is left for matching, which the patterns of one config share."""
+
     seconds: float = limits.PATTERN_SECONDS
 
 
 def _repeats(text: str) -> float:
-    """At most, since any group may hold the others. `regex` writes each repeat out."""
+    """Returns an upper bound on the repeats in a pattern, each of which `regex` writes out."""
     counts = [(bool(group), float(count)) for group, count in _COUNT.findall(text)]
     single = sum(count for is_group, count in counts if not is_group)
     return max(single, 1) * math.prod(count for is_group, count in counts if is_group)
 
 
 class Pattern:
-    """In the language of `re`, as trainers read it, but run by `regex`, which can time out."""
+    """A regular expression from a config or a user, which cannot take unbounded time.
+
+    It is in the language of `re`, as trainers read it, but is run by `regex`, which can time out.
+    """
 
     def __init__(
         self,
@@ -59,6 +64,7 @@ class Pattern:
             raise error(f"{origin} is not a usable regular expression: {cause}") from cause
 
     def found_in(self, name: str) -> bool:
+        """Says whether the pattern matches anywhere in a name."""
         allowance, start = self._allowance, time.thread_time()
         try:
             found = self._compiled.search(name, timeout=max(allowance.seconds, 0.0))
@@ -70,10 +76,11 @@ class Pattern:
 
 
 class PatternOverrides(Generic[_Value]):
-    """PEFT's maps from patterns to values: the first key that covers a dotted tail wins.
+    """PEFT's `rank_pattern` or `alpha_pattern`, which gives some modules a value of their own.
 
-    There may be a key for every module, so those that spell a name out are looked up by it, and
-    only the keys that are found there, or that are true patterns, are tried on a module.
+    The first key that matches a dotted tail of a module's name wins. There may be a key for every
+    module, so keys that spell a name out are looked up by it. Only the keys that are found there,
+    or that are true patterns, are tried on a module.
     """
 
     def __init__(self, entries: Mapping[str, _Value], origin: str) -> None:
@@ -93,6 +100,7 @@ class PatternOverrides(Generic[_Value]):
                 self._others.append(index)
 
     def get(self, name: str, default: _Value) -> _Value:
+        """Returns the value for a module, or the default if no key matches its name."""
         candidates = list(self._others)
         for (length, dots), keys in self._spelled.items():
             if len(ending := list(name[-length:])) == length:

@@ -14,7 +14,10 @@ from lorafold.placement import as_slice
 
 @dataclass(frozen=True, eq=False)
 class StackedExperts(LowRankUpdate):
-    """Pads every expert's pair to one rank, and packs them as `ExpertPacking` describes."""
+    """The updates of a layer's experts as one pair of factors, packed as PEFT packs them.
+
+    Every expert's pair is padded to the highest rank among them.
+    """
 
     kind = "lora"
     experts: tuple[Update | None, ...]  # None for one that does not change

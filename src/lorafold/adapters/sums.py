@@ -1,4 +1,4 @@
-"""Updates made of the rows of others: cut, fused, reordered, scaled and added."""
+"""Builds updates from the rows of others, by cutting, fusing, reordering, scaling and adding."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from lorafold.storage.tensors import same_values
 
 @dataclass(frozen=True, eq=False)
 class Term:
+    """One addend of a weight's update: some rows of a stored update, scaled and put in place."""
+
     update: Update
     scale: float
     rows: tuple[IndexMap, ...]
@@ -29,10 +31,14 @@ class Term:
 
     @staticmethod
     def of(update: Update, scale: float = 1.0) -> Term:
+        """Returns the term that is a whole update, with every row in its own place."""
         return Term(update, scale, (IndexMap.of(update.shape[0]),))
 
     def moved(self, moves: Sequence[IndexMap]) -> Term:
-        """Only its rows that some move takes, at the places that it takes them to."""
+        """Returns the term with its rows moved to new places.
+
+        Rows that no move takes are dropped.
+        """
         rows = []
         for source, target in self.rows:
             for old, new in moves:
@@ -44,20 +50,24 @@ class Term:
 
     @property
     def height(self) -> int:
+        """The number of rows that the term adds to."""
         return sum(len(run.source) for run in self.rows)
 
     def is_all_of(self, height: int) -> bool:
-        """Whether it is its update, with every row in its place, and no row beside."""
+        """Says whether the term is its whole update, unmoved, in a weight of that many rows."""
         in_place = all(source == target for source, target in self.rows)
         return in_place and self.height == height == self.update.shape[0]
 
     def add_to(self, total: torch.Tensor, values: torch.Tensor, scale: float) -> None:
+        """Adds `scale` times the term's rows of `values` to their places in `total`."""
         for source, target in self.rows:
             total[as_slice(target)].add_(values[as_slice(source)], alpha=scale)
 
 
 @dataclass(frozen=True, eq=False)
 class FullRankSum(FullRankUpdate):
+    """A sum of terms of which at least one has no thin factors, so that it is formed whole."""
+
     kind = "sum"
     terms: tuple[Term, ...]
     size: tuple[int, int]
@@ -78,7 +88,11 @@ class FullRankSum(FullRankUpdate):
 
 @dataclass(frozen=True, eq=False)
 class LowRankSum(LowRankUpdate):
-    """The `down`s are stacked and the `up`s side by side, so there are no cross terms."""
+    """A sum of low-rank terms, as one pair of factors whose rank is the sum of theirs.
+
+    The `down` matrices are stacked and the `up` matrices set side by side, so there are no cross
+    terms.
+    """
 
     kind = "lora"
     terms: tuple[Term, ...]
@@ -90,7 +104,7 @@ class LowRankSum(LowRankUpdate):
 
     @cached_property
     def _groups(self) -> list[list[Term]]:
-        """Parts that were once cut from one pair still have one `down`, and so need one rank."""
+        """The terms in groups that share one `down`, and so need its rank only once."""
         groups: list[list[Term]] = []
         for term in self.terms:
             if group := next((g for g in groups if _share_down(g[0], term)), None):
@@ -129,5 +143,6 @@ def _share_down(first: Term, second: Term) -> bool:
 
 
 def sum_of(terms: Sequence[Term], shape: tuple[int, int]) -> Update:
+    """Returns the sum of the terms as one update of that (out, in), low-rank if they all are."""
     is_thin = all(isinstance(term.update, LowRankUpdate) for term in terms)
     return (LowRankSum if is_thin else FullRankSum)(tuple(terms), shape)

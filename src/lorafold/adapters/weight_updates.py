@@ -1,4 +1,4 @@
-"""What is to be done to one weight, in no dialect. The writers start from this."""
+"""Describes what adapters do to one weight, in no dialect. Every dialect's writer starts here."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lorafold.wording import shape_text
 
 
 class SourceName(NamedTuple):
-    """This is the name under which an adapter gave a change."""
+    """The name, and the dialect, under which an input adapter had an update."""
 
     dialect: str  # empty if the key's prefix is not that of the adapter's dialect
     parameter: str
@@ -25,6 +25,8 @@ class SourceName(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class WeightUpdate:
+    """All that one or more adapters add to one weight, or the value that they replace it by."""
+
     module_path: ModulePath
     shape: tuple[int, ...]  # (out, in, *kernel) for a layer, and else the stored one
     terms: tuple[Term, ...]
@@ -41,16 +43,21 @@ class WeightUpdate:
 
     @property
     def name(self) -> str:
+        """The name of the parameter within its component, such as `attn.to_q.weight`."""
         ending = "bias" if self.module_path.is_bias else "weight"
         return self.parameter or f"{self.module_path.module}.{ending}"
 
     @property
     def matrix(self) -> tuple[int, int]:
+        """The shape as a matrix, with every axis after the first flattened."""
         return math.prod(self.shape[:1]), math.prod(self.shape[1:])
 
 
 def group_by_weight(changes: Iterable[WeightUpdate]) -> list[WeightUpdate]:
-    """One change of each kind for each weight. Pieces of one update become one term again."""
+    """Joins updates so that each weight has at most one to add, and one to replace it.
+
+    Pieces of one stored update become one term again.
+    """
     found: dict[tuple[ModulePath, bool], WeightUpdate] = {}
     for change in changes:
         key = change.module_path._replace(module=flat(change.module_path.module)), change.replaces
@@ -73,7 +80,7 @@ def group_by_weight(changes: Iterable[WeightUpdate]) -> list[WeightUpdate]:
 
 
 def _new_terms(first: WeightUpdate, second: WeightUpdate) -> list[Term]:
-    """Two replacements of the same rows must agree, and then count once."""
+    """Returns the terms that the second adds. Replacements that agree count only once."""
     if not first.replaces:
         return list(second.terms)
     taken = {row for term in first.terms for run in term.rows for row in run.target}
@@ -102,7 +109,7 @@ def _rejoined(terms: Iterable[Term]) -> tuple[Term, ...]:
 
 
 def common_dtype(dtypes: Iterable[DType]) -> DType:
-    """One that holds the values of them all."""
+    """Returns a floating-point type that holds the values of all those types."""
     found = {DTYPES["bfloat16"] if d.is_float and not d.holds_weights else d for d in dtypes}
     if len(found) == 1:
         return found.pop()

@@ -1,1 +1,1 @@
-"""Turns adapters into changes of weights, and those into the keys of another dialect."""
+"""Turns adapters into an update for each weight, and gives those the names of another dialect."""

@@ -1,4 +1,4 @@
-"""How the adapters' changes of one weight become one."""
+"""Combines what several adapters do to one weight, by a sum, by TIES or by DARE."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _DENSITY = 0.5
 
 @dataclass(frozen=True)
 class CombineMethod:
+    """The way to combine adapters that `--method` names, with its density and seed."""
+
     method: str
     density: float | None
     seed: int
@@ -30,7 +32,7 @@ class CombineMethod:
             raise UsageError("--density belongs to ties and dare, and is above 0 and at most 1")
 
     def __call__(self, change: WeightUpdate) -> WeightUpdate:
-        """Biases and norms are always summed."""
+        """Returns one weight's update with its terms combined. Biases and norms are summed."""
         is_matrix = len(change.shape) > 1 and not change.parameter and not change.replaces
         if self.method == "sum" or not is_matrix or not any(t.strength for t in change.terms):
             return change
@@ -40,6 +42,8 @@ class CombineMethod:
 
 @dataclass(frozen=True, eq=False)
 class _Mixed(FullRankUpdate):
+    """The result of TIES or DARE on one weight's terms, computed when it is needed."""
+
     kind = "a mixture"
     change: WeightUpdate
     mixer: CombineMethod

@@ -1,4 +1,4 @@
-"""From adapters to one adapter in a chosen dialect, whose factors are still to be made."""
+"""Converts adapters into one adapter in a chosen dialect, whose factors are still to be made."""
 
 from __future__ import annotations
 
@@ -46,6 +46,10 @@ def convert_adapters(
     target: OutputDialect,
     mix: Callable[[WeightUpdate], WeightUpdate] = lambda change: change,
 ) -> ConvertedAdapter:
+    """Locates, renames and joins the updates of adapters, and has a dialect write them.
+
+    `weighted` pairs each adapter with its strength, and `mix` combines the terms of one weight.
+    """
     adapters = [adapter for adapter, _ in weighted]
     first, label = adapters[0], " + ".join(adapter.label for adapter in adapters)
     require_one_architecture(adapters)

@@ -1,4 +1,4 @@
-"""As much of a base as an adapter's own names and shapes show, for when none is given."""
+"""Infers as much of a base as an adapter's own names and shapes show, for when none is given."""
 
 from __future__ import annotations
 
@@ -26,6 +26,10 @@ from lorafold.storage.tensors import LazyTensor, MetaTensor
 
 
 def infer_base_shapes(adapters: Sequence[Adapter], reduces: bool) -> Model:
+    """Returns a model that has the names and shapes of the adapted weights, but no values.
+
+    `reduces` says whether ranks will be lowered, for which a flattened kernel has to be known.
+    """
     tensors: dict[str, LazyTensor] = {}
     for adapter in adapters:
         detected = detect_layout(adapter)
@@ -39,6 +43,7 @@ def infer_base_shapes(adapters: Sequence[Adapter], reduces: bool) -> Model:
 
 
 def base_required(label: str, cause: str) -> UnsupportedError:
+    """Returns the error for something that only `--base` could settle."""
     return UnsupportedError(f"{label}: {cause}; pass the model that it is for as --base")
 
 

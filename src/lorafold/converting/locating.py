@@ -1,4 +1,4 @@
-"""Turns adapters into changes of weights, through the same matching as a merge."""
+"""Turns adapters into an update for each weight, through the same matching as a merge."""
 
 from __future__ import annotations
 
@@ -57,6 +57,8 @@ from lorafold.storage.tensors import TensorSpec
 
 @dataclass(frozen=True)
 class ConvertOptions:
+    """The options of `convert` and `combine` that decide which updates the output gets."""
+
     schedule: Schedule
     selection: Selection
     fan_in_fan_out: bool | None
@@ -68,6 +70,8 @@ class ConvertOptions:
 
 @dataclass(frozen=True)
 class LocatedUpdates:
+    """The update of each weight that adapters change, with the layout that names them."""
+
     changes: list[WeightUpdate]
     detected: DetectedLayout
     skipped: list[str]
@@ -116,7 +120,7 @@ def _model_to_match_on(
 
 
 def _on_stacked_rows(adapter: Adapter, model: Model) -> Adapter:
-    """Outputs have stacked QKV rows, so the base's order matters only where its values do."""
+    """Drops the base's QKV order unless its values are needed, since outputs are stacked."""
     orders = [unmarked(module.parameter)[1] for module in adapter.modules]
     if not any(order.base for order in orders):
         return adapter
@@ -170,6 +174,8 @@ def _to_apply(module: Module, keeps_dora: bool) -> Transform:
 
 @dataclass(frozen=True, kw_only=True)
 class _UpdateLocator:
+    """The step that turns one matched adapter into updates of named weights."""
+
     matched_adapter: MatchedAdapter
     origin: int
     model: Model
@@ -210,7 +216,7 @@ class _UpdateLocator:
 
     @cached_property
     def _has_one_peft_prefix(self) -> bool:
-        """Says whether a name that starts with it has it from a trainer that borrows PEFT's."""
+        """Whether no key repeats PEFT's prefix, so that a name's own is only a borrowed one."""
         return not any(key.startswith(2 * PEFT_PREFIX) for key in self.adapter.checkpoint.tensors)
 
     def _of_module(
@@ -331,7 +337,7 @@ class _UpdateLocator:
         return replace(term, update=update, rows=(IndexMap.of(update.shape[0]),))
 
     def _module_path(self, parameter: str, target: str, is_one_to_one: bool) -> ModulePath:
-        """A table's names where there is one, and else the adapter's own, with the base's dots."""
+        """Returns the module's name in the family's table, or else its own with the base's dots."""
         ours = module_path_of(parameter)
         theirs = self.detected.module_paths.get(target) or module_path_of(target)
         has_components = self.adapter.has_component_prefixes

@@ -18,7 +18,7 @@ _DIFFUSION_DIALECTS = ("diffusers", "kohya", "comfy")
 def of_unknown_family(
     label: str, changes: Sequence[WeightUpdate], target: OutputDialect, has_base: bool
 ) -> Iterator[str]:
-    """Says that names were kept for want of a table, unless no loader could want others."""
+    """Yields a warning that names were kept for want of a table, if that may matter."""
     dialects = {source.dialect for change in changes for source in change.sources}
     if target.keeps_layout and dialects == {target.name}:
         return
@@ -39,7 +39,7 @@ def of_unknown_family(
 
 
 def of_family(label: str, detected: DetectedLayout, has_base: bool) -> Iterator[str]:
-    """Says where a table was followed between layouts on less than full evidence."""
+    """Yields a warning if a table was followed between layouts on less than full evidence."""
     evidence, title = detected.verdict.likely[0], detected.title
     check = "" if has_base else "; --base checks that"
     if evidence.unknown_layers:
@@ -59,7 +59,7 @@ def of_family(label: str, detected: DetectedLayout, has_base: bool) -> Iterator[
 def of_names(
     changes: Sequence[WeightUpdate], detected: DetectedLayout, target: OutputDialect
 ) -> Iterator[str]:
-    """Says which of a known family's modules a loader of the new dialect may skip."""
+    """Yields warnings about a known family's modules that the new dialect's loader may skip."""
     name_table = detected.candidates[0]
     modules = [c.module_path.module for c in changes if c.module_path.component in DENOISERS]
     if unknown := [module for module in modules if not name_table.resolve(module)]:

@@ -41,7 +41,7 @@ def skipped_squared_norm(
 
 
 def squared_norm(module: Module) -> float:
-    """Returns that of a module's update before it is scaled. One that is not finite counts as 0."""
+    """Returns the squared norm of a module's unscaled update, or 0 if it is not finite."""
     update, precision = module.update, Precision()
     try:
         if isinstance(update, LowRankUpdate):

@@ -1,1 +1,1 @@
-"""One reader for each family of trainers."""
+"""Reads and writes the files of each trainer, with one module or package for each dialect."""

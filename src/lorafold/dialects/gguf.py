@@ -1,4 +1,7 @@
-"""llama.cpp's adapters: one alpha over each pair's rank, and Q and K in the base's row order."""
+"""Reads and writes llama.cpp's adapters.
+
+They have one alpha over each pair's rank, and the rows of Q and K in the order of a GGUF base.
+"""
 
 from __future__ import annotations
 
@@ -32,10 +35,12 @@ _MERGE_IT = "merge the adapter instead, or leave it out with --skip"
 
 
 def recognises(files: AdapterFiles) -> bool:
+    """Says whether the file is a GGUF file that calls itself an adapter."""
     return bool(files.checkpoint.gguf_field("general.type") == "adapter")
 
 
 def read(files: AdapterFiles) -> Adapter:
+    """Reads a GGUF adapter, under transformers' names if its architecture is mapped."""
     checkpoint = files.checkpoint
     tensors = ggml.logical(checkpoint)
     groups, alpha = group_by_module(tensors, _ROLES), checkpoint.gguf_field(_ALPHA) or 0.0
@@ -87,7 +92,7 @@ def read(files: AdapterFiles) -> Adapter:
 
 
 def _require_architecture(model: Model, adapter: Adapter) -> tuple[Model, Adapter]:
-    """Architectures share names and shapes, but not the order of rows."""
+    """Refuses a base of another architecture, which may share names but not row order."""
     ours, theirs = (
         adapter.checkpoint.gguf_field(_ARCHITECTURE),
         model.checkpoint.gguf_field(_ARCHITECTURE),
@@ -110,6 +115,7 @@ def _plan_resized(power: float, adapter: Adapter, ranks: Ranks, uniform: bool) -
 
 
 def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
+    """Builds a GGUF adapter. It needs a base with a config, which tells names and row order."""
     base = builder.base
     architecture = llama_cpp.gguf_mapping_for(base.model_type) if base else None
     if not base or not architecture:

@@ -1,4 +1,4 @@
-"""mlx-lm's adapters: transposed factors, one rank, and a scale that no rank divides."""
+"""Reads and writes mlx-lm's adapters, which have transposed factors, one rank and a plain scale."""
 
 from __future__ import annotations
 
@@ -29,10 +29,12 @@ _ROLES = {"down": r"\.lora_a", "up": r"\.lora_b", "magnitude": r"\.m"}
 
 
 def recognises(files: AdapterFiles) -> bool:
+    """Says whether any key ends as mlx-lm's factors do."""
     return any(key.endswith(".lora_a") for key in files.tensors)
 
 
 def read(files: AdapterFiles) -> Adapter:
+    """Reads an mlx-lm adapter, with the scale from its config."""
     groups, file = group_by_module(files.tensors, _ROLES), files.peft_config
     if groups.others:
         raise UnsupportedError(
@@ -96,6 +98,7 @@ def _plan_resized(
 
 
 def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
+    """Builds an mlx-lm adapter, and refuses modules that mlx-lm would skip."""
     scale, rescaled = own_scale(changes[0]), []
     for change in changes:
         name = change.module_path.module

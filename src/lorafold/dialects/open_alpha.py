@@ -1,4 +1,4 @@
-"""Adapters whose alpha is not in the file, and so cannot follow a change of rank."""
+"""Resizes adapters whose alpha is not in the file, and so cannot follow a change of rank."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from lorafold.adapters.adapter import Adapter, Module, Ranks, ScaleSettings
 
 
 def keep_alpha(adapter: Adapter, ranks: Ranks, uniform: bool) -> ScaleSettings:
-    """The scale will be the same alpha over the new rank; the factors make up for that."""
+    """Plans new ranks under the same alpha, with factors that make up for the new scale."""
     by_name = {module.name: rank / _old_rank(module) for module, rank in ranks.items()}
     rescale = {m: by_name.get(m.name.removesuffix(".bias"), 1.0) for m in adapter.modules}
     rescale = {module: gain for module, gain in rescale.items() if gain != 1}

@@ -1,4 +1,4 @@
-"""Opens an adapter in whichever dialect it speaks."""
+"""Lists the dialects that can be read, and opens an adapter in whichever one it is."""
 
 from __future__ import annotations
 
@@ -30,9 +30,13 @@ from lorafold.wording import some
 
 
 class Dialect(Protocol):
-    def recognises(self, files: AdapterFiles) -> bool: ...
+    """The two functions that a module has if it reads one trainer's adapters."""
 
-    def read(self, files: AdapterFiles) -> Adapter: ...
+    def recognises(self, files: AdapterFiles) -> bool:
+        """Says whether the files are in this dialect, from their keys and headers."""
+
+    def read(self, files: AdapterFiles) -> Adapter:
+        """Reads the adapter. Every tensor is used, or is named in an error."""
 
 
 # The first that recognises a file reads it.
@@ -56,10 +60,15 @@ def _config_file(config: ConfigSource | None, access: HubAccess) -> File | None:
 
 
 def open_adapter(source: Source, access: HubAccess, hints: AdapterHints) -> Adapter:
+    """Opens a file, a folder, a Hub reference or a state dict, and reads it as an adapter."""
     return read_adapter(open_checkpoint(source, access, ADAPTER_WEIGHTS_NAMES), access, hints)
 
 
 def read_adapter(checkpoint: Checkpoint, access: HubAccess, hints: AdapterHints) -> Adapter:
+    """Reads opened weights with the first dialect that recognises them.
+
+    Raises `NotAnAdapterError` if none does.
+    """
     initial = None if hints.initial is None else open_checkpoint(hints.initial, access)
     config = _config_file(hints.config, access)
     base_weights = tuple(_base_weights(checkpoint, access))

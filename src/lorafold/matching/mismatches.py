@@ -1,4 +1,4 @@
-"""What an adapter's names and shapes show about the model that it is for."""
+"""Tells from names and shapes whether adapters and a base are for the same kind of model."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from lorafold.models.model import Model
 
 
 def kernel_of(module: Module, detected: DetectedLayout) -> tuple[int, ...]:
-    """LoHa and LoKr may store a convolution flattened, so that only a table knows its kernel."""
+    """Returns the size of a module's kernel, which is empty for a linear layer.
+
+    LoHa and LoKr may store a convolution flattened, so that only the family's table knows it.
+    """
     update, module_path = module.update, detected.module_paths[module.parameter]
     if update.kernel or not module.is_of_other_method:
         return update.kernel
@@ -30,7 +33,7 @@ def kernel_of(module: Module, detected: DetectedLayout) -> tuple[int, ...]:
 
 
 def require_alike(adapters: Sequence[Adapter]) -> None:
-    """With no base to match on, only their names can show that they are for different models."""
+    """Refuses adapters whose names show that they are for different model families."""
     detected_layouts = [(adapter, detect_layout(adapter)) for adapter in adapters]
     for (first, ours), (second, theirs) in permutations(detected_layouts, 2):
         if not ours.is_known or not theirs.shapes or ours.may_be(theirs):
@@ -48,7 +51,7 @@ def require_alike(adapters: Sequence[Adapter]) -> None:
 
 
 def architecture_mismatch(adapter: Adapter, model: Model) -> str | None:
-    """None unless they look like different kinds of model."""
+    """Returns a clause on how an adapter's family differs from a base's, if it does."""
     own, base = detect_layout(adapter), DetectedLayout.of(model.weights, model.label)
     if not own.candidates or own.may_be(base):
         return None

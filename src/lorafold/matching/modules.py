@@ -1,4 +1,4 @@
-"""Where each module of an adapter lands."""
+"""Works out where in the base's tensors each module of an adapter lands."""
 
 from __future__ import annotations
 
@@ -32,15 +32,19 @@ Piece = tuple[Update, tuple[Placement, ...]]
 
 @dataclass(frozen=True)
 class MatchedModule:
+    """A module together with the rows and columns of the base's tensors that it changes."""
+
     module: Module
     pieces: tuple[Piece, ...]  # one, or one for each expert or fused part
 
     @cached_property
     def targets(self) -> tuple[str, ...]:
+        """The names of the base's tensors that the module changes."""
         return tuple(dict.fromkeys(p.target for _, placements in self.pieces for p in placements))
 
 
 def refs_of(module: Module, weight_index: WeightIndex) -> list[WeightRef]:
+    """Returns where the base has a module's weight: one place, one for each expert, or none."""
     if module.experts:
         return expert_refs(module, weight_index)
     ref = weight_index.ref(module.parameter)
@@ -52,6 +56,10 @@ def refs_of(module: Module, weight_index: WeightIndex) -> list[WeightRef]:
 def place_modules(
     located: Mapping[Module, list[WeightRef]], weight_index: WeightIndex, orientations: Orientations
 ) -> Iterator[MatchedModule]:
+    """Yields each module with its placements, and refuses one whose shape does not fit.
+
+    Modules are placed together, since oblong weights show which way round the square ones are.
+    """
     located = {with_layer_type(m, refs[0], weight_index): refs for m, refs in located.items()}
     ways = {
         module: _ways(module, refs[0], weight_index, orientations)
@@ -121,7 +129,7 @@ def _shape_on(
 
 
 def _in_halves(module: Module, model: Model) -> Update:
-    """With its rows in transformers' order, from which placements start."""
+    """Returns the module's update with its rows in transformers' order, as placements expect."""
     update = module.update
     runs = interleaving(module.parameter, update.shape[0], model) if module.is_interleaved else None
     if not runs:
@@ -134,7 +142,7 @@ def _in_halves(module: Module, model: Model) -> Update:
 def _ways(
     module: Module, ref: WeightRef, weight_index: WeightIndex, orientations: Orientations
 ) -> list[tuple[Placement, ...]]:
-    """The placements for each way round that fits, the plain way first."""
+    """Returns the placements for each orientation that fits, with the untransposed one first."""
     update, target = module.update, ref.targets[0]
     if isinstance(module.packing, KernelPacking) and module.packing.kernel:
         return [(as_kernel(module, ref, weight_index),)]

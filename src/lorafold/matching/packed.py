@@ -1,4 +1,4 @@
-"""loralib's pairs, whose type of layer only the base shows."""
+"""Places modules whose factors are packed: stacked experts, fused parts and loralib's kernels."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from lorafold.placement import IndexMap, Placement
 
 
 def expert_refs(module: Module, weight_index: WeightIndex) -> list[WeightRef]:
-    """One for each expert of a stacked module; none if the base has no such layer."""
+    """Returns where the base has each expert of a stacked module, or nothing if it has none."""
     refs = stack_refs(module.parameter, weight_index)
     if refs and len(refs) != module.experts:
         raise MismatchError(
@@ -44,7 +44,7 @@ def stack_refs(parameter: str, weight_index: WeightIndex) -> list[WeightRef]:
 def unstack(
     module: Module, refs: list[WeightRef], weight_index: WeightIndex, orientations: Orientations
 ) -> Iterator[tuple[Lora, tuple[Placement, ...]]]:
-    """PEFT gives an expert consecutive rows of `down`, but strided columns of `up`."""
+    """Yields the low-rank pair of each expert in a stacked module, with its placements."""
     update = module.update
     if not isinstance(update, Lora) or module.needs_base:
         raise UnsupportedError(f"{module.name}: {module.kind} on stacked experts is not supported")
@@ -59,7 +59,7 @@ def unstack(
 def _is_flipped(
     module: Module, ref: WeightRef, weight_index: WeightIndex, orientations: Orientations
 ) -> bool:
-    """Whether a square expert's factors give the transpose of the stored matrix's update."""
+    """Says whether a square expert's factors give the transpose of its stored update."""
     if (declared := orientations.declared(ref.targets[0])) is not None:
         return declared
     transposed = orientations.model.model_type in TRANSPOSED_EXPERTS
@@ -73,7 +73,7 @@ def _is_flipped(
 
 
 def is_stack_transposed(ref: WeightRef, weight_index: WeightIndex) -> bool:
-    """Whether experts are stacked as (in, out), which the two stacks of a layer show together."""
+    """Says whether experts are stacked as (in, out), as a layer's two stacks show."""
     parent = ref.targets[0].rpartition(".")[0]
     widening, narrowing = (
         weight_index.specs.get(f"{parent}.{p}_proj") for p in ("gate_up", "down")
@@ -86,6 +86,7 @@ def is_stack_transposed(ref: WeightRef, weight_index: WeightIndex) -> bool:
 def unfuse(
     module: Module, ref: WeightRef, weight_index: WeightIndex, orientations: Orientations
 ) -> Iterator[tuple[Lora, tuple[Placement, ...]]]:
+    """Yields the low-rank pair of each adapted part of a fused weight, with its placement."""
     update, packing, target = module.update, module.packing, ref.targets[0]
     assert isinstance(update, Lora) and isinstance(packing, FusedPacking)
     (rows, width), origin = update.shape, update.up.stored.origin
@@ -113,7 +114,10 @@ def unfuse(
 
 
 def with_layer_type(module: Module, ref: WeightRef, weight_index: WeightIndex) -> Module:
-    """A convolution's factors have the inner size rank × kernel, but the scale alpha / rank."""
+    """Returns a loralib module with the packing and scale that the base's layer shows.
+
+    A convolution's factors have the inner size rank × kernel, but the scale alpha / rank.
+    """
     packing, spec = module.packing, weight_index.specs[ref.targets[0]]
     if not isinstance(packing, KernelPacking):
         return module
@@ -131,6 +135,7 @@ def with_layer_type(module: Module, ref: WeightRef, weight_index: WeightIndex) -
 
 
 def as_kernel(module: Module, ref: WeightRef, weight_index: WeightIndex) -> Placement:
+    """Returns the placement of loralib's product in a convolution's weight, element by element."""
     (rows, columns), spec = module.update.shape, weight_index.specs[ref.targets[0]]
     if rows * columns != spec.count or columns % (spec.shape[1] * spec.shape[2]):
         raise shape_mismatch(module.origin, module.name, (rows, columns), ref, weight_index)
@@ -138,6 +143,9 @@ def as_kernel(module: Module, ref: WeightRef, weight_index: WeightIndex) -> Plac
 
 
 def may_be_convolution(module: Module) -> bool:
-    """Of an odd kernel. Nearly every linear layer has the shapes of an even one."""
+    """Says whether a loralib module has the shapes of a convolution with an odd kernel.
+
+    Even kernels are not considered, since nearly every linear layer has their shapes.
+    """
     is_open = isinstance(module.packing, KernelPacking) and module.packing.kernel is None
     return is_open and math.gcd(module.rank or 0, *module.update.shape, 3 * 5 * 7) > 1

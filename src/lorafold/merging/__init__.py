@@ -1,1 +1,1 @@
-"""What each weight of a base becomes under adapters, as a recipe that yields tiles."""
+"""Plans what each tensor of a base becomes under adapters, and computes it tile by tile."""

@@ -22,7 +22,10 @@ from lorafold.storage.tensors import LazyTensor, TensorSpec, same_values
 
 
 def base_recipes(model: Model, tie: Tie | None) -> dict[str, Recipe]:
-    """Every name of a tie gets one, as if the base stored them all."""
+    """Returns a recipe that copies each of the base's tensors.
+
+    Every name of a tie gets one, as if the base stored them all.
+    """
     sources = dict(model.weights)
     if tie:
         sources |= {name: tie.table for name in tie.names if name not in sources}
@@ -36,7 +39,11 @@ def apply_replacements(
     model: Model,
     tied: Sequence[str],
 ) -> None:
-    """`tied` are the names under which the base has one table."""
+    """Makes the adapters' whole tensors the sources of the recipes that they replace.
+
+    `tied` are the names under which the base has one table. Two adapters that replace one tensor
+    with different values are refused.
+    """
     wholes: dict[str, LazyTensor] = {}
     parts: dict[str, list[MatchedReplacement]] = {}
     for matched_adapter in matched_adapters:
@@ -70,7 +77,10 @@ def apply_replacements(
 def with_followers(
     matched_adapter: MatchedAdapter, model: Model, tied: Sequence[str]
 ) -> list[MatchedReplacement]:
-    """What is done to the base's own table, rather than to a copy, is done under all its names."""
+    """Returns an adapter's replacements, repeated for the names that are tied to them.
+
+    What is done to the base's own table, and not to a copy of it, is done under all its names.
+    """
     replacements = list(matched_adapter.replacements)
     own = [matched for matched in replacements if matched.target in tied]
     copies = {s.target for s in own if not s.placement and not s.replacement.in_place}
@@ -100,7 +110,7 @@ def _refuse_merged(matched: MatchedReplacement, model: Model) -> None:
 def _takes_over(
     matched: MatchedReplacement, earlier: LazyTensor | None, base: LazyTensor | None
 ) -> bool:
-    """Adapters often carry untrained copies, which give way to a trained one."""
+    """Says whether a replacement wins over an earlier one. An untrained copy gives way."""
     tensor = matched.replacement.tensor
     if earlier is None:
         return True

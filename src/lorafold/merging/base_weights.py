@@ -1,4 +1,4 @@
-"""The weights that an adapter's modules change, for steps whose result depends on the base."""
+"""Loads the base's weights that modules change, for steps whose result depends on them."""
 
 from __future__ import annotations
 
@@ -22,6 +22,10 @@ from lorafold.quantisation.schemes import refuse_quantised
 def require_fitting(
     model: Model, adapter: Adapter, fan_in_fan_out: bool | None, option: str
 ) -> tuple[Model, MatchedAdapter, Tie | None]:
+    """Matches an adapter to a base, and refuses it unless every module has a place.
+
+    `option` is the flag that the error offers for leaving modules out, if there is one.
+    """
     model, adapters = bind_to_base(model, [adapter])
     (matched_adapter,), tie = match_adapters(model, adapters, Selection(), fan_in_fan_out)
     require_fit([matched_adapter], model, False, option)
@@ -31,7 +35,7 @@ def require_fitting(
 def on_base(
     model: Model, adapter: Adapter, fan_in_fan_out: bool | None
 ) -> tuple[Adapter, dict[Module, WeightLoader], dict[Module, tuple[int, ...]]]:
-    """The adapter with what the base shows about its modules, their weights, and their kernels."""
+    """Returns the adapter as the base completes it, with each module's weight loader and kernel."""
     model, matched_adapter, tie = require_fitting(model, adapter, fan_in_fan_out, "")
     targets = {
         match.module: model.weights.get(match.targets[0]) for match in matched_adapter.matches
@@ -47,7 +51,10 @@ def on_base(
 def weight_loaders(
     model: Model, matched_adapter: MatchedAdapter, tie: Tie | None
 ) -> dict[Module, WeightLoader]:
-    """Where the adapter brings its own copy of a weight, that copy is the one."""
+    """Returns for each module a function that loads its weight, as (out, in).
+
+    Where the adapter brings its own copy of a weight, that copy is loaded.
+    """
     refuse_quantised(model)
     recipes = base_recipes(model, tie)
     apply_replacements(recipes, [matched_adapter], model, tie.members(model) if tie else [])

@@ -38,7 +38,7 @@ def plan_merged_model(
 
 
 def _config_warnings(base: Model, adapters: Sequence[Adapter]) -> Iterator[str]:
-    """Some trainers save the model's config beside the adapter, with what they changed in it."""
+    """Names the settings that a trainer changed in a config saved beside the adapter."""
     for checkpoint in (adapter.checkpoint for adapter in adapters):
         file = checkpoint.beside(CONFIG) if checkpoint.is_folder else None
         if file and (keys := changed_settings(base.config, file.read_json())):
@@ -69,7 +69,10 @@ def adapters_left_out(merged: MergedModel, is_folder: bool) -> Iterator[str]:
 
 
 def _kept_files(merged: MergedModel, is_folder: bool) -> Mapping[str, File]:
-    """Bare weights go on with the base's files. A GGUF file takes a tokenizer into its header."""
+    """Returns the files that stay in effect, which beside bare weights are the base's.
+
+    A GGUF file takes an adapter's tokenizer into its header.
+    """
     files = merged.files
     if is_folder:
         return files.merged

@@ -1,4 +1,4 @@
-"""Everything about a merge that is fixed before any output is written."""
+"""Plans a merge: everything about it that is fixed before any output is written."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from lorafold.wording import counted, some
 
 @dataclass(frozen=True)
 class AppliedAdapter:
-    """One adapter as it is applied."""
+    """One adapter in a merge, with its strength and the scale of each matched module."""
 
     matched_adapter: MatchedAdapter
     strength: float
@@ -37,6 +37,8 @@ class AppliedAdapter:
 
 @dataclass(frozen=True)
 class MergePlan:
+    """The recipe of every output tensor, with the changes to the config and the warnings."""
+
     model: Model
     applications: tuple[AppliedAdapter, ...]
     recipes: dict[str, Recipe]
@@ -45,7 +47,7 @@ class MergePlan:
 
     @property
     def token_count(self) -> int | None:
-        """The rows of the merged model's token table, if it has one."""
+        """The number of rows in the merged model's token embedding, if it has one."""
         tables = (
             r for n, r in self.recipes.items() if is_token_embedding(n) or n == "token_embd.weight"
         )
@@ -53,11 +55,14 @@ class MergePlan:
 
     @property
     def adapters(self) -> list[Adapter]:
+        """The adapters that are merged, in their order."""
         return [application.matched_adapter.adapter for application in self.applications]
 
 
 @dataclass(frozen=True)
 class MergeOptions:
+    """The options of `merge` and `verify` that decide which weights the result has."""
+
     schedule: Schedule
     selection: Selection
     allow_unmatched: bool = False
@@ -68,7 +73,11 @@ class MergeOptions:
 def plan_merge(
     model: Model, weighted: Sequence[tuple[Adapter, float]], options: MergeOptions
 ) -> MergePlan:
-    """Reads no weights, except to compare tables that are tied or replaced twice."""
+    """Matches adapters to a base, and returns the recipe of every output tensor.
+
+    `weighted` pairs each adapter with its strength. It reads no weights, except to compare tensors
+    that are tied or replaced.
+    """
     adapters = [adapter for adapter, _ in weighted]
     for adapter in adapters:
         adapter.require_usable()
@@ -135,7 +144,7 @@ def _touches(matched_adapters: Sequence[MatchedAdapter], tie: Tie) -> bool:
 
 
 def _cast(recipes: dict[str, Recipe], dtype: DType) -> dict[str, Recipe]:
-    """Names that share a recipe go on sharing one. A mask's -1e9 is not a weight, and stays."""
+    """Gives every weight the type. Shared recipes stay shared, and a mask's -1e9 stays as it is."""
     cast = {
         recipe: replace(recipe, spec=TensorSpec(dtype, recipe.spec.shape))
         for name, recipe in recipes.items()

@@ -1,4 +1,4 @@
-"""What `config.json` must say for a stock loader to build the merged model."""
+"""Works out what `config.json` must say for a stock loader to build the merged model."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _HEAD_CLASS = re.compile(r"For[A-Z]|LMHead")
 def head_settings(
     model: Model, adapters: Sequence[Adapter], recipes: Mapping[str, Recipe]
 ) -> dict[str, object]:
+    """Returns the config's new class and labels, if an adapter brings a task head."""
     layers = {n: r.spec for n, r in recipes.items() if r.is_replaced and LABEL_LAYER.fullmatch(n)}
     added = [name for name, r in recipes.items() if r.is_replaced and name not in model.weights]
     if not layers and not added:
@@ -51,6 +52,7 @@ def _trained_class(adapter: Adapter, model: Model, added: list[str]) -> str | No
 def head_warnings(
     model: Model, adapters: Sequence[Adapter], changes: Mapping[str, object], added: list[str]
 ) -> Iterator[str]:
+    """Yields warnings where the config may not name the class that the adapter trained."""
     if "architectures" in changes or not model.architecture:
         return
     if any(LABEL_LAYER.fullmatch(name) for name in added):
@@ -68,7 +70,11 @@ def head_warnings(
 
 
 def vocabulary_settings(model: Model, recipes: dict[str, Recipe]) -> dict[str, object]:
-    """Also pads BART's fixed logit bias, as resizing does; PEFT does not save it."""
+    """Returns the config's new `vocab_size`, if an adapter resizes the token embedding.
+
+    It refuses tables that would then disagree. It also pads BART's fixed logit bias in `recipes`,
+    which PEFT does not save.
+    """
     resized = {
         name: (old.shape[0], recipe.spec.shape[0])
         for name, recipe in recipes.items()

@@ -36,6 +36,7 @@ class SideFiles:
 
     @property
     def from_adapters(self) -> list[str]:
+        """The names of the files that come from an adapter, and not from the base."""
         labels = {file.label for file in self.of_base.values()}
         return [name for name, file in self.merged.items() if file.label not in labels]
 

@@ -18,7 +18,10 @@ from lorafold.wording import some
 
 
 def settle_aliases(recipes: dict[str, Recipe], model: Model, tied: Collection[str]) -> list[str]:
-    """Warns of those that came apart. loralib lists a convolution's own tensors twice."""
+    """Returns warnings about names that were one tensor in the base, and now differ.
+
+    loralib lists a convolution's tensors twice, so in `recipes` the second name follows the first.
+    """
     groups: dict[Hashable, list[str]] = defaultdict(list)
     for name, weight in model.weights.items():
         if weight.count and name not in tied:
@@ -45,7 +48,7 @@ _SAME = 1e-6  # relative; mirrored factors give the same sum, but in another ord
 
 
 def settle_tie(recipes: dict[str, Recipe], tie: Tie, tied: Sequence[str], model: Model) -> bool:
-    """Drops the names that need not be stored, and tells whether the tables came apart."""
+    """Returns whether the tied tables now differ, and else drops the names that need no storing."""
     apart = any(not _same_result(recipes[tied[0]], recipes[name]) for name in tied[1:])
     for copy, original in tie.biases.items():
         if not recipes[copy].is_replaced and not recipes[copy].edits:

@@ -1,4 +1,4 @@
-"""AdaLoRA: up @ diag(gains) @ down. Pruning may leave a rank of 0."""
+"""AdaLoRA, which trains a gain for each unit of rank, and prunes the units that matter least."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ from lorafold.storage.tensors import LazyTensor
 
 @dataclass(frozen=True)
 class AdaLora(LowRankUpdate):
+    """AdaLoRA's update, up @ diag(gains) @ down. Pruning may leave it a rank of 0."""
+
     kind = "adalora"
     pair: Lora
     gains: LazyMatrix  # (rank, 1)
 
     @staticmethod
     def of(up: LazyTensor, down: LazyTensor, gains: LazyTensor) -> AdaLora:
+        """Returns the update for three stored tensors, and refuses shapes that do not fit."""
         pair = Lora.of(up, down)
         if gains.count != pair.rank:
             raise shape_error(up, gains, down)

@@ -1,4 +1,4 @@
-"""An update that is stored whole, such as the change of a bias or a norm."""
+"""The update that is stored element by element, and not as factors."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from lorafold.methods.updates import Adder, Update, dense_adder
 
 @dataclass(frozen=True)
 class DenseUpdate(Update):
+    """An update that is stored whole, such as the change of a bias or a norm."""
+
     kind = "dense"
     values: LazyMatrix
 

@@ -107,7 +107,11 @@ class Dora(Transform):
 
 @dataclass(frozen=True)
 class DoraRefit:
-    """For each slice that has a magnitude."""
+    """The sums from which DoRA's magnitudes are fitted anew once its update has a lower rank.
+
+    DoRA's weight is m · V / |V| with V = W + D. Changing D turns V, and so changes the best m. Each
+    field has one value for each slice that has a magnitude.
+    """
 
     old_with_new: torch.Tensor  # the cosine between V under the old and the new update
     base_along_old: torch.Tensor  # <W, V / |V|>
@@ -115,7 +119,10 @@ class DoraRefit:
 
     @staticmethod
     def of(weight: torch.Tensor, old: Factors, new: Factors, axis: int, group: int) -> DoraRefit:
-        """A slice is a row (axis 0), or `group` neighbouring columns (axis 1)."""
+        """Computes the sums for a weight and its old and new scaled factors, a tile at a time.
+
+        A slice is a row (axis 0), or `group` neighbouring columns (axis 1).
+        """
         sums = old.up.new_zeros(5, weight.shape[axis], dtype=torch.float64)
         step = max(1, _TILE_ELEMENTS // weight.shape[1])
         for start in range(0, len(weight), step):
@@ -130,14 +137,15 @@ class DoraRefit:
         return DoraRefit(cosines, (wv / vv.sqrt()).nan_to_num(0.0, 0.0, 0.0), ww)
 
     def refitted(self, magnitudes: torch.Tensor) -> torch.Tensor:
-        """Those that bring the new weight closest to the old."""
+        """Returns the magnitudes that bring the new weight closest to the old."""
         return magnitudes * self.old_with_new
 
     def squared_update(self, magnitudes: torch.Tensor) -> float:
-        """Of the old weight's difference from the base."""
+        """Returns the squared norm of the old weight's difference from the base."""
         squares = magnitudes.square() - 2 * magnitudes * self.base_along_old + self.base_squared
         return max(0.0, squares.sum().item())
 
     def squared_error(self, old: torch.Tensor, new: torch.Tensor) -> float:
+        """Returns the squared distance between the weights under old and new magnitudes."""
         squares = old.square() - 2 * old * new * self.old_with_new + new.square()
         return max(0.0, squares.sum().item())

@@ -16,12 +16,18 @@ ADAPTER_NAME = r"(?:\.(?!weight$|bias$)[^.]+)?"
 
 @dataclass(frozen=True)
 class KeyGroups:
+    """An adapter's tensors, sorted into those of each module and those that belong to none."""
+
     modules: dict[str, dict[str, LazyTensor]]  # by the key's stem, then by role
     others: dict[str, LazyTensor]
 
 
 def group_by_module(tensors: Mapping[str, LazyTensor], roles: Mapping[str, str]) -> KeyGroups:
-    """`roles` maps each role to a regex for the endings of its keys."""
+    """Sorts an adapter's tensors by their module and their role, such as `up` or `alpha`.
+
+    `roles` maps each role to a regex for the endings of its keys. What precedes the ending is the
+    module's name.
+    """
     endings = "|".join(f"(?P<{role}>{ending})" for role, ending in roles.items())
     pattern = re.compile(f"(?:{endings})$")
     groups = KeyGroups({}, {})
@@ -43,6 +49,7 @@ def group_by_module(tensors: Mapping[str, LazyTensor], roles: Mapping[str, str])
 
 
 def require_roles(tensors: Mapping[str, LazyTensor], *roles: str) -> list[LazyTensor]:
+    """Returns a module's tensors of those roles, and refuses a file that lacks one."""
     if missing := [role for role in roles if role not in tensors]:
         present = next(iter(tensors.values()))
         raise InputError(
@@ -61,6 +68,7 @@ def two_forms_error(*tensors: LazyTensor) -> InputError:
 
 
 def shape_error(*factors: LazyTensor) -> InputError:
+    """Returns the error for factors whose shapes cannot be multiplied."""
     shapes = " and ".join(f"{factor.name} ({shape_text(factor.shape)})" for factor in factors)
     cause = "they cannot be multiplied"
     if not all(factor.count and len(factor.shape) > 1 for factor in factors):

@@ -1,4 +1,4 @@
-"""LoHa: the elementwise product of two low-rank matrices."""
+"""LoHa, the method of LyCORIS that multiplies two low-rank matrices element by element."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from lorafold.placement import Patch
 
 @dataclass(frozen=True)
 class Loha(Update):
+    """LoHa's update, the elementwise product of two low-rank matrices."""
+
     kind = "loha"
     first: LowRankUpdate
     second: LowRankUpdate
@@ -24,7 +26,7 @@ class Loha(Update):
 
     @property
     def rank(self) -> int:
-        """Of each half. The product's may be its square."""
+        """The rank of each half, by which alpha is divided. The product's may be its square."""
         return self.first.rank
 
     @property

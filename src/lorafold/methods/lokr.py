@@ -1,4 +1,4 @@
-"""LoKr: the Kronecker product of two small matrices, each whole or itself factored."""
+"""LoKr, the method of LyCORIS that takes the Kronecker product of two small matrices."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from lorafold.placement import Patch, as_slice
 
 @dataclass(frozen=True)
 class Lokr(Update):
+    """LoKr's update, the Kronecker product of two matrices that are each whole or low-rank."""
+
     kind = "lokr"
     outer: Update
     inner: Update
@@ -27,7 +29,7 @@ class Lokr(Update):
 
     @property
     def rank(self) -> int | None:
-        """That of a factored half, by which alpha is divided."""
+        """The rank of a low-rank half, by which alpha is divided, or None if both are whole."""
         return self.inner.rank or self.outer.rank
 
     @property

@@ -1,4 +1,4 @@
-"""LoRA: up @ down. A convolution's factors are flattened after their first axis."""
+"""LoRA, which adds the product of two thin matrices to a weight."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ from lorafold.storage.tensors import LazyTensor
 
 @dataclass(frozen=True)
 class Lora(LowRankUpdate):
+    """LoRA's update, up @ down. A convolution's factors are flattened after their first axis."""
+
     kind = "lora"
     up: LazyMatrix  # (out, rank)
     down: LazyMatrix  # (rank, in)
 
     @staticmethod
     def of(up: LazyTensor, down: LazyTensor) -> Lora:
+        """Returns the update for two stored factors, and refuses shapes that do not fit."""
         if min(len(up.shape), len(down.shape)) >= 2:
             update = Lora(LazyMatrix.of(up), LazyMatrix.of(down))
             if update.up.shape[1] == update.down.shape[0]:
@@ -42,6 +45,7 @@ class Lora(LowRankUpdate):
 
     @property
     def T(self) -> Lora:
+        """The transposed update, without reading the factors."""
         return Lora(self.down.T, self.up.T)
 
     def factors(

@@ -1,4 +1,4 @@
-"""A factor, or any part of one, that stays on disk until it is needed."""
+"""Views a stored tensor as a matrix, which can be cut and transposed before it is read."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _WIDE_ELEMENTS = 2**15  # from here on, seeking to a row's wanted part beats rea
 
 @dataclass(frozen=True)
 class LazyMatrix:
+    """A stored factor, or some rows and columns of one, that stays on the disk until `load`."""
+
     stored: LazyTensor
     width: int
     rows: range  # of the stored tensor, flattened to that width; consecutive
@@ -24,7 +26,10 @@ class LazyMatrix:
 
     @staticmethod
     def of(stored: LazyTensor, width: int | None = None) -> LazyMatrix:
-        """By default every axis after the first is flattened, as a convolution's are."""
+        """Returns all of a stored tensor as a matrix with rows of that width.
+
+        By default every axis after the first is flattened, as a convolution's are.
+        """
         if width is None:
             width = math.prod(stored.shape[1:])
         height = stored.count // width if width else math.prod(stored.shape[:1])
@@ -32,14 +37,17 @@ class LazyMatrix:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The numbers of rows and columns that `load` returns."""
         height, width = len(self.rows), len(self.columns)
         return (width, height) if self.transposed else (height, width)
 
     @property
     def T(self) -> LazyMatrix:
+        """The transposed matrix, still unread."""
         return replace(self, transposed=not self.transposed)
 
     def cut(self, rows: range | None = None, columns: range | None = None) -> LazyMatrix:
+        """Returns those rows and columns of the matrix, still unread. None stands for all."""
         if self.transposed:
             rows, columns = columns, rows
         return replace(
@@ -49,7 +57,7 @@ class LazyMatrix:
         )
 
     def load(self, precision: Precision) -> torch.Tensor:
-        """A new tensor, all of whose values are finite."""
+        """Reads the matrix into a new tensor, and refuses values that are not finite."""
         values = precision.empty(len(self.rows), len(self.columns))
         if values.numel():
             self._fill(values)
@@ -74,6 +82,7 @@ class LazyMatrix:
 
 
 def not_finite(stored: LazyTensor) -> InputError:
+    """Returns the error for a tensor that holds NaN or infinity."""
     return InputError(
         f"{stored.origin}: {stored.name} holds NaN or infinite values; "
         "training diverged or the file is damaged, so use an earlier checkpoint"

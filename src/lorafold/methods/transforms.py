@@ -171,6 +171,7 @@ class EffectOnWeight(FullRankUpdate):
 
     @property
     def kind(self) -> str:  # type: ignore[override]
+        """The method's name, which differs from one such update to the next."""
         return self.method
 
     @property

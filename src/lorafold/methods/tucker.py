@@ -1,4 +1,4 @@
-"""LoCon in Tucker form: a 1x1 `down`, a small convolution `core`, and a 1x1 `up`."""
+"""The Tucker form of LoRA for convolutions, which LyCORIS calls LoCon with `lora_mid`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from lorafold.storage.tensors import LazyTensor
 
 @dataclass(frozen=True)
 class Tucker(LowRankUpdate):
+    """A convolution's update in three steps: a 1×1 `down`, a small `core`, and a 1×1 `up`."""
+
     kind = "tucker"
     up: LazyMatrix  # (out, rank)
     core: LazyTensor  # (rank, inner, *kernel)
@@ -23,6 +25,7 @@ class Tucker(LowRankUpdate):
 
     @staticmethod
     def of(up: LazyMatrix, core: LazyTensor, down: LazyMatrix) -> Tucker:
+        """Returns the update for its three tensors, and refuses shapes that do not fit."""
         if core.shape[:2] != (up.shape[1], down.shape[0]) or not core.count:
             raise shape_error(up.stored, core, down.stored)
         return Tucker(up, core, down)

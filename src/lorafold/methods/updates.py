@@ -1,4 +1,4 @@
-"""What every kind of update can do: add any rectangle of itself to a tile."""
+"""The base classes of an update, which is the matrix that an adapter adds to a weight."""
 
 from __future__ import annotations
 
@@ -15,16 +15,21 @@ Adder = Callable[[Patch, float], None]  # adds the patch's part of an update, ti
 
 
 class Update(ABC):
-    """An (out, in) matrix that need not be formed whole."""
+    """The (out, in) matrix that a module adds to its weight, before it is scaled.
+
+    It need not be formed whole: a merge asks it to add one rectangle of itself at a time.
+    """
 
     kind: ClassVar[str]
 
     @property
     @abstractmethod
-    def shape(self) -> tuple[int, int]: ...
+    def shape(self) -> tuple[int, int]:
+        """The (out, in) of the weight, with a convolution's kernel flattened into `in`."""
 
     @property
     def rank(self) -> int | None:
+        """The rank by which alpha is divided, or None if the update takes no alpha."""
         return None
 
     @property
@@ -34,16 +39,20 @@ class Update(ABC):
 
     @abstractmethod
     def load(self, outs: range, ins: range, precision: Precision) -> Adder:
-        """Reads what those rows and columns need."""
+        """Reads what those rows and columns need, and returns a function that adds them."""
 
     def to_dense(self, precision: Precision) -> torch.Tensor:
+        """Returns the whole update as a new (out, in) tensor."""
         values, (outs, ins) = precision.zeros(*self.shape), map(range, self.shape)
         self.load(outs, ins, precision)(Patch(values, slice(None), slice(None)), 1.0)
         return values
 
 
 class FullRankUpdate(Update):
-    """An update that is only ever formed whole, and may have any rank."""
+    """An update that can only be formed whole, and may have any rank.
+
+    A subclass gives `kind`, `shape` and `to_dense`.
+    """
 
     @property
     def rank(self) -> int:
@@ -51,26 +60,31 @@ class FullRankUpdate(Update):
 
     @abstractmethod
     def to_dense(self, precision: Precision) -> torch.Tensor:
-        """A new tensor."""
+        """Returns the whole update as a new (out, in) tensor, which the caller may change."""
 
     def load(self, outs: range, ins: range, precision: Precision) -> Adder:
         return dense_adder(self.to_dense(precision)[as_slice(outs), as_slice(ins)])
 
 
 class LowRankUpdate(Update):
-    """An update that is the product of two thin matrices."""
+    """An update that is the product of two thin matrices.
+
+    A subclass gives `kind`, `shape`, `rank` and `factors`.
+    """
 
     @property
     @abstractmethod
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """The inner size of the two factors."""
 
     @abstractmethod
     def factors(
         self, outs: range, ins: range, precision: Precision
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """up: (outs, rank) and down: (rank, ins)."""
+        """Returns `up` as (outs, rank) and `down` as (rank, ins), for those rows and columns."""
 
     def all_factors(self, precision: Precision) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the whole of `up`, as (out, rank), and of `down`, as (rank, in)."""
         return self.factors(range(self.shape[0]), range(self.shape[1]), precision)
 
     def load(self, outs: range, ins: range, precision: Precision) -> Adder:
@@ -78,6 +92,8 @@ class LowRankUpdate(Update):
 
 
 def dense_adder(values: torch.Tensor) -> Adder:
+    """Returns a function that adds a patch's part of those values to it."""
+
     def add(patch: Patch, scale: float) -> None:
         patch.values.add_(values[patch.outs, patch.ins], alpha=scale)
 
@@ -85,6 +101,8 @@ def dense_adder(values: torch.Tensor) -> Adder:
 
 
 def product_adder(up: torch.Tensor, down: torch.Tensor) -> Adder:
+    """Returns a function that adds a patch's part of `up @ down` to it, in one step."""
+
     def add(patch: Patch, scale: float) -> None:
         patch.values.addmm_(up[patch.outs], down[:, patch.ins], alpha=scale)
 

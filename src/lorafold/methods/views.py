@@ -1,4 +1,4 @@
-"""An update in another shape."""
+"""Presents an update in another shape, without reading its values."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ from lorafold.placement import as_slice
 
 
 def transposed(update: Update) -> Update:
+    """Returns the transpose of an update, which is low-rank if the update is."""
     return _TransposedPair(update) if isinstance(update, LowRankUpdate) else _Transposed(update)
 
 
 @dataclass(frozen=True, eq=False)
 class _Transposed(FullRankUpdate):
+    """The transpose of an update that has no thin factors."""
+
     kind = "sum"
     inner: Update
 
@@ -29,6 +32,8 @@ class _Transposed(FullRankUpdate):
 
 @dataclass(frozen=True, eq=False)
 class _TransposedPair(LowRankUpdate):
+    """The transpose of a low-rank update, whose factors change places."""
+
     kind = "lora"
     inner: LowRankUpdate
 
@@ -48,7 +53,10 @@ class _TransposedPair(LowRankUpdate):
 
 
 def reshaped(update: Update, shape: tuple[int, int]) -> Update:
-    """The same elements in the same order, which is how loralib's product becomes a kernel."""
+    """Returns an update with the same elements in the same order, but in another shape.
+
+    This is how loralib's product becomes a convolution's kernel.
+    """
     count, rest = divmod(update.shape[0], shape[0])
     if isinstance(update, LowRankUpdate) and not rest:
         return _JoinedRows(update, count)
@@ -57,6 +65,8 @@ def reshaped(update: Update, shape: tuple[int, int]) -> Update:
 
 @dataclass(frozen=True, eq=False)
 class _Reshaped(FullRankUpdate):
+    """A reshaped update that has no thin factors in its new shape."""
+
     kind = "a grouped convolution"
     inner: Update
     size: tuple[int, int]
@@ -71,7 +81,7 @@ class _Reshaped(FullRankUpdate):
 
 @dataclass(frozen=True, eq=False)
 class _JoinedRows(LowRankUpdate):
-    """Every `count` rows as one."""
+    """A low-rank update with every `count` rows joined into one, at `count` times the rank."""
 
     kind = "lora"
     inner: LowRankUpdate

@@ -1,1 +1,1 @@
-"""Chooses an adapter's ranks, makes the factors, and stores them: analyse, allocate, write."""
+"""Chooses an adapter's ranks, computes factors of those ranks, and stores them."""

@@ -1,4 +1,4 @@
-"""The ways to bring a pair down to a rank, and one module's reduction with what it cost."""
+"""Computes one module's factors at a lower rank, and measures what that loses."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _DENSITY = 0.1
 
 @dataclass(frozen=True)
 class ResizeMethod:
+    """The way to lower a rank that `--method` names: the SVD, or a random projection."""
+
     name: str = "svd"
     density: float | None = None
     seed: int = 0
@@ -30,9 +32,11 @@ class ResizeMethod:
 
     @property
     def is_random(self) -> bool:
+        """Whether it is a random projection, whose result depends on the seed."""
         return self.name != "svd"
 
     def lowered(self, resizable: ResizeModule, pair: Factors, index: int, rank: int) -> Factors:
+        """Returns pair number `index` of a module at no more than that rank."""
         if rank >= pair.rank:
             return pair
         if not self.is_random:
@@ -48,6 +52,8 @@ class ResizeMethod:
 
 @dataclass(frozen=True)
 class ResizedFactors:
+    """The new tensors of one module, with the size of its update and of its error."""
+
     tensors: dict[str, torch.Tensor]  # by key; none if the stored ones stay
     squared_norm: float  # of the old update, scaled
     squared_error: float  # of the tensors as they will be stored
@@ -56,6 +62,7 @@ class ResizedFactors:
 def reduce(
     resizable: ResizeModule, module_plan: ModulePlan, method: ResizeMethod
 ) -> ResizedFactors:
+    """Computes a module's new factors as its plan says, and measures their error as stored."""
     module, packing = resizable.module, resizable.module.packing
     weight = resizable.base() if resizable.base else None
     needs_all = method.is_random or module.dora

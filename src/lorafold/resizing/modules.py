@@ -1,4 +1,4 @@
-"""A module as rank reduction sees it: low-rank pairs, and the shapes that they take at a rank."""
+"""Presents a module as rank reduction needs it: low-rank pairs, and their shapes at any rank."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from lorafold.storage.tensors import MetaTensor, TensorSpec
 
 @dataclass(frozen=True, eq=False)
 class ResizeModule:
+    """A module whose rank is to be lowered, with the means to load and decompose its factors."""
+
     module: Module
     update: Update
     precision: Precision
@@ -28,13 +30,13 @@ class ResizeModule:
 
     @property
     def scale(self) -> float:
-        """Where alpha is open it is one for all modules, and so drops out of relative errors."""
+        """The module's scale, with an open alpha taken as 1, which drops out of relative errors."""
         scale = self.module.scale
         return 1 / (scale.divisor or 1) if scale.value is None else scale.value
 
     @property
     def rank(self) -> int:
-        """Of its whole effect on the base, which includes taking out any initial factors."""
+        """The rank of its whole effect on the base, which for PiSSA is twice the stored one."""
         return (self.module.rank or 0) * (2 if self._has_base_init and self.base else 1)
 
     @property
@@ -43,33 +45,40 @@ class ResizeModule:
 
     @property
     def max_rank(self) -> int:
-        """The rank that a matrix of its shape can have."""
+        """The highest rank that a matrix of its shape can have."""
         return math.ceil(min(self.update.shape) / self.module.packing.width)
 
     @property
     def is_self_contained(self) -> bool:
-        """Whether its stored tensors mean the same without any initial factors."""
+        """Whether its stored factors are its whole update, so that they may be copied."""
         is_blank = isinstance(self.module.tensors["up"], MetaTensor)
         return not (is_blank or self._has_base_init or isinstance(self.update, Pissa))
 
     @property
     def kernel(self) -> tuple[int, ...]:
+        """The size of its convolution's kernel, which is empty for a linear layer."""
         return self.update.kernel or self.module.tensors["down"].shape[2:]
 
     @property
     def is_convolution(self) -> bool:
+        """Whether `--conv-rank` applies to it."""
         return bool(self.kernel) or self.module.packing.width > 1
 
     @property
     def stored_bytes(self) -> int:
+        """The size of its factors in the input."""
         return sum(self.module.tensors[role].size_bytes for role in self.factor_roles)
 
     @property
     def factor_roles(self) -> list[str]:
+        """The roles of those of its tensors that the new `up` and `down` replace."""
         return [role for role in self.module.tensors if role in ("up", "down", "mid", "gains")]
 
     def specs(self, rank: int, dtype: DType | None) -> tuple[TensorSpec, TensorSpec]:
-        """Of `up` and `down`. A Tucker core goes into `down`."""
+        """Returns the types and shapes of `up` and `down` at a rank.
+
+        A Tucker core goes into `down`. With no `dtype`, each factor keeps its own.
+        """
         up, down = self.module.tensors["up"], self.module.tensors["down"]
         weight_shape = (up.shape[0], *down.shape[1:2], *self.kernel)
         if self.module.transposed_factors:
@@ -84,7 +93,10 @@ class ResizeModule:
         )
 
     def as_stored(self, up: torch.Tensor, down: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """And back again."""
+        """Transposes the factors that the dialect stores transposed.
+
+        Applying it twice restores them.
+        """
         transposed_factors = self.module.transposed_factors
         return (
             up.T if "up" in transposed_factors else up,
@@ -92,7 +104,10 @@ class ResizeModule:
         )
 
     def pairs(self, weight: torch.Tensor | None) -> list[Factors]:
-        """Not scaled."""
+        """Loads its low-rank pairs, unscaled: one, or one for each expert or fused part.
+
+        With the base's `weight`, PiSSA's initial factors are taken off.
+        """
         update, transform = self.update, self.module.transform_without_dora
         if weight is not None:
             update, _ = transform.as_update(update, self.scale, lambda: weight)
@@ -103,19 +118,19 @@ class ResizeModule:
     def leading(
         self, weight: torch.Tensor | None, rank: int, seed: int
     ) -> tuple[list[Factors], float]:
-        """Pairs that hold at least the best `rank` directions, and the squared norm of the rest."""
+        """Returns pairs that hold the best `rank` directions, and the squared norm of the rest."""
         return self.pairs(weight), 0.0
 
     def truncated(self, pair: Factors, index: int, rank: int) -> Factors:
-        """The best of that rank for one of its pairs."""
+        """Returns the best approximation of that rank to its pair number `index`."""
         return pair.truncated(rank)
 
     def weighed(self, pair: Factors, index: int) -> Factors:
-        """A pair whose norm is the one that matters."""
+        """Returns a pair whose norm measures how much its pair number `index` matters."""
         return pair
 
     def spectrum(self) -> list[float]:
-        """For each unit of rank, the norm of the unscaled update's part that it holds."""
+        """Returns the singular values of the unscaled update, falling, pooled over its pairs."""
         pairs = self.pairs(self.base() if self.base and self._has_base_init else None)
         squares = torch.stack(
             [self.weighed(pair, i).singular_values().square() for i, pair in enumerate(pairs)]
@@ -125,14 +140,14 @@ class ResizeModule:
 
     @property
     def working_bytes(self) -> int:
-        """Roughly, while it is reduced."""
+        """An estimate of the memory that lowering its rank takes."""
         whole = 4 * math.prod(self.update.shape) if self.base else 0
         return 12 * (self.update.rank or 0) * sum(self.update.shape) + whole
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CalibratedModule(ResizeModule):
-    """Its error is that of its outputs on some data."""
+    """A module whose error is measured on its outputs for some text, and not on its weights."""
 
     roots: torch.Tensor  # for each pair, the root of the second moments of `down`'s outputs
 
@@ -145,7 +160,7 @@ class CalibratedModule(ResizeModule):
 
 
 class FullRankModule(ResizeModule):
-    """Its update has no thin factors, and is formed whole."""
+    """A module whose update has no thin factors, such as LoHa's, and is formed whole."""
 
     @property
     def rank(self) -> int:
@@ -171,6 +186,10 @@ class FullRankModule(ResizeModule):
 def resize_modules_of(
     adapter: Adapter, device: str = "cpu", bases: Mapping[Module, WeightLoader] | None = None
 ) -> list[ResizeModule]:
+    """Returns those modules of an adapter whose rank can be changed.
+
+    `bases` load the base's weight for each module, which DoRA and PiSSA need.
+    """
     double = any(t.dtype.name == "float64" for m in adapter.modules for t in m.tensors.values())
     precision = Precision(double, "cpu" if device == "mps" else device)  # mps has no float64
     return [

@@ -1,4 +1,4 @@
-"""What a reduction cost each module, and what the user should know about its result."""
+"""Reports what a lower rank cost each module, and what the user should know about the result."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from lorafold.wording import counted, some
 
 @dataclass(frozen=True)
 class ResizedModule:
+    """One module in the report of a command that writes an adapter, with its ranks and error."""
+
     name: str
     kind: str
     rank_before: int
@@ -26,10 +28,12 @@ class ResizedModule:
 
 
 def relative_error(part: ResizedFactors | ResizedAdapter) -> float:
+    """Returns the norm of the error over that of the update, or 0 for a zero update."""
     return math.sqrt(part.squared_error / part.squared_norm) if part.squared_norm else 0.0
 
 
 def resized_modules(result: ResizedAdapter, best: ResizedAdapter) -> Iterator[ResizedModule]:
+    """Yields the report's entry for each module. `best` is the plain SVD at the same ranks."""
     plain = {resizable.module: reduction for resizable, reduction in best.reductions.items()}
     for resizable, reduction in result.reductions.items():
         yield ResizedModule(
@@ -46,6 +50,7 @@ def resized_modules(result: ResizedAdapter, best: ResizedAdapter) -> Iterator[Re
 def warnings_of(
     result: ResizedAdapter, best: ResizedAdapter, rank_target: RankTarget
 ) -> Iterator[str]:
+    """Yields the warnings about a result. `best` is the plain SVD at the same ranks."""
     plan, adapter, error = result.plan, result.plan.output_options.adapter, relative_error(result)
     yield from adapter.warnings
     if error > 1 and best is not result:

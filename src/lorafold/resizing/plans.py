@@ -1,4 +1,4 @@
-"""All of a resized adapter that follows from its ranks alone: keys, shapes, scales and size."""
+"""Works out what follows from an adapter's ranks alone: its keys, shapes, scales and file size."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ KeptRanks = Mapping[ResizeModule, int]
 
 @dataclass(frozen=True)
 class ModulePlan:
-    """What becomes of one module."""
+    """The rank, the rescaling and the stored tensors that one module gets in the output."""
 
     kept: int
     rank: int  # with any padding
@@ -31,7 +31,7 @@ class ModulePlan:
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """How the result is stored, whatever its ranks."""
+    """An adapter with the path, type and padding that it is to be stored with, at any ranks."""
 
     adapter: Adapter
     path: PurePath = PurePath("folder")
@@ -39,6 +39,7 @@ class OutputOptions:
     pad: bool = False
 
     def plan(self, kept: KeptRanks) -> AdapterPlan:
+        """Returns the plan of the output at those ranks, without computing any factor."""
         kept = self._shared(kept)
         top = max(kept.values(), default=0)
         ranks = {resizable.module: top if self.pad else rank for resizable, rank in kept.items()}
@@ -50,7 +51,7 @@ class OutputOptions:
         return AdapterPlan(self, scale_settings, module_plans)
 
     def _shared(self, kept: KeptRanks) -> KeptRanks:
-        """A config has one rank for one name, and tied modules share their very factors."""
+        """Gives one rank to modules that share a name in the config, or are tied."""
         groups: dict[object, list[ResizeModule]] = {}
         for resizable in kept:
             tied = self.adapter.training.keeps_ties and resizable.module.is_token_table
@@ -76,13 +77,15 @@ class OutputOptions:
 
 @dataclass(frozen=True)
 class AdapterPlan:
+    """An output adapter at chosen ranks, complete but for the values of its new factors."""
+
     output_options: OutputOptions
     scale_settings: ScaleSettings
     module_plans: dict[ResizeModule, ModulePlan]
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:
-        """In the order of the input."""
+        """The type and shape of every output tensor by its key, in the order of the input."""
         successors: dict[str, dict[str, TensorSpec]] = {}
         for resizable, module_plan in self.module_plans.items():
             if module_plan.specs:
@@ -97,7 +100,7 @@ class AdapterPlan:
         return specs
 
     def _type(self, key: str, own: DType) -> DType:
-        """An alpha changes its type only if it keeps its value."""
+        """Returns a tensor's output type. An alpha changes type only if it keeps its value."""
         dtype, constant = self.output_options.dtype, self.scale_settings.constants.get(key)
         if not dtype or not (own.holds_weights or constant is not None):
             return own
@@ -106,7 +109,10 @@ class AdapterPlan:
         return DTYPES[str(constant.dtype).removeprefix("torch.")]
 
     def arrangement(self, renewed: Mapping[str, str] | None = None) -> OutputLayout:
-        """`renewed` are the hashes, whose length is known before their values are."""
+        """Returns the layout of the output's files, down to the offset of each tensor.
+
+        `renewed` are the header's new hashes. Without them, placeholders of their length stand in.
+        """
         metadata = self.metadata(renewed)
         tensors = OutputTensors(self.specs, metadata=metadata)
         source = self.output_options.adapter.checkpoint
@@ -115,7 +121,7 @@ class AdapterPlan:
         return arrange(self._as_loaders_name_it(source), tensors, self.output_options.path)
 
     def _as_loaders_name_it(self, source: Checkpoint) -> Checkpoint:
-        """In a folder, a loader finds an adapter's weights by one name alone."""
+        """Names the weights file as the loader of a folder expects it."""
         stem, (first, *others) = self.scale_settings.weights_stem, source.shards
         if not stem or first.name == f"{stem}.bin":
             return source
@@ -127,11 +133,12 @@ class AdapterPlan:
         return replace(source, shards=(first, *others))
 
     def metadata(self, renewed: Mapping[str, str] | None) -> dict[str, str]:
+        """Returns the output's header, with the `renewed` hashes or placeholders for them."""
         old = self.scale_settings.metadata or self.output_options.adapter.checkpoint.metadata
         current = {key: value for key, value in old.items() if key not in hashes.KEYS}
         return current | dict(hashes.placeholders(old) if renewed is None else renewed)
 
     @property
     def size_bytes(self) -> int:
-        """Of the weights file, with its header."""
+        """The exact size of the output's weights file, with its header."""
         return sum(plan.size_bytes for plan in self.arrangement().plans.values())

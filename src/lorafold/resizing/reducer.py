@@ -1,4 +1,4 @@
-"""Reduces all modules to the ranks that a sizing asks for."""
+"""Brings all modules of an adapter to the ranks that a rank, size or error target asks for."""
 
 from __future__ import annotations
 
@@ -21,24 +21,31 @@ _ATTEMPTS = 8
 
 @dataclass(frozen=True)
 class ResizedAdapter:
+    """An adapter's plan together with the factors that were computed for it, in memory."""
+
     plan: AdapterPlan
     reductions: dict[ResizeModule, ResizedFactors]
 
     @property
     def squared_norm(self) -> float:
+        """The squared norm of all the scaled updates before they were resized."""
         return math.fsum(reduction.squared_norm for reduction in self.reductions.values())
 
     @property
     def squared_error(self) -> float:
+        """The squared distance between the old updates and the new, as stored."""
         return math.fsum(reduction.squared_error for reduction in self.reductions.values())
 
 
 @dataclass(frozen=True)
 class RankReducer:
+    """The engine that analyses and resizes a set of modules, on a runner's threads."""
+
     resizables: Sequence[ResizeModule]
     runner: Runner
 
     def spectra(self) -> Spectra:
+        """Returns the singular values of every module."""
         memo = JournalCodec(
             [f"spectrum {s.module.name}" for s in self.resizables], JournalRecord, _value
         )
@@ -48,6 +55,7 @@ class RankReducer:
     def at(
         self, output_options: OutputOptions, kept: KeptRanks, method: ResizeMethod
     ) -> ResizedAdapter:
+        """Computes the factors of every module at the given ranks."""
         plan = output_options.plan(kept)
         # Made beforehand: among the large temporaries, they would keep freed memory from reuse.
         specs = (
@@ -84,6 +92,7 @@ class RankReducer:
     def sized(
         self, output_options: OutputOptions, rank_target: RankTarget, method: ResizeMethod
     ) -> ResizedAdapter:
+        """Chooses the ranks that meet a target, and computes the factors at those."""
         highest = rank_target.highest(self.resizables)
         if not rank_target.needs_spectra:
             return self.at(output_options, highest, method)
@@ -107,9 +116,10 @@ class RankReducer:
         share: float,
         method: ResizeMethod,
     ) -> ResizedAdapter:
-        """The bound is on the stored factors, whose rounding shows only once they are made.
+        """Searches for the smallest result whose squared error is within that `share`.
 
-        DoRA's error is not even that of its factors, so there the search goes both ways.
+        The bound is on the stored factors, whose rounding shows only once they are made. DoRA's
+        error is not even that of its factors, so there the search goes both ways.
         """
         is_rescaled = any(resizable.module.dora for resizable in self.resizables)
         whole = squared_loss(spectra, {})

@@ -1,4 +1,4 @@
-"""Chooses every module's rank."""
+"""Chooses every module's rank: by a cap, by a rule on its singular values, or within a budget."""
 
 from __future__ import annotations
 
@@ -34,13 +34,14 @@ Rule = Callable[[Sequence[float], int], int]  # also given the smaller side of t
 
 @dataclass(frozen=True)
 class RankRule:
-    """The least rank that meets a criterion."""
+    """A `--rule`, which gives a module the least rank whose singular values meet a criterion."""
 
     name: str
     parameter: float
 
     @staticmethod
     def parse(text: str) -> RankRule:
+        """Reads a rule such as `sv_fro=0.9`."""
         name, _, value = str(text).partition("=")
         try:
             parameter = parse_number(value)
@@ -61,7 +62,10 @@ class RankRule:
 
 @dataclass(frozen=True)
 class KohyaRankRule:
-    """kohya's resize_lora.py takes one more than a criterion needs, and may raise a rank."""
+    """The rule of kohya's resize_lora.py, which takes one rank more than a criterion needs.
+
+    With no criterion it gives the highest rank, so it may raise one.
+    """
 
     criterion: RankRule | None
 
@@ -76,6 +80,8 @@ Spectra = Mapping[ResizeModule, Sequence[float]]
 
 @dataclass(frozen=True)
 class RankTarget:
+    """How small the user wants an adapter: a cap on ranks, and at most one size, error or rule."""
+
     rank: int | None = None
     conv_rank: int | None = None
     max_size_bytes: int | None = None
@@ -96,6 +102,7 @@ class RankTarget:
         max_error: float | None,
         rule: str | None,
     ) -> RankTarget:
+        """Checks the values of the size options, and returns their target."""
         rank = None if rank is None else parse_count(rank, "--rank")
         conv_rank = None if conv_rank is None else parse_count(conv_rank, "--conv-rank")
         size_bytes = None if max_size is None else parse_size(max_size)
@@ -104,6 +111,7 @@ class RankTarget:
 
     @property
     def needs_spectra(self) -> bool:
+        """Whether the ranks depend on the modules' singular values."""
         return (self.max_size_bytes, self.max_error, self.rule) != (None, None, None)
 
     def _cap(self, resizable: ResizeModule) -> int:
@@ -114,20 +122,28 @@ class RankTarget:
         )
 
     def highest(self, resizables: Sequence[ResizeModule]) -> dict[ResizeModule, int]:
+        """Returns the highest rank that each module may have under the caps."""
         return {s: max(1, min(s.rank, s.max_rank, self._cap(s))) for s in resizables}
 
     def by_rule(self, rule: Rule, spectra: Spectra) -> KeptRanks:
+        """Returns the rank that a rule gives each module, within the caps."""
         return {s: min(rule(values, s.max_rank), self._cap(s)) for s, values in spectra.items()}
 
 
 def squared_loss(spectra: Spectra, kept: Mapping[ResizeModule, int]) -> float:
-    """Of exact truncation. A module that `kept` lacks is lost whole."""
+    """Returns the squared error of cutting each module to its `kept` rank, before rounding.
+
+    A module that `kept` lacks is lost whole.
+    """
     tails = (s.scale * value for s, values in spectra.items() for value in values[kept.get(s, 0) :])
     return math.fsum(value**2 for value in tails)
 
 
 class RankAllocator:
-    """Ranks from 1 up to `highest`, chosen for the adapter as a whole."""
+    """The chooser of ranks under one budget for the whole adapter, in bytes or in error.
+
+    Each module gets a rank from 1 up to its `highest`.
+    """
 
     def __init__(self, output_options: OutputOptions, spectra: Spectra, highest: KeptRanks) -> None:
         self._output_options, self._spectra, self._highest = output_options, spectra, highest
@@ -139,6 +155,7 @@ class RankAllocator:
         self._caps = range(1, max(highest.values()) + 1)
 
     def within_size(self, limit_bytes: int) -> KeptRanks:
+        """Returns the ranks with the least error whose file has at most that size."""
         least = self._size(self._capped(1))
         if least > limit_bytes:
             raise OutputError(
@@ -160,6 +177,7 @@ class RankAllocator:
             budget = spent - excess
 
     def within_loss(self, loss: float) -> KeptRanks:
+        """Returns the ranks with the fewest bytes whose squared error is at most `loss`."""
         if self._output_options.pad:
             failing = bisect_left(
                 self._caps, True, key=lambda c: squared_loss(self._spectra, self._capped(c)) <= loss
@@ -175,7 +193,7 @@ class RankAllocator:
         return self._output_options.plan(kept).size_bytes
 
     def _ranks(self, counts: Sequence[int]) -> KeptRanks:
-        """A Tucker module stays whole where that is smaller than its reduced pair."""
+        """Turns the units bought into ranks. A Tucker module stays whole if that is smaller."""
         kept = {}
         for (resizable, cost), count in zip(self._costs.items(), counts, strict=True):
             whole = (

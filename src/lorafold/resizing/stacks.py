@@ -16,7 +16,10 @@ from lorafold.resizing.modules import FullRankModule, ResizeModule
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ExpertStackModule(FullRankModule):
-    """Gives all experts one rank, as PEFT requires. Its `update` is the first expert's."""
+    """A stack of experts with dense updates, which all get one rank, as PEFT requires.
+
+    Its `update` is the first expert's.
+    """
 
     experts: tuple[Update, ...]
 

@@ -1,4 +1,4 @@
-"""Stores a result in the dialect and container that it was read in."""
+"""Stores a resized adapter in its dialect's files, or returns it as tensors."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from lorafold.storage.tensors import LazyTensor
 
 
 def require_room_for_scales(plan: AdapterPlan, destination: Destination) -> None:
+    """Refuses an output that could not hold the adapter's scales, or would be misread."""
     label = plan.output_options.adapter.label
     if (
         plan.output_options.adapter.checkpoint.is_gguf
@@ -52,7 +53,7 @@ def require_room_for_scales(plan: AdapterPlan, destination: Destination) -> None
 
 
 def tensors_of(result: ResizedAdapter) -> dict[str, LazyTensor]:
-    """New values are in memory; the rest stay in the input until they are copied."""
+    """Returns every tensor of the output by key. Unchanged ones stay in the input until copied."""
     plan, adapter = result.plan, result.plan.output_options.adapter
     fresh = dict(plan.scale_settings.constants)
     for reduction in result.reductions.values():
@@ -77,7 +78,10 @@ def store(
     runner: Runner,
     files: Mapping[str, File] | None = None,
 ) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
-    """The tensors, if there is no destination, and the header's metadata."""
+    """Writes the adapter, and returns its tensors (only with no destination) and its header.
+
+    `files` are copied beside it if the destination is a folder.
+    """
     plan, tensors = result.plan, tensors_of(result)
     renewed = hashes.renewed(plan.metadata(None), tensors)
     if destination is None:

@@ -1,1 +1,1 @@
-"""Trainers that save loralib's keys, `P.lora_A` and `P.lora_B`, told apart by their modules."""
+"""Reads the trainers that save loralib's keys, which only the names of their modules tell apart."""

@@ -1,4 +1,4 @@
-"""lit-llama adapts Q and V of one fused projection."""
+"""Reads lit-llama's adapters, which change Q and V within one fused projection."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _Q_AND_V = (True, False, True)
 
 
 def recognises(files: AdapterFiles) -> bool:
-    """loralib's GPT-2 example has the same names, but wraps them."""
+    """Says whether the keys and shapes are lit-llama's.
+
+    loralib's GPT-2 example has the same names, but wraps them in a dict.
+    """
     envelope = files.checkpoint.shards[0].envelope
     if (envelope and envelope.path) or not all(map(_KEY.fullmatch, files.tensors)):
         return False
@@ -24,5 +27,6 @@ def recognises(files: AdapterFiles) -> bool:
 
 
 def read(files: AdapterFiles) -> Adapter:
+    """Reads the adapter as changing Q and V, unless `--fused-parts` says otherwise."""
     adapter, mask = _TRAINER.read(files), files.given_fused_parts() or _Q_AND_V
     return replace(adapter, modules=tuple(in_blocks(module, mask) for module in adapter.modules))

@@ -1,4 +1,4 @@
-"""litgpt: grouped-query attention in one fused projection, described by two YAML files."""
+"""Reads litgpt's adapters, whose fused attention is described by two YAML files."""
 
 from __future__ import annotations
 
@@ -33,11 +33,13 @@ Mask = tuple[bool, ...]
 
 
 def recognises(files: AdapterFiles) -> bool:
+    """Says whether the keys, or the YAML file beside them, are litgpt's."""
     names = stems(files)
     return any(map(_QKV.fullmatch, names)) or bool(names and files.checkpoint.beside(_SIZES))
 
 
 def read(files: AdapterFiles) -> Adapter:
+    """Reads the adapter, with its alpha and the rows of Q, K and V from the YAML files."""
     adapter, file = _TRAINER.read(files), files.given_config() or files.checkpoint.beside(_SETTINGS)
     settings, mask = file.read_yaml() if file else {}, files.given_fused_parts()
     if file:
@@ -65,7 +67,10 @@ def _scale(module: Module, settings: Mapping[str, Any], file: File) -> Scale:
 
 
 def _base(settings: Mapping[str, Any], checkpoint: Checkpoint) -> str | None:
-    """A relative path starts where training ran, which is usually above its output."""
+    """Returns the base's path.
+
+    A relative one starts where training ran, usually above its output.
+    """
     if not isinstance(name := settings.get("checkpoint_dir"), str):
         return None
     above = [parent for path in checkpoint.paths[:1] for parent in path.absolute().parents]

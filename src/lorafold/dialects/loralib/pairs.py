@@ -1,4 +1,4 @@
-"""What these trainers have in common."""
+"""Reads the `lora_A` and `lora_B` keys that all trainers built on loralib have in common."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _OTHER_METHODS = re.compile(r"(^|\.)(disha|gbmm|lora_\w+)(\.|$)")
 
 
 def stems(files: AdapterFiles) -> list[str]:
-    """Of the modules, if the file is of this family."""
+    """Returns the names of the modules, or nothing if the file does not have loralib's keys."""
     if any(map(_DIFFUSION.search, files.tensors)):
         return []
     ending = re.compile(r"(^|\.)(lora_[AB]|disha)$")
@@ -38,12 +38,14 @@ def stems(files: AdapterFiles) -> list[str]:
 
 @dataclass(frozen=True)
 class LoralibTrainer:
+    """A trainer that saves loralib's keys, and does not save its alpha with them."""
+
     name: str
     usual_alpha: str
     orientation: Orientation = Orientation.PLAIN
 
     def read(self, files: AdapterFiles) -> Adapter:
-        """A module with several pairs in its factors is left for the trainer to lay out."""
+        """Reads the adapter. The caller places the parts of modules that have several pairs."""
         tensors = {unwrapped(key): tensor for key, tensor in files.tensors.items()}
         groups = group_by_module(tensors, _ROLES)
         if strange := [key for key in groups.others if _OTHER_METHODS.search(key)]:
@@ -95,11 +97,15 @@ class LoralibTrainer:
 
 
 def part_count(module: Module) -> int:
+    """Returns how many parts of a fused weight a module has a pair for."""
     return module.packing.spread()[1]
 
 
 def in_blocks(module: Module, mask: Sequence[bool], heights: Sequence[int] = ()) -> Module:
-    """The weight is blocks of rows, equal by default, of which `mask` picks the adapted ones."""
+    """Returns a fused module with its pairs placed in the blocks of rows that `mask` picks.
+
+    The blocks have the given `heights`, or else are equal.
+    """
     count, rows = part_count(module), module.update.shape[0]
     heights = heights or [rows // count] * len(mask)
     if sum(mask) != count or len(mask) != len(heights) or sum(compress(heights, mask)) != rows:
@@ -116,7 +122,7 @@ def in_blocks(module: Module, mask: Sequence[bool], heights: Sequence[int] = ())
 
 
 def _less_initial(modules: list[Module], initial: Checkpoint) -> list[Module]:
-    """PiSSA moved these factors out of the base, and applies no alpha."""
+    """Takes PiSSA's stored initial factors off each module. That method applies no alpha."""
     tensors = {key.removeprefix("model."): tensor for key, tensor in initial.tensors.items()}
     starts = group_by_module(tensors, _INITIAL_ROLES).modules
     if odd := sorted(starts.keys() ^ {module.name for module in modules}):

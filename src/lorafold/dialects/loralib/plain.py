@@ -1,4 +1,4 @@
-"""loralib itself. Its files tell neither a layer's type, nor the mask of a merged one."""
+"""Reads loralib's own files, which show neither a layer's type nor which parts are adapted."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ _TRAINER = LoralibTrainer("loralib", "1, or 128 in its GPT-2 example", Orientati
 
 
 def recognises(files: AdapterFiles) -> bool:
+    """Says whether the file has loralib's keys."""
     return bool(stems(files))
 
 
 def read(files: AdapterFiles) -> Adapter:
+    """Reads the adapter, and leaves to the base what only that can show about each layer."""
     adapter, mask = _TRAINER.read(files), files.given_fused_parts()
     return replace(adapter, modules=tuple(_laid_out(m, mask) for m in adapter.modules))
 

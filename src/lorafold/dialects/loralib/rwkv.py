@@ -1,4 +1,4 @@
-"""RWKV-LM-LoRA and RWKV-PEFT. Trained norm and time tensors come whole."""
+"""Reads the adapters of RWKV-LM-LoRA and RWKV-PEFT, whose trained norms come whole."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ _INITIAL = "init_pissa.pth"
 
 
 def recognises(files: AdapterFiles) -> bool:
+    """Says whether all modules have the names of RWKV's layers."""
     names = [name for name in stems(files) if name != "head"]
     return bool(names) and all(map(_MODULE.fullmatch, names))
 
 
 def read(files: AdapterFiles) -> Adapter:
+    """Reads the adapter. One that seems to be PiSSA is unusable until `--initial` is given."""
     adapter = _TRAINER.read(files)
     if files.initial:
         return replace(adapter, plan_resized=_as_plain_lora)

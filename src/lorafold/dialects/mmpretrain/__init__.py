@@ -1,1 +1,1 @@
-"""mmpretrain's training checkpoints, whose settings are a Python config."""
+"""Reads mmpretrain's training checkpoints, whose settings are a Python config."""

@@ -1,4 +1,4 @@
-"""Factors under `backbone.module.`, and the neck and head whole."""
+"""Reads mmpretrain's factors under `backbone.module.`, with the neck and head as whole tensors."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ _FACTOR = re.compile(r"backbone\.module\..*\.lora_(down|up)\.weight")
 
 
 def recognises(files: AdapterFiles) -> bool:
+    """Says whether any key is that of a factor in mmpretrain's `LoRAModel`."""
     return any(map(_FACTOR.fullmatch, files.tensors))
 
 
@@ -47,6 +48,7 @@ def _meta(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def read(files: AdapterFiles) -> Adapter:
+    """Reads the adapter, with its scales from `--config` or the config in the checkpoint."""
     meta, file = _meta(files.checkpoint), files.given_config()
     if not file and isinstance(text := meta.get("cfg"), str):
         file = MemoryFile(f"the config in {files.label}", text.encode(errors="replace"))
@@ -93,7 +95,7 @@ def _unwrapped(key: str) -> str:
 def _plan_resized(
     config: ConfigNode, meta: dict[str, Any], adapter: Adapter, ranks: Ranks, uniform: bool
 ) -> ScaleSettings:
-    """The checkpoint's config gets a target for each module, with its new rank."""
+    """Gives the checkpoint's config a target for each module, with its new rank."""
     targets = [
         exact_target(module.name.removeprefix("backbone."), rank, module.scale.known * rank)
         for module, rank in ranks.items()

@@ -1,1 +1,1 @@
-"""PEFT: `adapter_config.json` beside `adapter_model.safetensors` or `.bin`."""
+"""Reads and writes PEFT's folders: `adapter_config.json` beside `adapter_model.safetensors`."""

@@ -1,4 +1,4 @@
-"""What the fields of a PEFT config mean for the weights."""
+"""Tells what the fields of a PEFT config mean for the weights."""
 
 from __future__ import annotations
 
@@ -74,8 +74,10 @@ def without_wrappers(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class PeftConfig:
+    """A PEFT adapter's config, checked, with the method, ranks and scales that it states."""
+
     def __init__(self, fields: Mapping[str, Any], label: str, source: str) -> None:
-        """`label` names the config in errors, and `source` in a report of scales."""
+        """Checks the fields. `label` names the config in errors, and `source` in reports."""
         self.fields, self.label, self._source = fields, label, source
         peft_type = self.get("peft_type", str, "LORA").upper()
         if not (method := method_with_peft_type(peft_type)):
@@ -95,6 +97,7 @@ class PeftConfig:
         )
 
     def get(self, key: str, kind: type[_Value], default: _Value) -> _Value:
+        """Returns a field or its default, and refuses a value of another type."""
         value = self.fields.get(key)
         if value is None:
             return default
@@ -103,6 +106,7 @@ class PeftConfig:
         return value
 
     def names(self, key: str) -> tuple[str, ...]:
+        """Returns a field that holds one name or a list of names."""
         value = self.fields.get(key)
         return (value,) if isinstance(value, str) else tuple(map(str, self.get(key, list, [])))
 
@@ -116,16 +120,21 @@ class PeftConfig:
 
     @property
     def version(self) -> tuple[int, ...]:
-        """Empty for files from before PEFT 0.18. A pre-release counts as its release."""
+        """The release of PEFT that saved the config, which is empty before 0.18.
+
+        A pre-release counts as its release.
+        """
         found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", self.get("peft_version", str, ""))
         return tuple(map(int, found.groups())) if found else ()
 
     @property
     def base_init(self) -> BaseInit | None:
+        """The initialisation that took a part out of the base, such as PiSSA, if any."""
         return BASE_INITS.get(self._start)
 
     @property
     def training(self) -> TrainingInfo:
+        """What the config records about the model that was trained."""
         model_class = self.get("auto_mapping", dict, {}).get("base_model_class")
         return TrainingInfo(
             base=self.get("base_model_name_or_path", str, "") or None,
@@ -138,11 +147,13 @@ class PeftConfig:
 
     @property
     def unknown_fields(self) -> list[str]:
+        """The fields that are set, but whose meaning lorafold does not know."""
         known = {*_KNOWN_FIELDS, *self.method.peft_fields, self.method.peft_alpha}
         return [key for key, value in self.fields.items() if value and key not in known]
 
     @property
     def unsupported_reason(self) -> str | None:
+        """The reason why an adapter with this config cannot be applied, if there is one."""
         for key, cause in _UNMERGEABLE_FIELDS.items():
             if self.fields.get(key):
                 return f"{self.label} sets {key}: {cause}"
@@ -161,10 +172,11 @@ class PeftConfig:
         return f"{self.label} has init_lora_weights={self._start!r}: {cause}"
 
     def rank_of(self, name: str) -> int:
+        """Returns the rank that the config gives a module."""
         return int(self._number("r", self._ranks.get(name, self.fields.get("r", 8))))
 
     def scale_of(self, name: str, rank: int) -> Scale:
-        """`rank` is that of the factors, which the config has to agree with."""
+        """Returns a module's scale, which is open if the config disagrees with its `rank`."""
         field = self.method.peft_alpha
         alpha = self._number(field, self._alphas.get(name, self.fields.get(field, 8)))
         if self.is_adalora:
@@ -179,7 +191,7 @@ class PeftConfig:
         return Scale(self._source + (" (rsLoRA)" if self.rslora else ""), alpha, divisor)
 
     def selects(self, name: str) -> bool:
-        """False only where PEFT would surely leave the module out."""
+        """Says whether `target_modules` may include a module. It is false only when sure."""
         if self._targets:
             return self._targets.found_in(name)
         segments = name.split(".")

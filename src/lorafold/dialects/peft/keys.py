@@ -25,12 +25,12 @@ _COPY = ".modules_to_save"
 
 
 def has_prefix(key: str) -> bool:
-    """Whether a key starts as PEFT's do, under any wrappers."""
+    """Says whether a key starts as PEFT's do, under any wrappers."""
     return unwrapped(key).startswith(PEFT_PREFIX)
 
 
 def as_saved(checkpoint: Checkpoint) -> Checkpoint:
-    """Returns it without wrappers, the adapter's name, and untrained or duplicate copies."""
+    """Returns the weights without wrappers, the adapter's name, or untrained copies."""
     names = {found[2] for found in map(_NAMED.search, checkpoint.tensors) if found} or {"default"}
     copies = re.compile(rf"{re.escape(_COPY)}(?:\.(?:{'|'.join(map(re.escape, names))}))?(?=\.)")
     sources: dict[str, str] = {}

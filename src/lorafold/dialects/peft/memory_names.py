@@ -1,4 +1,4 @@
-"""Gives changes the names that transformers has in memory, since PEFT skips any others."""
+"""Gives updates the names that transformers has in memory, since PEFT skips any others."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def outdated_name_warnings(adapter: Adapter) -> list[str]:
 
 @dataclass
 class MemoryRenamer:
-    """Moves changes from a base's stored tensors to the parameters that those are loaded into."""
+    """The step that moves updates from a base's stored tensors to its parameters in memory."""
 
     base: Model
     skeleton: Skeleton

@@ -1,4 +1,4 @@
-"""Which parameter a PEFT module changes. Its keys say so only for ordinary layers."""
+"""Tells which parameter a PEFT module changes, which its keys show only for ordinary layers."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _INNER = ".base_layer"
 
 @dataclass(frozen=True)
 class PeftTarget:
+    """The parameter that a module of a PEFT adapter changes, and how PEFT applies it there."""
+
     name: str  # that rank and alpha patterns are matched against
     parameter: str
     orientation: Orientation
@@ -27,6 +29,7 @@ class PeftTarget:
 def target_of(
     stem: str, update: Update, stems: Mapping[str, object], config: PeftConfig
 ) -> PeftTarget:
+    """Returns the target of the module called `stem`. `stems` are all the adapter's modules."""
     name = stem.replace(_INNER, "")
     if parameters := _bare_parameters(name, config):
         return _bare_target(stem, parameters, update, stems, config)
@@ -47,7 +50,7 @@ def target_of(
 
 
 def _bare_parameters(name: str, config: PeftConfig) -> set[str]:
-    """Those of the module's parameters that `target_parameters` lists."""
+    """Returns those of a module's parameters that `target_parameters` lists."""
     entries = (entry.rpartition(".") for entry in config.names("target_parameters"))
     return {
         parameter

@@ -42,7 +42,10 @@ _OTHER_METHODS = re.compile(r"\.(?:lora|hada|lokr|oft|boft|vera|ia3|dora)_|\.lor
 
 
 def recognises(files: AdapterFiles) -> bool:
-    """Other trainers borrow PEFT's prefix, but keep their scale in the file."""
+    """Says whether the files are PEFT's, and not those of a trainer that borrows its prefix.
+
+    Such trainers keep their scale in the weights file.
+    """
     if DIFFUSERS_CONFIGS in files.checkpoint.metadata:
         return False
     # A model's own parameter may be called alpha too, but it has no factors beside it.
@@ -58,6 +61,7 @@ def recognises(files: AdapterFiles) -> bool:
 
 
 def read(files: AdapterFiles) -> Adapter:
+    """Reads a PEFT adapter or a PEFT model's state dict, with the scales from its config."""
     file = files.peft_config
     fields = without_wrappers(file.read_json()) if file else {}
     config = PeftConfig(fields, file.label if file else files.label, CONFIG)
@@ -142,7 +146,7 @@ def _incidental(
 
 
 def _may_be_resized(parameter: str) -> bool:
-    """PEFT saves an adapted token table or head whole, since its vocabulary may have grown."""
+    """Says whether PEFT saves an adapted weight whole, since its vocabulary may have grown."""
     return is_token_embedding(parameter) or parameter.endswith(_HEADS)
 
 

@@ -1,4 +1,4 @@
-"""The config under which PEFT gives modules of new ranks the scales that they had."""
+"""Makes the config under which PEFT gives modules of new ranks the scales that they had."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _MIXED_RANKS = (
 def plan_resized(
     config: PeftConfig, adapter: Adapter, ranks: Ranks, uniform: bool
 ) -> ScaleSettings:
+    """Returns the config for those ranks. With `uniform`, all modules get one scale."""
     names = {module: module.name for module in adapter.modules}
     fields, rescale = resized_fields(config, names, ranks, uniform)
     keys = {}
@@ -49,7 +50,10 @@ def _as_layer(module: Module, role: str) -> str:
 def resized_fields(
     config: PeftConfig, names: Mapping[Module, str], ranks: Ranks, uniform: bool
 ) -> tuple[dict[str, Any], dict[Module, float]]:
-    """`names` are the modules under the config, as its patterns know them."""
+    """Returns a config's fields for new ranks, and the rescaling that modules then need.
+
+    `names` are the modules under the config, as its patterns know them.
+    """
     ranked = {name: module for module, name in names.items() if module in ranks}
     scales = {name: config.scale_of(name, m.rank or 0).known for name, m in ranked.items()}
     if not scales:
@@ -71,7 +75,11 @@ def resized_fields(
 
 
 def scale_fields(modules: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
-    """For each module's rank and scale. vLLM reads only `r` and `lora_alpha`, for all modules."""
+    """Returns the config's fields that give each module its (rank, scale).
+
+    The highest rank and the commonest scale go into `r` and `lora_alpha`, which are all that vLLM
+    reads.
+    """
     alphas = {name: _tidy(rank * scale) for name, (rank, scale) in modules.items()}
     rank = max(rank for rank, _ in modules.values())
     alpha = _tidy(rank * Counter(scale for _, scale in modules.values()).most_common(1)[0][0])

@@ -124,7 +124,7 @@ def write_named(
 
 
 def _declare_renamed_modules(builder: AdapterBuilder, renaming: memory_names.MemoryRenamer) -> None:
-    """A module that was saved whole stays so under its new name."""
+    """Lists each module that was saved whole under its new name too."""
     declared = builder.training.saved_modules
     renamed = [
         name.rpartition(".")[0]
@@ -135,7 +135,7 @@ def _declare_renamed_modules(builder: AdapterBuilder, renaming: memory_names.Mem
 
 
 def _as_trained(change: WeightUpdate) -> WeightUpdate:
-    """With no skeleton, the keys of a PEFT adapter are what shows the type of each layer."""
+    """Takes a layer's type from the keys of the PEFT input, where transformers cannot tell."""
     for module in filter(None, (term.module for term in change.terms)):
         key = module.tensors["up"].name if "up" in module.tensors else ""
         if key.startswith(PEFT_PREFIX) and module.name == change.name:
@@ -159,7 +159,10 @@ def _is_target_parameter(change: WeightUpdate) -> bool:
 def _put_parameters(
     changes: Sequence[WeightUpdate], builder: AdapterBuilder, wrappers: Counter[str]
 ) -> dict[str, tuple[int, float]]:
-    """PEFT wraps a module once for each of its parameters, the first that it defines innermost."""
+    """Adds the factors for `target_parameters`, and returns their ranks and scales.
+
+    PEFT wraps a module once for each of its parameters, with the first that it defines innermost.
+    """
     order = {name: place for place, name in enumerate(EXPERT_STACKS)}
     scales = {}
     for change in sorted(changes, key=lambda c: -order.get(c.name.rpartition(".")[2], 0)):
@@ -215,7 +218,7 @@ def _unapplied(
 
 
 def _as_clip_text_model(change: WeightUpdate) -> WeightUpdate:
-    """In transformers 5 that class has no `text_model` level, unlike the one with a projection."""
+    """Drops the `text_model` level, which transformers 5's `CLIPTextModel` lacks."""
     module = change.module_path.module.removeprefix("text_model.")
     return replace(change, module_path=change.module_path._replace(module=module))
 
@@ -226,7 +229,10 @@ def put_layers(
     prefix: str,
     scale_of: Callable[[WeightUpdate], float],
 ) -> dict[str, tuple[int, float]]:
-    """Of one model, for all of whose modules a config says DoRA and biases, or for none."""
+    """Adds the factors of one model's layers, and returns the (rank, scale) of each by name.
+
+    A config turns DoRA and trained biases on for all modules or for none, so a mixture is refused.
+    """
     layers = [change for change in changes if not change.module_path.is_bias]
     if odd := [change.name for change in layers if change.parameter or len(change.shape) < 2]:
         raise builder.refusal(f"changes of tensors that are no layers ({some(odd)})", _ELSEWHERE)

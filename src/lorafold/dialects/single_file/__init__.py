@@ -1,4 +1,4 @@
-"""Adapters that are one file: kohya, LyCORIS, OneTrainer, diffusers, ComfyUI, XLabs and kin.
+"""Reads and writes adapters that are one file: kohya, LyCORIS, diffusers, ComfyUI and their kin.
 
-A key is a prefix, a module and a suffix. Trainers mix the three freely, so one reader takes all.
+A key is a prefix, a module and an ending. Trainers mix the three freely, so one reader takes all.
 """

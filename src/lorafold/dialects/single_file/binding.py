@@ -133,7 +133,7 @@ def _is_interleaved(adapter: Adapter) -> bool:
 
 
 def _with_two_orders(detected: DetectedLayout) -> NameTable | None:
-    """Gives the table of the surveyed family, if its files differ in the order of QKV rows."""
+    """Returns the detected family's table, if its files differ in the order of QKV rows."""
     name_tables = [*detected.candidates, *detected.verdict.resembled]
     return next(filter(_has_two_orders, name_tables), None)
 

@@ -1,4 +1,4 @@
-"""What a file's header says about the math: diffusers' PEFT configs, and kohya's algorithm."""
+"""Reads and writes the scales in a safetensors header: diffusers' PEFT configs, or one alpha."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ ALPHA_SOURCE = "the header's alpha"
 
 
 def read_configs(metadata: Mapping[str, str], label: str) -> dict[str, PeftConfig]:
-    """By the prefix of their component's keys, such as `unet.`; empty for a model's own adapter."""
+    """Returns diffusers' PEFT configs by the prefix of their keys, such as `unet.`.
+
+    The prefix is empty for an adapter that was saved from one model, and not from a pipeline.
+    """
     label = f"the header of {label}"
     groups: dict[str, dict[str, Any]] = {}
     for key, value in parse_json_object(metadata.get(DIFFUSERS_CONFIGS) or "{}", label).items():
@@ -35,5 +38,6 @@ def read_alpha(metadata: Mapping[str, str]) -> float | None:
 
 
 def entry(configs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """Returns the header entry that holds those configs, which are given by prefix."""
     flat = {prefix + k: v for prefix, fields in configs.items() for k, v in fields.items()}
     return {DIFFUSERS_CONFIGS: json.dumps(flat)} if flat else {}

@@ -1,4 +1,4 @@
-"""The prefixes and suffixes that trainers put around a module's name."""
+"""Lists the prefixes and endings that trainers put around a module's name in a key."""
 
 from __future__ import annotations
 
@@ -58,6 +58,8 @@ def has_adapter_key(keys: Iterable[str]) -> bool:
 
 
 class KeyPrefix(NamedTuple):
+    """A regex for the start of a key, and the dialect that it shows."""
+
     pattern: str
     dialect: str
 
@@ -81,7 +83,10 @@ def dialect_of_name(name: str) -> str:
 
 
 def split_prefix(stem: str) -> tuple[str, str, str]:
-    """The dialect, the prefix, and the module's path after it."""
+    """Splits a module's name into its dialect, its prefix, and its path in the model.
+
+    The path is brought up to date where an older trainer had another spelling.
+    """
     stem = unwrapped(stem)
     prefix, found = next((p, found) for p in PREFIXES if (found := re.match(p.pattern, stem)))
     path = re.sub(r"(^|_)_?orig_mod_", r"\1", unwrapped(stem[found.end() :]))  # also flattened

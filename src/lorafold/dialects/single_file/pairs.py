@@ -1,4 +1,4 @@
-"""Gives LoHa and LoKr modules the keys of the plain pairs that they will become."""
+"""Gives modules such as LoHa's the keys of the LoRA pairs that resizing makes of them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ from lorafold.storage.tensors import LazyTensor, MetaTensor
 
 
 def as_lora_pairs(adapter: Adapter, kernels: Mapping[Module, tuple[int, ...]]) -> Adapter:
-    """`kernels` are those that a base shows. The modules stay in their order."""
+    """Returns a single-file adapter with placeholder factors for its additive methods.
+
+    `kernels` are those that a base shows. The modules keep their updates and their order.
+    """
     wide = [module for module in adapter.modules if _can_become_a_pair(module)]
     if not wide or not adapter.dialect_of_name:
         return adapter

@@ -39,12 +39,14 @@ _APART = ("bias", "diff", "diff_b", "diff_m", "set_weight")  # roles that need n
 
 
 def recognises(files: AdapterFiles) -> bool:
+    """Says whether the keys are those of an adapter in any of the single-file dialects."""
     names = files.tensors
     paired = (key.endswith((".up.weight", ".down.weight", ".alpha")) for key in names)
     return has_adapter_key(names) or (all(paired) and len(names) > 1)
 
 
 def read(files: AdapterFiles) -> Adapter:
+    """Reads the adapter, and names its dialect by the prefix that most of its modules have."""
     bundled = tuple(key for key in files.tensors if key.startswith(BUNDLED))
     groups = group_by_module(
         {k: t for k, t in files.tensors.items() if k not in bundled}, endings()
@@ -125,7 +127,7 @@ def _refuse_foreign(groups: KeyGroups, label: str) -> None:
 
 
 def _refuse_strays(groups: KeyGroups) -> None:
-    """A tensor of an unknown role beside a module's factors may change what they mean."""
+    """Refuses a tensor of unknown role beside factors, whose meaning it may change."""
     for key, tensor in groups.others.items():
         stem, _, ending = key.removesuffix(".weight").rpartition(".")
         if groups.modules.get(stem, {}).keys() - _APART and ending != "bias":
@@ -194,7 +196,10 @@ def _scale(
 
 
 def _with_dora(inner: Transform, tensors: Mapping[str, LazyTensor], update: Update) -> Transform:
-    """Only the place of the 1s in its shape tells the axis, since many weights are square."""
+    """Returns the transform inside DoRA if the module has magnitudes, and else as it is.
+
+    Only the place of the 1s in their shape tells the axis, since many weights are square.
+    """
     norms = tensors.get("dora_scale") or tensors.get("magnitude")
     if not norms:
         return inner

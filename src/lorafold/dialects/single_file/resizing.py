@@ -1,4 +1,4 @@
-"""The alphas and header under which modules of new ranks keep their scales."""
+"""Makes the alphas and the header under which modules of new ranks keep their scales."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _Group = dict[Module, str]  # the modules under one config, with the names that 
 
 
 def config_of(stem: str, configs: Mapping[str, PeftConfig]) -> tuple[PeftConfig | None, str]:
-    """The config that covers a module, if any does, and the module's name in it."""
+    """Returns the config that covers a module, if any does, and the module's name in it."""
     _, prefix, path = split_prefix(stem)
     return configs.get(prefix) or configs.get(""), path
 
@@ -31,6 +31,7 @@ def config_of(stem: str, configs: Mapping[str, PeftConfig]) -> tuple[PeftConfig 
 def plan_resized(
     configs: Mapping[str, PeftConfig], adapter: Adapter, ranks: Ranks, uniform: bool
 ) -> ScaleSettings:
+    """Returns the alphas, header or config for those ranks, whichever the input has."""
     scale_settings = ScaleSettings(metadata=dict(adapter.checkpoint.metadata))
     biases = {module.name: module for module in adapter.modules if "bias" in module.tensors}
     alphas, shared = {}, {m for m in ranks if m.scale.source == header.ALPHA_SOURCE}
@@ -73,7 +74,7 @@ def plan_resized(
 
 
 def _nearest(like: LazyTensor, alpha: float) -> torch.Tensor:
-    """Of the stored type. What that cannot express of the scale goes into the factors."""
+    """Returns the alpha in the stored one's type. What that loses goes into the factors."""
     if not like.dtype.is_float:
         alpha = round(alpha) or (alpha > 0) - (alpha < 0)
     value = torch.full(like.shape, alpha, dtype=torch.float64).to(like.dtype.native)
@@ -81,7 +82,7 @@ def _nearest(like: LazyTensor, alpha: float) -> torch.Tensor:
 
 
 def _unit_scales(group: _Group, ranks: Ranks) -> dict[str, Any]:
-    """Without a config, releases of diffusers differ in how they scale mixed ranks."""
+    """Returns a config with scales of 1, since diffusers' releases differ without one."""
     pairs = {name: (ranks[module], 1.0) for module, name in group.items() if module in ranks}
     return {
         **scale_fields(pairs),
@@ -94,7 +95,7 @@ def _unit_scales(group: _Group, ranks: Ranks) -> dict[str, Any]:
 def _training_notes(
     metadata: Mapping[str, str], ranks: Ranks, alphas: Mapping[Module, float]
 ) -> dict[str, str]:
-    """kohya's entries. They are only informative, but viewers show them."""
+    """Returns kohya's notes on rank and alpha, which viewers show though no loader reads them."""
 
     def is_wide(module: Module) -> bool:
         return any(n > 1 for n in module.update.kernel or module.tensors["down"].shape[2:])

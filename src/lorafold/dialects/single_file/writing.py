@@ -21,7 +21,10 @@ from lorafold.wording import some
 
 
 def write_diffusers(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
-    """The scale goes into the factors, so that it is right in loaders that ignore the header."""
+    """Builds an adapter with diffusers' keys.
+
+    The scale goes into the factors, so that it is right in loaders that ignore the header.
+    """
     for prefix in dict.fromkeys(change.prefix for change in changes):
         own = [change for change in changes if change.prefix == prefix]
         if whole := next((change for change in own if change.replaces), None):
@@ -32,6 +35,7 @@ def write_diffusers(changes: Sequence[WeightUpdate], builder: AdapterBuilder) ->
 
 
 def write_kohya(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
+    """Builds an adapter with kohya's keys, whose module names have underscores for dots."""
     builder.metadata = (
         dict.fromkeys(["ss_network_dim", "ss_network_alpha"], "Dynamic") | builder.metadata
     )
@@ -44,6 +48,7 @@ def write_kohya(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Ada
 
 
 def write_comfy(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
+    """Builds an adapter with ComfyUI's keys, whose module names keep their dots."""
     return _write(changes, builder, str)
 
 
