@@ -15,6 +15,9 @@ NAME_CHARACTERS = 1000
 AXES = 16
 UNSTORED_ELEMENTS = 2**26  # that the shape of an empty or broadcast tensor may span
 CHANNELS = 2**20  # in a width or a count of heads that a config gives
+# No alpha, scale, strength or other number that an input gives may reach this size. It is far
+# enough below float32's largest value, 3.4e38, to stay finite there.
+LARGEST_NUMBER = 1e30
 NESTING = 100
 JSON_VALUES = 10_000_000
 REPEATED_VALUES = 2_000_000  # that a pickle, YAML or Python config makes by referring to its parts

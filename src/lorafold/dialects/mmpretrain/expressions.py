@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lorafold.limits import Budget
+from lorafold.limits import LARGEST_NUMBER, Budget
 
 _MAX_LENGTH = 100_000
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
@@ -103,6 +103,6 @@ def _bounded(sign: ast.operator, *operands: Any) -> Any:
     sizes = [len(x) if isinstance(x, str | bytes | list | tuple) else abs(x) for x in operands]
     numeric = all(isinstance(x, int | float) for x in operands)
     size = sizes[0] * sizes[1] if isinstance(sign, ast.Mult) else max(sizes)
-    if size > (1e30 if numeric else _MAX_LENGTH):
+    if size > (LARGEST_NUMBER if numeric else _MAX_LENGTH):
         raise ValueError
     return _OPERATORS[type(sign)](*operands)

@@ -10,6 +10,7 @@ from lorafold.adapters.adapter import Scale
 from lorafold.adapters.patterns import Pattern
 from lorafold.dialects.mmpretrain.expressions import UnknownValue
 from lorafold.errors import InputError
+from lorafold.limits import LARGEST_NUMBER
 
 NUMBER = (int, float)
 
@@ -62,7 +63,7 @@ class ConfigNode:
             if name.endswith(text) or pattern.found_in(name):
                 declared = target.get("rank", int, self.get("rank", int, 0))
                 alpha = target.get("alpha", NUMBER, self.get("alpha", NUMBER, 1))
-                if declared == rank and abs(alpha) < 1e30:
+                if declared == rank and abs(alpha) < LARGEST_NUMBER:
                     return Scale(source, alpha, rank)
                 doubt = f"gives {name} rank {declared}, but its factors have rank {rank}"
                 return Scale(f"{self.label} {doubt}", None, rank)
