@@ -71,12 +71,21 @@ def test_json_lines_give_what_their_text_gives(record, llama, text, tmp_path):
     plain.assert_same(ours, theirs)
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_an_array_over_several_lines_gives_what_its_text_gives(name, llama, text, tmp_path):
+    (path := tmp_path / name).write_text("\n" + json.dumps([{"text": text.read_text()}], indent=1))
+    ours, theirs = (lorafold.shrink(llama, mlp=60, calibrate=p).tensors for p in (path, text))
+    plain.assert_same(ours, theirs)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("a.txt", b" \n", "no text"),
         ("a.txt", "w2 w3".encode("utf-16"), "not UTF-8"),
         ("a.jsonl", b'"w2"\n{"text": ', "line 2, is not JSON"),
+        ("a.json", b'\n[\n"w2",\n"w3" "w4"\n]', "line 4, is not JSON"),
+        ("a.txt", "w2 café".encode("cp1252"), "save it as UTF-8"),
         ("a.jsonl", b'{"body": "w2"}', "has the fields body"),
     ],
 )

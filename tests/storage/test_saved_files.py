@@ -11,6 +11,8 @@ import pytest
 from transformers import AutoTokenizer
 
 import lorafold
+from lorafold.errors import InputError
+from lorafold.storage.files import MemoryFile
 from tests.support import commands, models, plain
 
 TEXTS = (".json", ".jsonl", ".yaml", ".py", ".txt")
@@ -99,10 +101,80 @@ def test_inputs_that_are_read_only(inputs, clean_run, tmp_path, monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "utf-8-sig"])
 def test_configs_and_templates_are_copied_as_utf8(job, encoding):
     texts = {"config.json": '{"model_type": "tøy"}', "chat_template.jinja": "{{ 'é' }}\n"}
+    texts |= {"vocab.txt": "[PAD]\né\n", "model_config.yaml": "name: tøy\n"}
     for name, text in texts.items():
         (job.base / name).write_text(text, encoding=encoding)
     lorafold.merge(job.base, job.adapter, job.out)
     assert {name: (job.out / name).read_bytes().decode() for name in texts} == texts
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "adapter/adapter_config.json",
+        "adapter/chat_template.jinja",
+        "adapter/additional_chat_templates/tools.jinja",
+        "adapter/merges.txt",
+        "adapter/tokenizer_config.json",
+        "base/1_Pooling/config.json",
+        "base/chat_template.jinja",
+        "base/config.json",
+        "base/model_config.yaml",
+        "base/modeling_toy.py",
+        "base/tokenizer.json",
+        "base/vocab.txt",
+    ],
+)
+def test_text_that_loaders_need_is_refused_in_a_legacy_encoding(job, tmp_path, name):
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    path.write_text(" " * 200_000 + '{"name": "café"}', encoding="cp1252")
+    with pytest.raises(InputError, match=f"{path.name} is not Unicode text; save it as UTF-8"):
+        lorafold.merge(job.base, job.adapter, job.out)
+    assert not job.out.exists()
+
+
+@pytest.mark.parametrize("folder", ["base", "adapter"])
+def test_inspect_foresees_the_refusal_of_a_template(job, tmp_path, folder):
+    (tmp_path / folder / "chat_template.jinja").write_text("{{ 'é' }}", encoding="cp1252")
+    assert "save it as UTF-8" in lorafold.inspect(job.adapter, base=job.base).fit.problem
+
+
+def test_a_text_that_ends_inside_a_character_is_refused(job):
+    (job.base / "vocab.txt").write_bytes("[PAD]\né".encode()[:-1])
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        lorafold.merge(job.base, job.adapter, job.out)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("base/tokenizer_config.json", '{"eos_token": "</s>",}', "not valid JSON: .* line 1"),
+        ("base/preprocessor_config.json", "", "not valid JSON: it is empty"),
+        ("adapter/special_tokens_map.json", "// mine\n{}", "not valid JSON"),
+    ],
+)
+def test_tokenizer_settings_that_are_not_json_are_refused(job, tmp_path, name, text, message):
+    (path := tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"{path.name} is {message}"):
+        lorafold.merge(job.base, job.adapter, job.out)
+
+
+def test_an_empty_yaml_file_is_called_empty():
+    with pytest.raises(InputError, match="should hold a mapping, but is empty"):
+        MemoryFile("model_config.yaml", b"\n").read_yaml()
+
+
+def test_other_files_are_copied_as_they_are(job):
+    names = ["README.md", "LICENSE.txt", "results.json", "train.py", "tokenizer.model"]
+    contents = dict.fromkeys(names, "café\n".encode("cp1252"))
+    contents["vocab.txt"] = "模型\n".encode() * 100_000  # its characters lie across blocks
+    contents["tokenizer_config.json"] = (
+        b'{"legacy": true, "legacy": false}'  # loaders take the last
+    )
+    for name, content in contents.items():
+        (job.base / name).write_bytes(content)
+    lorafold.merge(job.base, job.adapter, job.out)
+    assert {name: (job.out / name).read_bytes() for name in contents} == contents
 
 
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"

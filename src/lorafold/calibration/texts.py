@@ -53,8 +53,8 @@ def batches(windows: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _beginning(file: File, tokenizer: Any, characters: int) -> str:
-    refusal = f"{file.label} is not UTF-8 text; if it is packed, unpack it"
-    file.require_content()
+    refusal = f"{file.label} is not UTF-8 text; save it as UTF-8, or if it is packed, unpack it"
+    file.read(64)  # refuses a Git LFS pointer
     with file.open() as stream, closing(TextIOWrapper(stream, "utf-8-sig")) as lines:
         try:
             if file.label.lower().endswith(_JSON):
@@ -68,19 +68,27 @@ def _beginning(file: File, tokenizer: Any, characters: int) -> str:
 
 
 def _records(lines: TextIOWrapper, label: str) -> Iterator[tuple[str, object]]:
-    """Of JSON Lines, or of one JSON array; each with its place."""
-    for number, line in enumerate(lines, 1):
-        is_array = number == 1 and line.lstrip().startswith("[") and label.lower().endswith(".json")
+    """Yields each record of JSON Lines, or of one JSON array, after its place as messages say it."""
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    for index, (number, line) in enumerate(filled):
+        is_array = not index and _opens_array(line, label)
         try:
             if is_array:
                 records = enumerate(json.loads(line + lines.read()), 1)
-                yield from ((f"{label}, record {index},", record) for index, record in records)
-            elif line.strip():
+                yield from ((f"{label}, record {n},", record) for n, record in records)
+            else:
                 yield f"{label}, line {number},", json.loads(line)
         except (json.JSONDecodeError, RecursionError) as error:
+            wrong = number + getattr(error, "lineno", 1) - 1 if is_array else number
             raise InputError(
-                f"{label}, line {number}, is not JSON; write one record on each line, or one array"
+                f"{label}, line {wrong}, is not JSON; write one record on each line, or one array"
             ) from error
+
+
+def _opens_array(first_line: str, label: str) -> bool:
+    """Whether a file is one array. In JSON Lines, an array that ends on its line is a record."""
+    text = first_line.strip()
+    return text.startswith("[") and (label.lower().endswith(".json") or not text.endswith("]"))
 
 
 def _documents(

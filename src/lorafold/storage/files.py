@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -18,6 +20,18 @@ from lorafold.deferred import yaml
 from lorafold.errors import InputError
 
 _LFS_POINTER = b"version https://git-lfs"
+# Of the files that loaders read, those that they decode as UTF-8. A `tokenizer.model` is binary,
+# and a script is run only if it has one of the names that transformers gives a model's own code.
+_DECODED_BY_LOADERS = re.compile(
+    r"\.(json|jinja|txt|ya?ml)$|(modeling|configuration|tokenization|processing)_\w+\.py$",
+    re.IGNORECASE,
+)
+_DECODED_BLOCK_BYTES = 2**16
+# The small files of a tokenizer or processor, which people edit by hand and a merge only copies.
+_TOKENIZER_SETTINGS = re.compile(
+    r"(^|[/\\])((tokenizer|(pre)?processor)_config|special_tokens_map|added_tokens|chat_template)"
+    r"\.json$"
+)
 
 
 class File(ABC):
@@ -44,8 +58,18 @@ class File(ABC):
         return data
 
     def require_content(self) -> None:
-        """Refuses a file that cannot be read, or that is a Git LFS pointer."""
+        """Refuses a file that a model's loader needs and would fail on.
+
+        That is a file that cannot be read, a Git LFS pointer, text in no Unicode encoding, or
+        tokenizer settings that are not JSON. The text of a Hub file that was not downloaded is left
+        unchecked, since all of it would have to be fetched.
+        """
         self.read(len(_LFS_POINTER))
+        if not self.path:
+            return
+        self.as_utf8()
+        if _TOKENIZER_SETTINGS.search(self.label):
+            parse_json_object(self.read_text(limits.HEADER_BYTES), self.label, allow_repeats=True)
 
     @property
     def is_lfs_pointer(self) -> bool:
@@ -57,24 +81,47 @@ class File(ABC):
         limits.require_within(limit_bytes, self.size_bytes, self.label, "bytes")
         return self.read(self.size_bytes)
 
+    def read_text(self, limit_bytes: int) -> str:
+        """Returns the text of a file in UTF-8, UTF-16 or UTF-32, without a byte-order mark."""
+        data = self.read_within(limit_bytes)
+        with self._decoding():
+            return data.decode(json.detect_encoding(data))
+
     def read_json(self) -> dict[str, Any]:
-        return parse_json_object(self.read_within(limits.HEADER_BYTES), self.label)
+        return parse_json_object(self.read_text(limits.HEADER_BYTES), self.label)
 
     def as_utf8(self) -> File:
-        """Returns a JSON or template file as loaders need it: UTF-8 with no byte-order mark."""
-        if not self.label.lower().endswith((".json", ".jinja")):
+        """Returns a config, tokenizer file or template as loaders need it: in plain UTF-8.
+
+        Text with a byte-order mark, or in UTF-16 or UTF-32, is converted in memory. Text in any
+        other encoding is refused, since its bytes do not say which one it is. A file that is plain
+        UTF-8 already, or whose name is not that of a text file, is returned itself.
+        """
+        if not _DECODED_BY_LOADERS.search(self.label) or self._is_plain_utf8:
             return self
-        if (encoding := json.detect_encoding(self.read(32))) == "utf-8":
-            return self
+        return MemoryFile(self.label, self.read_text(limits.HEADER_BYTES).encode())
+
+    @cached_property
+    def _is_plain_utf8(self) -> bool:
+        """Whether it is UTF-8 with no byte-order mark. Bytes that break UTF-8 are refused."""
+        if json.detect_encoding(self.read(32)) != "utf-8":
+            return False
+        with self.open() as stream, self._decoding():
+            blocks = iter(partial(stream.read, _DECODED_BLOCK_BYTES), b"")
+            for _ in codecs.iterdecode(blocks, "utf-8"):
+                pass
+        return True
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
         try:
-            text = self.read_within(limits.HEADER_BYTES).decode(encoding)
+            yield
         except UnicodeDecodeError as error:
-            raise InputError(f"{self.label} is not valid text; save it as UTF-8") from error
-        return MemoryFile(self.label, text.encode())
+            raise InputError(f"{self.label} is not Unicode text; save it as UTF-8") from error
 
     def read_yaml(self) -> dict[str, Any]:
         try:
-            nodes = yaml.compose(self.read_within(limits.CONFIG_BYTES), yaml.SafeLoader)
+            nodes = yaml.compose(self.read_text(limits.CONFIG_BYTES), yaml.SafeLoader)
             limits.Budget(self.label).spend_on(nodes, lambda node: getattr(node, "value", node))
             parsed = nodes and yaml.SafeLoader("").construct_document(nodes)
         except InputError:
@@ -83,7 +130,8 @@ class File(ABC):
             cause = " ".join(str(error).split())
             raise InputError(f"{self.label} is not plain YAML: {cause}") from error
         if not isinstance(parsed, dict):
-            raise InputError(f"{self.label} should hold a mapping, not a {type(parsed).__name__}")
+            found = "but is empty" if parsed is None else f"not a {type(parsed).__name__}"
+            raise InputError(f"{self.label} should hold a mapping, {found}")
         return parsed
 
 
@@ -182,7 +230,7 @@ def _leads_back(link: Path, root: Path) -> bool:
     return any(real_path(folder).is_relative_to(real_path(link)) for folder in above)
 
 
-def parse_json_object(text: str | bytes, label: str) -> dict[str, Any]:
+def parse_json_object(text: str | bytes, label: str, allow_repeats: bool = False) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         for key, value in pairs:
@@ -194,9 +242,10 @@ def parse_json_object(text: str | bytes, label: str) -> dict[str, Any]:
     commas = text.count(",") if isinstance(text, str) else text.count(b",")
     limits.require_within(limits.JSON_VALUES, commas, label, "values")
     try:
-        parsed = json.loads(text, object_pairs_hook=without_repeats)
+        parsed = json.loads(text, object_pairs_hook=None if allow_repeats else without_repeats)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{label} is not valid JSON: {error}") from error
+        cause = error if text.strip() else "it is empty"
+        raise InputError(f"{label} is not valid JSON: {cause}") from error
     if not isinstance(parsed, dict):
         raise InputError(f"{label} should hold a JSON object, not a {type(parsed).__name__}")
     budget = limits.Budget(label)

@@ -42,7 +42,7 @@ class _Reading:
         file = self._file
         if file.path and file.path.resolve() in self._children:
             raise InputError(f"{file.label} inherits from itself")
-        text = file.read_within(limits.CONFIG_BYTES)
+        text = file.read_text(limits.CONFIG_BYTES)
         self._budget.spend(_VALUES_PER_FILE + len(text) // 2)
         try:
             if isinstance(file, MemoryFile) or Path(file.label).suffix.lower() == ".py":
