@@ -7,6 +7,8 @@ __all__ = ["gguf", "huggingface_hub", "numpy", "regex", "torch", "transformers",
 
 
 class _Deferred:
+    """A proxy for a module, which imports it when one of its attributes is first used."""
+
     def __init__(self, module: str) -> None:
         self._module = module
 

@@ -1,4 +1,7 @@
-"""Every failure that lorafold expects. A message gives the file, the cause and the remedy."""
+"""The errors that lorafold raises on purpose.
+
+A message gives the file, the cause and the remedy.
+"""
 
 
 class LorafoldError(Exception):

@@ -1,4 +1,9 @@
-"""Where an update lands. Fused projections, transposed storage and experts are all placements."""
+"""Index math that says where in a stored weight the elements of an update land.
+
+An update is a matrix of shape (out, in). Its weight may be a few rows of a fused projection, be
+stored transposed, or be one of a stack of experts, and a `Placement` describes all of these. A
+placement consists of rectangles (`Window`), and a window's part in one tile is a `Patch`.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +16,14 @@ from lorafold.deferred import torch
 
 
 class IndexMap(NamedTuple):
-    """Indices along one axis of an update, and the indices of the target that they go to."""
+    """A range of indices along one axis of an update, and the target's indices that they go to."""
 
     source: range
     target: range
 
     @staticmethod
     def of(length: int, source_start: int = 0, target_start: int = 0) -> IndexMap:
+        """Returns the map of `length` consecutive indices, from the given start on each side."""
         return IndexMap(
             range(source_start, source_start + length), range(target_start, target_start + length)
         )
@@ -25,21 +31,28 @@ class IndexMap(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    target: str
+    """The elements of one stored tensor that an update's rows and columns are added to."""
+
+    target: str  # the name of the stored tensor
     shape: tuple[int, int]  # of the target, or of one expert in it, as a stored matrix
     rows: tuple[IndexMap, ...]  # along the update's output axis
     columns: tuple[IndexMap, ...]  # along its input axis
     transposed: bool = False  # the target is stored (in, out)
-    expert: int | None = None
+    expert: int | None = None  # its number, if the target is a stack of experts
 
     def windows(self, elements: range | None = None) -> Iterator[Window]:
-        """The rectangles that it covers, cut to the stored rows that hold `elements`."""
+        """Yields the rectangles that it covers, one for each pair of a row map and a column map.
+
+        Given `elements`, a range of the flat target made of whole rows, it cuts them to those rows.
+        """
         height, width = self.shape
         shift = height * (self.expert or 0)
-        down, across = (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
-        for source, target in down:
+        row_maps, column_maps = (
+            (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
+        )
+        for source, target in row_maps:
             rows = IndexMap(source, range(target.start + shift, target.stop + shift, target.step))
-            for columns in across:
+            for columns in column_maps:
                 window = Window(width, rows, columns, self.transposed)
                 if elements is not None:
                     cut = window.overlap(elements.start, elements.stop)
@@ -50,12 +63,12 @@ class Placement:
 
 @dataclass(frozen=True)
 class Window:
-    """A rectangle of a stored matrix."""
+    """A rectangle of a stored matrix, with the part of an update that lands in it."""
 
-    width: int
-    rows: IndexMap
-    columns: IndexMap
-    transposed: bool
+    width: int  # of the whole stored matrix
+    rows: IndexMap  # the stored rows, and the indices of the update that go to them
+    columns: IndexMap  # likewise, the stored columns
+    transposed: bool  # the matrix is stored (in, out), so its rows take the update's inputs
 
     @property
     def outs(self) -> range:
@@ -64,14 +77,19 @@ class Window:
 
     @property
     def ins(self) -> range:
+        """The columns of the update that land here."""
         return (self.rows if self.transposed else self.columns).source
 
     def overlap(self, start: int, stop: int) -> slice:
+        """Returns which of its rows lie between two elements of the flat target, as a slice."""
         rows = self.rows.target
         return slice(bisect_left(rows, start // self.width), bisect_left(rows, stop // self.width))
 
     def within(self, tile: torch.Tensor, start: int) -> Patch | None:
-        """Its part of `tile`: flat, whole rows of the target from element `start` on."""
+        """Returns its part of a tile as a view, or None if they have no row in common.
+
+        `tile` is flat, and holds whole rows of the target from element `start` on.
+        """
         cut = self.overlap(start, start + len(tile))
         rows, columns = self.rows.target[cut], self.columns.target
         if not rows:
@@ -84,10 +102,13 @@ class Window:
 
 
 class Patch(NamedTuple):
+    """The part of a tile that a window covers. Changing `values` changes the tile."""
+
     values: torch.Tensor  # a view of the tile, oriented (out, in)
-    outs: slice  # of the window's `outs`
-    ins: slice
+    outs: slice  # which of the window's `outs` its rows are
+    ins: slice  # which of the window's `ins` its columns are
 
 
 def as_slice(indices: range) -> slice:
+    """Returns the slice that selects the same indices as a range."""
     return slice(indices.start, indices.stop, indices.step)

@@ -1,3 +1,5 @@
+"""A tiny Llama and a text to calibrate it on."""
+
 import pytest
 
 from tests.support import widths

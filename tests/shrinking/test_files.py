@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import lorafold
 from lorafold.errors import LorafoldError, MismatchError, OutputError, UsageError
-from lorafold.shrinking.pruning import Pick, PrunedTensor
+from lorafold.shrinking.pruning import AxisPick, PrunedTensor
 from lorafold.storage.sources import in_memory
 from tests.support import plain, widths
 
@@ -111,7 +111,12 @@ def test_any_range_of_a_cut_is_that_of_plain_indexing(data, width):
     factors, stored = 1 + rows.double(), in_memory("x", source)
     expected = source[rows][:, columns] * factors.float()[:, None]
     cut = PrunedTensor(
-        stored.dtype, expected.shape, "x", "", stored, (Pick(rows, factors), Pick(columns))
+        stored.dtype,
+        expected.shape,
+        "x",
+        "",
+        source=stored,
+        picks=(AxisPick(rows, factors), AxisPick(columns)),
     )
     start = data.draw(st.integers(0, cut.count - 1))
     span, step = (

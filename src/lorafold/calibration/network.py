@@ -1,4 +1,4 @@
-"""Runs transformers' own modules, with the weights of only one block in memory."""
+"""Runs a model through transformers' own modules, with only one block's weights in memory."""
 
 from __future__ import annotations
 
@@ -18,22 +18,30 @@ from lorafold.linalg.precision import all_finite
 from lorafold.storage.tensors import LazyTensor, row_tiles
 
 _HEAD = "lm_head.weight"
-_TABLE_ELEMENTS = 2**21
+_TILE_ELEMENTS = 2**21
 
 
 class _PastTheBlocksError(Exception):
-    pass
+    """Ends a forward pass once the last block has been reached."""
 
 
 @dataclass
 class Batch:
-    tokens: torch.Tensor
-    stream: torch.Tensor
-    calls: list[tuple[tuple[Any, ...], dict[str, Any]]]  # each block's other arguments
+    """Some windows of text of one length, on their way through the blocks."""
+
+    tokens: torch.Tensor  # (windows, positions)
+    stream: torch.Tensor  # (windows, positions, hidden), after the last block that was run
+    # For each block, the arguments that it takes beside the stream, such as masks and positions.
+    calls: list[tuple[tuple[Any, ...], dict[str, Any]]]
 
 
 class Network:
-    """`tensors` have the names of the library's model without a head."""
+    """A transformers model in float32, whose blocks get their weights only while they are run.
+
+    `tensors` are named as in transformers' model without a head, and `table` is the token embedding
+    among them. `advance` is told the progress. A caller calls `start`, and then `run` for each
+    block that `each_block` yields.
+    """
 
     def __init__(
         self,
@@ -51,23 +59,33 @@ class Network:
 
     @property
     def head(self) -> LazyTensor | None:
+        """The language head's weight, (vocabulary, hidden), if the model has one."""
         return self.tensors.get(_HEAD)
 
     def stored(self, key: str) -> LazyTensor:
+        """Returns the weight of that name, and refuses a model that lacks it."""
         if key not in self.tensors:
             raise MismatchError(f"the model lacks {key}, so it cannot be run")
         return self.tensors[key]
 
     def take(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a tensor in float32 on the network's device."""
         return tensor.to(self.device, torch.float32)
 
     def tiles(self, table: LazyTensor) -> Iterator[tuple[int, torch.Tensor]]:
-        for start, tile in row_tiles(table, elements=_TABLE_ELEMENTS):
+        """Yields an embedding or a head in float32 tiles of rows, each after its first row's
+        number.
+        """
+        for start, tile in row_tiles(table, elements=_TILE_ELEMENTS):
             yield start, self.take(tile)
 
     def start(self, batches: list[torch.Tensor]) -> list[Batch]:
-        """Runs what comes before the blocks, and notes the masks and positions that each gets."""
-        used, places = torch.cat([b.flatten() for b in batches]).unique(return_inverse=True)
+        """Returns batches of tokens, each (windows, positions), ready for the first block.
+
+        It runs all that comes before the blocks, and records the masks and positions that the model
+        hands to each block. Only the rows of the embedding that the tokens use are kept in memory.
+        """
+        used, indices = torch.cat([b.flatten() for b in batches]).unique(return_inverse=True)
         if used[-1] >= self.table.shape[0]:
             raise MismatchError(
                 f"the tokenizer gives token {int(used[-1])}, but the model has only "
@@ -81,19 +99,23 @@ class Network:
         )
         started: list[Batch] = []
 
-        def note(block: Any, stream: torch.Tensor, *rest: Any, **options: Any) -> torch.Tensor:
+        def record_call(
+            block: Any, stream: torch.Tensor, *rest: Any, **options: Any
+        ) -> torch.Tensor:
             started[-1].stream = stream
             started[-1].calls.append((rest, options))
             if block is self.blocks[-1]:
                 raise _PastTheBlocksError
             return stream
 
-        apart = (f"{self.language.blocks}.", f"{self.language.table}.", "pooler.")
-        self._load(self.model, "", apart)
+        skipped = (f"{self.language.blocks}.", f"{self.language.table}.", "pooler.")
+        self._load(self.model, "", skipped)
         for block in self.blocks:
-            block.forward = partial(note, block)
-        for tokens, place in zip(batches, places.split([b.numel() for b in batches]), strict=True):
-            started.append(Batch(tokens.to(self.device), vectors[place.view_as(tokens)], []))
+            block.forward = partial(record_call, block)
+        for tokens, own_indices in zip(
+            batches, indices.split([b.numel() for b in batches]), strict=True
+        ):
+            started.append(Batch(tokens.to(self.device), vectors[own_indices.view_as(tokens)], []))
             with suppress(_PastTheBlocksError):
                 self.model(inputs_embeds=started[-1].stream, use_cache=False)
         for block in self.blocks:
@@ -101,6 +123,10 @@ class Network:
         return started
 
     def each_block(self, stage: str) -> Iterator[tuple[int, Any]]:
+        """Yields each block after its number, with its weights loaded until the next is taken.
+
+        Progress is reported under the name `stage`.
+        """
         size_bytes = 4 * sum(parameter.numel() for parameter in self.blocks[0].parameters())
         for number, block in enumerate(self.blocks):
             self._advance(stage, number * size_bytes, len(self.blocks) * size_bytes)
@@ -111,15 +137,20 @@ class Network:
         self._advance(stage, len(self.blocks) * size_bytes, len(self.blocks) * size_bytes)
 
     def run(self, number: int, batches: list[Batch]) -> None:
+        """Runs the loaded block of that number, whose output becomes each batch's stream."""
         for batch in batches:
             rest, options = batch.calls[number]
-            batch.stream = checked(self.blocks[number](batch.stream, *rest, **options), number)
+            batch.stream = require_finite(
+                self.blocks[number](batch.stream, *rest, **options), number
+            )
 
     def final_norm(self) -> Any:
+        """Returns the norm between the last block and the head. `start` loads its weights."""
         return self.model.get_submodule(self.language.final_norm)
 
-    def _load(self, module: Any, prefix: str, apart: tuple[str, ...] = ()) -> None:
-        names = [name for name, _ in module.named_parameters() if not name.startswith(apart)]
+    def _load(self, module: Any, prefix: str, skipped: tuple[str, ...] = ()) -> None:
+        """Loads a module's parameters, except those whose names start with one of `skipped`."""
+        names = [name for name, _ in module.named_parameters() if not name.startswith(skipped)]
         values = {name: self.take(self.stored(prefix + name).load()) for name in names}
         module.load_state_dict(values, strict=False, assign=True)
         for part in module.modules():
@@ -128,7 +159,8 @@ class Network:
                     setattr(part, name, buffer.to(self.device))
 
 
-def checked(stream: torch.Tensor, block: int) -> torch.Tensor:
+def require_finite(stream: torch.Tensor, block: int) -> torch.Tensor:
+    """Returns the stream after a block, and refuses the model if it has NaN or infinite values."""
     if not all_finite(stream):
         raise InputError(f"the model gives NaN or infinite values by block {block}; is it damaged?")
     return stream
@@ -138,7 +170,7 @@ def checked(stream: torch.Tensor, block: int) -> torch.Tensor:
 def watching(
     modules: Mapping[str, Any], see: Callable[[str, torch.Tensor, torch.Tensor], None]
 ) -> Iterator[None]:
-    """Shows `see` each module's name, input and output."""
+    """Calls `see(name, input, output)` whenever one of the modules is run in the `with` block."""
 
     def hook(name: str, _: object, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
         see(name, inputs[0], output)
@@ -152,18 +184,26 @@ def watching(
 
 
 def _release_freed_memory() -> None:
-    """glibc keeps the holes that a block's tensors leave, and the next block's do not fit them."""
+    """Returns freed memory to the system on Linux.
+
+    glibc keeps the holes that a block's tensors leave, and the next block's do not fit them.
+    """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 def _without_weights(config: Mapping[str, Any]) -> Any:
-    """Parameters take no memory, while buffers, such as RoPE's frequencies, are computed."""
+    """Builds transformers' model for a config, with its parameters on the meta device.
 
-    ours = threading.get_ident()
+    They take no memory there, while buffers, such as RoPE's frequencies, are still computed.
+    """
 
-    def hollow(module: object, name: str, parameter: torch.Tensor) -> Any:
-        if threading.get_ident() != ours:  # the hook also sees the models of the caller's threads
+    our_thread = threading.get_ident()
+
+    def to_meta(module: object, name: str, parameter: torch.Tensor) -> Any:
+        if (
+            threading.get_ident() != our_thread
+        ):  # the hook also sees the models of the caller's threads
             return None
         return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
 
@@ -171,7 +211,7 @@ def _without_weights(config: Mapping[str, Any]) -> Any:
     try:
         with (
             torch.random.fork_rng([]),
-            torch.nn.modules.module.register_module_parameter_registration_hook(hollow),
+            torch.nn.modules.module.register_module_parameter_registration_hook(to_meta),
         ):
             return transformers.AutoModel.from_config(
                 transformers.AutoConfig.for_model(**fields),
@@ -179,6 +219,6 @@ def _without_weights(config: Mapping[str, Any]) -> Any:
                 attn_implementation="sdpa",
                 trust_remote_code=False,
             )
-    except Exception as error:  # its validators share no base class
+    except Exception as error:  # the errors of transformers' validators share no base class
         cause = " ".join(str(error).split())
         raise InputError(f"transformers cannot build a model from the config: {cause}") from error

@@ -1,4 +1,4 @@
-"""How well a model predicts each next token, over separate windows."""
+"""Measures how well a model predicts each next token of a text, in separate windows."""
 
 from __future__ import annotations
 
@@ -16,15 +16,18 @@ _TOKENS_AT_ONCE = 512
 
 @dataclass(frozen=True)
 class Prediction:
-    """Logits are formed a tile at a time, since all of them would outweigh a block."""
+    """A model's final states for a text, from which its logits, states·headᵀ, follow.
+
+    The logits are formed a tile at a time, since all of them would take more memory than a block.
+    """
 
     network: Network
-    head: LazyTensor
-    states: torch.Tensor
-    targets: torch.Tensor
+    head: LazyTensor  # (vocabulary, hidden)
+    states: torch.Tensor  # (tokens, hidden): what the final norm hands to the head
+    targets: torch.Tensor  # (tokens,): the token that really came next
 
     def logits(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Each tile, with its tokens."""
+        """Yields each tile of the (tokens, vocabulary) logits, after the slice of its tokens."""
         for _, tile in self.network.tiles(self.head):
             for start in range(0, len(self.states), _TOKENS_AT_ONCE):
                 rows = slice(start, start + _TOKENS_AT_ONCE)
@@ -32,6 +35,7 @@ class Prediction:
 
     @cached_property
     def log_totals(self) -> torch.Tensor:
+        """The logarithm of softmax's divisor for each token, log Σ exp(logits): (tokens,)."""
         totals = torch.full_like(self.states[:, 0], -torch.inf)
         for rows, logits in self.logits():
             totals[rows] = totals[rows].logaddexp(logits.logsumexp(1))
@@ -39,6 +43,7 @@ class Prediction:
 
 
 def predict(network: Network, windows: list[torch.Tensor], stage: str) -> Prediction:
+    """Runs batches of windows through a model, and returns its prediction of each next token."""
     if not (head := network.head):
         raise UnsupportedError("--evaluate needs a model with a language head, and this has none")
     batches = network.start(windows)
@@ -51,19 +56,26 @@ def predict(network: Network, windows: list[torch.Tensor], stage: str) -> Predic
 
 
 def perplexity(prediction: Prediction) -> float:
-    states, targets, hits = prediction.states, prediction.targets, 0.0
+    """Returns exp(-mean(log p)), where p is the probability of each token that really came next."""
+    states, targets, target_logits = prediction.states, prediction.targets, 0.0
     for start, tile in prediction.network.tiles(prediction.head):
         here = (targets >= start) & (targets < start + len(tile))
-        hits += (states[here] * tile[targets[here] - start]).cpu().double().sum().item()
-    return ((prediction.log_totals.cpu().double().sum() - hits) / len(targets)).exp().item()
+        target_logits += (states[here] * tile[targets[here] - start]).cpu().double().sum().item()
+    return (
+        ((prediction.log_totals.cpu().double().sum() - target_logits) / len(targets)).exp().item()
+    )
 
 
 def divergence(reference: Prediction, other: Prediction) -> float:
-    """The mean KL, in nats, as a sum of terms that are never negative and so do not cancel."""
+    """Returns the mean over tokens of KL(p ‖ q) in nats, for the reference p and the other q.
+
+    With d = log q - log p, it sums p·(exp(d) - 1 - d) over the vocabulary. That equals the usual -Σ
+    p·d, but its terms are never negative and so do not cancel.
+    """
     total = 0.0
-    for (rows, ours), (_, theirs) in zip(reference.logits(), other.logits(), strict=True):
-        ours = ours.sub_(reference.log_totals[rows, None])
-        theirs = theirs.sub_(other.log_totals[rows, None])
-        gap = theirs.sub_(ours).clamp_max_(80)
-        total += gap.expm1().sub_(gap).mul_(ours.exp_()).sum().item()
+    for (rows, log_p), (_, log_q) in zip(reference.logits(), other.logits(), strict=True):
+        log_p = log_p.sub_(reference.log_totals[rows, None])
+        log_q = log_q.sub_(other.log_totals[rows, None])
+        log_ratio = log_q.sub_(log_p).clamp_max_(80)
+        total += log_ratio.expm1().sub_(log_ratio).mul_(log_p.exp_()).sum().item()
     return total / len(reference.targets)

@@ -1,4 +1,4 @@
-"""The texts of one job as tokens, and the networks that they are run through."""
+"""Holds the texts of one job as tokens, and builds the networks that they are run through."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from lorafold.storage.sources import Location, locate
 from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import counted
 
-_EVALUATED_WINDOWS = 16
+_EVALUATED_WINDOWS = 16  # taken from the start of the evaluation text
 _QUIET_TRANSFORMERS = SharedOverride(
     lambda: transformers.logging.get_verbosity(),
     lambda level: transformers.logging.set_verbosity(level),
@@ -36,43 +36,57 @@ _QUIET_TRANSFORMERS = SharedOverride(
 
 @dataclass(frozen=True)
 class CalibrationSource:
+    """A calibration file as reports list it, with the number of tokens that it gave."""
+
     source: str
     tokens: int
 
 
 class CalibrationSession:
+    """The tokenised texts and the scratch folder of one job that runs text through a model.
+
+    Inside `started`, `windows` and `evaluated` hold the calibration text and the evaluation text as
+    batches of tokens, each (windows, positions), and `scratch` is a temporary folder. Unless the
+    options name a tokenizer, it is the one beside the model or its config, with
+    `adapters_tokenizer` laid over it.
+    """
+
     def __init__(
         self,
         labelled: LabelledModel,
-        settings: CalibrationOptions,
+        options: CalibrationOptions,
         progress: Progress | None,
         config_location: Location | None = None,
         adapters_tokenizer: Mapping[str, File] | None = None,
     ) -> None:
         self._adapters_tokenizer = adapters_tokenizer or {}
-        self._anatomy, self._settings = labelled, settings
-        self._places = [labelled.model.checkpoint.location, config_location]
+        self._labelled, self._options = labelled, options
+        self._locations = [labelled.model.checkpoint.location, config_location]
         self._progress = progress or (lambda stage, done, total: None)
         self.sources: tuple[CalibrationSource, ...] = ()
         self.warnings: list[str] = []
 
     @contextmanager
     def started(self, output: Path | None) -> Iterator[None]:
-        """Reads every text first, so that a bad one is refused before minutes of work."""
-        # On the output's disk, since the usual temporary folder may be small, or in memory.
-        near = next(filter(Path.is_dir, (output, *output.parents))) if output else None
+        """Reads the texts, and keeps the scratch folder for a `with` block.
+
+        Every text is read first, so that a bad one is refused before minutes of work. In the block,
+        gradients are off and transformers logs only errors.
+        """
+        # The scratch folder goes on the output's disk, as the usual one may be small or in memory.
+        parent = next(filter(Path.is_dir, (output, *output.parents))) if output else None
         try:
             with (
                 _QUIET_TRANSFORMERS.applied(),
-                tempfile.TemporaryDirectory(".lorafold", ".", near) as folder,
+                tempfile.TemporaryDirectory(".lorafold", ".", parent) as folder,
                 torch.no_grad(),
             ):
                 self.scratch = Path(folder)
-                given = self._settings.tokenizer
-                places = self._places if given is None else [locate(given, HubAccess())]
-                label = str(given or self._anatomy.model.label)
+                given = self._options.tokenizer
+                locations = self._locations if given is None else [locate(given, HubAccess())]
+                label = str(given or self._labelled.model.label)
                 trained = self._adapters_tokenizer if given is None else {}
-                self._read_texts(load_tokenizer(places, trained, label, self.scratch))
+                self._read_texts(load_tokenizer(locations, trained, label, self.scratch))
                 yield
         except OSError as error:
             raise OutputError(f"cannot write temporary files: {error}") from error
@@ -80,8 +94,11 @@ class CalibrationSession:
     def perplexity(
         self, stage: str, tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]
     ) -> float | None:
-        """On the values as they are stored."""
-        if not self._settings.evaluate:
+        """Returns the perplexity of a model on the evaluation text, or None if there is none.
+
+        The tensors are read in their stored types, so the score includes their rounding.
+        """
+        if not self._options.evaluate:
             return None
         return perplexity(predict(self.network(tensors, config), self.evaluated, stage))
 
@@ -90,40 +107,52 @@ class CalibrationSession:
         tensors: Mapping[str, LazyTensor] | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> Network:
-        labelled = self._anatomy
+        """Returns a network with these tensors and this config, by default the model's own."""
+        labelled = self._labelled
         architecture, tensors = labelled.architecture, tensors or labelled.model.weights
         language = architecture.LANGUAGE
         assert language
-        keyed = {architecture.module_name(name): tensor for name, tensor in tensors.items()}
+        by_module_name = {
+            architecture.module_name(name): tensor for name, tensor in tensors.items()
+        }
         if table := next((tensors[name] for name in labelled.tied if name in tensors), None):
-            keyed = dict.fromkeys([f"{language.table}.weight", "lm_head.weight"], table) | keyed
+            by_module_name = (
+                dict.fromkeys([f"{language.table}.weight", "lm_head.weight"], table)
+                | by_module_name
+            )
         return Network(
-            config or architecture.config, keyed, language, self._settings.device, self._progress
+            config or architecture.config,
+            by_module_name,
+            language,
+            self._options.device,
+            self._progress,
         )
 
     def _read_texts(self, tokenizer: Any) -> None:
-        settings, config = self._settings, self._anatomy.architecture.config
-        took_effect("tokenizer", "window_tokens", "device", *["windows"] * bool(settings.calibrate))
+        """Tokenises the texts. The calibration files get equal shares of the windows."""
+        options, config = self._options, self._labelled.architecture.config
+        took_effect("tokenizer", "window_tokens", "device", *["windows"] * bool(options.calibrate))
         longest = config.get("n_positions") or config.get("max_position_embeddings")
-        length = min(settings.window_tokens, longest if isinstance(longest, int) else 2**62)
-        each, spare = divmod(settings.windows, len(settings.calibrate) or 1)
-        found = []
-        for index, path in enumerate(settings.calibrate):
+        length = min(options.window_tokens, longest if isinstance(longest, int) else 2**62)
+        each, spare = divmod(options.windows, len(options.calibrate) or 1)
+        windows_by_file = []
+        for index, path in enumerate(options.calibrate):
             count = each + (index < spare)
-            found.append(texts.windows_of(LocalFile(path), tokenizer, count, length, spread=True))
-            self.sources += (CalibrationSource(str(path), found[-1].numel()),)
-            if found[-1].numel() < count * length:
+            windows = texts.windows_of(LocalFile(path), tokenizer, count, length, spread=True)
+            windows_by_file.append(windows)
+            self.sources += (CalibrationSource(str(path), windows.numel()),)
+            if windows.numel() < count * length:
                 self.warnings.append(
-                    f"{path} gives only {counted(found[-1].numel(), 'token')} of its share of "
+                    f"{path} gives only {counted(windows.numel(), 'token')} of its share of "
                     f"{count * length:,}; what calibration omits is lost, so give more text"
                 )
-        self.windows, self.evaluated = texts.batches(found), []
-        if settings.evaluate:
-            file = LocalFile(settings.evaluate)
+        self.windows, self.evaluated = texts.batches(windows_by_file), []
+        if options.evaluate:
+            file = LocalFile(options.evaluate)
             self.evaluated = texts.batches(
                 [texts.windows_of(file, tokenizer, _EVALUATED_WINDOWS, length, spread=False)]
             )
-            if any(path.samefile(settings.evaluate) for path in settings.calibrate):
+            if any(path.samefile(options.evaluate) for path in options.calibrate):
                 self.warnings.append(
-                    f"{settings.evaluate} also calibrated the result, which flatters its score"
+                    f"{options.evaluate} also calibrated the result, which flatters its score"
                 )

@@ -1,4 +1,4 @@
-"""The options that name texts, and say how much of them to run."""
+"""The options that name the texts to run through a model, and say how much of them to run."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ from lorafold.wording import parse_count
 TextSource: TypeAlias = "str | os.PathLike[str]"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CalibrationOptions:
+    """The checked options of a job that calibrates or evaluates on text."""
+
     calibrate: tuple[Path, ...]
     evaluate: Path | None
-    tokenizer: TextSource | None
-    windows: int
+    tokenizer: TextSource | None  # None for the model's own
+    windows: int  # over all the files of `calibrate`
     window_tokens: int
     device: str
 
@@ -36,6 +38,11 @@ class CalibrationOptions:
         window_tokens: int,
         device: str | torch.device,
     ) -> CalibrationOptions:
+        """Checks the options as a user gave them, and returns them as one record.
+
+        If there is a text to run, transformers must be installed, and the device `auto` is CUDA
+        where that is available.
+        """
         given = [calibrate] if isinstance(calibrate, str | os.PathLike) else list(calibrate or ())
         windows = parse_count(windows, "--windows", max(1, len(given)))
         window_tokens = parse_count(window_tokens, "--window-tokens", 4)
@@ -48,11 +55,17 @@ class CalibrationOptions:
         device = "cuda" if runs and device == "auto" and torch.cuda.is_available() else device
         files = tuple(map(_text_file, given))
         return CalibrationOptions(
-            files, evaluated, tokenizer, windows, window_tokens, choose_device(device)
+            calibrate=files,
+            evaluate=evaluated,
+            tokenizer=tokenizer,
+            windows=windows,
+            window_tokens=window_tokens,
+            device=choose_device(device),
         )
 
     @property
     def paths(self) -> list[Path]:
+        """All the text files, which are none for a job that runs no text."""
         return [*self.calibrate, *filter(None, [self.evaluate])]
 
 

@@ -15,9 +15,10 @@ from lorafold.wording import some
 
 _BATCH_TOKENS = 2048
 _CHARACTERS_PER_TOKEN = 128  # of a large file, only this many for each wanted token are read
-_JSON = (".jsonl", ".ndjson", ".json")
-# A record's text is that of the first group of which it has any field.
-_FIELDS = (
+_JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
+# Groups of field names. A record's text comes from the first group of which it has any field,
+# and is those fields joined in this order.
+_FIELD_GROUPS = (
     "text",
     "messages",
     "conversations",
@@ -28,14 +29,17 @@ _FIELDS = (
 
 
 def windows_of(file: File, tokenizer: Any, count: int, length: int, spread: bool) -> torch.Tensor:
-    """Windows from a file's start or spread over it, inside the tokenizer's special tokens.
+    """Returns up to `count` windows of a file's text as tokens: (windows, length).
 
-    A file too short for one window gives one shorter window.
+    They are spread evenly over the part of the file that is read if `spread`, and else taken from
+    its start. Each includes the special tokens that the tokenizer puts around a text. A file too
+    short for one window gives one shorter window.
     """
-    text = _beginning(file, tokenizer, count * length * _CHARACTERS_PER_TOKEN)
+    text = _read_start(file, tokenizer, count * length * _CHARACTERS_PER_TOKEN)
     tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
     if len(tokens) < 2 or not text.strip():
         raise InputError(f"{file.label} holds no text to speak of")
+    # A one-letter text shows which special tokens the tokenizer puts before and after any text.
     probe = tokenizer("a", return_special_tokens_mask=True)
     added = probe["special_tokens_mask"]
     first = added.index(0) if 0 in added else len(added)
@@ -49,15 +53,17 @@ def windows_of(file: File, tokenizer: Any, count: int, length: int, spread: bool
 
 
 def batches(windows: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Splits each file's windows into batches of a bounded number of tokens."""
     return [b for same in windows for b in same.split(max(1, _BATCH_TOKENS // same.shape[1]))]
 
 
-def _beginning(file: File, tokenizer: Any, characters: int) -> str:
+def _read_start(file: File, tokenizer: Any, characters: int) -> str:
+    """Returns about that many characters from the start of a text file or of its JSON records."""
     refusal = f"{file.label} is not UTF-8 text; save it as UTF-8, or if it is packed, unpack it"
     file.read(64)  # refuses a Git LFS pointer
     with file.open() as stream, closing(TextIOWrapper(stream, "utf-8-sig")) as lines:
         try:
-            if file.label.lower().endswith(_JSON):
+            if file.label.lower().endswith(_JSON_ENDINGS):
                 return "\n\n".join(_documents(_records(lines, file.label), tokenizer, characters))
             text = lines.read(characters)
         except UnicodeDecodeError as error:
@@ -68,7 +74,7 @@ def _beginning(file: File, tokenizer: Any, characters: int) -> str:
 
 
 def _records(lines: TextIOWrapper, label: str) -> Iterator[tuple[str, object]]:
-    """Yields each record of JSON Lines, or of one JSON array, after its place as messages say it."""
+    """Yields each record of JSON Lines or of one JSON array, after its place for messages."""
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     for index, (number, line) in enumerate(filled):
         is_array = not index and _opens_array(line, label)
@@ -94,8 +100,9 @@ def _opens_array(first_line: str, label: str) -> bool:
 def _documents(
     records: Iterator[tuple[str, object]], tokenizer: Any, characters: int
 ) -> Iterator[str]:
+    """Yields the text of each record, until that many characters have been yielded."""
     for place, record in records:
-        if document := _text(record, place, tokenizer):
+        if document := _record_text(record, place, tokenizer):
             characters -= len(document)
             # JSON can spell half of a surrogate pair, which no tokenizer takes.
             yield document.encode(errors="replace").decode()
@@ -103,22 +110,25 @@ def _documents(
             return
 
 
-def _text(record: object, place: str, tokenizer: Any) -> str:
+def _record_text(record: object, place: str, tokenizer: Any) -> str:
+    """Returns the text of a record. A conversation goes through the tokenizer's chat template."""
     match record:
         case None | str():
             return record or ""
         case [{"role": _}, *_] if tokenizer.chat_template:
             try:
                 return str(tokenizer.apply_chat_template(record, tokenize=False))
-            except Exception as error:  # a template raises what it likes
+            except Exception as error:  # a template can raise any type of error
                 raise InputError(f"{place} does not fit the chat template: {error}") from error
         case list():
-            return "\n".join(filter(None, (_text(part, place, tokenizer) for part in record)))
+            return "\n".join(
+                filter(None, (_record_text(part, place, tokenizer) for part in record))
+            )
         case dict():
-            for group in _FIELDS:
+            for group in _FIELD_GROUPS:
                 if parts := [record[field] for field in group.split() if field in record]:
                     is_chat = all(isinstance(part, list) for part in parts)
-                    return _text(
+                    return _record_text(
                         [m for part in parts for m in part] if is_chat else parts, place, tokenizer
                     )
             raise InputError(

@@ -15,19 +15,25 @@ from lorafold.storage.sources import Location
 
 
 def load_tokenizer(
-    places: Iterable[Location | None], trained: Mapping[str, File], label: str, scratch: Path
+    locations: Iterable[Location | None], trained: Mapping[str, File], label: str, scratch: Path
 ) -> Any:
-    """Loads the tokenizer of the first place that has one, under an adapter's `trained` files."""
-    folders = [place.folder for place in places if place]
+    """Returns transformers' tokenizer from the first of the `locations` that has one.
+
+    `trained` holds the tokenizer files that were saved with an adapter, which replace those of the
+    location. The files are copied into `scratch`, and `label` is what messages call the model.
+    """
+    folders = [location.folder for location in locations if location]
     folder = next((f for f in folders if any(map(VOCABULARY.fullmatch, f.names))), None)
     names = filter(is_tokenizer_file, folder.names if folder else ())
     files = with_tokenizer({n: f for n in names if folder and (f := folder.find(n))}, trained)
     if not (vocabulary := next(filter(VOCABULARY.fullmatch, reversed(files)), None)):
         raise InputError(f"{label} has no tokenizer; pass --tokenizer")
-    origin, own = str(PurePath(files[vocabulary].label).parent), files.get("tokenizer_config.json")
-    if not own or "tokenizer_class" not in own.read_json():
-        # Its model type would override a class that the tokenizer's own config names.
-        configs = (place.find(CONFIG) for place in ([folder] if folder else folders))
+    origin = str(PurePath(files[vocabulary].label).parent)
+    settings = files.get("tokenizer_config.json")
+    if not settings or "tokenizer_class" not in settings.read_json():
+        # The model's config is copied only now, since its model type would override a class that
+        # the tokenizer's own config names.
+        configs = (f.find(CONFIG) for f in ([folder] if folder else folders))
         if config := next(filter(None, configs), None):
             files[CONFIG] = config
     for name, file in files.items():
@@ -35,6 +41,6 @@ def load_tokenizer(
             (scratch / name).write_bytes(file.as_utf8().read())
     try:
         return transformers.AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain ones
+    except Exception as error:  # the tokenizers library raises plain Exceptions
         cause = " ".join(str(error).replace(str(scratch), origin).split())
         raise InputError(f"cannot load the tokenizer in {origin}: {cause}") from error

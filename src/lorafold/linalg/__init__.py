@@ -1,1 +1,1 @@
-"""Pure tensor math."""
+"""Tensor math that knows nothing of files, names or models."""

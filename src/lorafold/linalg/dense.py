@@ -1,4 +1,4 @@
-"""The leading part of a matrix that has no thin factors."""
+"""Singular values and low-rank approximations of a full matrix, which has no thin factors."""
 
 from __future__ import annotations
 
@@ -6,25 +6,33 @@ from lorafold.deferred import torch
 from lorafold.linalg.factored import Factors, gram_of
 from lorafold.linalg.fitting import top_directions
 
-_SPARE_COLUMNS = 16
-_ITERATIONS = 4
+_OVERSAMPLING = 16  # the least by which the sketch is wider than the rank
+_ITERATIONS = 4  # of the power method
 
 
 def singular_values(matrix: torch.Tensor) -> torch.Tensor:
-    """All of them, falling."""
+    """Returns all singular values of a matrix M, in falling order and in float64.
+
+    They are the roots of the eigenvalues of MᵀM or MMᵀ, whichever is smaller.
+    """
     tall = matrix if len(matrix) >= matrix.shape[1] else matrix.T
     squares: torch.Tensor = torch.linalg.eigvalsh(gram_of(tall))
     return squares.flip(0).clamp_min(0).sqrt()
 
 
 def randomised_svd(matrix: torch.Tensor, rank: int, generator: torch.Generator) -> Factors:
-    """Exact where the rank is much of the matrix's side, and else by a randomised SVD."""
+    """Returns factors whose product is close to the best approximation of M at that rank.
+
+    For a tall M: (out, in), the product is M·V·Vᵀ, where V: (in, rank) holds the leading right
+    singular vectors. They are exact if the rank is about a quarter of `in` or more. Otherwise they
+    come from a random sketch, refined by the power method. A wide M is transposed first.
+    """
     if len(matrix) < matrix.shape[1]:
-        turned = randomised_svd(matrix.T, rank, generator)
-        return Factors(turned.down.T, turned.up.T)
-    width = rank + max(_SPARE_COLUMNS, rank // 4)
+        transposed = randomised_svd(matrix.T, rank, generator)
+        return Factors(transposed.down.T, transposed.up.T)
+    width = rank + max(_OVERSAMPLING, rank // 4)
     if 4 * width > matrix.shape[1]:
-        basis = _main_rows(matrix, rank)
+        basis = _right_singular_vectors(matrix, rank)
         up = matrix @ basis
     else:
         basis = torch.randn(matrix.shape[1], width, generator=generator, dtype=torch.float32).to(
@@ -33,16 +41,18 @@ def randomised_svd(matrix: torch.Tensor, rank: int, generator: torch.Generator) 
         for _ in range(_ITERATIONS):
             basis = torch.linalg.qr(matrix.T @ (matrix @ basis)).Q
         sketch = matrix @ basis
-        turn = _main_rows(sketch, rank)
-        up, basis = sketch @ turn, basis @ turn
-    # Elements of one size in both factors, as in `Factors.truncated`.
+        directions = _right_singular_vectors(sketch, rank)
+        up, basis = sketch @ directions, basis @ directions
+    # Gives the elements of both factors the same typical size, as `Factors.truncated` does.
     sizes = up.norm(dim=0).sqrt() * (matrix.shape[1] / len(matrix)) ** 0.25
     return Factors(up / sizes.masked_fill(sizes == 0, 1.0), (basis * sizes).T)
 
 
-def _main_rows(tall: torch.Tensor, count: int) -> torch.Tensor:
+def _right_singular_vectors(tall: torch.Tensor, count: int) -> torch.Tensor:
+    """Returns the leading right singular vectors of (rows, n), as an (n, count) matrix."""
     return top_directions(gram_of(tall), count).to(tall)
 
 
 def squared_norm(matrix: torch.Tensor) -> float:
+    """Returns ‖M‖², the sum of a matrix's squared elements. Rows are added up in float64."""
     return float(matrix.norm(dim=1).double().square().sum())

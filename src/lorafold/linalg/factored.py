@@ -1,7 +1,9 @@
-"""The SVD of `up @ down`, and distances between such products, without forming one.
+"""Computes the SVD of `up @ down`, and distances between such products, without forming one.
 
-Everything goes through the factors' rank × rank Gram matrices. Squaring costs half of float64's
-digits, which leaves more than float32 factors have, and takes a fraction of the time of QR.
+Everything goes through the (rank, rank) Gram matrices upᵀ·up and down·downᵀ. With roots A and B
+such that AᵀA and BᵀB are those two, the small matrix A·Bᵀ has the same singular values as up·down.
+Squaring costs half of float64's digits, which leaves more than float32 factors have, and takes a
+fraction of the time of QR.
 """
 
 from __future__ import annotations
@@ -12,18 +14,21 @@ from functools import cached_property
 
 from lorafold.deferred import torch
 
-_NOISE = 3e-8  # singular values below this share of the factors' size are rounding
-_BAND = 64
-_CHUNK_ROWS = 1024  # of a factor, widened to float64 at a time
+_NOISE = 3e-8  # singular values below this share of the factors' size are rounding noise
+_BAND = 64  # the rows of a Gram matrix that one product computes
+_CHUNK_ROWS = 1024  # the rows of a factor that are widened to float64 at a time
 
 
 @dataclass(frozen=True)
 class Factors:
+    """A matrix of shape (out, in), held as the product of two thin factors, `up @ down`."""
+
     up: torch.Tensor  # (out, rank)
     down: torch.Tensor  # (rank, in)
 
     @property
     def rank(self) -> int:
+        """The length of the axis that the factors share. The product's true rank may be lower."""
         return len(self.down)
 
     @cached_property
@@ -32,61 +37,81 @@ class Factors:
 
     @cached_property
     def _roots(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return _root(self._grams[0]), _root(self._grams[1])
+        return _gram_root(self._grams[0]), _gram_root(self._grams[1])
 
     @property
     def squared_norm(self) -> float:
-        """0 where the parts cancel, as those of an adapter less itself do."""
+        """The sum of the product's squared elements: ‖up·down‖² = Σ (upᵀ·up) ⊙ (down·downᵀ).
+
+        It is exactly 0 where the terms cancel to rounding noise, as in an adapter minus itself.
+        """
         products = self._grams[0] * self._grams[1]
         total, parts = products.sum().item(), products.trace().item()
         return total if total > _NOISE**2 * parts else 0.0
 
     def squared_distance(self, other: Factors) -> float:
+        """Returns ‖P - Q‖² = ‖P‖² + ‖Q‖² - 2·⟨P, Q⟩, for this product P and the other's Q."""
         cross = (_inner(self.up, other.up) * _inner(self.down.T, other.down.T)).sum().item()
         return max(0.0, self.squared_norm + other.squared_norm - 2 * cross)
 
     def singular_values(self) -> torch.Tensor:
-        """Falling, one for each unit of rank."""
+        """Returns the product's singular values: (rank,), falling, in float64, with noise as 0."""
         return self._denoised(torch.linalg.svdvals(self._roots[0] @ self._roots[1].T))
 
     def truncated(self, rank: int) -> Factors:
-        """The closest product of that rank. Each factor takes the root of the singular values."""
-        of_up, of_down = self._roots
-        left, values, right = torch.linalg.svd(of_up @ of_down.T)
+        """Returns the factors of the closest product of that rank: (out, rank) and (rank, in).
+
+        For the truncated SVD U·S·Vᵀ they are U·√S·t and √S·Vᵀ/t, where t = (out/in)^¼. From the
+        small SVD A·Bᵀ = L·S·Rᵀ, U·√S is up·Bᵀ·R/√S and V·√S is downᵀ·Aᵀ·L/√S.
+        """
+        up_root, down_root = self._roots
+        left, values, right = torch.linalg.svd(up_root @ down_root.T)
         values = self._denoised(values[:rank])
         weights = values.rsqrt().masked_fill_(values == 0, 0.0)
-        # This gives both factors elements of one size, as far as can be from a type's two ends.
-        tilt = (max(1, len(self.up)) / max(1, self.down.shape[1])) ** 0.25
+        # Gives the elements of both factors the same typical size, which keeps them as far as
+        # possible from overflow and underflow in a narrow type.
+        balance = (max(1, len(self.up)) / max(1, self.down.shape[1])) ** 0.25
         return Factors(
-            _mixed(self.up, of_down.T @ right[:rank].T * weights * tilt),
-            _mixed(self.down.T, of_up.T @ left[:, :rank] * weights / tilt).T,
+            _product_in_float64(self.up, down_root.T @ right[:rank].T * weights * balance),
+            _product_in_float64(self.down.T, up_root.T @ left[:, :rank] * weights / balance).T,
         )
 
     def _denoised(self, values: torch.Tensor) -> torch.Tensor:
+        """Returns singular values with those set to 0 that are only rounding noise."""
         size = (self._grams[0].diagonal() @ self._grams[1].diagonal()).sqrt()
         return values.masked_fill(values <= _NOISE * size, 0.0)
 
     def times(self, factor: float) -> Factors:
+        """Returns the factors of the product times a number.
+
+        Each takes its root, and `up` its sign.
+        """
         if factor == 1:
             return self
         root = abs(factor) ** 0.5
         return Factors(self.up * (root if factor > 0 else -root), self.down * root)
 
     def padded(self, rank: int) -> Factors:
+        """Returns the same product at a higher rank, with zeros added to both factors."""
         pad, extra = torch.nn.functional.pad, rank - self.rank
         return (
             Factors(pad(self.up, (0, extra)), pad(self.down, (0, 0, 0, extra))) if extra else self
         )
 
     def __add__(self, other: Factors) -> Factors:
+        """Returns the factors of the sum of two products, whose rank is the sum of their ranks."""
         return Factors(torch.cat([self.up, other.up], 1), torch.cat([self.down, other.down]))
 
 
 def gram_of(tall: torch.Tensor, widened: bool = True) -> torch.Tensor:
-    """It is symmetric, so only the bands on and below its diagonal are computed."""
+    """Returns the Gram matrix XᵀX: (n, n) of X: (rows, n).
+
+    It is summed in float64 if `widened`, and else in X's own type. It is symmetric, so only the
+    bands on and below its diagonal are computed.
+    """
     dtype, band = (torch.float64, _BAND) if widened else (tall.dtype, 3 * _BAND)
     gram = tall.new_zeros(tall.shape[1], tall.shape[1], dtype=dtype)
-    for rows in _chunks(tall) if widened else [tall]:
+    for rows in _float64_chunks(tall) if widened else [tall]:
         for start in range(0, len(gram), band):
             stop = start + band
             gram[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
@@ -94,25 +119,31 @@ def gram_of(tall: torch.Tensor, widened: bool = True) -> torch.Tensor:
 
 
 def _inner(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Returns firstᵀ·second in float64, for two matrices with the same number of rows."""
     inner = first.new_zeros(first.shape[1], second.shape[1], dtype=torch.float64)
-    for ours, theirs in zip(_chunks(first), _chunks(second), strict=True):
+    for ours, theirs in zip(_float64_chunks(first), _float64_chunks(second), strict=True):
         inner.addmm_(ours.T, theirs)
     return inner
 
 
-def _mixed(tall: torch.Tensor, mixer: torch.Tensor) -> torch.Tensor:
-    mixed = tall.new_empty(len(tall), mixer.shape[1])
-    for rows, out in zip(_chunks(tall), mixed.split(_CHUNK_ROWS), strict=True):
-        out.copy_(rows @ mixer)
-    return mixed
+def _product_in_float64(tall: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """Returns tall·matrix, computed in float64 and stored in the type of `tall`."""
+    product = tall.new_empty(len(tall), matrix.shape[1])
+    for rows, out in zip(_float64_chunks(tall), product.split(_CHUNK_ROWS), strict=True):
+        out.copy_(rows @ matrix)
+    return product
 
 
-def _chunks(tall: torch.Tensor) -> Iterator[torch.Tensor]:
+def _float64_chunks(tall: torch.Tensor) -> Iterator[torch.Tensor]:
     return (rows.double() for rows in tall.split(_CHUNK_ROWS))
 
 
-def _root(gram: torch.Tensor) -> torch.Tensor:
-    """S with SᵀS = gram. Scaling to a unit diagonal keeps small columns beside large ones."""
+def _gram_root(gram: torch.Tensor) -> torch.Tensor:
+    """Returns a square matrix S with SᵀS = gram.
+
+    The Gram matrix is first scaled to a unit diagonal, so that small columns keep their precision
+    beside large ones.
+    """
     lengths = gram.diagonal().sqrt()
     safe = lengths.masked_fill(lengths == 0, 1.0)
     values, vectors = torch.linalg.eigh(gram / safe / safe[:, None])

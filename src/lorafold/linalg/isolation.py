@@ -15,7 +15,10 @@ _THREAD_COUNT_LOCK = threading.Lock()
 
 
 class SharedOverride(Generic[_Value]):
-    """A process-wide setting that holds one value while any of several overlapping calls runs."""
+    """A process-wide setting that is held at one value while any of several calls runs.
+
+    `get` returns the setting, `put` changes it, and `value` is what it is held at.
+    """
 
     def __init__(self, get: Callable[[], _Value], put: Callable[[_Value], object], value: _Value):
         self._get, self._put, self._value = get, put, value
@@ -23,7 +26,10 @@ class SharedOverride(Generic[_Value]):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The first call to enter sets the value, and the last to leave restores the original."""
+        """Holds the setting at its value for a `with` block, which may overlap with others.
+
+        The first block to enter sets the value, and the last to leave restores the original.
+        """
         with self._lock:
             if not self._users:
                 self._original = self._get()
@@ -39,9 +45,10 @@ class SharedOverride(Generic[_Value]):
 
 
 def _matmul_precision() -> str | tuple[str, str]:
+    """Returns torch's precision for float32 products, or that of CUDA and of the CPU."""
     try:
         return torch.get_float32_matmul_precision()
-    except RuntimeError:  # it was set for each backend apart
+    except RuntimeError:  # torch refuses to answer once the backends were set separately
         backends: Any = torch.backends
         return backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision
 
@@ -83,8 +90,8 @@ def use_one_torch_thread() -> None:
     every later thread of the process starts with, so another new thread sets that back at once.
     """
     with _THREAD_COUNT_LOCK:
-        usual = torch.get_num_threads()
+        threads_before = torch.get_num_threads()
         torch.set_num_threads(1)
-        restorer = threading.Thread(target=torch.set_num_threads, args=(usual,))
+        restorer = threading.Thread(target=torch.set_num_threads, args=(threads_before,))
         restorer.start()
         restorer.join()

@@ -1,4 +1,4 @@
-"""Ways to join several updates of one weight so that they interfere less than in their sum."""
+"""TIES and DARE, which join updates of one weight so that they interfere less than in their sum."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from lorafold.deferred import torch
 
 
 def ties(updates: Sequence[torch.Tensor], weights: Sequence[float], density: float) -> torch.Tensor:
-    """Keeps each one's largest elements, elects a sign, and averages those that have it.
+    """Returns the TIES merge of full updates, which all have the shape of the result.
 
-    As in PEFT, the weights count only after the vote.
+    Each update keeps only the share `density` of its elements that are largest. The sign of their
+    sum is elected for each element, and the result is the mean of weight·update over the updates
+    that have that sign. As in PEFT, the weights count only after the election.
     """
     trimmed = [_largest(update, density) for update in updates]
     elected = torch.where(sum(trimmed[1:], trimmed[0]) >= 0, 1, -1)
@@ -23,6 +25,7 @@ def ties(updates: Sequence[torch.Tensor], weights: Sequence[float], density: flo
 
 
 def _largest(update: torch.Tensor, density: float) -> torch.Tensor:
+    """Returns a copy that keeps the largest share of the elements by size, with zeros elsewhere."""
     flat = update.flatten()
     kept = flat.abs().topk(int(density * len(flat)), sorted=False).indices
     return torch.zeros_like(flat).index_copy_(0, kept, flat[kept]).view(update.shape)
@@ -34,7 +37,11 @@ def dare(
     density: float,
     generator: torch.Generator,
 ) -> torch.Tensor:
-    """Keeps a random share of each one's elements, scaled up so that the sum is unbiased."""
+    """Returns the DARE merge of full updates: Σ weight·mask·update / density.
+
+    Each mask keeps an element with the probability `density`, so that on average the result is the
+    weighted sum.
+    """
     total = torch.zeros_like(updates[0])
     for update, weight in zip(updates, weights, strict=True):
         kept = (

@@ -1,4 +1,8 @@
-"""Random matrices R of shape (new rank, old rank), scaled so that the mean RᵀR is the identity."""
+"""Random projections that lower a rank: up·down becomes (up·Rᵀ)·(R·down).
+
+R has the shape (new rank, old rank), is float64, and is scaled so that RᵀR is the identity on
+average.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,15 @@ from lorafold.deferred import torch
 
 
 def gaussian(rows: int, columns: int, generator: torch.Generator) -> torch.Tensor:
+    """Returns an R whose elements are normally distributed, with the variance 1 / rows."""
     return torch.randn(rows, columns, generator=generator, dtype=torch.float64).div_(rows**0.5)
 
 
 def sparse(rows: int, columns: int, density: float, generator: torch.Generator) -> torch.Tensor:
-    """Random signs. A row that would be empty gets one entry, which the scale allows for."""
+    """Returns an R with random signs in the share `density` of its elements, and zeros elsewhere.
+
+    A row that would be empty gets one element, which the scale allows for.
+    """
     chosen = torch.rand(rows, columns, generator=generator, dtype=torch.float32) < density
     spare = torch.randint(columns, (rows,), generator=generator)
     chosen[torch.arange(rows), spare] |= ~chosen.any(1)

@@ -1,4 +1,4 @@
-"""Chooses whole heads, and channels within them, so that groups and sizes stay equal."""
+"""Chooses attention heads, and channels in them, so that heads and groups stay equal in size."""
 
 from __future__ import annotations
 
@@ -6,28 +6,40 @@ from lorafold.architectures.core.widths import KeptIndices, Widths
 from lorafold.deferred import torch
 
 
-def best(scores: torch.Tensor, count: int) -> list[int]:
-    """In rising order of position; of equal scores, the first."""
+def top_indices(scores: torch.Tensor, count: int) -> list[int]:
+    """Returns the positions of the `count` highest scores, in rising order.
+
+    Of equals, the first.
+    """
     return sorted(scores.argsort(descending=True, stable=True)[:count].tolist())
 
 
 def best_heads(
-    scores: torch.Tensor, old: Widths, new: Widths, pairing: torch.Tensor | None = None
+    scores: torch.Tensor, old: Widths, new: Widths, query_key_scores: torch.Tensor | None = None
 ) -> dict[str, KeptIndices]:
-    """`scores` are of the value channels, and `pairing` of the query and key channels."""
-    scores = scores.view(old.heads, old.head_dim)
-    of_heads = scores.topk(new.head_dim).values.sum(1).view(old.kv_heads, -1)
-    group, kept_group = old.heads // old.kv_heads, new.heads // new.kv_heads
-    groups = best(of_heads.topk(kept_group).values.sum(1), new.kv_heads)
-    heads = [g * group + head for g in groups for head in best(of_heads[g], kept_group)]
+    """Returns the channels that the roles "H", "Q" and "KV" keep in one block.
 
-    def channels(of: torch.Tensor, chosen: list[int], count: int) -> KeptIndices:
-        rows = of.view(-1, old.head_dim)
-        kept = [h * old.head_dim + i for h in chosen for i in best(rows[h], new.head_dim)]
+    `scores` rates the value channels and `query_key_scores` the query and key channels, which by
+    default follow the values. Both are (heads · head_dim,). A head counts by the best channels that
+    it would keep, and a key-value group by the best heads that it would keep.
+    """
+    scores = scores.view(old.heads, old.head_dim)
+    head_scores = scores.topk(new.head_dim).values.sum(1).view(old.kv_heads, -1)
+    group_size, kept_group_size = old.heads // old.kv_heads, new.heads // new.kv_heads
+    groups = top_indices(head_scores.topk(kept_group_size).values.sum(1), new.kv_heads)
+    heads = [
+        g * group_size + head
+        for g in groups
+        for head in top_indices(head_scores[g], kept_group_size)
+    ]
+
+    def channels(channel_scores: torch.Tensor, chosen: list[int], count: int) -> KeptIndices:
+        rows = channel_scores.view(-1, old.head_dim)
+        kept = [h * old.head_dim + i for h in chosen for i in top_indices(rows[h], new.head_dim)]
         return KeptIndices(count * old.head_dim, kept)
 
     return {
         "H": channels(scores, heads, old.heads),
-        "Q": channels(scores if pairing is None else pairing, heads, old.heads),
+        "Q": channels(scores if query_key_scores is None else query_key_scores, heads, old.heads),
         "KV": channels(scores, groups, old.kv_heads),
     }

@@ -20,20 +20,26 @@ from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import json_bytes
 from lorafold.storage.tensors import LazyTensor, TensorSpec
 
-# What sentence-transformers puts after a model, all of which has the model's width.
-_AFTER_THE_MODEL = re.compile(r"modules\.json|\d+_[^/]*/.*")
+# The pooling and dense layers that sentence-transformers puts after a model. They have its width.
+_SENTENCE_MODULES = re.compile(r"modules\.json|\d+_[^/]*/.*")
 
 
 @dataclass(frozen=True)
 class ShrinkOutput:
+    """The files of a narrowed model at its destination: weights, config and copied side files."""
+
     source: ShrinkSource
     destination: Destination
-    config: dict[str, Any]
-    changes_output: bool  # whether the stream that the model gives out has other channels
+    config: dict[str, Any]  # of the narrowed model
+    changes_output: bool  # whether the model's output states have fewer or rotated channels
 
     @property
     def config_destination(self) -> Destination | None:
-        """Not `config.json`, which may be another model's."""
+        """The place of the config if the output is a single file, and else None.
+
+        It is `NAME.config.json` beside that file, since a `config.json` there may be another
+        model's.
+        """
         if not self.destination.is_file:
             return None
         label = Path(self.destination.label).with_suffix(f".{CONFIG}")
@@ -42,36 +48,39 @@ class ShrinkOutput:
         )
 
     def check(self, inputs: list[Path]) -> None:
+        """Refuses a destination that would replace an input, or that may not be replaced."""
         for destination in filter(None, [self.destination, self.config_destination]):
             destination.check([*self.source.paths, *inputs])
 
     def left_out(self) -> list[str]:
+        """Returns the names of the input's files and archive entries that the output lacks."""
         checkpoint, pipeline = self.source.model.checkpoint, self.source.pipeline
         names = checkpoint.left_out(self.destination.path)
         if self.destination.is_file:
             return names
-        names += [name for name in checkpoint.side_files()[0] if self._is_outgrown(name)]
+        names += [name for name in checkpoint.side_files()[0] if self._no_longer_fits(name)]
         if pipeline:
             return [f"{COMPONENT}/{name}" for name in names] + pipeline.around([COMPONENT])[1]
         return names
 
     def warnings(self) -> Iterator[str]:
-        if self._is_outgrown("modules.json") and self.source.model.checkpoint.beside(
-            "modules.json"
-        ):
+        """Yields a warning if sentence-transformers' layers have to be left out."""
+        checkpoint = self.source.model.checkpoint
+        if self._no_longer_fits("modules.json") and checkpoint.beside("modules.json"):
             yield (
                 "sentence-transformers' pooling and dense layers do not fit the new stream and are "
                 "left out; add them anew, or it falls back to mean pooling"
             )
 
     def write(self, tensors: Mapping[str, LazyTensor], runner: Runner) -> None:
+        """Writes the tensors, the config and the side files. A failure leaves none of them."""
         identities = {name: tensor.identity for name, tensor in tensors.items()}
-        arrangement = self.arrangement(OutputTensors(tensors, identities=identities))
+        layout = self.layout(OutputTensors(tensors, identities=identities))
         is_nested = self.source.pipeline and not self.destination.is_file
         named = {f"{COMPONENT}.{n}" if is_nested else n: tensor for n, tensor in tensors.items()}
 
         def write_weights() -> None:
-            write_files(self.destination, arrangement, lambda n: copies(n, named[n]), runner)
+            write_files(self.destination, layout, lambda n: copies(n, named[n]), runner)
 
         if not (beside := self.config_destination):
             write_weights()
@@ -81,26 +90,31 @@ class ShrinkOutput:
             write_weights()
 
     def check_space(self, specs: Mapping[str, TensorSpec]) -> None:
-        self.destination.check_space(self.arrangement(OutputTensors(specs)).size_bytes)
+        """Refuses a disk that has no room for an output with these tensors."""
+        self.destination.check_space(self.layout(OutputTensors(specs)).size_bytes)
 
-    def arrangement(self, tensors: OutputTensors) -> OutputLayout:
+    def layout(self, tensors: OutputTensors) -> OutputLayout:
+        """Returns the files of the output, inside a copy of the pipeline if the input is one."""
         checkpoint, pipeline = self.source.model.checkpoint, self.source.pipeline
-        arrangement = arrange(self._as_loaders_name_it(checkpoint), tensors, self.destination.path)
+        layout = arrange(self._as_loaders_name_it(checkpoint), tensors, self.destination.path)
         if self.destination.is_file:
-            return arrangement
-        arrangement.texts[CONFIG] = json_bytes(self.config)
-        files, place = checkpoint.side_files()[0], self.source.config_location
-        if place and not checkpoint.is_folder:  # bare weights take the tokenizer from their config
-            files = tokenizer_files(replace(checkpoint, location=replace(place, name=None)))
+            return layout
+        layout.texts[CONFIG] = json_bytes(self.config)
+        files, location = checkpoint.side_files()[0], self.source.config_location
+        if (
+            location and not checkpoint.is_folder
+        ):  # bare weights take the tokenizer from their config
+            files = tokenizer_files(replace(checkpoint, location=replace(location, name=None)))
         for name, file in files.items():
-            if name != CONFIG and not self._is_outgrown(name):
-                arrangement.copies[name] = file
-        return pipeline.holding({COMPONENT: arrangement}) if pipeline else arrangement
+            if name != CONFIG and not self._no_longer_fits(name):
+                layout.copies[name] = file
+        return pipeline.holding({COMPONENT: layout}) if pipeline else layout
 
-    def _is_outgrown(self, name: str) -> bool:
-        return self.changes_output and bool(_AFTER_THE_MODEL.fullmatch(name))
+    def _no_longer_fits(self, name: str) -> bool:
+        return self.changes_output and bool(_SENTENCE_MODULES.fullmatch(name))
 
     def _as_loaders_name_it(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Returns the checkpoint renamed as loaders expect, if bare weights become a folder."""
         if checkpoint.is_folder or self.destination.is_file:
             return checkpoint
         name = self.source.architecture.WEIGHTS_NAME

@@ -1,4 +1,4 @@
-"""All of a narrowed model that follows from its sizes and method, and how its values are made."""
+"""Plans a narrowed model from the sizes and the method asked for, before any value is read."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from lorafold.calibration.settings import CalibrationOptions
 from lorafold.errors import UnsupportedError, UsageError
 from lorafold.models.labelling import LabelledModel
 from lorafold.models.model import dtype_settings
-from lorafold.shrinking.activation import select
+from lorafold.shrinking.activation import mask_by_activation
 from lorafold.shrinking.pruning import PruningMask
-from lorafold.shrinking.rotation import rotated
+from lorafold.shrinking.rotation import rotate_model
 from lorafold.shrinking.sizes import legal_widths
 from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import LazyTensor, TensorSpec
@@ -21,31 +21,42 @@ from lorafold.storage.tensors import LazyTensor, TensorSpec
 METHODS = ("slice", "activation", "rotate")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ShrinkPlan:
+    """The method, widths, tensor shapes and config changes of a narrowed model."""
+
     labelled: LabelledModel
-    method: str
-    refits: bool
-    turns: bool  # the stream into another basis
-    widths: Widths
-    sliced: PruningMask
-    specs: dict[str, TensorSpec]
+    method: str  # one of METHODS
+    refits: bool  # whether the layers are refitted by least squares
+    turns: bool  # whether the residual stream is rotated into another basis
+    widths: Widths  # of the result
+    sliced: PruningMask  # what `slice` keeps; its shapes hold for every method
+    specs: dict[str, TensorSpec]  # of the result's tensors
     config_changes: dict[str, object]
 
     def tensors(self, session: CalibrationSession) -> dict[str, LazyTensor]:
+        """Returns the narrowed tensors by name, whose values are computed when they are read.
+
+        For `activation` and `rotate`, this runs the calibration text. Tied tensors of one type stay
+        one object.
+        """
         labelled, specs = self.labelled, self.specs
         if self.method == "rotate":
-            tensors = rotated(session, labelled, self.widths, specs, self.turns, self.refits)
+            tensors = rotate_model(
+                session, labelled, self.widths, specs, rotates_stream=self.turns, refit=self.refits
+            )
         else:
-            is_blind = self.method == "slice"
-            kept = self.sliced if is_blind else select(session, labelled, self.widths, self.sliced)
-            tensors = {n: kept.cut(part, specs[n].dtype) for n, part in labelled.parts.items()}
+            mask = self.sliced
+            if self.method == "activation":
+                mask = mask_by_activation(session, labelled, self.widths, mask)
+            tensors = {n: mask.cut(part, specs[n].dtype) for n, part in labelled.parts.items()}
         tied = [name for name in labelled.tied if name in tensors]
         return tensors | {
             n: tensors[tied[0]] for n in tied if specs[n].dtype == specs[tied[0]].dtype
         }
 
     def warnings(self) -> Iterator[str]:
+        """Yields what the user should know about the result of this plan."""
         architecture = self.labelled.architecture
         if self.widths == architecture.widths:
             yield "these are the sizes that the model has, so nothing is narrowed"
@@ -70,9 +81,14 @@ def plan_shrink(
     refit: bool,
     dtype: DType | None,
 ) -> ShrinkPlan:
+    """Returns the plan for narrowing a model, and refuses sizes or a method that do not suit it.
+
+    A `method` of None is the best that the inputs allow, and a `dtype` of None keeps each tensor's
+    type.
+    """
     architecture, config = labelled.architecture, labelled.model.config
     widths = legal_widths(architecture, request)
-    method = _method(method, architecture, settings, refit)
+    method = _choose_method(method, architecture, settings, refit)
     sliced = PruningMask(architecture.slices(widths), architecture.factors(widths))
     specs = {
         n: TensorSpec(dtype or p.tensor.dtype, sliced.shape(p)) for n, p in labelled.parts.items()
@@ -81,13 +97,22 @@ def plan_shrink(
     changes |= dtype_settings(config, dtype) if dtype else {}
     rotates = method == "rotate"
     turns = rotates and request.hidden is not None
-    return ShrinkPlan(labelled, method, rotates and refit, turns, widths, sliced, specs, changes)
+    return ShrinkPlan(
+        labelled=labelled,
+        method=method,
+        refits=rotates and refit,
+        turns=turns,
+        widths=widths,
+        sliced=sliced,
+        specs=specs,
+        config_changes=changes,
+    )
 
 
-def _method(
+def _choose_method(
     asked: str | None, architecture: WidthTable, settings: CalibrationOptions, refit: bool
 ) -> str:
-    """By default the best that the inputs allow."""
+    """Returns the method that was asked for, or else the best that the inputs allow."""
     if asked not in (None, *METHODS):
         raise UsageError(f"--method is one of {', '.join(METHODS)}, not {asked!r}")
     language, name = architecture.LANGUAGE, architecture.name

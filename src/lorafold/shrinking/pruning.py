@@ -16,46 +16,50 @@ from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor, row_tiles
 _TILE_ELEMENTS = 2**18
 
 
-class Pick(NamedTuple):
-    """The positions that an axis keeps, and what multiplies each."""
+class AxisPick(NamedTuple):
+    """The positions that one axis of a tensor keeps, and the factor that each is multiplied by."""
 
-    positions: torch.Tensor
-    factors: torch.Tensor | None = None
+    positions: torch.Tensor  # (kept,), rising
+    factors: torch.Tensor | None = None  # (kept,), or None if nothing is scaled
 
 
 @dataclass(frozen=True)
 class PruningMask:
-    """What each role keeps. In one block, a role may keep positions of its own."""
+    """The indices that each role of an axis keeps, with the factors that rescale what is kept."""
 
-    kept: Mapping[str, KeptIndices]
-    factors: Mapping[str, float]
+    kept: Mapping[str, KeptIndices]  # by role
+    factors: Mapping[str, float]  # the architecture's scale factors, by their letters
+    # By role and block. An entry here overrides that in `kept`.
     kept_in_block: Mapping[tuple[str, int | None], KeptIndices] = field(default_factory=dict)
 
     def shape(self, part: LabelledTensor) -> tuple[int, ...]:
+        """Returns the shape that a tensor has after pruning."""
         return tuple(
             sum(len(kept.positions) for kept, _ in self._chunks(part, axis, length))
             for axis, length in zip(part.axes, part.tensor.shape, strict=True)
         )
 
     def cut(self, part: LabelledTensor, dtype: DType) -> LazyTensor:
-        """The tensor itself, if nothing about it changes."""
+        """Returns a tensor pruned and in that type, or the tensor itself if nothing changes."""
         source = part.tensor
         picks = [self._pick(part, *axis) for axis in zip(part.axes, source.shape, strict=True)]
         if dtype == source.dtype and not any(picks):
             return source
         return PrunedTensor(
-            dtype, self.shape(part), source.name, source.origin, source, tuple(picks)
+            dtype, self.shape(part), source.name, source.origin, source=source, picks=tuple(picks)
         )
 
     def _chunks(
         self, part: LabelledTensor, axis: Axis, length: int
     ) -> Iterator[tuple[KeptIndices, float]]:
+        """Yields the kept indices and the factor of each part of an axis, which may be fused."""
         factors = {"": 1.0, **self.factors}
         kept = {FIXED: KeptIndices(length, range(length)), ROW: KeptIndices(1, [0]), **self.kept}
         for role, factor, power in axis:
             yield self.kept_in_block.get((role, part.block), kept[role]), factors[factor] ** power
 
-    def _pick(self, part: LabelledTensor, axis: Axis, length: int) -> Pick | None:
+    def _pick(self, part: LabelledTensor, axis: Axis, length: int) -> AxisPick | None:
+        """Returns what an axis keeps, or None if it stays as it is."""
         chunks = list(self._chunks(part, axis, length))
         is_scaled = any(factor != 1 for _, factor in chunks)
         if not is_scaled and all(len(kept.positions) == kept.size for kept, _ in chunks):
@@ -65,12 +69,12 @@ class PruningMask:
             positions.append(start + torch.tensor(kept.positions))
             factors.append(torch.full(positions[-1].shape, factor, dtype=torch.float64))
             start += kept.size
-        return Pick(torch.cat(positions), torch.cat(factors) if is_scaled else None)
+        return AxisPick(torch.cat(positions), torch.cat(factors) if is_scaled else None)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class DerivedTensor(LazyTensor):
-    """A tensor whose rows are computed from another's, and rounded once."""
+    """A tensor whose rows are computed from those of `source` as it is read, and rounded once."""
 
     source: LazyTensor
 
@@ -79,7 +83,7 @@ class DerivedTensor(LazyTensor):
         return id(self)
 
     def rows(self, rows: range) -> Iterator[torch.Tensor]:
-        """Those rows, in pieces of any size and type."""
+        """Yields those rows in order, in pieces of any height and any floating-point type."""
         raise NotImplementedError
 
     def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
@@ -99,33 +103,42 @@ class DerivedTensor(LazyTensor):
             yield chunk
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class PrunedTensor(DerivedTensor):
-    picks: tuple[Pick | None, ...]
+    """A tensor that selects and scales its source's rows and columns as it is read.
+
+    The ordinary copy task can therefore write it, in flat memory.
+    """
+
+    picks: tuple[AxisPick | None, ...]  # one for each axis; None leaves an axis as it is
 
     def rows(self, rows: range) -> Iterator[torch.Tensor]:
         first, *others = self.picks
-        everything = torch.arange(self.shape[0]) if first is None else first.positions
-        wanted, done = everything[rows.start : rows.stop], rows.start
+        kept_rows = torch.arange(self.shape[0]) if first is None else first.positions
+        wanted, done = kept_rows[rows.start : rows.stop], rows.start
         span = range(int(wanted[0]), int(wanted[-1]) + 1)
         for start, tile in row_tiles(self.source, _TILE_ELEMENTS, span):
-            count = int(torch.searchsorted(everything[: rows.stop], start + len(tile))) - done
+            count = int(torch.searchsorted(kept_rows[: rows.stop], start + len(tile))) - done
             if not count:
                 continue
             here = slice(done, done + count)
             factors = None if first is None or first.factors is None else first.factors[here]
-            for axis, pick in enumerate([Pick(everything[here] - start, factors), *others]):
+            for axis, pick in enumerate([AxisPick(kept_rows[here] - start, factors), *others]):
                 tile = _picked(tile, axis, pick) if pick else tile
             done += count
             yield tile
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class RotatedTensor(DerivedTensor):
-    """The source in another basis along its first or last axis."""
+    """A tensor whose first or last axis is taken into another basis as it is read.
 
-    basis: torch.Tensor  # (old, new)
-    is_first: bool
+    It is basisᵀ·source for the first axis, which loads the whole source, and source·basis for the
+    last.
+    """
+
+    basis: torch.Tensor  # (old width, new width)
+    is_first: bool  # whether the first axis is rotated, rather than the last
 
     def rows(self, rows: range) -> Iterator[torch.Tensor]:
         if self.is_first:
@@ -135,7 +148,7 @@ class RotatedTensor(DerivedTensor):
             yield tile.to(self.basis.dtype) @ self.basis
 
 
-def _picked(tile: torch.Tensor, axis: int, pick: Pick) -> torch.Tensor:
+def _picked(tile: torch.Tensor, axis: int, pick: AxisPick) -> torch.Tensor:
     positions, factors = pick
     if int(positions[-1] - positions[0]) + 1 == len(positions):
         tile = tile.narrow(axis, int(positions[0]), len(positions))

@@ -1,4 +1,4 @@
-"""The model to narrow: a folder, the transformer of a pipeline, or bare weights with a config."""
+"""Opens the model to narrow: a folder, a pipeline's transformer, or bare weights with a config."""
 
 from __future__ import annotations
 
@@ -21,13 +21,16 @@ from lorafold.storage.sources import Location, Source, locate
 COMPONENT = "transformer"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ShrinkSource(LabelledModel):
-    pipeline: Pipeline | None
-    config_location: Location | None
+    """The model to narrow, with the role of every axis and the places that it came from."""
+
+    pipeline: Pipeline | None  # whose transformer the model is, if it has one
+    config_location: Location | None  # None if the config was given as a dict
 
     @property
     def paths(self) -> list[Path]:
+        """The local files and folders of the input, which the output must never replace."""
         config = self.config_location.file.path if self.config_location else None
         around = self.pipeline.paths if self.pipeline else []
         return [*self.model.checkpoint.paths, *around, *filter(None, [config])]
@@ -36,6 +39,11 @@ class ShrinkSource(LabelledModel):
 def open_shrink_source(
     source: Source, config: ConfigSource | None, access: HubAccess
 ) -> ShrinkSource:
+    """Opens a model with its config, and finds the role of every axis of its tensors.
+
+    The config is the given one, or else `NAME.config.json` beside a single file, or else the
+    model's own `config.json`.
+    """
     pipeline = None
     if isinstance(source, Mapping):
         checkpoint = open_checkpoint(source, access)
@@ -45,7 +53,7 @@ def open_shrink_source(
         location = pipeline.component(COMPONENT) if pipeline else location
         checkpoint = read_checkpoint(location, WEIGHTS_NAMES, access)
 
-    place = None
+    config_location = None
     took_effect("config")
     if config is None and checkpoint.location and (name := checkpoint.location.name):
         written = checkpoint.beside(f"{PurePath(name).stem}.{CONFIG}")  # by an earlier shrink
@@ -53,18 +61,27 @@ def open_shrink_source(
     if isinstance(config, Mapping):
         model, label = Model(checkpoint, dict(config)), "the given config"
     elif config is not None:
-        place = _config_file(config, access)
-        model, label = Model(checkpoint, place.file.read_json()), place.file.label
+        config_location = _config_file(config, access)
+        file = config_location.file
+        model, label = Model(checkpoint, file.read_json()), file.label
     else:
         model, own = model_of(checkpoint), checkpoint.beside(CONFIG)
         if not model.config or not own or not checkpoint.location:
             raise UsageError(f"{model.label} has no {CONFIG} of its own; pass --config FILE")
-        place, label = replace(checkpoint.location, name=CONFIG), own.label
+        config_location, label = replace(checkpoint.location, name=CONFIG), own.label
 
     found = label_model(model, label, "shrink")
-    return ShrinkSource(model, found.architecture, found.parts, found.obsolete, pipeline, place)
+    return ShrinkSource(
+        model=model,
+        architecture=found.architecture,
+        parts=found.parts,
+        obsolete=found.obsolete,
+        pipeline=pipeline,
+        config_location=config_location,
+    )
 
 
 def _config_file(config: str | os.PathLike[str], access: HubAccess) -> Location:
+    """Returns the location of a config that was given as a file or as its folder."""
     location = locate(config, access)
     return location if location.name else replace(location, label=f"{config}/{CONFIG}", name=CONFIG)

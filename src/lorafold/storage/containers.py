@@ -1,4 +1,7 @@
-"""The kinds of file that hold tensors. Inputs are told apart by content, outputs by ending."""
+"""The file formats that hold tensors, which the code calls containers.
+
+An input's format is told from its first bytes, and an output's from the ending of its name.
+"""
 
 from __future__ import annotations
 
@@ -13,45 +16,56 @@ from lorafold.storage.files import File
 from lorafold.storage.shards import Contents, FilePlan, Shard
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Container:
+    """A file format for tensors, with the functions that recognise, read and lay out its files."""
+
     name: str
-    endings: tuple[str, ...]
-    recognises: Callable[[bytes], bool]
-    read: Callable[[File, str], Shard]
+    endings: tuple[str, ...]  # the usual one comes first
+    recognises: Callable[[bytes], bool]  # is given a file's first bytes
+    read: Callable[[File, str], Shard]  # is given a file and its name, and reads only the header
     plan: Callable[[Contents], FilePlan]
 
 
 SAFETENSORS = Container(
-    "safetensors",
-    (".safetensors", ".sft"),
-    safetensors.recognises,
-    safetensors.read,
-    safetensors.plan,
+    name="safetensors",
+    endings=(".safetensors", ".sft"),
+    recognises=safetensors.recognises,
+    read=safetensors.read,
+    plan=safetensors.plan,
 )
 ARCHIVE = Container(
-    "torch archive",
-    (".pth", ".pt", ".bin", ".ckpt"),
-    reading.recognises,
-    reading.read,
-    writing.plan,
+    name="torch archive",
+    endings=(".pth", ".pt", ".bin", ".ckpt"),
+    recognises=reading.recognises,
+    read=reading.read,
+    plan=writing.plan,
 )
-GGUF = Container("GGUF", (".gguf",), gguf.recognises, gguf.read, gguf.plan)
+GGUF = Container(
+    name="GGUF",
+    endings=(".gguf",),
+    recognises=gguf.recognises,
+    read=gguf.read,
+    plan=gguf.plan,
+)
 CONTAINERS = (GGUF, SAFETENSORS, ARCHIVE)
 
 
 def container_for(name: str | PurePath) -> Container | None:
+    """Returns the format that a file name's ending stands for, if any."""
     ending = PurePath(name).suffix.lower()
     return next((container for container in CONTAINERS if ending in container.endings), None)
 
 
 def container_of(shard: Shard) -> Container:
+    """Returns the format that a shard was read from, which for tensors in memory is safetensors."""
     if shard.header is not None:
         return GGUF
     return SAFETENSORS if shard.envelope is None else ARCHIVE
 
 
 def read_shard(file: File, name: str) -> Shard:
+    """Reads the header of a weights file in any format. `name` is the file's name in its folder."""
     head = file.read(64)
     for container in CONTAINERS:
         if container.recognises(head):

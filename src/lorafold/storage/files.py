@@ -1,4 +1,4 @@
-"""Files and folders to read from, on this machine or elsewhere."""
+"""Files and folders to read from, on this machine or elsewhere, and the text that they hold."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ _LFS_POINTER = b"version https://git-lfs"
 # Of the files that loaders read, those that they decode as UTF-8. A `tokenizer.model` is binary,
 # and a script is run only if it has one of the names that transformers gives a model's own code.
 _DECODED_BY_LOADERS = re.compile(
-    r"\.(json|jinja|txt|ya?ml)$|(modeling|configuration|tokenization|processing)_\w+\.py$",
+    r"\.(json|jinja|txt|ya?ml)$"
+    r"|(^|[/\\])(modeling|configuration|tokenization|(image_)?processing)_\w+\.py$",
     re.IGNORECASE,
 )
 _DECODED_BLOCK_BYTES = 2**16
@@ -35,20 +36,26 @@ _TOKENIZER_SETTINGS = re.compile(
 
 
 class File(ABC):
+    """An input file, which may lie on a disk, on the Hub or in memory."""
+
     label: str  # what messages call it
     path: Path | None  # where it lies on this machine, if it does
 
     @abstractmethod
     def open(self) -> AbstractContextManager[BufferedReader]:
-        """A new handle, whose failures are raised as `InputError`."""
+        """Opens a new binary stream, whose failures are raised as `InputError`."""
 
     @cached_property
     def size_bytes(self) -> int:
+        """The size of the file."""
         with self.open() as stream:
             return stream.seek(0, os.SEEK_END)
 
     def read(self, size_bytes: int = -1) -> bytes:
-        """The file's first bytes, or all of them."""
+        """Returns the file's first bytes, or by default all of them.
+
+        A Git LFS pointer is refused.
+        """
         with self.open() as stream:
             data = stream.read(size_bytes)
         if data.startswith(_LFS_POINTER):
@@ -78,6 +85,7 @@ class File(ABC):
             return stream.read(len(_LFS_POINTER)) == _LFS_POINTER
 
     def read_within(self, limit_bytes: int) -> bytes:
+        """Returns all of the file's bytes, and refuses a file that is larger than the limit."""
         limits.require_within(limit_bytes, self.size_bytes, self.label, "bytes")
         return self.read(self.size_bytes)
 
@@ -88,6 +96,7 @@ class File(ABC):
             return data.decode(json.detect_encoding(data))
 
     def read_json(self) -> dict[str, Any]:
+        """Returns the JSON object that the file holds, and refuses any other content."""
         return parse_json_object(self.read_text(limits.HEADER_BYTES), self.label)
 
     def as_utf8(self) -> File:
@@ -120,6 +129,7 @@ class File(ABC):
             raise InputError(f"{self.label} is not Unicode text; save it as UTF-8") from error
 
     def read_yaml(self) -> dict[str, Any]:
+        """Returns the YAML mapping that the file holds, and refuses tags that would run code."""
         try:
             nodes = yaml.compose(self.read_text(limits.CONFIG_BYTES), yaml.SafeLoader)
             limits.Budget(self.label).spend_on(nodes, lambda node: getattr(node, "value", node))
@@ -136,6 +146,8 @@ class File(ABC):
 
 
 class Folder(ABC):
+    """An input folder, which may lie on a disk or on the Hub."""
+
     label: str
 
     @property
@@ -145,10 +157,12 @@ class Folder(ABC):
 
     @abstractmethod
     def find(self, name: str) -> File | None:
-        """The file of that relative name, if there is one."""
+        """Returns the file of that relative name, if there is one."""
 
 
 class SubFolder(Folder):
+    """A folder inside another one, such as a component of a pipeline."""
+
     def __init__(self, parent: Folder, name: str) -> None:
         self._parent, self._prefix = parent, f"{name}/"
         self.label = f"{parent.label}/{name}"
@@ -163,7 +177,11 @@ class SubFolder(Folder):
 
 
 class LocalFile(File):
-    """A file on this machine. Once it has been opened, a change of it ends the call in an error."""
+    """A file on this machine.
+
+    If it changes after it was first opened, the call ends in an error. Pass `is_watched=False` for
+    a file that may change.
+    """
 
     def __init__(self, path: Path, label: str | None = None, is_watched: bool = True) -> None:
         self.path: Path = path
@@ -171,7 +189,7 @@ class LocalFile(File):
         self._log = call_log() if is_watched else None  # other threads open it too
 
     def __reduce__(self) -> tuple[type[LocalFile], tuple[Path, str]]:
-        """Another node has another working folder."""
+        """Pickles it by its absolute path, since another node has another working folder."""
         return LocalFile, (self.path.absolute(), self.label)
 
     @contextmanager
@@ -186,6 +204,8 @@ class LocalFile(File):
 
 
 class MemoryFile(File):
+    """Bytes in memory that are read like a file."""
+
     def __init__(self, label: str, data: bytes) -> None:
         self.label, self.path, self._data = label, None, data
 
@@ -194,6 +214,8 @@ class MemoryFile(File):
 
 
 class LocalFolder(Folder):
+    """A folder on this machine. Its listing follows links and skips hidden subfolders."""
+
     def __init__(self, path: Path, label: str | None = None) -> None:
         self.path = path
         self.label = label or str(path)
@@ -218,12 +240,15 @@ class LocalFolder(Folder):
 
 
 def real_path(path: Path) -> Path:
-    """Follows links. Unlike `Path.resolve`, it raises nothing for a link that leads to itself."""
+    """Returns a path with its links followed.
+
+    Unlike `Path.resolve`, it raises nothing for a link that leads to itself.
+    """
     return Path(os.path.realpath(path))
 
 
 def _leads_back(link: Path, root: Path) -> bool:
-    """Whether following a linked folder would walk in a circle."""
+    """Returns whether following a linked folder would walk in a circle."""
     if not link.is_symlink():
         return False
     above = (root / parent for parent in link.relative_to(root).parents)
@@ -231,6 +256,12 @@ def _leads_back(link: Path, root: Path) -> bool:
 
 
 def parse_json_object(text: str | bytes, label: str, allow_repeats: bool = False) -> dict[str, Any]:
+    """Returns the JSON object in a text, and refuses other values or one beyond the limits.
+
+    A key that is given twice with different values is refused too, unless `allow_repeats` lets the
+    last one win. `label` is what messages call the text.
+    """
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         for key, value in pairs:
@@ -255,4 +286,5 @@ def parse_json_object(text: str | bytes, label: str, allow_repeats: bool = False
 
 
 def json_bytes(content: object) -> bytes:
+    """Returns a value as the bytes of an indented JSON file."""
     return (json.dumps(content, indent=2) + "\n").encode()

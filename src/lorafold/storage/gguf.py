@@ -1,7 +1,7 @@
-"""The GGUF container.
+"""Reads and lays out GGUF files, the format of llama.cpp.
 
-Its package gives the types and their codecs. The header is read and written here, since the
-package's reader takes seconds over a tokenizer, and its writer cannot write by offset.
+The `gguf` package supplies the types and their codecs. The header is read and written here, since
+the package's reader takes seconds over a tokenizer, and its writer cannot write by offset.
 """
 
 from __future__ import annotations
@@ -23,49 +23,68 @@ from lorafold.storage.shards import Contents, FilePlan, GgufEntry, Shard
 from lorafold.storage.tensors import FileTensor, LazyTensor
 
 MAGIC = b"GGUF"
+# The ending by which llama-gguf-split numbers the parts of a model. Its group is their count.
 SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 _VERSION, _ALIGNMENT, _MAX_AXES = 3, 32, 5
-UINT32, INT32, _STRING, _ARRAY = 4, 5, 8, 9
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_PLAIN = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64"}
-_PLAIN |= {28: "float64", 30: "bfloat16"}
+# The numbers of the kinds of value in a header, and the `struct` letter of each numeric kind.
+UINT32, INT32, _FLOAT32, _STRING, _ARRAY = 4, 5, 6, 8, 9
+_STRUCT_LETTERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+# The tensor types that are not quantised, by their numbers.
+_PLAIN_TYPES = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64"}
+_PLAIN_TYPES |= {28: "float64", 30: "bfloat16"}
 
 
 def recognises(head: bytes) -> bool:
+    """Returns whether a file with these first bytes is GGUF."""
     return head.startswith(MAGIC)
 
 
 @cache
 def dtype_of(number: int) -> DType | None:
-    if number in _PLAIN:
-        return DTYPES[_PLAIN[number]]
+    """Returns the tensor type that has this number in a GGUF header, or None if it is unknown."""
+    if number in _PLAIN_TYPES:
+        return DTYPES[_PLAIN_TYPES[number]]
     kind = next((kind for kind in gguf.GGML_QUANT_SIZES if kind == number), None)
     if kind is None:
         return None
     elements, size_bytes = gguf.GGML_QUANT_SIZES[kind]
-    return GgmlType(kind.name, "U8", 1, number=number, elements=elements, block_bytes=size_bytes)
+    return GgmlType(
+        kind.name, "U8", size_bytes=1, number=number, elements=elements, block_bytes=size_bytes
+    )
 
 
 def entry(key: str, value: str | float, kind: int | None = None) -> GgufEntry:
-    """A string, a float32, or a number of the given kind."""
+    """Returns a new header entry that holds a string or a number.
+
+    A number is stored as float32, unless `kind` names another type, such as `UINT32`.
+    """
     if isinstance(value, str):
-        return GgufEntry(value, _text(key) + struct.pack("<I", _STRING) + _text(value))
-    kind = 6 if kind is None else kind
-    return GgufEntry(value, _text(key) + struct.pack(f"<I{_NUMBERS[kind]}", kind, value))
+        return GgufEntry(
+            value, _packed_string(key) + struct.pack("<I", _STRING) + _packed_string(value)
+        )
+    kind = _FLOAT32 if kind is None else kind
+    return GgufEntry(
+        value, _packed_string(key) + struct.pack(f"<I{_STRUCT_LETTERS[kind]}", kind, value)
+    )
 
 
 def strings(entry: GgufEntry) -> list[str]:
-    """Returns the items of an array of strings, such as a vocabulary, which reading passes over."""
+    """Returns the items of an array of strings, such as a vocabulary, which `read` skips.
+
+    The result is empty for an entry of any other kind.
+    """
     file = MemoryFile("a GGUF header", entry.data)
-    reader = _Reader(file.open(), file)
+    reader = _HeaderReader(file.open(), file)
     _, kind = reader.text(), reader.number("I")
     is_strings = kind == _ARRAY and reader.number("I") == _STRING
     return [reader.text() for _ in range(reader.number("Q"))] if is_strings else []
 
 
 @dataclass
-class _Reader:
+class _HeaderReader:
+    """A cursor in a GGUF header, which refuses to pass the file's end or the size limit."""
+
     stream: BufferedReader
     file: File
     taken_bytes: int = 0
@@ -80,34 +99,40 @@ class _Reader:
         return data
 
     def number(self, letter: str) -> Any:
+        """Reads one number of the type that this `struct` letter stands for."""
         return struct.unpack(f"<{letter}", self.take(struct.calcsize(f"<{letter}")))[0]
 
     def text(self) -> str:
         return self.take(self.number("Q")).decode(errors="surrogateescape")
 
     def value(self, kind: int) -> object:
-        """Long arrays, such as a vocabulary, are passed over."""
+        """Reads a value of that kind.
+
+        Arrays of strings and long arrays are skipped, and give None.
+        """
         if kind == _STRING:
             return self.text()
-        if kind in _NUMBERS:
-            return self.number(_NUMBERS[kind])
+        if kind in _STRUCT_LETTERS:
+            return self.number(_STRUCT_LETTERS[kind])
         inner, count = (self.number("I"), self.number("Q")) if kind == _ARRAY else (None, 0)
         if inner == _STRING:
             for _ in range(count):
                 self.take(int.from_bytes(self.take(8), "little"))
             return None
-        if inner not in _NUMBERS:
+        if inner not in _STRUCT_LETTERS:
             raise _damaged(self.file, f"its header has a value of the unknown kind {inner or kind}")
-        data = self.take(count * struct.calcsize(f"<{_NUMBERS[inner]}"))
-        return struct.unpack(f"<{count}{_NUMBERS[inner]}", data) if count <= 1024 else None
+        data = self.take(count * struct.calcsize(f"<{_STRUCT_LETTERS[inner]}"))
+        return struct.unpack(f"<{count}{_STRUCT_LETTERS[inner]}", data) if count <= 1024 else None
 
     def entry(self) -> tuple[str, GgufEntry]:
+        """Reads a key with its value, and keeps the bytes of both."""
         start, key = self.stream.tell(), self.text()
         value, size_bytes = self.value(self.number("I")), self.stream.tell() - start
         self.stream.seek(start)
         return key, GgufEntry(value, self.stream.read(size_bytes))
 
     def tensor(self) -> tuple[str, DType, tuple[int, ...], int]:
+        """Reads a tensor's name, type, shape in torch's order, and offset into the data."""
         name, axes = self.text(), self.number("I")
         if axes > _MAX_AXES:
             raise _damaged(self.file, f"{name} has {axes} axes")
@@ -123,9 +148,12 @@ class _Reader:
 
 
 def read(file: File, name: str) -> Shard:
-    """A quantised tensor has the shape of its bytes."""
+    """Reads and checks the header of a GGUF file, and none of its tensors' values.
+
+    The last axis of a quantised tensor's shape counts bytes rather than weights.
+    """
     with file.open() as stream:
-        reader = _Reader(stream, file)
+        reader = _HeaderReader(stream, file)
         _, version, count, entries = struct.unpack("<4sIQQ", reader.take(24))
         if version not in (2, _VERSION):
             raise UnsupportedError(f"{file.label} is big-endian GGUF, or of the version {version}")
@@ -143,11 +171,14 @@ def read(file: File, name: str) -> Shard:
             raise _damaged(
                 file, f"it has {key} twice" if key in tensors else f"it ends before {key}"
             )
-        tensors[key] = FileTensor(dtype, shape, key, file.label, file, start + offset)
-    return Shard(name, tensors, file, header=header)
+        tensors[key] = FileTensor(
+            dtype, shape, key, file.label, file=file, offset_bytes=start + offset
+        )
+    return Shard(name, tensors, file=file, header=header)
 
 
 def plan(contents: Contents) -> FilePlan:
+    """Returns the layout of a GGUF file with these contents, whose header entries are copied."""
     header, alignment = contents.header or {}, _alignment(contents.header or {})
     parts = [struct.pack("<4sIQQ", MAGIC, _VERSION, len(contents.tensors), len(header))]
     parts += [entry.data for entry in header.values()]
@@ -157,9 +188,10 @@ def plan(contents: Contents) -> FilePlan:
         if isinstance(dtype, GgmlType):
             number, shape[-1] = dtype.number, shape[-1] // dtype.block_bytes * dtype.elements
         else:
-            number = next(number for number, plain in _PLAIN.items() if plain == dtype.name)
+            number = next(number for number, plain in _PLAIN_TYPES.items() if plain == dtype.name)
         parts.append(
-            _text(name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], number, end)
+            _packed_string(name)
+            + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], number, end)
         )
         offsets[name], end = end, end + spec.size_bytes + -spec.size_bytes % alignment
     head = b"".join(parts)
@@ -173,7 +205,7 @@ def _alignment(header: dict[str, GgufEntry]) -> Any:
     return header["general.alignment"].value if "general.alignment" in header else _ALIGNMENT
 
 
-def _text(text: str) -> bytes:
+def _packed_string(text: str) -> bytes:
     data = text.encode(errors="surrogateescape")
     return struct.pack("<Q", len(data)) + data
 

@@ -1,4 +1,4 @@
-"""Repositories on the Hugging Face Hub, as folders whose files arrive when they are read."""
+"""Reads repositories on the Hugging Face Hub as folders, whose files are fetched when opened."""
 
 from __future__ import annotations
 
@@ -17,24 +17,29 @@ from lorafold.deferred import huggingface_hub
 from lorafold.errors import InputError, LorafoldError
 from lorafold.storage.files import File, Folder, LocalFile, LocalFolder
 
-Progress = Callable[[str, int, int], None]  # the stage, bytes done, bytes in all
+Progress = Callable[[str, int, int], None]  # is given the stage, bytes done and total bytes
 
 _REFERENCE = re.compile(
     r"(?:hf://)?(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>refs/pr/\d+|[^/]+))?"
     r"(?:/(?P<path>.*?))?/?",
     re.ASCII,
 )
-_RANGE_BYTES = 2**12
+_RANGE_BYTES = 2**12  # the least that one range request fetches
+# The cache is searched by file, so a cached folder is found by one of these files in it.
+_FOLDER_MARKERS = ("config.json", "adapter_config.json", "model_index.json")
 
 
 @dataclass(frozen=True)
 class HubReference:
+    """A place on the Hub as a user writes it: `[hf://]owner/name[@revision][/path]`."""
+
     repo: str
     revision: str | None
-    path: str
+    path: str  # of a file or folder in the repository, or "" for all of it
 
     @staticmethod
     def parse(text: str) -> HubReference | None:
+        """Returns the reference that a text spells, or None if it has another form."""
         found = _REFERENCE.fullmatch(text)
         if not found:
             return None
@@ -43,18 +48,19 @@ class HubReference:
 
     @property
     def repo_at_revision(self) -> str:
+        """The repository's name, followed by `@revision` if one was given."""
         return f"{self.repo}@{self.revision}" if self.revision else self.repo
 
 
 @dataclass(frozen=True)
 class HubAccess:
-    """How files are read: downloaded into the Hub cache, or by ranges and not kept."""
+    """The way a job reads Hub files: downloaded into the cache, or by ranges and not kept."""
 
     download: bool = True  # false for a job that needs little more than headers
     progress: Progress | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Repository:
     """One commit of a repository, from which all its files are read."""
 
@@ -66,6 +72,8 @@ class _Repository:
 
 
 class HubFolder(Folder):
+    """A Hub repository at one commit, or a folder in it."""
+
     def __init__(self, repository: _Repository, path: str) -> None:
         self._repository = repository
         self._prefix = f"{path}/" if path else ""
@@ -81,6 +89,8 @@ class HubFolder(Folder):
 
 
 class HubFile(File):
+    """A file in a Hub repository. Its `path` is None until it has been downloaded."""
+
     def __init__(self, repository: _Repository, name: str) -> None:
         self._repository = repository
         self._name = name
@@ -95,22 +105,22 @@ class HubFile(File):
             with LocalFile(self.path, self.label).open() as stream:
                 yield stream
             return
-        with _explained(self.label):
+        with _as_input_error(self.label):
             remote = huggingface_hub.HfFileSystem().open(
                 f"{repository.name}@{repository.commit}/{self._name}", block_size=_RANGE_BYTES
             )
-        with remote, _explained(self.label, OSError):
+        with remote, _as_input_error(self.label, OSError):
             yield remote
 
     def __reduce__(self) -> tuple[type[LocalFile], tuple[Path, str]]:
-        """Another node reads this one's copy."""
+        """Pickles it as its downloaded copy, which other nodes then read from the shared cache."""
         return LocalFile, (self.path or self._download(), self.label)
 
     def _download(self) -> Path:
         repository = self._repository
         progress, stage = repository.access.progress, f"Downloading {self._name}"
 
-        class Bar(huggingface_hub.utils.tqdm):  # type: ignore[name-defined, misc]
+        class ProgressBar(huggingface_hub.utils.tqdm):  # type: ignore[name-defined, misc]
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{**options, "disable": False, "file": io.StringIO()})
 
@@ -118,15 +128,15 @@ class HubFile(File):
                 if progress and self.total:
                     progress(stage, int(self.n), int(self.total))
 
-        with _explained(self.label):
+        with _as_input_error(self.label):
             path = huggingface_hub.hf_hub_download(
-                repository.name, self._name, revision=repository.commit, tqdm_class=Bar
+                repository.name, self._name, revision=repository.commit, tqdm_class=ProgressBar
             )
-        _note_revision(repository, Path(path), self._name)
+        _record_revision(repository, Path(path), self._name)
         return Path(path)
 
 
-def _note_revision(repository: _Repository, downloaded: Path, name: str) -> None:
+def _record_revision(repository: _Repository, downloaded: Path, name: str) -> None:
     """Records in the cache which commit a branch is at, as a download by that branch would.
 
     Without this, the cached files could not be found by their branch when the Hub is out of reach.
@@ -148,7 +158,7 @@ def locate(reference: HubReference, access: HubAccess) -> tuple[Folder, str | No
     commits, key = call_log().hub_commits, reference.repo_at_revision
     revision = commits.get(key, reference.revision)
     try:
-        with _explained(reference.repo):
+        with _as_input_error(reference.repo):
             info = huggingface_hub.model_info(reference.repo, revision=revision)
     except InputError as error:
         if not (cached := _from_cache(reference, revision, error)):
@@ -158,7 +168,13 @@ def locate(reference: HubReference, access: HubAccess) -> tuple[Folder, str | No
         raise InputError(f"the Hub does not say which commit {key} is at; try again later")
     commits[key] = info.sha
     files = [sibling.rfilename for sibling in info.siblings or ()]
-    repository = _Repository(info.id, info.sha, reference.revision or "main", files, access)
+    repository = _Repository(
+        name=info.id,
+        commit=info.sha,
+        revision=reference.revision or "main",
+        files=files,
+        access=access,
+    )
     if reference.path in files:
         parent, _, name = reference.path.rpartition("/")
         return HubFolder(repository, parent), name
@@ -172,7 +188,7 @@ def _from_cache(
     reference: HubReference, revision: str | None, failure: InputError
 ) -> tuple[Folder, str | None] | None:
     """Finds what an earlier download left, and warns that it may be stale or incomplete."""
-    for name in (reference.path, *(f"{reference.path}/{n}".lstrip("/") for n in _ANCHORS)):
+    for name in (reference.path, *(f"{reference.path}/{n}".lstrip("/") for n in _FOLDER_MARKERS)):
         try:
             found = huggingface_hub.try_to_load_from_cache(reference.repo, name, revision=revision)
         except ValueError:  # not a name that the Hub allows
@@ -193,17 +209,14 @@ def _from_cache(
     return None
 
 
-_ANCHORS = ("config.json", "adapter_config.json", "model_index.json")
-
-
 def is_contained(name: str) -> bool:
-    """Whether a relative name stays inside its folder, on every platform."""
+    """Returns whether a relative name stays inside its folder, on every platform."""
     return not re.search(r"^[/\\]|^\w:|\0|(^|[/\\])\.\.([/\\]|$)", name)
 
 
 @contextmanager
-def _explained(label: str, kind: type[Exception] = Exception) -> Iterator[None]:
-    """Turns the failures of the Hub client, and of whichever HTTP library it uses, into ours."""
+def _as_input_error(label: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Raises the failures of the Hub client, and of its HTTP library, as `InputError`."""
     try:
         yield
     except LorafoldError:
@@ -215,6 +228,7 @@ def _explained(label: str, kind: type[Exception] = Exception) -> Iterator[None]:
 
 
 def _cause(error: BaseException) -> str:
+    """Returns why a request to the Hub failed, with the remedy if one is known."""
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, huggingface_hub.errors.GatedRepoError):
         return "it is gated; accept its terms on the Hub, then run `hf auth login`"

@@ -18,20 +18,27 @@ from lorafold.storage.hub import HubAccess, is_contained
 from lorafold.storage.sources import IN_MEMORY, Location, Source, locate, shard_in_memory
 from lorafold.wording import some
 
-_ANY_INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)  # `\w+` is a variant, as fp16
+_ANY_INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)  # also `.index.fp16.json`
 
 
 def open_checkpoint(
     source: Source, access: HubAccess, names: tuple[str, ...] = WEIGHTS_NAMES
 ) -> Checkpoint:
-    """Reads and checks every header. In a folder, `names` are the weights files to prefer."""
+    """Opens a file, folder, Hub reference or state dict, and reads and checks every header.
+
+    In a folder, `names` are the weights files to look for first.
+    """
     if isinstance(source, Mapping):
         return Checkpoint(IN_MEMORY, (shard_in_memory(source),))
     return read_checkpoint(locate(source, access), names, access)
 
 
 def read_checkpoint(location: Location, names: tuple[str, ...], access: HubAccess) -> Checkpoint:
-    """Opens the checkpoint at a location, and checks its values too if the job will read them."""
+    """Opens the checkpoint at a location, as `open_checkpoint` does.
+
+    If the job will read the values (`access.download`), those of a torch archive are checked
+    against its checksums, which reads the whole file.
+    """
     checkpoint = _read_headers(location, names)
     if access.download:
         require_undamaged(checkpoint.shards, access.progress)
@@ -48,24 +55,25 @@ def _read_headers(location: Location, names: tuple[str, ...]) -> Checkpoint:
         return _read_split(location, name, count.value)
     if not shard.tensors:
         raise InputError(f"{file.label} holds no tensors")
-    return Checkpoint(location.label, (shard,), location)
+    return Checkpoint(location.label, (shard,), location=location)
 
 
 def _read_split(location: Location, name: str, count: object) -> Checkpoint:
-    """From any of its files."""
+    """Opens all the numbered parts of a split GGUF model, given the name of any one of them."""
     if not (found := SPLIT.search(name)) or int(found[1]) != count:
         raise InputError(f"{location.label} is one of {count} files, but no longer named as such")
     names = [SPLIT.sub(f"-{n:05}-of-{found[1]}", name) for n in range(1, int(found[1]) + 1)]
-    if missing := [own for own in names if not location.folder.find(own)]:
+    if missing := [part for part in names if not location.folder.find(part)]:
         raise InputError(f"{location.label} lacks its other parts, {some(missing)}")
-    shards = tuple(read_shard(replace(location, name=own).file, own) for own in names)
-    checkpoint = Checkpoint(location.label, shards, location)
+    shards = tuple(read_shard(replace(location, name=part).file, part) for part in names)
+    checkpoint = Checkpoint(location.label, shards, location=location)
     if checkpoint.gguf_field("split.tensors.count") not in (None, len(checkpoint.tensors)):
         raise InputError(f"{location.label}: its parts come from different saves")
     return checkpoint
 
 
 def _weights_name(folder: Folder, preferred: tuple[str, ...]) -> str:
+    """Returns the name of a folder's weights file or shard index, and refuses to guess it."""
     for name in preferred:
         for candidate in (name, name + INDEX_ENDING):
             if folder.find(candidate):
@@ -94,17 +102,18 @@ def _weights_name(folder: Folder, preferred: tuple[str, ...]) -> str:
 
 
 def _read_sharded(location: Location, index_name: str, index_file: File) -> Checkpoint:
+    """Opens the shards that an index lists, and checks that they hold each tensor once."""
     index = index_file.read_json()
-    homes = index.get("weight_map")
+    weight_map = index.get("weight_map")
     if (
-        not homes
-        or not isinstance(homes, dict)
-        or not all(isinstance(n, str) for n in homes.values())
+        not weight_map
+        or not isinstance(weight_map, dict)
+        or not all(isinstance(n, str) for n in weight_map.values())
     ):
         raise InputError(f"{index_file.label} has no weight_map from tensors to files")
-    limits.require_within(limits.TENSORS, len(homes), index_file.label, "tensors")
+    limits.require_within(limits.TENSORS, len(weight_map), index_file.label, "tensors")
     files = {}
-    for name in sorted(set(homes.values())):
+    for name in sorted(set(weight_map.values())):
         if not is_contained(name):
             raise InputError(f"{index_file.label} names {name!r}, which is outside its folder")
         if not (file := location.folder.find(name)):
@@ -112,17 +121,23 @@ def _read_sharded(location: Location, index_name: str, index_file: File) -> Chec
         files[PurePosixPath(name).as_posix()] = file  # `./a` and `a` are one shard
     shards = tuple(read_shard(file, name) for name, file in files.items())
 
-    found: dict[str, str] = {}
+    shard_of: dict[str, str] = {}
     for shard in shards:
         for key in shard.tensors:
-            if found.setdefault(key, shard.name) != shard.name:
-                raise InputError(f"{location.label}: {key} is in {found[key]} and in {shard.name}")
-    if missing := [key for key in homes if key not in found]:
+            if shard_of.setdefault(key, shard.name) != shard.name:
+                raise InputError(
+                    f"{location.label}: {key} is in {shard_of[key]} and in {shard.name}"
+                )
+    if missing := [key for key in weight_map if key not in shard_of]:
         raise InputError(
             f"{index_file.label} lists {some(missing)}, which no shard holds; "
             "the files come from different saves"
         )
     metadata = index.get("metadata")
     return Checkpoint(
-        location.label, shards, location, index_name, metadata if isinstance(metadata, dict) else {}
+        location.label,
+        shards,
+        location=location,
+        index_name=index_name,
+        index_metadata=metadata if isinstance(metadata, dict) else {},
     )

@@ -1,4 +1,4 @@
-"""A diffusers pipeline: a folder of components, each a model or a part that goes with them."""
+"""Reads and lays out diffusers pipelines, which are folders with a subfolder for each component."""
 
 from __future__ import annotations
 
@@ -21,12 +21,20 @@ INDEX = "model_index.json"
 
 @dataclass(frozen=True)
 class Pipeline:
+    """The folder of a diffusers pipeline, with the names of its components.
+
+    A component is a model, such as `unet`, or a part without weights, such as `scheduler`.
+    """
+
     label: str
     folder: Folder
-    components: tuple[str, ...]  # those that have files
+    components: tuple[str, ...]  # the subfolders that the index lists and that have files
 
     @staticmethod
     def at(location: Location) -> Pipeline | None:
+        """Returns the pipeline at a location, or None unless it is a folder with a pipeline's
+        index.
+        """
         folder = location.folder
         if location.name or not (index := folder.find(INDEX)):
             return None
@@ -35,38 +43,48 @@ class Pipeline:
 
     @property
     def paths(self) -> list[Path]:
-        """What an output must never replace."""
+        """Its local folder and those of its components, which an output must never replace."""
         if not isinstance(self.folder, LocalFolder):
             return []
         return [self.folder.path, *(self.folder.path / name for name in self.components)]
 
     def component(self, name: str) -> Location:
+        """Returns the location of a component's folder, and refuses a name that it lacks."""
         if name not in self.components:
             raise InputError(f"{self.label} has no {name}, only {', '.join(self.components)}")
         folder = SubFolder(self.folder, name)
         return Location(folder.label, folder, None)
 
     def around(self, changed: Collection[str]) -> tuple[dict[str, File], list[str]]:
-        """The files outside those components, and the names of weights that belong to none.
+        """Returns the files to copy when some components are `changed`, and the names to leave out.
 
-        The latter are the whole model in one file, or exports, and would keep the old weights.
+        Left out are weights that belong to no component. They are the whole model in one file, or
+        exports of it, and would keep the old weights.
         """
-        tops = {name: name.partition("/")[0] for name in self.folder.names}
-        stale = {top for name, top in tops.items() if is_weights_file(name)} - {*self.components}
+        top_levels = {name: name.partition("/")[0] for name in self.folder.names}
+        stale = {top for name, top in top_levels.items() if is_weights_file(name)} - {
+            *self.components
+        }
         passed_over = {*stale, *changed}
-        kept = {n: side_file(self.folder, n) for n, top in tops.items() if top not in passed_over}
+        kept = {
+            n: side_file(self.folder, n) for n, top in top_levels.items() if top not in passed_over
+        }
         return {name: file for name, file in kept.items() if file}, sorted(stale)
 
     def holding(self, changed: Mapping[str, OutputLayout]) -> OutputLayout:
-        """This pipeline, with other files for some components, whose tensors get its prefix."""
-        whole = OutputLayout({}, copies=self.around(changed)[0])
+        """Returns the layout of a copy of the pipeline in which some components have new files.
+
+        The result refers to those components' tensors as `component.name`. In the files they keep
+        their own names.
+        """
+        layout = OutputLayout({}, copies=self.around(changed)[0])
         for component, part in changed.items():
             for name, plan in part.plans.items():
-                whole.plans[f"{component}/{name}"] = _prefixed(plan, f"{component}.")
-            whole.texts.update({f"{component}/{n}": text for n, text in part.texts.items()})
-            whole.copies.update({f"{component}/{n}": file for n, file in part.copies.items()})
-            whole.storages.update({f"{component}.{n}": s for n, s in part.storages.items()})
-        return whole
+                layout.plans[f"{component}/{name}"] = _prefixed(plan, f"{component}.")
+            layout.texts.update({f"{component}/{n}": text for n, text in part.texts.items()})
+            layout.copies.update({f"{component}/{n}": file for n, file in part.copies.items()})
+            layout.storages.update({f"{component}.{n}": s for n, s in part.storages.items()})
+        return layout
 
 
 def _prefixed(plan: FilePlan, prefix: str) -> FilePlan:
@@ -79,7 +97,7 @@ def _prefixed(plan: FilePlan, prefix: str) -> FilePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class WholePipeline(Checkpoint):
-    """All of a pipeline's tensors, each under the name of its component."""
+    """A pipeline as one checkpoint, in which each tensor is named `component.name`."""
 
     pipeline: Pipeline
     components: dict[str, Checkpoint]
@@ -90,17 +108,17 @@ class WholePipeline(Checkpoint):
 
 
 def open_weights(source: Source, access: HubAccess, names: tuple[str, ...]) -> Checkpoint:
-    """Like `open_checkpoint`, but a pipeline too."""
+    """Opens a checkpoint as `open_checkpoint` does, or all the components of a pipeline."""
     if isinstance(source, Mapping):
         return open_checkpoint(source, access, names)
     location = locate(source, access)
     if not (pipeline := Pipeline.at(location)):
         return read_checkpoint(location, names, access)
-    places = {name: pipeline.component(name) for name in pipeline.components}
+    locations = {name: pipeline.component(name) for name in pipeline.components}
     components = {
-        name: read_checkpoint(place, WEIGHTS_NAMES, access)
-        for name, place in places.items()
-        if any(map(container_for, place.folder.names))
+        name: read_checkpoint(part, WEIGHTS_NAMES, access)
+        for name, part in locations.items()
+        if any(map(container_for, part.folder.names))
     }
     if not components:
         raise InputError(f"{location.label} has a {INDEX}, but no component with weights")
@@ -113,4 +131,6 @@ def open_weights(source: Source, access: HubAccess, names: tuple[str, ...]) -> C
         for component, checkpoint in components.items()
         for shard in checkpoint.shards
     )
-    return WholePipeline(location.label, shards, location, pipeline=pipeline, components=components)
+    return WholePipeline(
+        location.label, shards, location=location, pipeline=pipeline, components=components
+    )

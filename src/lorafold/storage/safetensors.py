@@ -1,4 +1,4 @@
-"""The safetensors container. Its library can neither read nor write by offset."""
+"""Reads and lays out safetensors files, since their library cannot read or write by offset."""
 
 from __future__ import annotations
 
@@ -17,11 +17,15 @@ _BY_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
 
 
 def recognises(head: bytes) -> bool:
+    """Returns whether a file with these first bytes is safetensors."""
     return head[_LENGTH_BYTES:].lstrip().startswith(b"{")
 
 
 def read(file: File, name: str) -> Shard:
-    """Checks that the tensors tile the file exactly, and reads none of their values."""
+    """Reads the header of a safetensors file, and none of its tensors' values.
+
+    The file is refused unless its tensors fill it exactly, with no gap and no overlap.
+    """
     with file.open() as stream:
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
         if length > file.size_bytes - _LENGTH_BYTES:
@@ -43,7 +47,7 @@ def read(file: File, name: str) -> Shard:
     if end != file.size_bytes:
         fault = "truncated" if end > file.size_bytes else "too long"
         raise _damaged(file, f"it is {fault}, at {file.size_bytes:,} bytes instead of {end:,}")
-    return Shard(name, dict(tensors), file, metadata)
+    return Shard(name, dict(tensors), file=file, metadata=metadata)
 
 
 def _tensor(file: File, name: str, entry: Any, data_start: int) -> FileTensor:
@@ -54,7 +58,14 @@ def _tensor(file: File, name: str, entry: Any, data_start: int) -> FileTensor:
             if all(type(length) is int and 0 <= length < 2**48 for length in shape):
                 dtype = _BY_CODE[code]
                 limits.require_tensor(name, shape, (stop - start) // dtype.size_bytes, file.label)
-                tensor = FileTensor(dtype, tuple(shape), name, file.label, file, data_start + start)
+                tensor = FileTensor(
+                    dtype,
+                    tuple(shape),
+                    name,
+                    file.label,
+                    file=file,
+                    offset_bytes=data_start + start,
+                )
                 if tensor.size_bytes == stop - start:
                     return tensor
             raise _damaged(file, f"the shape of {name} does not fit its bytes")
@@ -66,8 +77,9 @@ def _damaged(file: File, cause: str) -> InputError:
 
 
 def plan(contents: Contents) -> FilePlan:
+    """Returns the layout of a safetensors file with these contents."""
     spans, end = {}, 0
-    # Widest type first, as the library has it, keeps every tensor aligned with no gaps.
+    # The widest types come first, as in the library, which aligns every tensor without padding.
     for name, spec in sorted(contents.tensors.items(), key=lambda item: -item[1].dtype.size_bytes):
         spans[name] = (end, end + spec.size_bytes)
         end += spec.size_bytes

@@ -21,27 +21,32 @@ from lorafold.storage.tensors import LazyTensor, MemoryTensor
 
 Source: TypeAlias = "str | os.PathLike[str] | Mapping[str, torch.Tensor]"
 
-IN_MEMORY = "the state dict"
-_IN_NO_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes
+IN_MEMORY = "the state dict"  # what messages call tensors that a caller passed
+# The characters that no path can hold. Python uses the other surrogates for undecodable bytes.
+_ILLEGAL_IN_PATHS = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 @dataclass(frozen=True)
 class Location:
-    """A folder, or one file in it."""
+    """A folder, or one file in it, that a user named. `label` is what messages call it."""
 
     label: str
     folder: Folder
-    name: str | None
+    name: str | None  # of the file, or None if the folder itself is meant
 
     @property
     def file(self) -> File:
+        """The file that it names. A folder or a missing file is refused."""
         if self.name is None or not (file := self.folder.find(self.name)):
             raise InputError(f"{self.label} is not a file")
         return file
 
 
 def locate(source: str | os.PathLike[str], access: hub.HubAccess) -> Location:
-    """A local path wins over a Hub reference of the same spelling."""
+    """Returns the location of a path or a Hub reference, and refuses one that does not exist.
+
+    A local path wins over a Hub reference of the same spelling.
+    """
     if not isinstance(source, str | os.PathLike):
         hint = "; pass its .state_dict()" if hasattr(source, "state_dict") else ""
         raise UsageError(
@@ -62,7 +67,8 @@ def locate(source: str | os.PathLike[str], access: hub.HubAccess) -> Location:
 
 
 def local_path(text: str) -> Path:
-    if _IN_NO_PATH.search(text):
+    """Returns a text as a path with `~` expanded, and refuses characters that no path can have."""
+    if _ILLEGAL_IN_PATHS.search(text):
         raise UsageError(f"{text[:200]!r} cannot be the name of a file")
     return Path(os.path.expanduser(text))
 
@@ -71,12 +77,13 @@ def shard_in_memory(state: Mapping[str, torch.Tensor]) -> Shard:
     """Wraps a caller's state dict, whose tensors must not change until the call ends."""
     tensors = {key: in_memory(key, value) for key, value in state.items()}
     # Torch counts the changes of every tensor, except of those made in inference mode.
-    counted = [value for value in state.values() if not value.is_inference()]
-    call_log().watch(object(), IN_MEMORY, lambda: [value._version for value in counted])
+    versioned = [value for value in state.values() if not value.is_inference()]
+    call_log().watch(object(), IN_MEMORY, lambda: [value._version for value in versioned])
     return Shard("model.safetensors", tensors)
 
 
 def in_memory(name: str, tensor: torch.Tensor, origin: str = IN_MEMORY) -> LazyTensor:
+    """Wraps a dense torch tensor as a `LazyTensor` without a copy, and refuses anything else."""
     if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
         raise InputError(f"{origin} must map names to tensors, which its entry {name!r} does not")
     dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
@@ -84,5 +91,9 @@ def in_memory(name: str, tensor: torch.Tensor, origin: str = IN_MEMORY) -> LazyT
     if dtype is None or is_wrapper or tensor.is_meta or tensor.layout != torch.strided:
         raise InputError(f"{origin}: {name} is not a dense tensor with values of a known type")
     return MemoryTensor(
-        dtype, tuple(tensor.shape), name, origin, tensor.detach().resolve_conj().resolve_neg()
+        dtype,
+        tuple(tensor.shape),
+        name,
+        origin,
+        tensor=tensor.detach().resolve_conj().resolve_neg(),
     )

@@ -17,31 +17,37 @@ from lorafold.storage.files import File
 
 _Value = TypeVar("_Value")
 CHUNK_ELEMENTS = 2**20
-_GATHER_ELEMENTS = 2**22
+_GATHER_ELEMENTS = 2**22  # the most that one read of a strided tensor takes
 
 
 @dataclass(frozen=True, eq=False)
 class TensorSpec:
+    """The type and shape of a tensor."""
+
     dtype: DType
     shape: tuple[int, ...]
 
     @property
     def count(self) -> int:
+        """The number of its elements."""
         return math.prod(self.shape)
 
     @property
     def size_bytes(self) -> int:
+        """The size of its values when they are stored densely."""
         return self.count * self.dtype.size_bytes
 
 
 @dataclass(frozen=True, eq=False)
 class LazyTensor(TensorSpec, ABC):
+    """A named tensor whose values are read or computed only when a range of them is asked for."""
+
     name: str
     origin: str  # the file, as messages call it
 
     @abstractmethod
     def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
-        """Those elements in row-major order, `step` at a time.
+        """Yields that range of the elements in row-major order, `step` at a time.
 
         A chunk is flat, must not be changed, and is valid only until the next one is taken.
         """
@@ -49,21 +55,24 @@ class LazyTensor(TensorSpec, ABC):
     @property
     @abstractmethod
     def identity(self) -> Hashable:
-        """Equal for tensors that are the same view of the same storage."""
+        """A key that is equal for tensors that are the same view of the same storage."""
 
     def load(self) -> torch.Tensor:
-        """The whole tensor, which must not be changed."""
+        """Returns the whole tensor, which must not be changed."""
         if not self.count:
             return torch.empty(self.shape, dtype=self.dtype.native)
         (whole,) = self.chunks(range(self.count), self.count)
         return whole.view(self.shape)
 
     def scalar(self) -> float:
+        """Returns the value of a tensor that has one element."""
         return float(self.load().item())
 
 
 @dataclass(frozen=True, eq=False)
 class FileTensor(LazyTensor):
+    """A tensor whose values lie in a file, from `offset_bytes` on."""
+
     file: File
     offset_bytes: int
     strides: tuple[int, ...] | None = None  # in elements; None when row-major and dense
@@ -85,7 +94,7 @@ class FileTensor(LazyTensor):
                 yield chunk
 
     def scalar(self) -> float:
-        """Reads without torch, so that a scale can be shown from headers and a few bytes."""
+        """Returns its one value without importing torch, so that `inspect` stays quick."""
         with self.file.open() as stream:
             stream.seek(self.offset_bytes)
             data = stream.read(self.dtype.size_bytes)
@@ -96,6 +105,7 @@ class FileTensor(LazyTensor):
         return super().scalar()
 
     def _fill(self, stream: BufferedReader, flat: torch.Tensor, start: int) -> None:
+        """Reads the stored elements from number `start` on into `flat`."""
         stream.seek(self.offset_bytes + start * self.dtype.size_bytes)
         if stream.readinto(bytes_of(flat)) != flat.nbytes:
             raise InputError(f"{self.origin} ends inside {self.name}; was it changed just now?")
@@ -116,20 +126,23 @@ class FileTensor(LazyTensor):
     def _gather(
         self, stream: BufferedReader, out: torch.Tensor, start: int, strides: tuple[int, ...]
     ) -> None:
-        reaches = [(length - 1) * stride for length, stride in zip(out.shape, strides, strict=True)]
-        if sum(reaches) < _GATHER_ELEMENTS:
-            span = torch.empty(sum(reaches) + 1, dtype=out.dtype)
+        """Fills `out` from a strided view, which is halved until each read is small enough."""
+        extents = [(length - 1) * stride for length, stride in zip(out.shape, strides, strict=True)]
+        if sum(extents) < _GATHER_ELEMENTS:
+            span = torch.empty(sum(extents) + 1, dtype=out.dtype)
             self._fill(stream, span, start)
             out.copy_(span.as_strided(out.shape, strides))
             return
-        axis = reaches.index(max(reaches))
+        axis = extents.index(max(extents))
         low, high = out.tensor_split(2, axis)
         self._gather(stream, low, start, strides)
         self._gather(stream, high, start + low.shape[axis] * strides[axis], strides)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class MemoryTensor(LazyTensor):
+    """A tensor whose values are those of a torch tensor, on any device."""
+
     tensor: torch.Tensor
 
     @property
@@ -144,7 +157,7 @@ class MemoryTensor(LazyTensor):
 
 @dataclass(frozen=True, eq=False)
 class MetaTensor(LazyTensor):
-    """Holds the place of a tensor whose values are not known yet."""
+    """A tensor that has a name, type and shape but no values, like one on torch's meta device."""
 
     @property
     def identity(self) -> Hashable:
@@ -160,7 +173,10 @@ def scalars(tensors: Sequence[LazyTensor]) -> list[float]:
 
 
 def read_each(read: Callable[[LazyTensor], _Value], tensors: Sequence[LazyTensor]) -> list[_Value]:
-    """Reads small tensors, many at a time from the Hub, where each is a request of its own."""
+    """Returns `read(tensor)` for each of many small tensors.
+
+    If any lies on the Hub, where each read is a request of its own, several are read at a time.
+    """
     if all(not isinstance(tensor, FileTensor) or tensor.file.path for tensor in tensors):
         return list(map(read, tensors))
     from concurrent.futures import ThreadPoolExecutor
@@ -181,7 +197,11 @@ def stored_bytes(tensor: LazyTensor) -> bytes:
 def row_tiles(
     tensor: LazyTensor, elements: int, rows: range | None = None
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each tile with its first row. It is valid until the next one is taken."""
+    """Yields tiles of whole rows, each after the number of its first row.
+
+    A tile has at most `elements` elements, but at least one row, and is valid until the next one is
+    taken. `rows` defaults to all of them.
+    """
     rows = range(tensor.shape[0]) if rows is None else rows
     width = tensor.count // tensor.shape[0]
     step = max(1, elements // width)
@@ -191,16 +211,20 @@ def row_tiles(
 
 
 def bytes_of(flat: torch.Tensor) -> memoryview:
-    """The memory of a flat, dense CPU tensor, not copied."""
+    """Returns the memory of a flat, dense CPU tensor, without copying it."""
     return flat.view(torch.uint8).numpy().data
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the strides of a row-major tensor of that shape, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def same_values(first: LazyTensor, second: LazyTensor) -> bool:
-    """Compares in flat memory, whatever the two types, and stops at the first difference."""
+    """Returns whether two tensors have the same shape and values, whatever their types.
+
+    It compares chunk by chunk, and stops at the first difference.
+    """
     if first.identity == second.identity:
         return True
     everything = range(first.count)

@@ -1,4 +1,4 @@
-"""The classifier that training built: the pretrained backbone under the adapter's own head."""
+"""Rebuilds mmpretrain's classifier from the pretrained backbone and the adapter's head."""
 
 from __future__ import annotations
 
@@ -32,7 +32,14 @@ _TOKEN_ROWS = {
 def assemble(
     backbone: ConfigNode, meta: dict[str, Any], model: Model, adapter: Adapter
 ) -> tuple[Model, Adapter]:
-    prefix = _BACKBONE if model.is_assembled else _prefix(backbone, model)
+    """Returns the classifier that an adapter is merged into, and the adapter as it applies to it.
+
+    The classifier has the base's backbone under `backbone.`, and the adapter's neck and head. The
+    base's other tensors are left out. Its position table is resampled to the image size of
+    training, and the adapter then lists that table as a replacement. `backbone` is the config's
+    `model.backbone`, and `meta` is saved beside the weights.
+    """
+    prefix = _BACKBONE if model.is_assembled else _backbone_prefix(backbone, model)
     tensors = {r.parameter: r.tensor for r in adapter.replacements}
     tensors = {name: t for name, t in tensors.items() if not name.startswith(_BACKBONE)}
     if model.is_assembled:  # by an earlier adapter, whose head stays
@@ -44,9 +51,9 @@ def assemble(
             tensors[_BACKBONE + name.removeprefix(prefix)] = tensor
     network = backbone.inner("module")
     if _POSITIONS in tensors and network.type not in _TOKEN_ROWS:
-        doubt = f"{_POSITIONS} is kept as it is, which is right only at the pretrained image size"
-        adapter = replace(adapter, warnings=(*adapter.warnings, doubt))
-    elif _POSITIONS in tensors and (table := _resized(tensors[_POSITIONS], network)):
+        warning = f"{_POSITIONS} is kept as it is, which is right only at the pretrained image size"
+        adapter = replace(adapter, warnings=(*adapter.warnings, warning))
+    elif _POSITIONS in tensors and (table := _resampled_positions(tensors[_POSITIONS], network)):
         tensors[_POSITIONS] = table
         replacements = (Replacement(_POSITIONS, table), *adapter.replacements)
         adapter = replace(
@@ -66,8 +73,11 @@ def assemble(
     return Model(checkpoint, {}, is_assembled=True), adapter
 
 
-def _prefix(backbone: ConfigNode, model: Model) -> str:
-    """Of the backbone's names in the base. With no config, the base shows it."""
+def _backbone_prefix(backbone: ConfigNode, model: Model) -> str:
+    """Returns the prefix of the backbone's names in the base.
+
+    The config's `init_cfg` gives it. Where that names no checkpoint, the base's own names show it.
+    """
     if not backbone.pretrained.entries:
         return _BACKBONE if any(name.startswith(_BACKBONE) for name in model.weights) else ""
     prefix: str = backbone.pretrained.get("prefix", str, "").removesuffix(".")
@@ -81,11 +91,16 @@ def _prefix(backbone: ConfigNode, model: Model) -> str:
     return f"{prefix}."
 
 
-def _resized(table: LazyTensor, network: ConfigNode) -> LazyTensor | None:
-    """As the network resamples it on loading; None if it has the right size."""
-    patch = _pair(network, "patch_size", 16)
-    stride = _pair(network.inner("patch_cfg"), "stride", patch)
-    grid = [-(-side // s) for side, s in zip(_pair(network, "img_size", 224), stride, strict=True)]
+def _resampled_positions(table: LazyTensor, network: ConfigNode) -> LazyTensor | None:
+    """Returns the position table as the network resamples it on loading, or None if it fits.
+
+    The table is (1, tokens + patches, width), and only the square grid of patches is interpolated.
+    """
+    patch = _size_pair(network, "patch_size", 16)
+    stride = _size_pair(network.inner("patch_cfg"), "stride", patch)
+    grid = [
+        -(-side // s) for side, s in zip(_size_pair(network, "img_size", 224), stride, strict=True)
+    ]
     tokens = _TOKEN_ROWS[network.type] if network.get("with_cls_token", bool, True) else 0
     rows = table.shape[1] if len(table.shape) == 3 else 0
     if rows == tokens + math.prod(grid):
@@ -104,7 +119,8 @@ def _resized(table: LazyTensor, network: ConfigNode) -> LazyTensor | None:
     return in_memory(table.name, resized.to(table.dtype.native), table.origin)
 
 
-def _pair(settings: ConfigNode, key: str, default: Any) -> tuple[int, ...]:
+def _size_pair(settings: ConfigNode, key: str, default: Any) -> tuple[int, ...]:
+    """Returns a setting that is one size or two as (height, width)."""
     value = settings.get(key, (int, list, tuple), default)
     sides = (value, value) if isinstance(value, int) else tuple(value)
     if len(sides) != 2 or not all(type(side) is int and 0 < side < 2**14 for side in sides):

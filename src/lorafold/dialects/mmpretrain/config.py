@@ -15,15 +15,22 @@ from lorafold.errors import InputError
 from lorafold.storage.files import File, LocalFile, MemoryFile
 
 _PARENTS, _DELETE = "_base_", "_delete_"
-_VALUES_PER_FILE = 2000  # parsing costs too, since parents may repeat
+_VALUES_PER_FILE = 2000  # what each file costs of the budget, since parents may be read repeatedly
 
 
 def read_config(file: File) -> dict[str, Any]:
-    return _Reading(file, (), limits.Budget(file.label)).read()
+    """Returns the values of a config in Python, YAML or JSON, merged over those that it inherits.
+
+    A value that only running the file would give is an `UnknownValue`.
+    """
+    return _ConfigReader(file, (), limits.Budget(file.label)).read()
 
 
 def _merged(parent: Any, child: Any) -> Any:
-    """Dicts merge at every depth, unless the child says `_delete_`. Lists are replaced."""
+    """Returns a child config's value laid over its parent's, by mmengine's rules.
+
+    Dicts merge at every depth, unless the child says `_delete_`. Lists are replaced.
+    """
     if not isinstance(child, dict):
         return child
     if isinstance(parent, UnknownValue) and not child.get(_DELETE):
@@ -32,13 +39,20 @@ def _merged(parent: Any, child: Any) -> Any:
     return kept | {k: _merged(kept.get(k), value) for k, value in child.items() if k != _DELETE}
 
 
-class _Reading:
+class _ConfigReader:
+    """The interpreter of one config file, for the few statements that configs use.
+
+    `children` are the files that inherit from this one, by which a cycle is noticed. All of them
+    share one `budget`.
+    """
+
     def __init__(self, file: File, children: tuple[Path, ...], budget: limits.Budget) -> None:
         self._file, self._children, self._budget = file, children, budget
         self._names: dict[str, Any] = {}
         self._scope = ExpressionScope(file.label, self._names, budget)
 
     def read(self) -> dict[str, Any]:
+        """Returns the file's values, merged over those of its parents."""
         file = self._file
         if file.path and file.path.resolve() in self._children:
             raise InputError(f"{file.label} inherits from itself")
@@ -47,8 +61,8 @@ class _Reading:
         try:
             if isinstance(file, MemoryFile) or Path(file.label).suffix.lower() == ".py":
                 with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # such as of `\d` in a plain string
-                    own = self._run_all(ast.parse(text).body)
+                    warnings.simplefilter("ignore")  # such as the one for `\d` in a plain string
+                    own = self._interpret_all(ast.parse(text).body)
             else:
                 own = file.read_yaml()
                 own[_PARENTS] = self._inherited(own.get(_PARENTS, []))
@@ -57,10 +71,11 @@ class _Reading:
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
             raise InputError(f"{file.label} is not a config: {error}") from error
 
-    def _run_all(self, statements: list[ast.stmt]) -> dict[str, Any]:
+    def _interpret_all(self, statements: list[ast.stmt]) -> dict[str, Any]:
+        """Returns the variables that a Python config's statements assign."""
         for statement in statements:
             try:
-                self._run(statement)
+                self._interpret(statement)
             except (LookupError, TypeError):
                 raise InputError(
                     f"line {statement.lineno} of {self._file.label} cannot be read without running "
@@ -69,6 +84,7 @@ class _Reading:
         return self._names
 
     def _inherited(self, paths: Any) -> dict[str, Any]:
+        """Returns the values of the parent files that `_base_` lists."""
         listed = [paths] if isinstance(paths, str) else paths
         if not isinstance(listed, list | tuple) or not all(isinstance(p, str) for p in listed):
             raise InputError(f"{self._file.label}: {_PARENTS} should list the paths of files")
@@ -81,9 +97,12 @@ class _Reading:
                 f"{self._file.label} inherits from {relative}, which is not a file beside it; "
                 "use the config that training dumped"
             )
-        return _Reading(LocalFile(path), (*self._children, here.resolve()), self._budget).read()
+        return _ConfigReader(
+            LocalFile(path), (*self._children, here.resolve()), self._budget
+        ).read()
 
-    def _run(self, statement: ast.stmt) -> None:
+    def _interpret(self, statement: ast.stmt) -> None:
+        """Applies a statement to the variables, and raises TypeError for one that it cannot."""
         value = self._scope.value
         match statement:
             case ast.Assign([ast.Name("_base_")], paths):
@@ -100,7 +119,7 @@ class _Reading:
             case ast.With([ast.withitem(ast.Call(ast.Name("read_base")))], imports):
                 for entry in imports:
                     self._import_parent(entry)
-            case ast.Import(names) | ast.ImportFrom(_, names):  # a class stands for its name
+            case ast.Import(names) | ast.ImportFrom(_, names):  # an imported class is just its name
                 self._names |= {alias.asname or alias.name: alias.name for alias in names}
             case ast.Expr(ast.Constant()) | ast.Pass():
                 pass
@@ -125,6 +144,7 @@ class _Reading:
                 raise TypeError
 
     def _import_parent(self, statement: ast.stmt) -> None:
+        """Applies a `from ... import` under `with read_base()`, mmengine's newer way to inherit."""
         if not isinstance(statement, ast.ImportFrom) or not statement.module:
             raise TypeError
         path = "../" * (statement.level - 1) + statement.module.replace(".", "/") + ".py"

@@ -1,4 +1,4 @@
-"""What a config says about the adapted backbone."""
+"""Reads the settings of the adapted backbone from an mmpretrain config, and checks their types."""
 
 from __future__ import annotations
 
@@ -17,12 +17,20 @@ NUMBER = (int, float)
 
 @dataclass(frozen=True)
 class ConfigNode:
-    """A dict in a config."""
+    """A dict at any depth of a config, whose values are checked when they are asked for.
+
+    `label` is what messages call the config.
+    """
 
     entries: dict[str, Any]
     label: str
 
     def get(self, key: str, kinds: type | tuple[type, ...], default: Any = None) -> Any:
+        """Returns the value of a key, or `default` if it is absent or None.
+
+        A value of another type than `kinds` is refused, as is one that only running the config
+        would give.
+        """
         return self._checked(key, self.entries.get(key), kinds, default)
 
     def _checked(self, key: str, value: Any, kinds: type | tuple[type, ...], default: Any) -> Any:
@@ -36,27 +44,34 @@ class ConfigNode:
         return default if value is None else value
 
     def inner(self, *keys: str) -> ConfigNode:
+        """Returns the dict that these keys lead to, which is empty if one of them is absent."""
         found = ConfigNode(self.get(keys[0], dict, {}), self.label)
         return found.inner(*keys[1:]) if keys[1:] else found
 
     def listed(self, key: str) -> list[ConfigNode]:
-        """A lone dict is a list of one."""
+        """Returns the dicts that are listed under a key. A single dict counts as a list of one."""
         value = self.get(key, (dict, list, tuple), [])
         items = [value] if isinstance(value, dict) else value
         return [ConfigNode(self._checked(key, item, dict, {}), self.label) for item in items]
 
     @property
     def type(self) -> str:
+        """The name of the class that it configures, without a scope such as `mmpretrain.`."""
         return str(self.get("type", str, "")).rpartition(".")[2]
 
     @property
     def pretrained(self) -> ConfigNode:
-        """Of a backbone: the entry that names its pretrained checkpoint."""
+        """The `init_cfg` entry that names a backbone's pretrained checkpoint, or an empty node."""
         entries = self.inner("module").listed("init_cfg")
         return next((e for e in entries if e.get("checkpoint", str)), ConfigNode({}, self.label))
 
     def scale_of(self, name: str, rank: int, source: str) -> Scale:
-        """Of a backbone: the first target that is all of the name, or any ending of it, wins."""
+        """Returns the scale that a backbone's `targets` give to the module `name`.
+
+        As in mmpretrain, the first target wins that matches all of the name as a regex, or that is
+        a plain ending of it. Alpha is left open if none does, or if its rank is not the factors'
+        `rank`. `source` says where the config came from, for reports.
+        """
         for target in self.listed("targets"):
             text = target.get("type", str, "")
             pattern = Pattern(f"^(?:{text})$", f"{self.label}: the target {text!r}")
@@ -65,11 +80,14 @@ class ConfigNode:
                 alpha = target.get("alpha", NUMBER, self.get("alpha", NUMBER, 1))
                 if declared == rank and abs(alpha) < LARGEST_NUMBER:
                     return Scale(source, alpha, rank)
-                doubt = f"gives {name} rank {declared}, but its factors have rank {rank}"
-                return Scale(f"{self.label} {doubt}", None, rank)
+                conflict = f"gives {name} rank {declared}, but its factors have rank {rank}"
+                return Scale(f"{self.label} {conflict}", None, rank)
         return Scale(f"no target in {self.label} selects {name}", None, rank)
 
 
 def exact_target(name: str, rank: int, alpha: float) -> dict[str, object]:
-    """The brackets keep it from being a plain ending of another name."""
+    """Returns an entry of `targets` that gives exactly one module its rank and alpha.
+
+    The name is put in parentheses, so that it cannot be a plain ending of another module's name.
+    """
     return {"type": f"({re.escape(name)})", "alpha": alpha, "rank": rank}

@@ -1,1 +1,1 @@
-"""The files that `torch.save` writes, read and written by offset without running them."""
+"""Torch archives, the files that `torch.save` writes, read and written without running them."""

@@ -47,6 +47,7 @@ def require_undamaged(shards: Sequence[Shard], progress: Progress | None) -> Non
 
 
 def _crc(storage: tuple[File, range]) -> int:
+    """Returns the CRC-32 of a range of bytes in a file."""
     (file, span), crc = storage, 0
     buffer = memoryview(bytearray(min(_BLOCK_BYTES, len(span))))
     with file.open() as stream:

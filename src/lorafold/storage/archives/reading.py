@@ -20,14 +20,16 @@ _ZIP = b"PK\x03\x04"
 _FLAT_MAGIC = 0x1950A86A20F9469CFC6C
 _LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of the name and of the extra field
 # The pickled object, the bytes of each storage, and the CRC-32 that some of those should have.
-_Contents = tuple[object, dict[str, range], dict[range, int]]
+_ArchiveContents = tuple[object, dict[str, range], dict[range, int]]
 
 
 def recognises(head: bytes) -> bool:
+    """Returns whether a file with these first bytes is a ZIP file or a pickle, as torch writes."""
     return head.startswith((_ZIP, b"\x80"))
 
 
 def read(file: File, name: str) -> Shard:
+    """Reads where each tensor of a torch archive lies, and the plain values around them."""
     try:
         with file.open() as stream:
             zipped = stream.read(len(_ZIP)) == _ZIP
@@ -44,11 +46,12 @@ def read(file: File, name: str) -> Shard:
             f"({error or type(error).__name__}); download or save it again"
         ) from error
     return Shard(
-        name, dict(tensors), file, envelope=envelope, left_out=left_out, checksums=checksums
+        name, dict(tensors), file=file, envelope=envelope, left_out=left_out, checksums=checksums
     )
 
 
-def _read_zipped(stream: BufferedReader, file: File) -> _Contents:
+def _read_zipped(stream: BufferedReader, file: File) -> _ArchiveContents:
+    """Reads the ZIP format, which holds `data.pkl` and one uncompressed file for each storage."""
     archive = zipfile.ZipFile(stream)
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "byteorder" in members and _open_member(archive, members["byteorder"]).read(8) != b"little":
@@ -79,8 +82,12 @@ def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
     return archive.open(info)
 
 
-def _read_flat(stream: BufferedReader, file: File) -> _Contents:
-    """Five pickles (magic, version, platform, contents, storage keys), then the storages."""
+def _read_flat(stream: BufferedReader, file: File) -> _ArchiveContents:
+    """Reads the format from before torch 1.6, which has no checksums.
+
+    It consists of five pickles (magic, version, platform, contents, storage keys), and then the
+    storages.
+    """
     magic, _, _ = (Unpickler(stream, file).load() for _ in range(3))
     if magic != _FLAT_MAGIC:
         raise ValueError("wrong magic number")
@@ -97,6 +104,7 @@ def _read_flat(stream: BufferedReader, file: File) -> _Contents:
 
 
 def _tensor(file: File, name: str, record: TensorRecord, storages: dict[str, range]) -> FileTensor:
+    """Returns the tensor that a record describes, after checking that it lies in its storage."""
     if record.lazy_bits:
         raise UnsupportedError(
             f"{file.label}: {name} is a view that torch changes as it loads it "
@@ -108,11 +116,18 @@ def _tensor(file: File, name: str, record: TensorRecord, storages: dict[str, ran
         raise ValueError(f"the shape of {name} is malformed")
     limits.require_tensor(name, shape, len(storage) // dtype.size_bytes, file.label)
     axes = list(zip(shape, strides, dense_strides(shape), strict=True))
-    reach = 1 + sum((length - 1) * stride for length, stride, _ in axes) if all(shape) else 0
+    extent = 1 + sum((length - 1) * stride for length, stride, _ in axes) if all(shape) else 0
     start = storage.start + record.offset * dtype.size_bytes
-    if start + reach * dtype.size_bytes > min(storage.stop, file.size_bytes):
+    if start + extent * dtype.size_bytes > min(storage.stop, file.size_bytes):
         raise ValueError(f"{name} reaches past its data")
-    dense = not reach or all(length == 1 or stride == usual for length, stride, usual in axes)
+    dense = not extent or all(length == 1 or stride == usual for length, stride, usual in axes)
     return FileTensor(
-        dtype, shape, name, file.label, file, start, None if dense else strides, storage
+        dtype,
+        shape,
+        name,
+        file.label,
+        file=file,
+        offset_bytes=start,
+        strides=None if dense else strides,
+        storage=storage,
     )

@@ -13,38 +13,44 @@ from typing import Any
 
 from lorafold.deferred import torch
 from lorafold.storage.archives.envelopes import wrap
-from lorafold.storage.shards import Contents, FilePlan, View
+from lorafold.storage.shards import Contents, FilePlan, StorageView
 from lorafold.storage.tensors import TensorSpec, dense_strides
 
 _ALIGNMENT = 64  # of each storage, as torch.save has it, so that mapped tensors are aligned
 _ZIP64 = 45  # the ZIP version
 _SEE_EXTRA = 0xFFFFFFFF  # in place of a size or offset that the ZIP64 field gives
-_EARLIEST_DATE = 0x21
+_EARLIEST_DATE = 0x21  # 1 January 1980, so that equal contents give equal files
 
 
 @dataclass(frozen=True)
-class _Storage:
+class _PickledStorage:
+    """A storage without values, which is pickled as a reference to the file `data/<key>`."""
+
     key: str
     spec: TensorSpec
 
 
 @dataclass(frozen=True)
-class _Tensor:
-    storage: _Storage
+class _PickledTensor:
+    """A tensor without values, which is pickled as the call that rebuilds it from a storage."""
+
+    storage: _PickledStorage
     spec: TensorSpec
-    view: View
+    view: StorageView
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that writes `_PickledTensor` and `_PickledStorage` as torch writes real ones."""
+
     def persistent_id(self, value: object) -> object:
-        if not isinstance(value, _Storage):
+        if not isinstance(value, _PickledStorage):
             return None
         if kind := value.spec.dtype.storage_class:
             return ("storage", getattr(torch, kind), value.key, "cpu", value.spec.count)
         return ("storage", torch.UntypedStorage, value.key, "cpu", value.spec.size_bytes)
 
     def reducer_override(self, value: object) -> Any:
-        if not isinstance(value, _Tensor):
+        if not isinstance(value, _PickledTensor):
             return NotImplemented
         shape, dtype = value.spec.shape, value.spec.dtype
         strides = value.view.strides or dense_strides(shape)
@@ -56,7 +62,9 @@ class _Pickler(pickle.Pickler):
 
 
 @dataclass(frozen=True)
-class _Member:
+class _ZipMember:
+    """One uncompressed file in a ZIP64 archive, with the offset of its local header."""
+
     name: bytes
     size_bytes: int
     header_offset: int
@@ -66,6 +74,7 @@ class _Member:
         return struct.pack("<5H3L2H", _ZIP64, 0, 0, 0, _EARLIEST_DATE, crc, *sizes)
 
     def local_header(self, crc: int) -> bytes:
+        """Returns the header before the member's data, padded so that the data is aligned."""
         extra = struct.pack("<2H2Q", 1, 16, self.size_bytes, self.size_bytes)
         padding = -(self.header_offset + 30 + len(self.name) + len(extra) + 4) % _ALIGNMENT
         extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
@@ -82,11 +91,16 @@ class _Member:
 
 
 def plan(contents: Contents) -> FilePlan:
+    """Returns the layout of a torch archive with these contents."""
     owners = {name: spec for name, spec in contents.tensors.items() if name not in contents.views}
     owners.update(contents.storages)
-    storages = {name: _Storage(str(i), spec) for i, (name, spec) in enumerate(owners.items())}
-    views = {name: contents.views.get(name, View(name)) for name in contents.tensors}
-    tensors = {n: _Tensor(storages[v.storage], contents.tensors[n], v) for n, v in views.items()}
+    storages = {
+        name: _PickledStorage(str(i), spec) for i, (name, spec) in enumerate(owners.items())
+    }
+    views = {name: contents.views.get(name, StorageView(name)) for name in contents.tensors}
+    tensors = {
+        n: _PickledTensor(storages[v.storage], contents.tensors[n], v) for n, v in views.items()
+    }
     pickled = io.BytesIO()
     _Pickler(pickled, protocol=2).dump(wrap(tensors, contents.envelope))
 
@@ -96,7 +110,7 @@ def plan(contents: Contents) -> FilePlan:
     sizes |= {path: owners[name].size_bytes for name, path in paths.items()}
     members, end = {}, 0
     for path, size_bytes in sizes.items():
-        members[path] = _Member(f"archive/{path}".encode(), size_bytes, end)
+        members[path] = _ZipMember(f"archive/{path}".encode(), size_bytes, end)
         end = members[path].data_offset + size_bytes
 
     def frame(checksums: Mapping[str, int]) -> list[tuple[int, bytes]]:
@@ -116,6 +130,7 @@ def plan(contents: Contents) -> FilePlan:
 
 
 def _directory(entries: list[bytes], offset: int) -> bytes:
+    """Returns the central directory that starts at `offset`, with the records that end the file."""
     listing, count = b"".join(entries), len(entries)
     extent = (count, count, len(listing), offset)
     return (
