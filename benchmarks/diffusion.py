@@ -60,13 +60,13 @@ def sdxl_shapes(scale: float) -> dict[str, dict[str, tuple[int, ...]]]:
     }
 
 
-def original(naming, shapes: dict[str, tuple[int, ...]], prefix: str) -> dict[str, Noise]:
+def original(name_table, shapes: dict[str, tuple[int, ...]], prefix: str) -> dict[str, Noise]:
     tensors = {}
     for name, shape in shapes.items():
         module, _, ending = name.rpartition(".")
-        link, part = naming.from_diffusers(naming.resolve(module).parts[0])
-        rows = shape[0] // link.shares[part] * sum(link.shares)
-        key = f"{link.original}.{ending}".replace("in_proj.", "in_proj_")
+        mapping, part = name_table.from_diffusers(name_table.resolve(module).parts[0])
+        rows = shape[0] // mapping.shares[part] * sum(mapping.shares)
+        key = f"{mapping.original}.{ending}".replace("in_proj.", "in_proj_")
         tensors[prefix + key] = Noise((rows, *shape[1:]))
     return tensors
 
@@ -76,9 +76,9 @@ def write_sdxl(folder: Path, scale: float) -> None:
     from lorafold.architectures.core.detection import DetectedLayout
 
     unet, first, second = sdxl_shapes(scale).values()
-    tensors = original(DetectedLayout(unet, True).naming, unet, "model.diffusion_model.")
+    tensors = original(DetectedLayout(unet, True).name_table, unet, "model.diffusion_model.")
     tensors |= {f"conditioner.embedders.0.transformer.{n}": Noise(s) for n, s in first.items()}
-    tensors |= original(text_encoders.NAMING, second, "conditioner.embedders.1.model.")
+    tensors |= original(text_encoders.NAME_TABLE, second, "conditioner.embedders.1.model.")
     tensors["first_stage_model.weight"] = Noise((round(83_653_863 * scale),))  # as large as the VAE
     models.write_safetensors(folder / BASE, tensors, "float16")
 
@@ -128,7 +128,7 @@ def write_flux(folder: Path) -> None:
         state = FluxTransformer2DModel(guidance_embeds=True).state_dict()
     shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
     write_adapter(folder, {"lora_transformer_": shapes}, "locon")
-    tensors = original(flux.naming({}, True), shapes, "")
+    tensors = original(flux.name_table({}, True), shapes, "")
     plan = safetensors.plan(
         Contents({n: TensorSpec(DTYPES["bfloat16"], t.shape) for n, t in tensors.items()})
     )
