@@ -1,9 +1,11 @@
-"""Files and folders to read from, on this machine or elsewhere."""
+"""Files and folders to read from, on this machine or elsewhere, and the text that they hold."""
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -18,23 +20,42 @@ from lorafold.deferred import yaml
 from lorafold.errors import InputError
 
 _LFS_POINTER = b"version https://git-lfs"
+# Of the files that loaders read, those that they decode as UTF-8. A `tokenizer.model` is binary,
+# and a script is run only if it has one of the names that transformers gives a model's own code.
+_DECODED_BY_LOADERS = re.compile(
+    r"\.(json|jinja|txt|ya?ml)$"
+    r"|(^|[/\\])(modeling|configuration|tokenization|(image_)?processing)_\w+\.py$",
+    re.IGNORECASE,
+)
+_DECODED_BLOCK_BYTES = 2**16
+# The small files of a tokenizer or processor, which people edit by hand and a merge only copies.
+_TOKENIZER_SETTINGS = re.compile(
+    r"(^|[/\\])((tokenizer|(pre)?processor)_config|special_tokens_map|added_tokens|chat_template)"
+    r"\.json$"
+)
 
 
 class File(ABC):
+    """An input file, which may lie on a disk, on the Hub or in memory."""
+
     label: str  # what messages call it
     path: Path | None  # where it lies on this machine, if it does
 
     @abstractmethod
     def open(self) -> AbstractContextManager[BufferedReader]:
-        """A new handle, whose failures are raised as `InputError`."""
+        """Opens a new binary stream, whose failures are raised as `InputError`."""
 
     @cached_property
     def size_bytes(self) -> int:
+        """The size of the file."""
         with self.open() as stream:
             return stream.seek(0, os.SEEK_END)
 
     def read(self, size_bytes: int = -1) -> bytes:
-        """The file's first bytes, or all of them."""
+        """Returns the file's first bytes, or by default all of them.
+
+        A Git LFS pointer is refused.
+        """
         with self.open() as stream:
             data = stream.read(size_bytes)
         if data.startswith(_LFS_POINTER):
@@ -44,8 +65,18 @@ class File(ABC):
         return data
 
     def require_content(self) -> None:
-        """Refuses a file that cannot be read, or that is a Git LFS pointer."""
+        """Refuses a file that a model's loader needs and would fail on.
+
+        That is a file that cannot be read, a Git LFS pointer, text in no Unicode encoding, or
+        tokenizer settings that are not JSON. The text of a Hub file that was not downloaded is left
+        unchecked, since all of it would have to be fetched.
+        """
         self.read(len(_LFS_POINTER))
+        if not self.path:
+            return
+        self.as_utf8()
+        if _TOKENIZER_SETTINGS.search(self.label):
+            parse_json_object(self.read_text(limits.HEADER_BYTES), self.label, allow_repeats=True)
 
     @property
     def is_lfs_pointer(self) -> bool:
@@ -54,27 +85,53 @@ class File(ABC):
             return stream.read(len(_LFS_POINTER)) == _LFS_POINTER
 
     def read_within(self, limit_bytes: int) -> bytes:
+        """Returns all of the file's bytes, and refuses a file that is larger than the limit."""
         limits.require_within(limit_bytes, self.size_bytes, self.label, "bytes")
         return self.read(self.size_bytes)
 
+    def read_text(self, limit_bytes: int) -> str:
+        """Returns the text of a file in UTF-8, UTF-16 or UTF-32, without a byte-order mark."""
+        data = self.read_within(limit_bytes)
+        with self._decoding():
+            return data.decode(json.detect_encoding(data))
+
     def read_json(self) -> dict[str, Any]:
-        return parse_json_object(self.read_within(limits.HEADER_BYTES), self.label)
+        """Returns the JSON object that the file holds, and refuses any other content."""
+        return parse_json_object(self.read_text(limits.HEADER_BYTES), self.label)
 
     def as_utf8(self) -> File:
-        """Returns a JSON or template file as loaders need it: UTF-8 with no byte-order mark."""
-        if not self.label.lower().endswith((".json", ".jinja")):
+        """Returns a config, tokenizer file or template as loaders need it: in plain UTF-8.
+
+        Text with a byte-order mark, or in UTF-16 or UTF-32, is converted in memory. Text in any
+        other encoding is refused, since its bytes do not say which one it is. A file that is plain
+        UTF-8 already, or whose name is not that of a text file, is returned itself.
+        """
+        if not _DECODED_BY_LOADERS.search(self.label) or self._is_plain_utf8:
             return self
-        if (encoding := json.detect_encoding(self.read(32))) == "utf-8":
-            return self
+        return MemoryFile(self.label, self.read_text(limits.HEADER_BYTES).encode())
+
+    @cached_property
+    def _is_plain_utf8(self) -> bool:
+        """Whether it is UTF-8 with no byte-order mark. Bytes that break UTF-8 are refused."""
+        if json.detect_encoding(self.read(32)) != "utf-8":
+            return False
+        with self.open() as stream, self._decoding():
+            blocks = iter(partial(stream.read, _DECODED_BLOCK_BYTES), b"")
+            for _ in codecs.iterdecode(blocks, "utf-8"):
+                pass
+        return True
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
         try:
-            text = self.read_within(limits.HEADER_BYTES).decode(encoding)
+            yield
         except UnicodeDecodeError as error:
-            raise InputError(f"{self.label} is not valid text; save it as UTF-8") from error
-        return MemoryFile(self.label, text.encode())
+            raise InputError(f"{self.label} is not Unicode text; save it as UTF-8") from error
 
     def read_yaml(self) -> dict[str, Any]:
+        """Returns the YAML mapping that the file holds, and refuses tags that would run code."""
         try:
-            nodes = yaml.compose(self.read_within(limits.CONFIG_BYTES), yaml.SafeLoader)
+            nodes = yaml.compose(self.read_text(limits.CONFIG_BYTES), yaml.SafeLoader)
             limits.Budget(self.label).spend_on(nodes, lambda node: getattr(node, "value", node))
             parsed = nodes and yaml.SafeLoader("").construct_document(nodes)
         except InputError:
@@ -83,11 +140,14 @@ class File(ABC):
             cause = " ".join(str(error).split())
             raise InputError(f"{self.label} is not plain YAML: {cause}") from error
         if not isinstance(parsed, dict):
-            raise InputError(f"{self.label} should hold a mapping, not a {type(parsed).__name__}")
+            found = "but is empty" if parsed is None else f"not a {type(parsed).__name__}"
+            raise InputError(f"{self.label} should hold a mapping, {found}")
         return parsed
 
 
 class Folder(ABC):
+    """An input folder, which may lie on a disk or on the Hub."""
+
     label: str
 
     @property
@@ -97,10 +157,12 @@ class Folder(ABC):
 
     @abstractmethod
     def find(self, name: str) -> File | None:
-        """The file of that relative name, if there is one."""
+        """Returns the file of that relative name, if there is one."""
 
 
 class SubFolder(Folder):
+    """A folder inside another one, such as a component of a pipeline."""
+
     def __init__(self, parent: Folder, name: str) -> None:
         self._parent, self._prefix = parent, f"{name}/"
         self.label = f"{parent.label}/{name}"
@@ -115,7 +177,11 @@ class SubFolder(Folder):
 
 
 class LocalFile(File):
-    """A file on this machine. Once it has been opened, a change of it ends the call in an error."""
+    """A file on this machine.
+
+    If it changes after it was first opened, the call ends in an error. Pass `is_watched=False` for
+    a file that may change.
+    """
 
     def __init__(self, path: Path, label: str | None = None, is_watched: bool = True) -> None:
         self.path: Path = path
@@ -123,7 +189,7 @@ class LocalFile(File):
         self._log = call_log() if is_watched else None  # other threads open it too
 
     def __reduce__(self) -> tuple[type[LocalFile], tuple[Path, str]]:
-        """Another node has another working folder."""
+        """Pickles it by its absolute path, since another node has another working folder."""
         return LocalFile, (self.path.absolute(), self.label)
 
     @contextmanager
@@ -138,6 +204,8 @@ class LocalFile(File):
 
 
 class MemoryFile(File):
+    """Bytes in memory that are read like a file."""
+
     def __init__(self, label: str, data: bytes) -> None:
         self.label, self.path, self._data = label, None, data
 
@@ -146,6 +214,8 @@ class MemoryFile(File):
 
 
 class LocalFolder(Folder):
+    """A folder on this machine. Its listing follows links and skips hidden subfolders."""
+
     def __init__(self, path: Path, label: str | None = None) -> None:
         self.path = path
         self.label = label or str(path)
@@ -170,19 +240,28 @@ class LocalFolder(Folder):
 
 
 def real_path(path: Path) -> Path:
-    """Follows links. Unlike `Path.resolve`, it raises nothing for a link that leads to itself."""
+    """Returns a path with its links followed.
+
+    Unlike `Path.resolve`, it raises nothing for a link that leads to itself.
+    """
     return Path(os.path.realpath(path))
 
 
 def _leads_back(link: Path, root: Path) -> bool:
-    """Whether following a linked folder would walk in a circle."""
+    """Returns whether following a linked folder would walk in a circle."""
     if not link.is_symlink():
         return False
     above = (root / parent for parent in link.relative_to(root).parents)
     return any(real_path(folder).is_relative_to(real_path(link)) for folder in above)
 
 
-def parse_json_object(text: str | bytes, label: str) -> dict[str, Any]:
+def parse_json_object(text: str | bytes, label: str, allow_repeats: bool = False) -> dict[str, Any]:
+    """Returns the JSON object in a text, and refuses other values or one beyond the limits.
+
+    A key that is given twice with different values is refused too, unless `allow_repeats` lets the
+    last one win. `label` is what messages call the text.
+    """
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         for key, value in pairs:
@@ -194,9 +273,10 @@ def parse_json_object(text: str | bytes, label: str) -> dict[str, Any]:
     commas = text.count(",") if isinstance(text, str) else text.count(b",")
     limits.require_within(limits.JSON_VALUES, commas, label, "values")
     try:
-        parsed = json.loads(text, object_pairs_hook=without_repeats)
+        parsed = json.loads(text, object_pairs_hook=None if allow_repeats else without_repeats)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{label} is not valid JSON: {error}") from error
+        cause = error if text.strip() else "it is empty"
+        raise InputError(f"{label} is not valid JSON: {cause}") from error
     if not isinstance(parsed, dict):
         raise InputError(f"{label} should hold a JSON object, not a {type(parsed).__name__}")
     budget = limits.Budget(label)
@@ -206,4 +286,5 @@ def parse_json_object(text: str | bytes, label: str) -> dict[str, Any]:
 
 
 def json_bytes(content: object) -> bytes:
+    """Returns a value as the bytes of an indented JSON file."""
     return (json.dumps(content, indent=2) + "\n").encode()
