@@ -43,7 +43,7 @@ def read(files: AdapterFiles) -> Adapter:
     adapter, file = _TRAINER.read(files), files.given_config() or files.checkpoint.beside(_SETTINGS)
     settings, mask = file.read_yaml() if file else {}, files.given_fused_parts()
     if file:
-        mask = mask or tuple(bool(settings.get(k, usual)) for k, usual in _MASK_DEFAULTS.items())
+        mask = mask or _mask(settings, file)
         modules = [replace(m, scale=_scale(m, settings, file)) for m in adapter.modules]
         adapter = replace(adapter, modules=tuple(modules))
     sizes = _sizes_file(files.checkpoint)
@@ -54,6 +54,15 @@ def read(files: AdapterFiles) -> Adapter:
         has_one_rank=True,
         bind=None if sizes else partial(_bind, mask),
     )
+
+
+def _mask(settings: Mapping[str, Any], file: File) -> Mask:
+    """Returns which of Q, K and V were trained."""
+    flags = {key: settings.get(key, usual) for key, usual in _MASK_DEFAULTS.items()}
+    for key, value in flags.items():
+        if value not in (True, False, None):
+            raise InputError(f"{file.label}: {key} should be true or false, not {value!r}")
+    return tuple(map(bool, flags.values()))
 
 
 def _scale(module: Module, settings: Mapping[str, Any], file: File) -> Scale:
