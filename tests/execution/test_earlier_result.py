@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
+import torch
+from safetensors.torch import load_file, save_file
 
 import lorafold
 from lorafold.errors import OutputError
+from lorafold.execution.earlier_result import NewResult, file_versions, plan_update
 from tests.support import plain
 
 OTHERS = """
@@ -43,7 +45,10 @@ def test_only_the_earlier_result_goes(job, tmp_path, command, is_marked):
             return lorafold.merge(job.base, job.adapter, output, **options)
         return lorafold.resize(job.adapter, output, rank=2, **options)
 
-    lorafold.merge(job.base, (job.adapter, 2), job.out, max_shard_size=1500)
+    if is_marked or command == "merge":
+        lorafold.merge(job.base, (job.adapter, 2), job.out, max_shard_size=1500)
+    else:
+        lorafold.resize(job.adapter, job.out, rank=1)
     if not is_marked:
         forget_marks(job.out)
     others = save(job.out, OTHERS)
@@ -130,3 +135,91 @@ def test_nothing_is_written_through_a_linked_subfolder(job, tmp_path):
     with pytest.raises(OutputError, match="1_Pooling"):
         lorafold.merge(job.base, job.adapter, job.out, force=True)
     assert files(tmp_path / "elsewhere") == elsewhere
+
+
+def copy_of(source, folder):
+    """Returns the files of a copy that has no marks, as a checkpoint that a user trained."""
+    shutil.copytree(source, folder, copy_function=shutil.copy)
+    return files(folder)
+
+
+def test_an_adapter_never_replaces_a_users_model(job):
+    before = copy_of(job.base, job.out)
+    kohya = lorafold.convert(job.adapter, to="kohya").tensors
+    save_file(kohya, misnamed := job.out.with_name("model.safetensors"))
+    for adapter in (job.adapter, misnamed):
+        with pytest.raises(OutputError, match=r"model\.safetensors.* in the way"):
+            lorafold.resize(adapter, job.out, rank=2, force=True)
+        assert files(job.out) == before
+    lorafold.convert(job.adapter, job.out, to="kohya", force=True)
+    assert before.items() < files(job.out).items()
+
+
+def test_a_users_adapter_outlives_a_model_and_another_loaders_adapter(job):
+    before = copy_of(job.adapter, job.out)
+    with pytest.raises(OutputError, match="in the way"):
+        lorafold.merge(job.base, job.adapter, job.out, force=True)
+    assert files(job.out) == before
+    for dialect in ("kohya", "comfy"):
+        lorafold.convert(job.adapter, job.out, to=dialect, force=True)
+        assert before.items() < files(job.out).items()
+    pairs = plain.factors(["model.layers.0.self_attn.q_proj"])
+    llama = plain.save_peft(job.out.with_name("llama"), pairs)
+    with pytest.raises(OutputError, match=r"adapter_config\.json.* in the way"):
+        lorafold.convert(llama, job.out, to="mlx", force=True)  # whose config has PEFT's name
+
+
+@pytest.mark.parametrize("name", ["adapter_model.bin", "model.safetensors"])
+def test_an_unmarked_adapter_for_the_same_loader_goes(job, tmp_path, name):
+    """The first release wrote a state dict's result as `model.safetensors`."""
+    copy_of(job.adapter, job.out)
+    tensors = load_file(job.adapter / "adapter_model.safetensors")
+    (job.out / "adapter_model.safetensors").unlink()
+    (torch.save if name.endswith(".bin") else save_file)(tensors, job.out / name)
+    lorafold.resize(job.adapter, tmp_path / "fresh", rank=2)
+    assert not lorafold.resize(job.adapter, job.out, rank=2, force=True).warnings
+    assert files(job.out) == files(tmp_path / "fresh")
+
+
+def test_an_unmarked_model_in_another_container_goes(job, tmp_path):
+    save(job.out, ["pytorch_model.bin", "config.json"])
+    lorafold.merge(job.base, job.adapter, tmp_path / "fresh")
+    assert not lorafold.merge(job.base, job.adapter, job.out, force=True).warnings
+    assert files(job.out) == files(tmp_path / "fresh")
+
+
+def test_an_unmarked_pipeline_goes_with_the_settings_in_its_subfolders(tmp_path):
+    names = ["model_index.json", "unet/config.json", "scheduler/scheduler_config.json"]
+    names += ["unet/diffusion_pytorch_model.safetensors", "tokenizer/vocab.json"]
+    save(tmp_path, names)
+    new = NewResult(names=names, staged=tmp_path / "absent", is_adapter=False)
+    update = plan_update(tmp_path, "out", new, file_versions(tmp_path))
+    assert (update.removed, update.warnings) == (sorted(names), [])
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
+def test_a_config_without_its_checkpoint_is_the_users_own(job, name):
+    (job.base / "tokenizer_config.json").write_text("{}")
+    own = save(job.out, ["train.py", "data.bin", name])
+    with pytest.raises(OutputError, match=f"{name}.* in the way"):
+        lorafold.merge(job.base, job.adapter, job.out, force=True)
+    assert files(job.out) == own
+
+
+def test_the_tokenizer_of_a_users_model_beside_the_earlier_adapter_stays(job):
+    lorafold.resize(job.adapter, job.out, rank=2)
+    own = save(job.out, ["model.safetensors", "config.json", "tokenizer_config.json"])
+    lorafold.resize(job.adapter, job.out, rank=2, force=True)
+    (job.adapter / "tokenizer_config.json").write_text("{}")
+    with pytest.raises(OutputError, match=r"tokenizer_config\.json.* in the way"):
+        lorafold.resize(job.adapter, job.out, rank=2, force=True)
+    assert own.items() < files(job.out).items()
+
+
+def test_an_edited_config_that_is_replaced_is_named(job):
+    lorafold.merge(job.base, job.adapter, job.out)
+    before = files(job.out)
+    save(job.out, ["config.json"])
+    stray = save(job.out, ["model-1-of-2.safetensors"])
+    (warning,) = lorafold.merge(job.base, job.adapter, job.out, force=True).warnings
+    assert "replaced config.json" in warning and files(job.out) == before | stray

@@ -2,7 +2,8 @@
 
 Each file that lorafold writes into a folder is marked: the fraction of a second in its time of
 modification is a checksum of its name. A file that someone adds, edits or renames lacks the mark.
-Where copying has lost the marks, the earlier result is the weights that a loader would take.
+Copying loses the marks, and the first release made none. So an unmarked checkpoint counts as the
+earlier result too, with its config and tokenizer, if it is of the kind that is being written.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from lorafold.errors import OutputError
 from lorafold.models.model import CONFIG
 from lorafold.models.tokenizers import TEMPLATE, TOKENIZER
 from lorafold.storage import pipelines
-from lorafold.storage.checkpoints import WEIGHTS_NAMES, is_model_file, is_weights_file
+from lorafold.storage.checkpoints import INDEX_ENDING, WEIGHTS_NAMES, is_model_file, is_weights_file
 from lorafold.wording import some
 
 WORK_ENDING = ".lorafold"  # of the hidden folders that hold a run's unfinished files
@@ -38,6 +39,9 @@ _SETTINGS = re.compile(
     r"|modules\.json"
 )
 _NANOSECONDS = 10**9
+_MODEL, _ANY_ADAPTER = "a model", "an adapter under a model's name"  # kinds of checkpoint
+_FACTOR_KEY = re.compile(rb"[._](lora[._]|hada_w|lokr_w)")
+_HEADER_BYTES = 2**20  # safetensors and torch archives both begin with their keys
 
 
 def mark_files(folder: Path) -> None:
@@ -92,51 +96,139 @@ class FolderUpdate:
     warnings: list[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class NewResult:
+    """The files that are about to go into a folder."""
+
+    names: Collection[str]
+    staged: Path  # the folder that has them, once they are written
+    is_adapter: bool  # or else it is a model
+
+
 def plan_update(
-    folder: Path, label: str, new: Collection[str], replaceable: FileVersions, staged: Path
+    folder: Path, label: str, new: NewResult, replaceable: FileVersions
 ) -> FolderUpdate:
     """Decides which files go and which come. Raises `OutputError` if another file is in the way.
 
-    `new` are the names of the new result, whose files are in `staged` once they are written.
     `replaceable` is what the folder held when the run began, and is empty without `--force`.
     """
     present = file_versions(folder)
-    old = [name for name in present if name in replaceable and replaceable[name] == present[name]]
-    removed = _earlier_files(folder, old, new)
+    old = {name for name in present if name in replaceable and replaceable[name] == present[name]}
+    marked = {name for name in old if _is_marked(folder, name)}
+    removed = marked | _unmarked_weights(folder, old, marked, new)
+    removed |= _unmarked_settings(folder, old, removed, new)
     others = sorted(present.keys() - removed)
-    own = [name for name in others if name in new and not is_model_file(name)]
-    blocking = [name for name in others if name in new and name not in own]
-    blocking += [*_unwritable(folder, new, removed), *_preferred_by_loaders(others, new)]
+    own = [name for name in others if name in new.names and not is_model_file(name)]
+    blocking = [name for name in others if name in new.names and name not in own]
+    blocking += _unwritable(folder, new.names, removed)
+    blocking += _preferred_by_loaders(others, new.names)
+    if PEFT_CONFIG in new.names and PEFT_CONFIG not in present and CONFIG in others:
+        # transformers would from then on apply the new adapter to that model.
+        blocking += [name for name in others if _whole_name(name) in WEIGHTS_NAMES]
     if blocking:
         raise OutputError(
             f"{label} holds {some(dict.fromkeys(blocking))}, which is no part of an earlier result "
             "but is in the way of the new one; move that away or choose another output"
         )
+
+    def differing(names: Collection[str]) -> list[str]:
+        return [name for name in sorted(names) if not _is_same(folder / name, new.staged / name)]
+
     warnings = []
-    if differing := [name for name in own if not _is_same(folder / name, staged / name)]:
-        warnings.append(f"{label} keeps its own {some(differing)}, and does not get the input's")
+    if marked and (edited := differing(removed - marked)):
+        warnings.append(
+            f"--force replaced {some(edited, 8)} in {label}, which had been edited or added since "
+            "lorafold wrote the earlier result"
+        )
+    if kept := differing(own):
+        warnings.append(f"{label} keeps its own {some(kept)}, and does not get the input's")
     if settings := list(filter(_SETTINGS.fullmatch, others)):
         warnings.append(
             f"{label} keeps {some(settings, 8)}, which this run did not write but loaders will "
             "read; delete what does not belong to the new result"
         )
-    return FolderUpdate(sorted(removed), sorted(set(new) - set(own)), warnings)
+    return FolderUpdate(sorted(removed), sorted(set(new.names) - set(own)), warnings)
 
 
-def _earlier_files(folder: Path, old: Collection[str], new: Collection[str]) -> set[str]:
-    files = {name for name in old if _is_marked(folder, name)}
-    files |= {name for name in old if name in new and is_model_file(name)}
-    checkpoints = {_whole_name(name) for name in new if is_weights_file(name)}
-    files |= {name for name in old if _whole_name(name) in checkpoints}
-    # With neither marks nor the new result's names, a folder's one checkpoint is the earlier one.
-    for place in {PurePosixPath(name).parent for name in checkpoints}:
-        here = {_whole_name(n) for n in old if PurePosixPath(n).parent == place}
-        found = [name for name in _CHECKPOINTS[1:] if str(place / name) in here]
-        if len(found) == 1 and not any(is_weights_file(name) for name in files & here):
-            config = PEFT_CONFIG if found[0] in ADAPTER_NAMES else CONFIG
-            wanted = (str(place / found[0]), str(place / config))
-            files |= {name for name in old if _whole_name(name) in wanted}
-    return files
+def _unmarked_weights(folder: Path, old: set[str], marked: set[str], new: NewResult) -> set[str]:
+    """Returns the files of those unmarked checkpoints that the new result takes the place of."""
+    written = {_whole_name(name) for name in new.names if is_weights_file(name)}
+    present = {_whole_name(name) for name in old if is_weights_file(name)}
+    ours = {_whole_name(name) for name in marked if is_weights_file(name)}
+    kinds = {name: kind for name in present if (kind := _kind_on_disk(folder, name))}
+    # The same name is enough, unless the old checkpoint is a model and the new one is not, or the
+    # other way round.
+    replaced = {
+        name
+        for name in present & written
+        if name not in kinds or (kinds[name] != _MODEL) == new.is_adapter
+    }
+    # Under another name, it has to be the one checkpoint there that the same loader would take.
+    for name in written:
+        if any(_parent(other) == _parent(name) for other in ours | replaced):
+            continue
+        wanted = {_kind(name), _ANY_ADAPTER} - {_MODEL} if new.is_adapter else {_kind(name)}
+        rivals = [n for n, kind in kinds.items() if _parent(n) == _parent(name) and kind in wanted]
+        replaced |= set(rivals) if len(rivals) == 1 else set()
+    return {
+        name
+        for name in old
+        if (whole := _whole_name(name)) in replaced
+        # No loader takes a further shard beside a marked checkpoint, so that one can stay.
+        if whole not in ours or name in new.names or name in (whole, whole + INDEX_ENDING)
+    }
+
+
+def _unmarked_settings(folder: Path, old: set[str], removed: set[str], new: NewResult) -> set[str]:
+    """Returns the unmarked configs and tokenizer files that go with the `removed` weights.
+
+    Without such weights, a `config.json` may be anything of the user's.
+    """
+    going = {_whole_name(name) for name in removed if is_weights_file(name)}
+    written = set(map(_whole_name, new.names))
+    homes = {_parent(name) for name in going}
+    homes |= {home.parent for home in homes if str(home.parent / pipelines.INDEX) in old}
+    candidates = {n for n in new.names if is_model_file(n) and not is_weights_file(n)}
+    # An unmarked checkpoint takes its config with it, even if the new result has none.
+    unmarked = {_whole_name(name) for name in removed if not _is_marked(folder, name)}
+    candidates |= {_config_of(folder, name) for name in unmarked - written if _kind(name)}
+    # A checkpoint of another kind that stays keeps its config, and whatever files the two share.
+    kinds = {_kind_on_disk(folder, name) for name in going}
+    for name in {_whole_name(name) for name in old - removed} - going:
+        if (kind := _kind_on_disk(folder, name)) and kind not in kinds:
+            of_others = {str(_parent(name) / config) for config in (CONFIG, PEFT_CONFIG)}
+            of_others.discard(_config_of(folder, name))
+            candidates -= {n for n in candidates if _parent(n) == _parent(name)} - of_others
+    return {name for name in candidates & old if homes.intersection(PurePosixPath(name).parents)}
+
+
+def _kind(checkpoint: str) -> str | None:
+    """Returns `_MODEL`, or for an adapter the stem that its loader looks for, by the name alone.
+
+    It is None for a name that no loader looks for.
+    """
+    path = PurePosixPath(checkpoint)
+    if path.name in WEIGHTS_NAMES:
+        return _MODEL
+    return path.stem if path.name in ADAPTER_NAMES else None
+
+
+def _kind_on_disk(folder: Path, checkpoint: str) -> str | None:
+    """Returns the same as `_kind`, but tells an adapter that has a model's name by its keys."""
+    kind = _kind(checkpoint)
+    if kind == _MODEL and not (folder / _parent(checkpoint) / CONFIG).exists():
+        with suppress(OSError), (folder / checkpoint).open("rb") as stream:
+            return _ANY_ADAPTER if _FACTOR_KEY.search(stream.read(_HEADER_BYTES)) else kind
+    return kind
+
+
+def _config_of(folder: Path, checkpoint: str) -> str:
+    is_model = _kind_on_disk(folder, checkpoint) == _MODEL
+    return str(_parent(checkpoint) / (CONFIG if is_model else PEFT_CONFIG))
+
+
+def _parent(name: str) -> PurePosixPath:
+    return PurePosixPath(name).parent
 
 
 def _whole_name(name: str) -> str:

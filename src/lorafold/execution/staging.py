@@ -17,6 +17,7 @@ from lorafold.execution.earlier_result import (
     WORK_ENDING,
     FileVersions,
     FolderUpdate,
+    NewResult,
     file_names,
     file_versions,
     mark_files,
@@ -33,7 +34,7 @@ from lorafold.wording import size_text
 _NO_FOLDER = re.compile(r"\.(saf\w*ten\w*|onnx|ggml|h5|npz)", re.IGNORECASE)  # meant as a file
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Destination:
     """The file or folder that a command writes, with the checks and steps that keep others safe."""
 
@@ -41,12 +42,13 @@ class Destination:
     path: Path  # absolute, with links followed
     is_file: bool
     force: bool
+    is_adapter: bool = False  # whether it gets an adapter, or else a model
     replaceable: FileVersions = field(default_factory=dict)  # what --force found at the start
     work: Path | None = None  # the folder of unfinished files, once it is claimed
     journal: Journal | None = None
 
     @staticmethod
-    def of(output: str | os.PathLike[str], force: bool) -> Destination:
+    def of(output: str | os.PathLike[str], force: bool, is_adapter: bool = False) -> Destination:
         if not isinstance(output, str | os.PathLike) or not (label := os.fspath(output)):
             raise UsageError(f"the output must be a path, not {output!r}")
         path = local_path(label)
@@ -63,7 +65,12 @@ class Destination:
                 raise OutputError(f"{label} is behind a link that leads to itself; remove that")
             is_replaced = force and not is_file and path.is_dir() and may_hold_a_result(path)
             return Destination(
-                label, path, is_file, force, file_versions(path) if is_replaced else {}
+                label=label,
+                path=path,
+                is_file=is_file,
+                force=force,
+                is_adapter=is_adapter,
+                replaceable=file_versions(path) if is_replaced else {},
             )
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
@@ -190,8 +197,8 @@ class Destination:
             call_log().warnings += update.warnings
 
     def _planned_update(self, names: Collection[str]) -> FolderUpdate:
-        staged = self._work_folder() / "new"
-        return plan_update(self.path, self.label, names, self.replaceable, staged)
+        new = NewResult(names=names, staged=self._work_folder() / "new", is_adapter=self.is_adapter)
+        return plan_update(self.path, self.label, new, self.replaceable)
 
     def _journal(self, work: Path, identity: JobIdentity) -> Journal:
         journal = Journal(work / "journal", identity, self.label)

@@ -77,7 +77,7 @@ class AdapterWriter:
         seed: int = 0,
         dry_run: bool = False,
     ) -> AdapterWriter:
-        destination = None if output is None else Destination.of(output, force)
+        destination = None if output is None else Destination.of(output, force, is_adapter=True)
         settings = parse_dtype(dtype), choose_device(device), Runner(progress, workers)
         return AdapterWriter(rank_target, destination, *settings, pad, seed, dry_run)
 
