@@ -1,5 +1,6 @@
 """Interrupted and killed runs go on to the same bytes."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -76,6 +77,27 @@ def test_other_options_or_inputs_are_never_mixed_in(sharded, tmp_path):
         lorafold.merge(**options)
     lorafold.merge(**options | {"resume": False})
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("package", ["lorafold", "torch", "the first release"])
+def test_a_run_that_another_release_began_is_refused_as_that(sharded, tmp_path, package):
+    options = sharded | {"output": tmp_path / "out", "resume": True}
+    with pytest.raises(KeyboardInterrupt):
+        lorafold.merge(**options, progress=stop_at(0.5))
+    (file,) = tmp_path.glob(".out.lorafold/journal/*.jsonl")
+    first, rest = file.read_text().split("\n", 1)
+    head = json.loads(first)
+    head["inputs"].popitem()  # releases differ in which files they list
+    if package in head["releases"]:
+        head["releases"][package] = "0.0.1"
+    else:
+        head, package = {"version": 1, "plan": head["plan"], "inputs": head["inputs"]}, "lorafold"
+    file.write_text(text := f"{json.dumps(head)}\n{rest}")
+    inputs = contents(sharded["base"]), contents(sharded["adapters"])
+    with pytest.raises(OutputError, match=f"another release of {package} began it; .* or delete"):
+        lorafold.merge(**options)
+    assert file.read_text() == text
+    assert (contents(sharded["base"]), contents(sharded["adapters"])) == inputs
 
 
 def test_a_torn_line_is_cut_off(sharded, tmp_path):

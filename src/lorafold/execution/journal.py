@@ -12,7 +12,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -21,7 +21,7 @@ from lorafold.deferred import torch
 from lorafold.errors import OutputError
 from lorafold.wording import some
 
-VERSION = 1
+VERSION = 2
 LAID_OUT = "laid out"  # the key under which the output's files have their sizes
 _FLUSH_SECONDS = 1.0
 
@@ -30,20 +30,23 @@ _FLUSH_SECONDS = 1.0
 class JobIdentity:
     """All that decides the output's bytes."""
 
-    plan: str
+    releases: dict[str, str]  # of lorafold and torch
+    plan: str  # a hash
     inputs: dict[str, list[int]]  # each file's size and time of change
 
     @staticmethod
     def of(plan: Iterable[object], inputs: Iterable[Path]) -> JobIdentity:
         from importlib.metadata import version
 
-        digest = hashlib.sha256(f"{version('lorafold')} {version('torch')}".encode())
+        digest = hashlib.sha256()
         paths = [path.resolve() for path in inputs]
         for part in (*plan, paths):  # in order, since two adapters may be alike in all else
             digest.update(ascii(part).encode())
         states = {str(path): path.stat() for path in paths}
         return JobIdentity(
-            digest.hexdigest(), {n: [s.st_size, s.st_mtime_ns] for n, s in states.items()}
+            releases={package: version(package) for package in ("lorafold", "torch")},
+            plan=digest.hexdigest(),
+            inputs={n: [s.st_size, s.st_mtime_ns] for n, s in states.items()},
         )
 
 
@@ -62,7 +65,7 @@ class Journal:
         self._pending: list[str] = []
         self._unflushed: set[Path] = set()
         self._flushed_at = time.monotonic()
-        head = {"version": VERSION, "plan": identity.plan, "inputs": identity.inputs}
+        head = {"version": VERSION, **asdict(identity)}
         lines = self._read()
         if len(lines) > 1:
             self._require_same(lines[0], head, label)
@@ -124,15 +127,26 @@ class Journal:
     def _require_same(self, old: Any, new: dict[str, Any], label: str) -> None:
         if old == new:
             return
-        cause = "it had other options, or another release of lorafold or torch"
-        if not isinstance(old, dict) or old.get("version") != VERSION:
-            cause = "its journal is of another version"
+        cause, remedy = "it had other options", "repeat that run's command"
+        if package := _other_release(old, new):
+            cause, remedy = f"another release of {package} began it", "finish it with that release"
         elif changed := [n for n, state in new["inputs"].items() if old["inputs"].get(n) != state]:
             cause = f"{some(changed)} changed since, or was not its input"
         raise OutputError(
-            f"cannot resume the interrupted run to {label}: {cause}; repeat that run's command, "
+            f"cannot resume the interrupted run to {label}: {cause}; {remedy}, "
             f"or delete {self._folder.parent} to start again"
         )
+
+
+def _other_release(old: Any, new: dict[str, Any]) -> str | None:
+    """Returns the package whose release differs between the first lines of two journals, if any.
+
+    Releases differ in which files they count as inputs, so this is asked before anything else.
+    """
+    if not isinstance(old, dict) or old.get("version") != VERSION:
+        return "lorafold"
+    releases = old.get("releases", {})
+    return next((name for name, own in new["releases"].items() if releases.get(name) != own), None)
 
 
 def flush(path: Path) -> None:
