@@ -152,3 +152,15 @@ def test_adapters_with_no_blocks_in_common_get_a_warning(job, tmp_path):
         other = plain.save_peft(tmp_path / name, plain.factors([name]))
         warnings = lorafold.combine([job.adapter, other]).warnings
         assert sum("share no stack" in warning for warning in warnings) == count
+
+
+@pytest.mark.parametrize("method", ["ties", "dare"])
+def test_a_rank_for_convolutions_leaves_the_default_for_other_layers(job, tmp_path, method):
+    other = plain.save_peft(tmp_path / "other", job.pairs)
+    usual, report = (
+        lorafold.combine([job.adapter, (other, 0.5)], method=method, **options)
+        for options in ({}, {"conv_rank": 1})
+    )
+    highest = max(module.rank for module in lorafold.inspect(job.adapter).modules)
+    assert {module.rank for module in report.modules} == {highest}
+    plain.assert_same(report.tensors, usual.tensors)

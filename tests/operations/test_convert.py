@@ -254,3 +254,13 @@ def test_a_peft_folder_that_stays_one_is_checked_and_names_what_it_drops(job):
     )
     with pytest.raises(lorafold.LorafoldError, match="nothing in"):
         lorafold.convert(job.adapter, to="peft", base={"other.weight": torch.ones(2, 2)})
+
+
+@pytest.mark.parametrize("selection", [{"skip": "nothing"}, {"only": "."}])
+def test_a_selection_that_takes_every_module_changes_no_file(job, tmp_path, selection):
+    (job.adapter / "README.md").write_text("my card")
+    lorafold.convert(job.adapter, tmp_path / "usual", to="peft")
+    report = lorafold.convert(job.adapter, job.out, to="peft", **selection)
+    assert plain.listing(job.out) == plain.listing(tmp_path / "usual")
+    assert (job.out / "README.md").read_text() == "my card"
+    assert any("no effect" in warning for warning in report.warnings) == ("skip" in selection)

@@ -141,3 +141,17 @@ def test_a_faithful_merge_that_rounding_thinned_says_so():
     assert "survived the rounding" in report.warnings[0] and not lorafold.verify(
         base, base, adapter
     )
+
+
+@pytest.mark.parametrize(
+    ("strength", "words"),
+    [
+        (0, "none of the update"),
+        (0.5, "0.5 times the update"),
+        (1, "the update once"),
+        (2, "the update twice"),
+    ],
+)
+def test_the_report_says_how_often_the_update_was_applied(job, cli, strength, words):
+    lorafold.merge(job.base, (job.adapter, strength), job.out)
+    assert f"  {words}\n" in cli("verify", job.out, job.base, job.adapter).out

@@ -52,7 +52,7 @@ def _lines(report: "lorafold.VerifyReport") -> Iterator[str]:
         report,
         [
             ("modules", ", ".join(f"{count:,} {status}" for status, count in counts.items())),
-            ("applied", f"{report.applied:.3g} times the update" if report.modules else ""),
+            ("applied", _times_applied(report.applied) if report.modules else ""),
             (
                 "rounding",
                 "" if report.kept is None else f"{report.kept:.1%} of the update survived",
@@ -63,3 +63,9 @@ def _lines(report: "lorafold.VerifyReport") -> Iterator[str]:
             ("unexpected", some(report.unexpected)),
         ],
     )
+
+
+def _times_applied(times: float) -> str:
+    number = f"{round(times, 4) + 0.0:.3g}"  # adding zero turns -0 into 0
+    words = {"0": "none of the update", "1": "the update once", "2": "the update twice"}
+    return words.get(number, f"{number} times the update")

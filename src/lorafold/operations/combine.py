@@ -101,9 +101,9 @@ def combine(
     weighted = [(without_frozen_base(adapter, model), k) for adapter, k in weighted]
     writer.check([*hints.paths, *(path for a, _ in weighted for path in a.checkpoint.paths)])
     writer.check(model.checkpoint.paths if model else ())
-    if method != "sum" and not writer.reduces:
+    if method != "sum" and rank is None and not rank_target.needs_spectra:
         highest = max((module.rank or 1 for module in modules), default=1)
-        writer = replace(writer, rank_target=RankTarget(highest))
+        writer = replace(writer, rank_target=replace(rank_target, rank=highest))
 
     options = ConvertOptions(
         schedule, Selection(only, skip), fan_in_fan_out, writer.reduces, writer.is_one_file

@@ -101,12 +101,9 @@ def convert(
         [*hints.paths, *source.checkpoint.paths, *(model.checkpoint.paths if model else ())]
     )
 
-    is_copied = source.dialect == to == "peft" and _stays(source, writer, alpha, only, skip)
-    if is_copied and not (model and needs_renaming(source, model)):
-        if model:
-            require_fitting(model, source, fan_in_fan_out, "--skip")
-        result = writer.mirrored(source, [] if model else outdated_name_warnings(source))
-    else:
+    is_copied = source.dialect == to == "peft" and alpha is None and _stays(source, writer)
+    is_copied = is_copied and not (model and needs_renaming(source, model))
+    if not is_copied or only is not None or skip is not None:
         options = ConvertOptions(
             schedule,
             selection,
@@ -116,6 +113,12 @@ def convert(
             keeps_dora=not writer.reduces,
         )
         result = convert_adapters([(source, 1.0)], model, options, target)
+        is_copied = is_copied and not result.skipped
+    if is_copied:
+        if model:
+            require_fitting(model, source, fan_in_fan_out, "--skip")
+        warnings = [] if model else outdated_name_warnings(source)
+        result = writer.mirrored(source, [*warnings, *selection.warnings()])
     return ConvertReport(
         adapter=source.label,
         dialect=source.dialect,
@@ -126,9 +129,8 @@ def convert(
     )
 
 
-def _stays(source: Adapter, writer: AdapterWriter, *options: object) -> bool:
+def _stays(source: Adapter, writer: AdapterWriter) -> bool:
     """A PEFT folder keeps its own config, which can say more than one that is written anew."""
     is_rebased = any(m.initial or (m.magnitude and writer.reduces) for m in source.modules)
     is_scaled = all(module.scale.value is not None for module in source.modules)
-    is_plain = is_scaled and not is_rebased and not source.unsupported_reason
-    return is_plain and all(option is None for option in options)
+    return is_scaled and not is_rebased and not source.unsupported_reason

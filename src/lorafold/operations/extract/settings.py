@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from lorafold.adapters.companions import GENERATION_CONFIG, MODULES, same_content
 from lorafold.errors import InputError
 from lorafold.models.configs import changed_settings
 from lorafold.models.model import Model
-from lorafold.models.tokenizers import TEMPLATE, tokenizer_files
+from lorafold.models.tokenizers import TEMPLATE, Tokenizer, tokenizer_files
 from lorafold.storage.checkpoints import WEIGHTS_NAMES, is_weights_file
 from lorafold.storage.files import File
 from lorafold.wording import some
@@ -29,6 +30,7 @@ _NOT_TRAINED = re.compile(
     r"|diffusion_pytorch_model|tf_model|flax_model|rust_model|consolidated)\b.*"
     r"|(rng_state|random_states|optimizer|pytorch_model|model)_.*|.*\.(onnx|gguf|tflite).*"
 )
+_END_TOKEN = "eos_token_id"
 _TOKEN_KEYS = frozenset({"added_tokens", "chat_template", "eos_token", "bos_token"})
 
 
@@ -43,7 +45,7 @@ def carried_files(tuned: Model) -> dict[str, File]:
     }
 
 
-def settings_warnings(base: Model, tuned: Model, carried: Collection[str]) -> Iterator[str]:
+def settings_warnings(base: Model, tuned: Model, carried: Mapping[str, File]) -> Iterator[str]:
     """Names each trained setting or file that will not take effect with the adapter."""
     old, files = _files(base), _files(tuned)
     changed = [name for name, file in files.items() if _is_changed(name, file, old.get(name), base)]
@@ -59,8 +61,15 @@ def settings_warnings(base: Model, tuned: Model, carried: Collection[str]) -> It
             "take them from there when you use it"
         )
     keys = changed_settings(base.config, tuned.config)
-    ends = [model.setting("eos_token_id") for model in (base, tuned)]
-    keys += ["eos_token_id"] if None not in ends and ends[0] != ends[1] else []
+    old_ends, ends = (_token_ids(model.setting(_END_TOKEN)) for model in (base, tuned))
+    if old_ends and ends and old_ends != ends and not ends <= _generation_ends(carried):
+        if ends == {_end_token(carried)} != {_end_token(tokenizer_files(base.checkpoint))}:
+            yield (
+                f"{tuned.label} has another {_END_TOKEN} than the base. `lorafold merge` takes it "
+                "from the tokenizer beside the adapter, but PEFT does not; pass it to generate()"
+            )
+        else:
+            keys.append(_END_TOKEN)
     labels = tuned.config.get("id2label")
     if isinstance(labels, dict) and labels != base.config.get("id2label"):
         is_placeholder = all(name == f"LABEL_{index}" for index, name in labels.items())
@@ -70,6 +79,25 @@ def settings_warnings(base: Model, tuned: Model, carried: Collection[str]) -> It
             f"the two configs differ in {some(keys, 8)}, which no adapter holds; use the "
             "fine-tune's settings with it"
         )
+
+
+def _token_ids(setting: object) -> set[int]:
+    listed = setting if isinstance(setting, list) else [setting]
+    return {number for number in listed if isinstance(number, int)}
+
+
+def _generation_ends(files: Mapping[str, File]) -> set[int]:
+    """Returns the tokens at which the generation config among the files stops."""
+    file = files.get(GENERATION_CONFIG)
+    return _token_ids(_settings(file).get(_END_TOKEN)) if file else set()
+
+
+def _end_token(files: Mapping[str, File]) -> int | None:
+    """Returns the number of the end token of the tokenizer among the files, if they show it."""
+    with suppress(InputError):
+        if text := (tokenizer := Tokenizer(files)).special_token("eos"):
+            return tokenizer.token_id(text)
+    return None
 
 
 def _files(model: Model) -> dict[str, File]:
@@ -90,9 +118,7 @@ def _may_be_trained(name: str) -> bool:
 
 
 def _is_changed(name: str, file: File, old: File | None, base: Model) -> bool:
-    if (
-        name == GENERATION_CONFIG and not old
-    ):  # transformers then takes these settings from the config
+    if name == GENERATION_CONFIG and not old:  # transformers then reads the config instead
         return any(base.setting(k) != v for k, v in _settings(file).items() if v is not None)
     if TEMPLATE.fullmatch(name) and not old:  # earlier releases keep it in the tokenizer's config
         config = base.checkpoint.beside("tokenizer_config.json")
