@@ -13,6 +13,7 @@ import typer
 
 import lorafold
 from lorafold.cli import app, compat
+from lorafold.dialects.writing import OUTPUT_DIALECTS
 from tests.support import plain
 
 COMMANDS = [name for name in lorafold.__all__ if name.islower()]
@@ -109,3 +110,21 @@ def test_bash_completes_commands_options_and_values(typed, offered):
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     printed = subprocess.check_output(["bash", "-c", script], env=os.environ | path, text=True)
     assert printed.strip() == offered
+
+
+def test_a_new_dialect_needs_no_line_in_the_command_line(cli, monkeypatch):
+    monkeypatch.setitem(OUTPUT_DIALECTS, "toy", OUTPUT_DIALECTS["peft"])
+    assert "mlx or toy." in " ".join(cli("convert", "--help").out.split())
+    assert cli("convert", "a").err.endswith("mlx, toy\n")
+
+
+def test_only_the_help_that_lists_the_dialects_imports_them():
+    command = [sys.executable, "-X", "importtime", "-m", "lorafold"]
+    merge, convert = (
+        subprocess.run(
+            [*command, name, "--help"], capture_output=True, text=True, check=True
+        ).stderr
+        for name in ("merge", "convert")
+    )
+    assert "lorafold.dialects" not in merge and "lorafold.dialects" in convert
+    assert " torch\n" not in convert

@@ -12,7 +12,7 @@ import typer
 from lorafold.cli import combine, compat, convert, extract, inspect, merge, resize, shrink, verify
 from lorafold.cli.options import Command
 from lorafold.cli.progress import interrupt
-from lorafold.cli.terminal import complain
+from lorafold.cli.terminal import print_notice
 from lorafold.errors import LorafoldError, UsageError
 
 app = typer.Typer(
@@ -54,11 +54,11 @@ def run() -> None:
     try:
         app(prog_name="lorafold")
     except LorafoldError as error:
-        complain("error", str(error))
+        print_notice("error", str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:  # as when the help goes to a full disk
         place = f"{error.filename}: " if error.filename else ""
-        complain("error", f"{place}{error.strerror or error}")
+        print_notice("error", f"{place}{error.strerror or error}")
         sys.exit(1)
 
 

@@ -1,17 +1,16 @@
-"""lorafold combine"""
+"""Declares the command `lorafold combine`, and turns its report into text."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Annotated, Any
 
 import lorafold
 from lorafold.cli import options as o
 from lorafold.cli import written
-from lorafold.cli.running import perform
+from lorafold.cli.running import run_command
 from lorafold.wording import some
 
 
-@o.taking(
+@o.with_options(
     f"output method density to base {o.SIZES} {o.SCHEDULE} only skip config fused_parts "
     "fan_in_fan_out qkv_order dtype seed device workers plot dry_run force",
     method=o.option(
@@ -30,11 +29,11 @@ def command(
       lorafold combine style.safetensors:0.8 noise.safetensors:-0.3 -o both
       lorafold combine code maths -o both --method ties --density 0.3 --rank 16
     """
-    perform(partial(lorafold.combine, adapters), options, _lines, "written")
+    run_command(lorafold.combine, adapters, options=options, lines=_lines, figure="written")
 
 
 def _lines(report: "lorafold.CombineReport") -> Iterator[str]:
-    yield from written.errors(report)
+    yield from written.error_table(report)
     yield from written.summary(
         report,
         ("Combined", "Would combine"),

@@ -1,18 +1,17 @@
-"""lorafold convert"""
+"""Declares the command `lorafold convert`, and turns its report into text."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Annotated, Any
 
 import lorafold
 from lorafold.cli import options as o
 from lorafold.cli import written
-from lorafold.cli.running import perform
+from lorafold.cli.running import run_command
 from lorafold.errors import UsageError
 from lorafold.wording import size_text, some
 
 
-@o.taking(
+@o.with_options(
     f"output to base {o.SIZES} alpha depth_by only skip {o.HINTS} dtype seed device workers plot "
     "dry_run force"
 )
@@ -25,12 +24,12 @@ def command(adapter: Annotated[str, o.argument("ADAPTER", o.SOURCE)], **options:
       lorafold convert lokr.safetensors -o new.safetensors --to kohya --rank 32
     """
     if options["to"] is None:
-        raise UsageError(f"name the dialect with --to: {', '.join(o.DIALECTS.split())}")
-    perform(partial(lorafold.convert, adapter), options, _lines, "written")
+        raise UsageError(f"name the dialect with --to: {', '.join(o.dialect_names())}")
+    run_command(lorafold.convert, adapter, options=options, lines=_lines, figure="written")
 
 
 def _lines(report: "lorafold.ConvertReport") -> Iterator[str]:
-    yield from written.errors(report)
+    yield from written.error_table(report)
     yield from written.summary(
         report,
         ("Converted", "Would convert"),

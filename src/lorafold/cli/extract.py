@@ -1,18 +1,17 @@
-"""lorafold extract"""
+"""Declares the command `lorafold extract`, and turns its report into text."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Annotated, Any
 
 import lorafold
 from lorafold.cli import options as o
 from lorafold.cli import written
-from lorafold.cli.running import perform
+from lorafold.cli.running import run_command
 from lorafold.cli.terminal import percent
 from lorafold.wording import counted, some
 
 
-@o.taking(
+@o.with_options(
     f"output to {o.SIZES} only skip fan_in_fan_out dtype seed device workers resume ray plot "
     "dry_run force"
 )
@@ -28,13 +27,13 @@ def command(
       lorafold extract base tuned -o adapter --rank 32
       lorafold extract sdxl.ckpt mine.ckpt -o lora.safetensors --max-size 100MB
     """
-    perform(partial(lorafold.extract, base, tuned), options, _lines, "written")
+    run_command(lorafold.extract, base, tuned, options=options, lines=_lines, figure="written")
 
 
 def _lines(report: "lorafold.ExtractReport") -> Iterator[str]:
     is_partial = abs(report.total_error - report.error) > 5e-4
     in_all = f"; {percent(report.error)} in the low-rank modules alone" if is_partial else ""
-    yield from written.errors(report)
+    yield from written.error_table(report)
     yield from written.summary(
         report,
         ("Extracted", "Would extract"),

@@ -1,22 +1,21 @@
-"""lorafold inspect"""
+"""Declares the command `lorafold inspect`, and turns its report into text."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from statistics import fmean
 from typing import Annotated, Any
 
 import lorafold
 from lorafold.cli import options as o
-from lorafold.cli.running import perform
-from lorafold.cli.terminal import facts, percent, span, table
+from lorafold.cli.running import run_command
+from lorafold.cli.terminal import facts, percent, table, value_range
 from lorafold.wording import counted, shape_text, size_text, some
 
 _METADATA_LINES = 12
 
 
-@o.taking(
+@o.with_options(
     f"base spectrum {o.HINTS} plot",
     base=o.option("--base", "BASE", "Say whether the adapter fits this model."),
     spectrum=o.switch("--spectrum", "Add norms, effective ranks and each rank's error."),
@@ -31,10 +30,10 @@ def command(path: Annotated[str, o.argument("PATH", o.SOURCE)], **options: Any) 
     """
     spectrum = bool(options["spectrum"] or options["plot"])
     options |= {"spectrum": spectrum, "quiet": options["quiet"] or not spectrum}
-    perform(partial(lorafold.inspect, path), options, lines, "inspect")
+    run_command(lorafold.inspect, path, options=options, lines=_lines, figure="inspect")
 
 
-def lines(report: "lorafold.InspectReport") -> Iterator[str]:
+def _lines(report: "lorafold.InspectReport") -> Iterator[str]:
     what = f"{report.dialect} adapter" if report.dialect else "model"
     yield f"{report.source}: {what}, {size_text(report.size_bytes)}"
     yield from facts(report, [*_facts(report), *_metadata(report)])
@@ -58,10 +57,10 @@ def _facts(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
         yield "fits", changes if fit.fits else f"no: {fit.problem}"
     yield "modules", ", ".join(f"{n:,} {k}" for k, n in Counter(m.kind for m in modules).items())
     if scaled := [module for module in modules if module.kind != "dense"]:
-        yield "rank", span(m.rank for m in scaled)
-        yield "alpha", span(m.alpha for m in scaled)
+        yield "rank", value_range(m.rank for m in scaled)
+        yield "alpha", value_range(m.alpha for m in scaled)
         sources = some(dict.fromkeys(m.scale_source for m in scaled), 2)
-        scales = span(m.scale for m in scaled)
+        scales = value_range(m.scale for m in scaled)
         yield "scale", f"{scales}, from {sources}" if scales else f"unknown: {sources}"
     yield "extra", f"{counted(len(extra), 'tensor')}: {some(extra)}" if extra else ""
     types = [f"{count:,} {name}" for name, count in report.dtypes.items()]
@@ -102,8 +101,8 @@ def _roles(report: "lorafold.InspectReport") -> Iterator[str]:
                 f"  {role}",
                 len(group),
                 "mixed" if len(shapes) > 1 else shape_text(*shapes),
-                span(m.rank for m in group) or None,
-                span(m.scale for m in group) or None,
+                value_range(m.rank for m in group) or None,
+                value_range(m.scale for m in group) or None,
                 math.hypot(*(m.norm or 0 for m in group)),
                 f"{fmean(ranks):.1f}" if ranks else None,
             ]

@@ -1,18 +1,17 @@
-"""lorafold merge"""
+"""Declares the command `lorafold merge`, and turns its report into text."""
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from typing import Annotated, Any
 
 import lorafold
 from lorafold.cli import options as o
-from lorafold.cli.running import perform
-from lorafold.cli.terminal import facts, span, table
+from lorafold.cli.running import run_command
+from lorafold.cli.terminal import facts, table, value_range
 from lorafold.wording import counted, size_text, some
 
 
-@o.taking(
+@o.with_options(
     f"output {o.SCHEDULE} only skip allow_unmatched {o.HINTS} dtype rounding seed max_shard_size "
     "device workers resume ray plot dry_run force"
 )
@@ -32,7 +31,7 @@ def command(
       lorafold merge HuggingFaceTB/SmolLM2-135M my-adapter -o merged
       lorafold merge base code:0.8 maths:-0.3 -o merged --dtype float16
     """
-    perform(partial(lorafold.merge, base, adapters or ()), options, lines, "merge")
+    run_command(lorafold.merge, base, adapters or (), options=options, lines=lines, figure="merge")
 
 
 def lines(report: "lorafold.MergeReport") -> Iterator[str]:
@@ -59,14 +58,14 @@ def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
         yield "adapter", f"{adapter.source} ({adapter.dialect}{kinds and ': '}{kinds})"
         if scaled := [module for module in modules if module.rank is not None] or modules:
             terms = (
-                ("alpha", span(m.alpha for m in scaled)),
-                ("rank", span(m.rank for m in scaled)),
+                ("alpha", value_range(m.alpha for m in scaled)),
+                ("rank", value_range(m.rank for m in scaled)),
             )
             detail = ", ".join(f"{name} {value}" for name, value in terms if value)
             sources = some(dict.fromkeys(module.scale_source for module in scaled))
-            scale = span(module.scale for module in scaled) + (detail and f" ({detail})")
+            scale = value_range(module.scale for module in scaled) + (detail and f" ({detail})")
             yield "  scale", f"{scale}, from {sources}"
-            yield "  strength", span(module.strength for module in modules)
+            yield "  strength", value_range(module.strength for module in modules)
     for name, points in (("strength", report.strength_curve), ("alpha", report.alpha_curve or ())):
         course = ", ".join(f"{value:g} at {depth:g}" for depth, value in points)
         yield "curve", f"{name} by depth: {course}" if points[1:] else ""
@@ -75,10 +74,8 @@ def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
     yield "skipped", some(report.skipped)
     yield "unmatched", ", ".join(report.unmatched)
     yield "config", ", ".join(f"set {key}" for key in report.config_changes).replace(", set", ",")
-    yield (
-        "copied",
-        f"{some(report.adapter_files, 8)}, from the adapter" * bool(report.adapter_files),
-    )
+    if report.adapter_files:
+        yield "copied", f"{some(report.adapter_files, 8)}, from the adapter"
     yield "left out", some(report.left_out, 8)
     if loss := report.rounding:
         yield (

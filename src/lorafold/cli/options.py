@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer.core import TyperCommand
 
-from lorafold.cli.terminal import complain
+from lorafold.cli.terminal import print_notice
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
@@ -28,7 +28,9 @@ class Command(TyperCommand):
                 and sum(map(typed.count, entry.opts)) > 1
                 and entry not in self._arguments
             ):
-                complain("warning", f"{entry.opts[0]} is repeated, and only the last one counts")
+                print_notice(
+                    "warning", f"{entry.opts[0]} is repeated, and only the last one counts"
+                )
         return super().parse_args(ctx, args)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
@@ -39,16 +41,35 @@ class Command(TyperCommand):
         with formatter.section("Arguments"):
             formatter.write_dl([(entry.metavar, entry.help) for entry in self._arguments])
 
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Lists the options. The help of `--to` is made only now, since it needs the dialects."""
+        entries: list[Any] = self.params
+        for entry in entries:
+            if entry.name == "to":
+                *others, last = dialect_names()
+                entry.help = f"{', '.join(others)} or {last}."
+        super().format_options(ctx, formatter)
+
+
+def dialect_names() -> list[str]:
+    """Returns the values of `--to`. It imports the dialects, which start-up does without."""
+    from lorafold.dialects.writing import OUTPUT_DIALECTS
+
+    return list(OUTPUT_DIALECTS)
+
 
 def argument(metavar: str, text: str) -> Any:
     return typer.Argument(metavar=metavar, help=text, hidden=True)
 
 
-def option(flags: str, metavar: str, text: str, kind: Any = str, words: str = "") -> Any:
+def option(
+    flags: str, metavar: str, text: str, kind: Any = str, words: str | Callable[[], list[str]] = ""
+) -> Any:
     """`words` are what the shell offers. Without them, it offers paths."""
 
     def complete(incomplete: str) -> list[str]:
-        return [word for word in words.split() if word.startswith(incomplete)]
+        offered = words.split() if isinstance(words, str) else words()
+        return [word for word in offered if word.startswith(incomplete)]
 
     settings = typer.Option(
         *flags.split(),
@@ -64,7 +85,7 @@ def switch(flags: str, text: str) -> Any:
     return option(flags, "", text, bool)
 
 
-def taking(names: str, **own: Any) -> Callable[[_Command], _Command]:
+def with_options(names: str, **own: Any) -> Callable[[_Command], _Command]:
     """Gives a command those options, which it gets as `**options`. `own` are its own meanings."""
 
     def decorate(command: _Command) -> _Command:
@@ -85,13 +106,13 @@ SIZES = "rank conv_rank max_size max_error rule pad"
 HINTS = "config fused_parts initial fan_in_fan_out qkv_order"
 TEXTS = "calibrate evaluate windows window_tokens tokenizer"
 SOURCE = "A file, a folder or a Hub reference."
-DIALECTS = "peft diffusers kohya comfy gguf mlx"
 
 _OPTIONS = {
     "output": option(
         "--output -o", "OUT", "A folder, or a .safetensors, .pth, .pt, .bin, .ckpt or .gguf file."
     ),
-    "to": option("--to", "DIALECT", "peft, diffusers, kohya, comfy, gguf or mlx.", words=DIALECTS),
+    # `Command.format_options` fills in the help of --to.
+    "to": option("--to", "DIALECT", "", words=dialect_names),
     "base": option("--base", "BASE", "The base model, where names or DoRA call for it."),
     "strength": option(
         "--strength",

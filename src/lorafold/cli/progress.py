@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from lorafold.call_log import BEFORE_COMMIT
-from lorafold.cli.terminal import complain, printable
+from lorafold.cli.terminal import print_notice, printable
 
 if TYPE_CHECKING:
     from lorafold.storage.hub import Progress
@@ -52,7 +52,7 @@ def progress_bar(quiet: bool, resumes: bool = False) -> Iterator[Progress]:
 
             yield progress
     except KeyboardInterrupt:
-        complain(
+        print_notice(
             "error", f"interrupted; {'run it again to go on' if resumes else 'nothing was written'}"
         )
         raise typer.Exit(130) from None

@@ -1,20 +1,19 @@
-"""lorafold resize"""
+"""Declares the command `lorafold resize`, and turns its report into text."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Annotated, Any
 
 import lorafold
 from lorafold.cli import options as o
 from lorafold.cli import written
-from lorafold.cli.running import perform
-from lorafold.cli.terminal import percent, span
+from lorafold.cli.running import run_command
+from lorafold.cli.terminal import percent, value_range
 from lorafold.wording import size_text
 
 _METHODS = "svd (default, optimal), or random: gaussian, sparse."
 
 
-@o.taking(
+@o.with_options(
     f"output {o.SIZES} method density seed base {o.TEXTS} {o.HINTS} dtype device workers plot "
     "dry_run force",
     method=o.option("--method", "NAME", _METHODS, words="svd gaussian sparse"),
@@ -30,7 +29,7 @@ def command(adapter: Annotated[str, o.argument("ADAPTER", o.SOURCE)], **options:
       lorafold resize style.safetensors -o small.safetensors --max-size 20MB
       lorafold resize my-adapter --rank 8 --dry-run
     """
-    perform(partial(lorafold.resize, adapter), options, lines, "written")
+    run_command(lorafold.resize, adapter, options=options, lines=lines, figure="written")
 
 
 def lines(report: "lorafold.ResizeReport", every_module: bool = False) -> Iterator[str]:
@@ -40,13 +39,13 @@ def lines(report: "lorafold.ResizeReport", every_module: bool = False) -> Iterat
     if report.kl is not None:
         plain = f"; the plain SVD has {report.svd_kl:.3g}" if report.svd_kl != report.kl else ""
         error.append(f"KL {report.kl:.3g} nats a token from the unreduced adapter{plain}")
-    yield from written.errors(report, every_module)
+    yield from written.error_table(report, every_module)
     yield from written.summary(
         report,
         ("Resized", "Would resize"),
         report.dialect,
         adapter=report.adapter,
-        rank=f"{span(m.rank for m in modules)}, from {span(m.rank_before for m in modules)}",
+        rank=f"{value_range(m.rank for m in modules)}, from {value_range(m.rank_before for m in modules)}",
         size=f"{size_text(report.size_bytes)}, from {size_text(report.size_before_bytes)}",
         error=error,
     )

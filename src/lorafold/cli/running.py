@@ -16,20 +16,28 @@ if TYPE_CHECKING:
 _Report = TypeVar("_Report", bound="Report")
 
 
-def perform(
-    call: Callable[..., _Report],
+def run_command(
+    function: Callable[..., _Report],
+    *arguments: object,
     options: Mapping[str, Any],
     lines: Callable[[_Report], Iterable[str]],
     figure: str = "",
 ) -> _Report:
-    """An option that is None was not given. `figure` names a module in `plots`."""
+    """Calls a public function under a progress bar, shows its report, and returns that.
+
+    `options` has every option of the command, as None if the user did not give it. `--json`,
+    `--quiet` and `--plot` are handled here. The others that were given go to `function`, after
+    `arguments`, so its own defaults hold for the rest. `lines` turns the report into text, and
+    `figure` names the module in `plots` that draws it.
+    """
     given = {name: value for name, value in options.items() if value not in (None, [])}
-    as_json, quiet, plot = (given.pop(name, None) for name in ("json", "quiet", "plot"))
+    as_json, quiet = given.pop("json", False), given.pop("quiet", False)
+    plot_path = given.pop("plot", None)
     if "output" in options and "output" not in given and not given.get("dry_run"):
         raise UsageError("name the output with -o, or pass --dry-run")
-    plots.check(plot)
-    with progress_bar(bool(quiet), "resume" in given) as progress:
-        report = call(**given, progress=progress)
-    show(report, bool(as_json), lines)
-    plots.draw(figure, report, plot)
+    plots.check(plot_path)
+    with progress_bar(quiet=quiet, resumes="resume" in given) as progress:
+        report = function(*arguments, **given, progress=progress)
+    show(report, lines, as_json=as_json)
+    plots.draw(figure, report, plot_path)
     return report

@@ -1,13 +1,12 @@
-"""lorafold shrink"""
+"""Declares the command `lorafold shrink`, and turns its report into text."""
 
 from collections.abc import Iterator
 from dataclasses import astuple
-from functools import partial
 from typing import Annotated, Any
 
 import lorafold
 from lorafold.cli import options as o
-from lorafold.cli.running import perform
+from lorafold.cli.running import run_command
 from lorafold.cli.terminal import facts, table
 from lorafold.wording import counted, size_text, some
 
@@ -15,7 +14,7 @@ _WIDTHS = ("hidden", "MLP", "heads", "key-value heads", "head size")
 _METHODS = "slice, activation or rotate. Default: the best possible."
 
 
-@o.taking(
+@o.with_options(
     f"output hidden mlp heads method no_refit {o.TEXTS} config dtype device workers dry_run force",
     hidden=o.option("--hidden", "N", "The residual stream's width.", int),
     mlp=o.option("--mlp", "N", "The units of each MLP.", int),
@@ -34,7 +33,7 @@ def command(model: Annotated[str, o.argument("MODEL", o.SOURCE)], **options: Any
       lorafold shrink my-llama -o small --mlp 1152 --calibrate sample.txt
     """
     options["refit"] = not options.pop("no_refit")
-    perform(partial(lorafold.shrink, model), options, _lines)
+    run_command(lorafold.shrink, model, options=options, lines=_lines)
 
 
 def _lines(report: "lorafold.ShrinkReport") -> Iterator[str]:

@@ -26,7 +26,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def complain(kind: str, message: str) -> None:
+def print_notice(kind: str, message: str) -> None:
     from rich.console import Console
     from rich.text import Text
 
@@ -37,7 +37,7 @@ def complain(kind: str, message: str) -> None:
     console.print(text, soft_wrap=True)
 
 
-def show(report: _Report, as_json: bool, lines: Callable[[_Report], Iterable[str]]) -> None:
+def show(report: _Report, lines: Callable[[_Report], Iterable[str]], as_json: bool = False) -> None:
     """The report goes to stdout, and its warnings to stderr."""
     try:
         if as_json:
@@ -52,7 +52,7 @@ def show(report: _Report, as_json: bool, lines: Callable[[_Report], Iterable[str
         raise failure_after(report, "cannot print the report", error) from error
     finally:
         for warning in report.warnings:
-            complain("warning", warning)
+            print_notice("warning", warning)
 
 
 def failure_after(report: object, what: str, error: OSError) -> OutputError:
@@ -76,7 +76,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[s
 
     No cell is ever cut: a name that would make its row too wide gets a line of its own.
     """
-    cells = [list(header), *([cell(value) for value in row] for row in rows)]
+    cells = [list(header), *([_cell_text(value) for value in row] for row in rows)]
     full = [row for row in cells if len(row) > 1]  # a lone cell is a heading
     _, *widths = (max(map(len, column)) for column in zip(*full, strict=True))
     room = _columns() - sum(width + 2 for width in widths)
@@ -106,7 +106,7 @@ def _wrapped(text: str, first_indent: str, indent: str) -> list[str]:
     )
 
 
-def cell(value: object) -> str:
+def _cell_text(value: object) -> str:
     if value is None:
         return "-"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
@@ -116,7 +116,7 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.01 or share < 1e-6 else f"{100 * share:.2g}%"
 
 
-def span(values: Iterable[float | None]) -> str:
+def value_range(values: Iterable[float | None]) -> str:
     """`8`, or `4 to 16`."""
     known = [value for value in values if value is not None]
-    return " to ".join(dict.fromkeys(map(cell, (min(known), max(known))))) if known else ""
+    return " to ".join(dict.fromkeys(map(_cell_text, (min(known), max(known))))) if known else ""

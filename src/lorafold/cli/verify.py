@@ -1,22 +1,21 @@
-"""lorafold verify"""
+"""Declares the command `lorafold verify`, and turns its report into text."""
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 import lorafold
 from lorafold.cli import options as o
-from lorafold.cli.running import perform
+from lorafold.cli.running import run_command
 from lorafold.cli.terminal import facts, table
 from lorafold.wording import some
 
 _SHOWN = 10
 
 
-@o.taking(f"{o.SCHEDULE} only skip allow_unmatched {o.HINTS} device workers ray")
+@o.with_options(f"{o.SCHEDULE} only skip allow_unmatched {o.HINTS} device workers ray")
 def command(
     merged: Annotated[str, o.argument("MERGED", "The checkpoint to check.")],
     base: Annotated[str, o.argument("BASE", "The model before the merge.")],
@@ -34,7 +33,9 @@ def command(
       lorafold verify merged base my-adapter:0.8
       lorafold verify merged.pth rwkv.pth rwkv-lora.pth --alpha 32
     """
-    report = perform(partial(lorafold.verify, merged, base, adapters or ()), options, _lines)
+    report = run_command(
+        lorafold.verify, merged, base, adapters or (), options=options, lines=_lines
+    )
     if not report.faithful:
         raise typer.Exit(1)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from lorafold.cli.terminal import facts, percent, span, table
+from lorafold.cli.terminal import facts, percent, table, value_range
 from lorafold.wording import counted, size_text, some
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ _WORST = 5
 _EXACT = 1e-6  # float32's own rounding
 
 
-def errors(report: WrittenAdapter, every_module: bool = False) -> Iterator[str]:
+def error_table(report: WrittenAdapter, every_module: bool = False) -> Iterator[str]:
     modules = report.modules
     if all(module.error < _EXACT for module in modules) and not every_module:
         return
@@ -36,7 +36,7 @@ def summary(
     into = f" into {report.output}" if report.output else ""
     yield f"{verbs[report.dry_run]} {counted(len(modules), 'module')}{into} ({dialect})"
     usual = {
-        "rank": span(module.rank for module in modules),
+        "rank": value_range(module.rank for module in modules),
         "size": size_text(report.size_bytes),
         "error": error_text(report),
         "carried": f"{counted(len(carried), 'tensor')}: {some(carried)}" if carried else "",

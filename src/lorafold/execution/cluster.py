@@ -77,12 +77,12 @@ class Cluster:
         if not cores:
             raise OutputError("the Ray cluster has no node with a CPU")
         self._threads = min(workers or MAX_WORKERS, *cores)
-        self._slots = sum(count // self._threads for count in cores)
+        self._batches_at_once = sum(count // self._threads for count in cores)
 
     def require_shared(self, sizes: dict[Path, int], token: Path | None = None) -> None:
         """Every node must see those files, and be able to write to `token`."""
         strategies = import_module("ray.util.scheduling_strategies")
-        probe = self._ray.remote(num_cpus=0)(_unseen)
+        probe = self._ray.remote(num_cpus=0)(_probe_node)
         probes = {
             node["NodeManagerAddress"] + f" ({node['NodeID'][:8]})": probe.options(
                 scheduling_strategy=strategies.NodeAffinitySchedulingStrategy(node["NodeID"], False)
@@ -94,7 +94,7 @@ class Cluster:
                 release, unseen = self._ray.get(answer)
             except self._ray.exceptions.RayError as error:
                 if not any(node["NodeID"][:8] in name for node in self._nodes()):
-                    continue  # it has died, which the rest can make up for
+                    continue  # the node has died, and the others can do its share
                 raise OutputError(
                     f"the Ray node {name} cannot run lorafold; install it there"
                 ) from error
@@ -128,17 +128,15 @@ class Cluster:
         ray = self._ray
         remote = self._ray.remote(num_cpus=self._threads, max_retries=_RETRIES)(_run_batch)
         waiting = deque(
-            _queues(sizes, lanes, min(BATCH_BYTES, sum(sizes) // (4 * self._slots) + 1))
+            _queues(sizes, lanes, min(BATCH_BYTES, sum(sizes) // (4 * self._batches_at_once) + 1))
         )
         running: dict[Any, tuple[list[int], deque[list[int]]]] = {}
         try:
             while waiting or running:
-                while waiting and len(running) < 2 * self._slots:
+                while waiting and len(running) < 2 * self._batches_at_once:
                     batch = (queue := waiting.popleft()).popleft()
-                    running[remote.remote(work, [items[i] for i in batch], self._threads)] = (
-                        batch,
-                        queue,
-                    )
+                    answer = remote.remote(work, [items[i] for i in batch], self._threads)
+                    running[answer] = batch, queue
                 for answer in ray.wait(list(running), timeout=1)[0]:
                     batch, queue = running.pop(answer)
                     if isinstance(results := ray.get(answer), BaseException):
@@ -183,14 +181,14 @@ def _run_batch(work: Any, items: Sequence[Any], threads: int) -> list[Any] | Bas
     results: dict[int, Any] = {}
     try:
         run_all(work, items, threads, results.__setitem__)
-        if settle := getattr(work, "settle", None):
-            settle(results.values())
+        if flush_results := getattr(work, "flush_results", None):
+            flush_results(results.values())
     except (LorafoldError, OSError) as error:
         return error
     return [results[index] for index in range(len(items))]
 
 
-def _unseen(sizes: dict[Path, int], token: Path | None) -> tuple[str, list[str]]:
+def _probe_node(sizes: dict[Path, int], token: Path | None) -> tuple[str, list[str]]:
     unseen = [
         str(p) for p, size in sizes.items() if not os.access(p, os.R_OK) or p.stat().st_size != size
     ]

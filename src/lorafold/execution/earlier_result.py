@@ -124,7 +124,7 @@ def plan_update(
     blocking += _preferred_by_loaders(others, new.names)
     if PEFT_CONFIG in new.names and PEFT_CONFIG not in present and CONFIG in others:
         # transformers would from then on apply the new adapter to that model.
-        blocking += [name for name in others if _whole_name(name) in WEIGHTS_NAMES]
+        blocking += [name for name in others if _checkpoint_name(name) in WEIGHTS_NAMES]
     if blocking:
         raise OutputError(
             f"{label} holds {some(dict.fromkeys(blocking))}, which is no part of an earlier result "
@@ -152,9 +152,9 @@ def plan_update(
 
 def _unmarked_weights(folder: Path, old: set[str], marked: set[str], new: NewResult) -> set[str]:
     """Returns the files of those unmarked checkpoints that the new result takes the place of."""
-    written = {_whole_name(name) for name in new.names if is_weights_file(name)}
-    present = {_whole_name(name) for name in old if is_weights_file(name)}
-    ours = {_whole_name(name) for name in marked if is_weights_file(name)}
+    written = {_checkpoint_name(name) for name in new.names if is_weights_file(name)}
+    present = {_checkpoint_name(name) for name in old if is_weights_file(name)}
+    ours = {_checkpoint_name(name) for name in marked if is_weights_file(name)}
     kinds = {name: kind for name in present if (kind := _kind_on_disk(folder, name))}
     # The same name is enough, unless the old checkpoint is a model and the new one is not, or the
     # other way round.
@@ -173,9 +173,11 @@ def _unmarked_weights(folder: Path, old: set[str], marked: set[str], new: NewRes
     return {
         name
         for name in old
-        if (whole := _whole_name(name)) in replaced
+        if (checkpoint := _checkpoint_name(name)) in replaced
         # No loader takes a further shard beside a marked checkpoint, so that one can stay.
-        if whole not in ours or name in new.names or name in (whole, whole + INDEX_ENDING)
+        if checkpoint not in ours
+        or name in new.names
+        or name in (checkpoint, checkpoint + INDEX_ENDING)
     }
 
 
@@ -184,17 +186,17 @@ def _unmarked_settings(folder: Path, old: set[str], removed: set[str], new: NewR
 
     Without such weights, a `config.json` may be anything of the user's.
     """
-    going = {_whole_name(name) for name in removed if is_weights_file(name)}
-    written = set(map(_whole_name, new.names))
+    going = {_checkpoint_name(name) for name in removed if is_weights_file(name)}
+    written = set(map(_checkpoint_name, new.names))
     homes = {_parent(name) for name in going}
     homes |= {home.parent for home in homes if str(home.parent / pipelines.INDEX) in old}
     candidates = {n for n in new.names if is_model_file(n) and not is_weights_file(n)}
     # An unmarked checkpoint takes its config with it, even if the new result has none.
-    unmarked = {_whole_name(name) for name in removed if not _is_marked(folder, name)}
+    unmarked = {_checkpoint_name(name) for name in removed if not _is_marked(folder, name)}
     candidates |= {_config_of(folder, name) for name in unmarked - written if _kind(name)}
     # A checkpoint of another kind that stays keeps its config, and whatever files the two share.
     kinds = {_kind_on_disk(folder, name) for name in going}
-    for name in {_whole_name(name) for name in old - removed} - going:
+    for name in {_checkpoint_name(name) for name in old - removed} - going:
         if (kind := _kind_on_disk(folder, name)) and kind not in kinds:
             of_others = {str(_parent(name) / config) for config in (CONFIG, PEFT_CONFIG)}
             of_others.discard(_config_of(folder, name))
@@ -231,7 +233,7 @@ def _parent(name: str) -> PurePosixPath:
     return PurePosixPath(name).parent
 
 
-def _whole_name(name: str) -> str:
+def _checkpoint_name(name: str) -> str:
     """Returns the name that a shard's or an index's checkpoint would have as one file."""
     return _SHARD_OR_INDEX.sub("", name)
 
@@ -248,12 +250,12 @@ def _unwritable(folder: Path, new: Collection[str], removed: Collection[str]) ->
 
 def _preferred_by_loaders(others: Collection[str], new: Collection[str]) -> Iterator[str]:
     """Yields the files that a loader would take instead of the new weights, or apply on top."""
-    for name in map(PurePosixPath, {_whole_name(name) for name in new}):
+    for name in map(PurePosixPath, {_checkpoint_name(name) for name in new}):
         if name.name in _CHECKPOINTS:
             before = _CHECKPOINTS[: _CHECKPOINTS.index(name.name)]
             before += (PEFT_CONFIG,) if name.name in WEIGHTS_NAMES else ()
             rivals = {str(name.with_name(rival)) for rival in before}
-            yield from (other for other in others if _whole_name(other) in rivals)
+            yield from (other for other in others if _checkpoint_name(other) in rivals)
 
 
 def _is_same(first: Path, second: Path) -> bool:

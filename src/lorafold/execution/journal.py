@@ -22,7 +22,7 @@ from lorafold.errors import OutputError
 from lorafold.wording import some
 
 VERSION = 2
-LAID_OUT = "laid out"  # the key under which the output's files have their sizes
+LAID_OUT = "laid out"  # the key that says that the output's files exist at their full sizes
 _FLUSH_SECONDS = 1.0
 
 

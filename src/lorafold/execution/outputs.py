@@ -12,7 +12,7 @@ from lorafold.deferred import torch
 from lorafold.errors import OutputError
 from lorafold.execution.journal import LAID_OUT, Journal, JournalRecord, flush
 from lorafold.execution.runner import JournalCodec, Runner
-from lorafold.execution.sinks import FileOffset, FileSink, MemorySink, Written, checksums
+from lorafold.execution.sinks import FileOffset, FileSink, MemorySink, WrittenRange, checksums
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import Measured, Task, copies, needs_torch
 from lorafold.storage.arrangement import OutputLayout
@@ -24,85 +24,105 @@ from lorafold.storage.tensors import FileTensor, LazyTensor, TensorSpec
 TaskMaker = Callable[[str], Sequence[Task]]  # the tasks that write the tensor of that name
 
 
-class _Placed(NamedTuple):
-    """A task with the few slots that it writes to, which is all that another node needs."""
+class _PlacedTask(NamedTuple):
+    """A task with the few offsets that it writes to, which is all that another node needs."""
 
     task: Task
-    slots: dict[str, FileOffset]
+    offsets: dict[str, FileOffset]
 
 
-class _Done(NamedTuple):
+class _TaskResult(NamedTuple):
     measured: Measured
-    written: list[Written]
+    written: list[WrittenRange]
     paths: set[Path]
 
 
 @dataclass(frozen=True)
-class _Work:
+class _FileWork:
     sink: FileSink
 
-    def __call__(self, placed: _Placed) -> _Done:
-        own = self.sink.with_slots(placed.slots)
-        return _Done(
-            placed.task.run(own), own.written, {slot.path for slot in placed.slots.values()}
+    def __call__(self, placed: _PlacedTask) -> _TaskResult:
+        own = self.sink.with_offsets(placed.offsets)
+        return _TaskResult(
+            placed.task.run(own), own.written, {place.path for place in placed.offsets.values()}
         )
 
-    def settle(self, results: Iterable[_Done]) -> None:
+    def flush_results(self, results: Iterable[_TaskResult]) -> None:
         """Before another node may open them."""
         for path in {path for done in results for path in done.paths}:
             flush(path)
 
 
 def write_files(
-    destination: Destination, arrangement: OutputLayout, tasks_for: TaskMaker, runner: Runner
+    destination: Destination, layout: OutputLayout, tasks_for: TaskMaker, runner: Runner
 ) -> list[Measured]:
     """Returns what the tasks measured."""
-    sizes = {name: plan.size_bytes for name, plan in arrangement.plans.items()}
-    copied = {name: _ready_to_copy(name, file) for name, file in arrangement.copies.items()}
+    sizes = {name: plan.size_bytes for name, plan in layout.plans.items()}
+    copied = {name: _ready_to_copy(name, file) for name, file in layout.copies.items()}
     sizes |= {name: file.size_bytes for name, file in copied.items()}
     with destination.claimed() as claimed, claimed.staged() as root:
         journal = runner.journal
         resumes = bool(journal and journal.get(LAID_OUT))
-        destination.check_space(arrangement.size_bytes - (_taken(root, sizes) if resumes else 0))
-        claimed.check_files_fit({*sizes, *arrangement.texts})
+        allocated_bytes = _allocated_bytes(root, sizes) if resumes else 0
+        destination.check_space(layout.size_bytes - allocated_bytes)
+        claimed.check_files_fit({*sizes, *layout.texts})
         if runner.cluster:
             runner.cluster.require_writable(root.parent)
         if not resumes:
-            _lay_out(root, sizes, arrangement.texts, journal)
+            _lay_out(root, sizes, layout.texts, journal)
         for stray in {p for p in root.rglob("*") if p.is_file()} - {root / name for name in sizes}:
             stray.unlink()
 
-        slots: dict[str, FileOffset] = {}
-        for name, plan in arrangement.plans.items():
-            slots |= {
-                n: FileOffset(root / name, at, plan.checksummed) for n, at in plan.offsets.items()
-            }
-        wholes: dict[str, LazyTensor] = dict(arrangement.storages)
-        for name, file in copied.items():
-            key = f"the file {name}"
-            wholes[key] = FileTensor(DTYPES["uint8"], (sizes[name],), name, file.label, file, 0)
-            slots[key] = FileOffset(root / name, 0, False)
-        groups = [copies(n, wholes[n]) if n in wholes else tasks_for(n) for n in slots]
-        placed = [_Placed(t, {n: slots[n] for n in t.outputs}) for group in groups for t in group]
+        placed = _placed_tasks(root, layout, copied, tasks_for)
         results = runner.map(
-            _Work(FileSink({})),
+            _FileWork(FileSink({})),
             placed,
             lambda item: item.task.size_bytes,
             lambda item: needs_torch(item.task),
             memo=JournalCodec([str(index) for index in range(len(placed))], _dump, _load),
             lanes=_lanes(placed) if runner.cluster else None,
         )
-
-        # Headers come last, so that what a killed run leaves behind opens in no loader.
-        crcs = checksums(written for done in results for written in done.written)
-        for name, plan in arrangement.plans.items():
-            with (root / name).open("r+b") as stream:
-                for offset_bytes, data in plan.frame(crcs):
-                    stream.seek(offset_bytes)
-                    stream.write(data)
-        for name, text in arrangement.texts.items():
-            (root / name).write_bytes(text)
+        _write_headers_and_texts(root, layout, results)
     return [done.measured for done in results]
+
+
+def _placed_tasks(
+    root: Path, layout: OutputLayout, copied: Mapping[str, File], tasks_for: TaskMaker
+) -> list[_PlacedTask]:
+    """Returns the tasks of every tensor and every copied file, each with where it writes."""
+    offsets: dict[str, FileOffset] = {}
+    for name, plan in layout.plans.items():
+        path = root / name
+        offsets |= {n: FileOffset(path, at, plan.checksummed) for n, at in plan.offsets.items()}
+    as_they_are: dict[str, LazyTensor] = dict(layout.storages)
+    for name, file in copied.items():
+        key = f"the file {name}"
+        shape = (file.size_bytes,)
+        as_they_are[key] = FileTensor(
+            dtype=DTYPES["uint8"],
+            shape=shape,
+            name=name,
+            origin=file.label,
+            file=file,
+            offset_bytes=0,
+        )
+        offsets[key] = FileOffset(root / name, 0, checksummed=False)
+    groups = [copies(n, as_they_are[n]) if n in as_they_are else tasks_for(n) for n in offsets]
+    return [_PlacedTask(t, {n: offsets[n] for n in t.outputs}) for group in groups for t in group]
+
+
+def _write_headers_and_texts(
+    root: Path, layout: OutputLayout, results: Iterable[_TaskResult]
+) -> None:
+    """Completes the files. This comes last, so that a killed run's files open in no loader."""
+    crcs = checksums(written for done in results for written in done.written)
+    for name, plan in layout.plans.items():
+        with (root / name).open("r+b") as stream:
+            for offset_bytes, data in plan.frame(crcs):
+                stream.seek(offset_bytes)
+                stream.write(data)
+    for name, text in layout.texts.items():
+        (root / name).write_bytes(text)
 
 
 def write_memory(
@@ -138,7 +158,7 @@ def _lay_out(
         journal.add(LAID_OUT, JournalRecord(None, paths=[root / name for name in sizes]))
 
 
-def _taken(root: Path, sizes: Mapping[str, int]) -> int:
+def _allocated_bytes(root: Path, sizes: Mapping[str, int]) -> int:
     """The room that an interrupted run's files have on the disk already."""
     paths = {root / name: size_bytes for name, size_bytes in sizes.items()}
     if not all(path.is_file() and path.stat().st_size == size for path, size in paths.items()):
@@ -148,7 +168,7 @@ def _taken(root: Path, sizes: Mapping[str, int]) -> int:
     return sum(512 * getattr(path.stat(), "st_blocks", size // 512) for path, size in paths.items())
 
 
-def _lanes(placed: Sequence[_Placed]) -> list[Path]:
+def _lanes(placed: Sequence[_PlacedTask]) -> list[Path]:
     """One for each file, or for files that some task writes together, as codes and scales."""
     leaders: dict[Path, Path] = {}
 
@@ -156,15 +176,15 @@ def _lanes(placed: Sequence[_Placed]) -> list[Path]:
         return path if leaders.setdefault(path, path) == path else leader(leaders[path])
 
     for item in placed:
-        first, *others = (leader(slot.path) for slot in item.slots.values())
+        first, *others = (leader(place.path) for place in item.offsets.values())
         leaders |= dict.fromkeys(others, first)
-    return [leader(next(iter(item.slots.values())).path) for item in placed]
+    return [leader(next(iter(item.offsets.values())).path) for item in placed]
 
 
-def _dump(done: _Done) -> JournalRecord:
+def _dump(done: _TaskResult) -> JournalRecord:
     return JournalRecord([done.measured, done.written], paths=done.paths)
 
 
-def _load(record: JournalRecord) -> _Done:
+def _load(record: JournalRecord) -> _TaskResult:
     measured, written = record.value
-    return _Done(measured, [Written(*entry) for entry in written], set())
+    return _TaskResult(measured, [WrittenRange(*entry) for entry in written], set())

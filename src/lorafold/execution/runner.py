@@ -25,7 +25,7 @@ class JournalCodec(Generic[_Result]):
     load: Callable[[JournalRecord], _Result]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Runner:
     progress: Progress | None = None
     workers: int | None = None

@@ -51,14 +51,14 @@ class FileOffset(NamedTuple):
     checksummed: bool
 
 
-class Written(NamedTuple):
+class WrittenRange(NamedTuple):
     name: str
     start_bytes: int
     size_bytes: int
     crc: int
 
 
-class _Failed(Exception):
+class _WriteError(Exception):
     """Carries a failure to write past the handlers of the input that is open at the time."""
 
 
@@ -74,7 +74,7 @@ class _FileWriter(ByteWriter):
         try:
             self.stream.write(data)
         except OSError as error:
-            raise _Failed(error) from None
+            raise _WriteError(error) from None
 
     def copy(self, file: File, span: range) -> None:
         if hasattr(os, "copy_file_range") and file.path and not self.checksummed:
@@ -97,33 +97,33 @@ class _FileWriter(ByteWriter):
 
 
 class FileSink(Sink):
-    def __init__(self, slots: Mapping[str, FileOffset]) -> None:
-        self.slots = slots
-        self.written: list[Written] = []
+    def __init__(self, offsets: Mapping[str, FileOffset]) -> None:
+        self.offsets = offsets
+        self.written: list[WrittenRange] = []
         self._unwritten: deque[tuple[Path, int, int]] = deque()
 
-    def with_slots(self, slots: Mapping[str, FileOffset]) -> FileSink:
+    def with_offsets(self, offsets: Mapping[str, FileOffset]) -> FileSink:
         """One that notes its own writes, but takes its turn in releasing pages."""
-        own = FileSink(slots)
+        own = FileSink(offsets)
         own._unwritten = self._unwritten
         return own
 
     @contextmanager
     def open(self, name: str, start_bytes: int) -> Iterator[ByteWriter]:
-        slot = self.slots[name]
-        start = slot.offset_bytes + start_bytes
-        with slot.path.open("r+b") as stream:
+        place = self.offsets[name]
+        start = place.offset_bytes + start_bytes
+        with place.path.open("r+b") as stream:
             stream.seek(start)
-            writer = _FileWriter(stream, slot.checksummed)
+            writer = _FileWriter(stream, place.checksummed)
             try:
                 yield writer
-            except _Failed as failure:
+            except _WriteError as failure:
                 raise failure.args[0] from None
             stream.flush()
             size_bytes = stream.tell() - start
         if size_bytes >= _BLOCK_BYTES and hasattr(os, "posix_fadvise"):
-            self._release(slot.path, start, size_bytes)
-        self.written.append(Written(name, start_bytes, size_bytes, writer.crc))
+            self._release(place.path, start, size_bytes)
+        self.written.append(WrittenRange(name, start_bytes, size_bytes, writer.crc))
 
     def _release(self, path: Path, start: int, size_bytes: int) -> None:
         """Advising a range once starts its write-back, which then overlaps the work.
@@ -138,7 +138,7 @@ class FileSink(Sink):
                 os.posix_fadvise(stream.fileno(), start, size_bytes, os.POSIX_FADV_DONTNEED)
 
 
-def checksums(written: Iterable[Written]) -> dict[str, int]:
+def checksums(written: Iterable[WrittenRange]) -> dict[str, int]:
     crcs: dict[str, int] = {}
     for name, _, size_bytes, crc in sorted(written):
         crcs[name] = zlib_ng.crc32_combine(crcs[name], crc, size_bytes) if name in crcs else crc

@@ -31,7 +31,7 @@ from lorafold.storage.files import real_path
 from lorafold.storage.sources import local_path
 from lorafold.wording import size_text
 
-_NO_FOLDER = re.compile(r"\.(saf\w*ten\w*|onnx|ggml|h5|npz)", re.IGNORECASE)  # meant as a file
+_NO_FOLDER = re.compile(r"\.(saf\w*ten\w*|onnx|ggml|h5|npz)", re.IGNORECASE)  # never a folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class Destination:
                 ".gguf, or in / for a folder"
             )
         # A link to a file is itself replaced: its target may be a blob in the Hub's cache.
-        with _explained(label):
+        with _as_output_error(label):
             path = real_path(path.parent) / path.name if is_file else real_path(path)
             if any(map(Path.is_symlink, path.parents if is_file else (path, *path.parents))):
                 raise OutputError(f"{label} is behind a link that leads to itself; remove that")
@@ -75,10 +75,10 @@ class Destination:
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Refuses an output that would cost an input, or that exists and may not be replaced."""
-        with _explained(self.label):
+        with _as_output_error(self.label):
             if not self.path.exists():
                 return
-            self._spare(inputs)
+            self._refuse_to_replace(inputs)
             if self.path.is_dir() == self.is_file:
                 kind = "a folder" if self.is_file else "a file"
                 raise OutputError(f"{self.label} exists and is {kind}; choose another output")
@@ -93,7 +93,7 @@ class Destination:
         if not self.force:
             raise OutputError(f"{self.label} exists; pass --force to replace it")
 
-    def _spare(self, inputs: Iterable[Path]) -> None:
+    def _refuse_to_replace(self, inputs: Iterable[Path]) -> None:
         for path in filter(os.path.exists, inputs if self.path.exists() else ()):
             places = (path.parent.resolve() / path.name, path.resolve())
             if any(self.path.samefile(p) for place in places for p in (place, *place.parents)):
@@ -107,7 +107,7 @@ class Destination:
             self._planned_update(names)
 
     def check_space(self, size_bytes: int) -> None:
-        with _explained(self.label):
+        with _as_output_error(self.label):
             folder = next(filter(Path.is_dir, (self.path, *self.path.parents)))
             free_bytes = shutil.disk_usage(folder).free
         if size_bytes > free_bytes:
@@ -124,7 +124,7 @@ class Destination:
         if self.work:
             yield self
             return
-        with _explained(self.label):
+        with _as_output_error(self.label):
             work, journal, replaceable = self._work_folder(), None, self.replaceable
             lock = FileLock(work / "lock", timeout=0)
             made = [parent for parent in work.parents if not parent.exists()]
@@ -133,32 +133,32 @@ class Destination:
                 lock.acquire()
             except Timeout:
                 raise OutputError(f"another run is writing {self.label}; wait for it") from None
-            keeps, is_first = True, False
+            keeps_work, is_first = True, False
             try:
                 was_half_done = in_place.is_half_done(work)
-                self._tidy(work, keeps)
+                self._tidy(work, keeps_work)
                 if was_half_done:  # the checks so far saw only a part of the earlier result
                     self.check()
                     replaceable = file_versions(self.path) if self.force else {}
                 journal = self._journal(work, identity) if identity else None
                 is_first = bool(journal and journal.is_empty)
                 yield replace(self, replaceable=replaceable, work=work, journal=journal)
-                keeps = False
+                keeps_work = False
             except InputChangedError:
-                keeps = False  # the work so far may hold parts of both versions
+                keeps_work = False  # the work so far may hold parts of both versions
                 raise
             except LorafoldError as error:
                 # A refusal would only come again, and its journal would block the mended command.
-                keeps = not (
+                keeps_work = not (
                     is_first and journal and not journal.is_writing and not error.__cause__
                 )
                 raise
             finally:
-                if keeps and journal:
-                    keeps = not journal.is_empty
+                if keeps_work and journal:
+                    keeps_work = not journal.is_empty
                     with suppress(OSError):
                         journal.flush()
-                self._tidy(work, keeps and (work / "journal").exists())
+                self._tidy(work, keeps_work and (work / "journal").exists())
                 with suppress(OSError):  # while it is held, so that no one locks a file that goes
                     Path(lock.lock_file).unlink()
                 lock.release()
@@ -169,9 +169,9 @@ class Destination:
     @contextmanager
     def staged(self) -> Iterator[Path]:
         """Yields the path to write to, which takes the output's place if the block succeeds."""
-        with self.claimed() as claimed, _explained(self.label):
+        with self.claimed() as claimed, _as_output_error(self.label):
             work = claimed._work_folder()
-            self._spare(call_log().paths)  # also those that no argument names, as a tokenizer
+            self._refuse_to_replace(call_log().paths)  # also inputs that no argument names
             if self.journal:
                 self.journal.is_writing = True
             else:  # only now, so that a mistyped command costs no interrupted run its work
@@ -202,7 +202,7 @@ class Destination:
 
     def _journal(self, work: Path, identity: JobIdentity) -> Journal:
         journal = Journal(work / "journal", identity, self.label)
-        if journal.get(LAID_OUT) and not any(_files_in(work / "new")):  # moved, or deleted
+        if journal.get(LAID_OUT) and not any(_files_in(work / "new")):  # its files are gone
             _remove(work / "journal")
             return Journal(work / "journal", identity, self.label)
         return journal
@@ -243,7 +243,7 @@ def _flush_tree(root: Path) -> None:
 
 
 @contextmanager
-def _explained(label: str) -> Iterator[None]:
+def _as_output_error(label: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

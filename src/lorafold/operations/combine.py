@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from lorafold.adapters.bases import open_base
+from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import ConfigSource
+from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.converting.combining import CombineMethod
 from lorafold.converting.conversion import convert_adapters
 from lorafold.converting.locating import ConvertOptions
 from lorafold.deferred import torch
 from lorafold.dialects.writing import nearest_output_dialect, output_dialect_named
 from lorafold.errors import UsageError
+from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
-from lorafold.merging.frozen_base import without_frozen_base
 from lorafold.operations.calls import operation
-from lorafold.operations.inputs import Adapters, hints_of, open_adapters, with_strengths
+from lorafold.operations.inputs import (
+    Adapters,
+    open_adapters,
+    open_optional_base,
+    parse_adapters,
+    parse_hints,
+)
 from lorafold.operations.reports import UsedAdapter
 from lorafold.operations.writing import AdapterWriter, WrittenAdapter
 from lorafold.resizing.sizing import RankTarget
@@ -77,42 +84,50 @@ def combine(
     """
     mixer = CombineMethod(method, density, seed)
     rank_target = RankTarget.parse(rank, conv_rank, max_size, max_error, rule)
-    writer = AdapterWriter.of(
-        rank_target,
-        output,
-        dtype,
-        device,
-        progress,
-        force=force,
-        workers=workers,
-        pad=pad,
-        seed=seed,
-        dry_run=dry_run,
+    request = OutputRequest.parse(
+        output, dtype=dtype, force=force, dry_run=dry_run, is_adapter=True
     )
+    run = RunOptions.parse(device=device, workers=workers, progress=progress)
     schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
-    access, hints = HubAccess(progress=progress), hints_of(config, fused_parts, None, qkv_order)
-    weighted = open_adapters(with_strengths(adapters), access, hints)
-    if not weighted:
-        raise UsageError("give at least one adapter")
-    first, modules = weighted[0][0], [m for adapter, _ in weighted for m in adapter.modules]
-    target = nearest_output_dialect(first.dialect) if to is None else output_dialect_named(to)
-    reads_base = any(adapter.reads_base for adapter, _ in weighted)
-    model = None if base is None else open_base(base, first, HubAccess(reads_base, progress))
-    weighted = [(without_frozen_base(adapter, model), k) for adapter, k in weighted]
-    writer.check([*hints.paths, *(path for a, _ in weighted for path in a.checkpoint.paths)])
-    writer.check(model.checkpoint.paths if model else ())
-    if method != "sum" and rank is None and not rank_target.needs_spectra:
-        highest = max((module.rank or 1 for module in modules), default=1)
-        writer = replace(writer, rank_target=replace(rank_target, rank=highest))
+    hints = parse_hints(config, fused_parts, None, qkv_order)
 
+    weighted = open_adapters(parse_adapters(adapters), HubAccess(progress=progress), hints)
+    target = _output_dialect(to, weighted)
+    if method != "sum":
+        rank_target = _with_default_rank(rank_target, weighted)
+    model, weighted = open_optional_base(base, weighted, hints, request, progress)
+    writer = AdapterWriter(rank_target=rank_target, request=request, run=run, pad=pad, seed=seed)
     options = ConvertOptions(
-        schedule, Selection(only, skip), fan_in_fan_out, writer.reduces, writer.is_one_file
+        schedule=schedule,
+        selection=Selection(only, skip),
+        fan_in_fan_out=fan_in_fan_out,
+        reduces=writer.reduces,
+        is_one_file=request.is_file,
     )
     result = convert_adapters(weighted, model, options, target, mixer)
     return CombineReport(
+        **vars(writer.write(result)),
         adapters=UsedAdapter.all_of(weighted),
         method=method,
-        skipped=tuple(result.skipped),
         to=target.name,
-        **writer.write(result),
+        skipped=tuple(result.skipped),
     )
+
+
+def _output_dialect(to: str | None, weighted: Sequence[tuple[Adapter, float]]) -> OutputDialect:
+    """Returns the dialect that `--to` names, or else the one nearest to the first adapter's."""
+    if not weighted:
+        raise UsageError("give at least one adapter")
+    first, _ = weighted[0]
+    return nearest_output_dialect(first.dialect) if to is None else output_dialect_named(to)
+
+
+def _with_default_rank(asked: RankTarget, weighted: Sequence[tuple[Adapter, float]]) -> RankTarget:
+    """Limits the layers that no size option covers to the highest rank among the adapters.
+
+    TIES and DARE give updates of full rank. `--conv-rank` is the one option that covers only some.
+    """
+    if asked.rank is not None or asked.needs_spectra:
+        return asked
+    ranks = (module.rank or 1 for adapter, _ in weighted for module in adapter.modules)
+    return replace(asked, rank=max(ranks, default=1))

@@ -7,20 +7,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.bases import open_base
 from lorafold.adapters.files import ConfigSource
-from lorafold.converting.conversion import convert_adapters
+from lorafold.adapters.output_dialects import OutputDialect
+from lorafold.converting.conversion import ConvertedAdapter, convert_adapters
 from lorafold.converting.locating import ConvertOptions
 from lorafold.deferred import torch
 from lorafold.dialects.peft.memory_names import needs_renaming, outdated_name_warnings
 from lorafold.dialects.reading import open_adapter
 from lorafold.dialects.writing import output_dialect_named
+from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
 from lorafold.merging.base_weights import require_fitting
-from lorafold.merging.frozen_base import without_frozen_base
+from lorafold.models.model import Model
 from lorafold.operations.calls import operation
-from lorafold.operations.inputs import hints_of
+from lorafold.operations.inputs import open_optional_base, parse_hints
 from lorafold.operations.writing import AdapterWriter, WrittenAdapter
 from lorafold.resizing.sizing import RankTarget
 from lorafold.storage.hub import HubAccess, Progress
@@ -74,62 +75,66 @@ def convert(
 
     Raises `LorafoldError`, and then leaves no output.
     """
-    target, rank_target = (
-        output_dialect_named(to),
-        RankTarget.parse(rank, conv_rank, max_size, max_error, rule),
+    target = output_dialect_named(to)
+    rank_target = RankTarget.parse(rank, conv_rank, max_size, max_error, rule)
+    request = OutputRequest.parse(
+        output, dtype=dtype, force=force, dry_run=dry_run, is_adapter=True
     )
-    writer = AdapterWriter.of(
-        rank_target,
-        output,
-        dtype,
-        device,
-        progress,
-        force=force,
-        workers=workers,
-        pad=pad,
-        seed=seed,
-        dry_run=dry_run,
+    run = RunOptions.parse(device=device, workers=workers, progress=progress)
+    writer = AdapterWriter(rank_target=rank_target, request=request, run=run, pad=pad, seed=seed)
+    options = ConvertOptions(
+        schedule=Schedule.parse(1.0, alpha, depth_by, None),
+        selection=Selection(only, skip),
+        fan_in_fan_out=fan_in_fan_out,
+        reduces=writer.reduces,
+        is_one_file=request.is_file,
+        keeps_dora=not writer.reduces,
     )
-    schedule, selection = Schedule.parse(1.0, alpha, depth_by, None), Selection(only, skip)
-    hints = hints_of(config, fused_parts, initial, qkv_order)
-    source = open_adapter(adapter, HubAccess(progress=progress), hints)
-    model = (
-        None if base is None else open_base(base, source, HubAccess(source.reads_base, progress))
-    )
-    source = without_frozen_base(source, model)
-    writer.check(
-        [*hints.paths, *source.checkpoint.paths, *(model.checkpoint.paths if model else ())]
-    )
+    hints = parse_hints(config, fused_parts, initial, qkv_order)
 
-    is_copied = source.dialect == to == "peft" and alpha is None and _stays(source, writer)
-    is_copied = is_copied and not (model and needs_renaming(source, model))
-    if not is_copied or only is not None or skip is not None:
-        options = ConvertOptions(
-            schedule,
-            selection,
-            fan_in_fan_out,
-            writer.reduces,
-            writer.is_one_file,
-            keeps_dora=not writer.reduces,
-        )
-        result = convert_adapters([(source, 1.0)], model, options, target)
-        is_copied = is_copied and not result.skipped
-    if is_copied:
-        if model:
-            require_fitting(model, source, fan_in_fan_out, "--skip")
-        warnings = [] if model else outdated_name_warnings(source)
-        result = writer.mirrored(source, [*warnings, *selection.warnings()])
+    source = open_adapter(adapter, HubAccess(progress=progress), hints)
+    model, [(source, _)] = open_optional_base(base, [(source, 1.0)], hints, request, progress)
+    selects = only is not None or skip is not None
+    result = _converted(source, model, options, target, writer=writer, selects=selects)
     return ConvertReport(
+        **vars(writer.write(result)),
         adapter=source.label,
         dialect=source.dialect,
         to=to,
         size_before_bytes=source.checkpoint.size_bytes,
         skipped=tuple(result.skipped),
-        **writer.write(result),
     )
 
 
-def _stays(source: Adapter, writer: AdapterWriter) -> bool:
+def _converted(
+    source: Adapter,
+    model: Model | None,
+    options: ConvertOptions,
+    target: OutputDialect,
+    *,
+    writer: AdapterWriter,
+    selects: bool,
+) -> ConvertedAdapter:
+    """Returns the adapter in the target dialect, with its factors still to be computed.
+
+    From PEFT to PEFT it keeps its own config, which can say more than one that is written anew,
+    unless a name, a scale or the set of modules changes. `selects` is whether `--only` or `--skip`
+    was given.
+    """
+    is_copied = source.dialect == target.name == "peft" and options.schedule.alpha is None
+    is_copied = is_copied and _config_still_holds(source, writer)
+    is_copied = is_copied and not (model and needs_renaming(source, model))
+    if selects or not is_copied:
+        result = convert_adapters([(source, 1.0)], model, options, target)
+        if result.skipped or not is_copied:
+            return result
+    if model:
+        require_fitting(model, source, options.fan_in_fan_out, "--skip")
+    warnings = [] if model else outdated_name_warnings(source)
+    return writer.mirrored(source, [*warnings, *options.selection.warnings()])
+
+
+def _config_still_holds(source: Adapter, writer: AdapterWriter) -> bool:
     """A PEFT folder keeps its own config, which can say more than one that is written anew."""
     is_rebased = any(m.initial or (m.magnitude and writer.reduces) for m in source.modules)
     is_scaled = all(module.scale.value is not None for module in source.modules)

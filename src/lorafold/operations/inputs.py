@@ -15,28 +15,29 @@ from lorafold.adapters.files import PEFT_CONFIG, QKV_ORDERS, AdapterHints, Confi
 from lorafold.call_log import call_log
 from lorafold.dialects.reading import open_adapter
 from lorafold.errors import NotAnAdapterError, UsageError
-from lorafold.execution.staging import Destination
+from lorafold.execution.options import OutputRequest
 from lorafold.matching.schedules import parse_number, parse_numbers
+from lorafold.merging.frozen_base import without_frozen_base
 from lorafold.models.model import Model
-from lorafold.storage.hub import HubAccess
+from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 
 Adapters: TypeAlias = "Source | Iterable[Source | tuple[Source, float]]"
 
 
-def with_strengths(adapters: Adapters) -> list[tuple[Source, float]]:
+def parse_adapters(adapters: Adapters) -> list[tuple[Source, float]]:
     """Each is a source, `"source:strength"` or `(source, strength)`."""
     is_pair = isinstance(adapters, tuple) and isinstance((None, *adapters)[-1], Real)
     if isinstance(adapters, str | os.PathLike | Mapping) or is_pair:
-        return [_with_strength(adapters)]
+        return [_parse_adapter(adapters)]
     if not isinstance(adapters, Iterable):
         raise UsageError(
             f"expected an adapter or a list of adapters, not a {type(adapters).__name__}"
         )
-    return [_with_strength(adapter) for adapter in adapters]
+    return [_parse_adapter(adapter) for adapter in adapters]
 
 
-def _with_strength(adapter: object) -> tuple[Source, float]:
+def _parse_adapter(adapter: object) -> tuple[Source, float]:
     match adapter:
         case str() if ":" in adapter and not os.path.exists(adapter):
             source, _, strength = adapter.rpartition(":")
@@ -62,7 +63,7 @@ def _with_strength(adapter: object) -> tuple[Source, float]:
         ) from None
 
 
-def hints_of(
+def parse_hints(
     config: ConfigSource | None,
     fused_parts: str | Iterable[int] | None,
     initial: Source | None,
@@ -75,9 +76,8 @@ def hints_of(
         )
     if qkv_order not in (None, *QKV_ORDERS):
         raise UsageError(f"--qkv-order is {' or '.join(QKV_ORDERS)}, not {qkv_order!r}")
-    return AdapterHints(
-        config, None if mask is None else tuple(map(bool, mask)), initial, qkv_order
-    )
+    parts = None if mask is None else tuple(map(bool, mask))
+    return AdapterHints(config=config, fused_parts=parts, initial=initial, qkv_order=qkv_order)
 
 
 def open_adapters(
@@ -100,24 +100,45 @@ def open_inputs(
     adapters: Adapters,
     hints: AdapterHints,
     access: HubAccess,
-    destination: Destination | None,
+    request: OutputRequest | None = None,
 ) -> tuple[Model, Sequence[tuple[Adapter, float]]]:
     """Adapters come first, and the output is checked early, since a base may be a long download."""
-    listed = with_strengths(adapters)
+    listed = parse_adapters(adapters)
     if hints.initial is not None and len(listed) > 1:
         raise UsageError("--initial belongs to one adapter; merge that one on its own")
     try:
-        weighted = open_adapters(listed or with_strengths(base), access, hints)
+        weighted = open_adapters(listed or parse_adapters(base), access, hints)
     except NotAnAdapterError as error:
         if listed:
             raise NotAnAdapterError(f"{error}; the base comes first, then adapters") from error
         raise UsageError(f"{error}; give a base and then at least one adapter") from error
     paths = [path for adapter, _ in weighted for path in adapter.checkpoint.paths]
     paths += hints.paths
-    if destination and isinstance(base, str | os.PathLike):
-        destination.check([*paths, Path(base)])
+    if request and isinstance(base, str | os.PathLike):
+        request.check([*paths, Path(base)])
     first = weighted[0][0]
     model = open_base(base, first, access) if listed else open_named_base(first, access)
-    if destination:
-        destination.check([*paths, *model.checkpoint.paths])
+    if request:
+        request.check([*paths, *model.checkpoint.paths])
+    return model, weighted
+
+
+def open_optional_base(
+    base: Source | None,
+    weighted: Sequence[tuple[Adapter, float]],
+    hints: AdapterHints,
+    request: OutputRequest,
+    progress: Progress | None,
+) -> tuple[Model | None, list[tuple[Adapter, float]]]:
+    """Opens any `--base` for adapters that are open already, and checks the output against all.
+
+    It returns the base, and the adapters without any frozen base weights that they were saved with.
+    A base on the Hub is downloaded only if an adapter needs its values.
+    """
+    adapters = [adapter for adapter, _ in weighted]
+    access = HubAccess(download=any(adapter.reads_base for adapter in adapters), progress=progress)
+    model = None if base is None else open_base(base, adapters[0], access)
+    weighted = [(without_frozen_base(adapter, model), strength) for adapter, strength in weighted]
+    paths = [path for adapter, _ in weighted for path in adapter.checkpoint.paths]
+    request.check([*hints.paths, *paths, *(model.checkpoint.paths if model else ())])
     return model, weighted

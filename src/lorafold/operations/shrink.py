@@ -14,19 +14,18 @@ from lorafold.architectures.core.widths import Widths
 from lorafold.calibration.session import CalibrationSession, CalibrationSource
 from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.deferred import torch
+from lorafold.execution.options import OutputRequest
 from lorafold.execution.outputs import write_memory
 from lorafold.execution.runner import Runner
-from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import copies
 from lorafold.execution.threads import worker_count
 from lorafold.models.model import updated
 from lorafold.operations.calls import operation
 from lorafold.operations.reports import Report, unreported
-from lorafold.quantisation.rounding import parse_dtype
 from lorafold.shrinking.output import ShrinkOutput
-from lorafold.shrinking.planning import plan_shrink
+from lorafold.shrinking.planning import ShrinkPlan, plan_shrink
 from lorafold.shrinking.sizes import parse_request
-from lorafold.shrinking.sources import open_shrink_source
+from lorafold.shrinking.sources import ShrinkSource, open_shrink_source
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 
@@ -86,66 +85,121 @@ def shrink(
 
     Raises `LorafoldError`, and then leaves no output.
     """
-    request, new_dtype = parse_request(hidden, mlp, heads), parse_dtype(dtype)
-    settings = CalibrationOptions.parse(
-        calibrate, evaluate, tokenizer, windows, window_tokens, device
+    sizes = parse_request(hidden, mlp, heads)
+    request = OutputRequest.parse(output, dtype=dtype, force=force, dry_run=dry_run)
+    texts = CalibrationOptions.parse(
+        calibrate=calibrate,
+        evaluate=evaluate,
+        tokenizer=tokenizer,
+        windows=windows,
+        window_tokens=window_tokens,
+        device=device,
     )
-    destination = None if output is None else Destination.of(output, force)
-    runner = Runner(progress, worker_count(workers)).at("Shrinking")
-    if destination and isinstance(model, str | os.PathLike):
-        destination.check([Path(model), *settings.paths])
-    computes = not dry_run or evaluate is not None
-    source = open_shrink_source(model, config, HubAccess(download=computes, progress=progress))
-    plan = plan_shrink(source, request, method, settings, refit, new_dtype)
-    old, specs = source.architecture.widths, plan.specs
-    new_config, store = updated(source.model.config, plan.config_changes), None
-    if destination:
-        store = ShrinkOutput(
-            source, destination, new_config, plan.widths.hidden < old.hidden or plan.turns
-        )
-        store.check(settings.paths)
-        if not dry_run:
-            store.check_space(specs)
+    runner = Runner(progress=progress, workers=worker_count(workers)).at("Shrinking")
+    if isinstance(model, str | os.PathLike):
+        request.check([Path(model), *texts.paths])
 
-    before = {name: part.tensor for name, part in source.parts.items()}
-    session = CalibrationSession(source, settings, progress, source.config_location)
-    results = score_before = score = None
-    # Even a dry run tries the texts and the tokenizer.
-    near = destination.path if destination and computes else None
-    with session.started(near) if settings.paths else nullcontext():
+    access = HubAccess(download=_reads_weights(request, texts), progress=progress)
+    source = open_shrink_source(model, config, access)
+    plan = plan_shrink(source, sizes, method, texts, refit, request.dtype)
+    store = _checked_output(source, plan, request, texts)
+    outcome = _narrow(source, plan, store, request=request, texts=texts, runner=runner)
+    return _report(source, plan, store, outcome, request)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ShrinkOutcome:
+    """The measurements of a run of `shrink`, and its tensors if they stay in memory."""
+
+    session: CalibrationSession
+    perplexity_before: float | None
+    perplexity: float | None
+    tensors: Mapping[str, torch.Tensor] | None
+
+
+def _reads_weights(request: OutputRequest, texts: CalibrationOptions) -> bool:
+    return not request.dry_run or texts.evaluate is not None
+
+
+def _new_config(source: ShrinkSource, plan: ShrinkPlan) -> dict[str, Any]:
+    return updated(source.model.config, plan.config_changes)
+
+
+def _checked_output(
+    source: ShrinkSource, plan: ShrinkPlan, request: OutputRequest, texts: CalibrationOptions
+) -> ShrinkOutput | None:
+    """Lays out the output, if there is one. Refuses it if it costs an input, or lacks room."""
+    if not request.destination:
+        return None
+    changes_output = plan.widths.hidden < source.architecture.widths.hidden or plan.turns
+    store = ShrinkOutput(source, request.destination, _new_config(source, plan), changes_output)
+    store.check(texts.paths)
+    if not request.dry_run:
+        store.check_space(plan.specs)
+    return store
+
+
+def _narrow(
+    source: ShrinkSource,
+    plan: ShrinkPlan,
+    store: ShrinkOutput | None,
+    *,
+    request: OutputRequest,
+    texts: CalibrationOptions,
+    runner: Runner,
+) -> _ShrinkOutcome:
+    """Computes the narrower tensors, evaluates the model before and after, and writes them.
+
+    Even a dry run reads the texts and the tokenizer, so that it finds their faults.
+    """
+    session = CalibrationSession(source, texts, runner.progress, source.config_location)
+    computes = _reads_weights(request, texts)
+    in_memory = before = after = None
+    with session.started(request.path if computes else None) if texts.paths else nullcontext():
         if computes:
-            score_before = session.perplexity(
-                "Evaluating the original", before, source.model.config
-            )
+            original = {name: part.tensor for name, part in source.parts.items()}
+            before = session.perplexity("Evaluating the original", original, source.model.config)
             tensors = plan.tensors(session)
-            score = session.perplexity("Evaluating the result", tensors, new_config)
-        if store and not dry_run:
+            after = session.perplexity("Evaluating the result", tensors, _new_config(source, plan))
+        if request.is_in_memory:
+            _, in_memory = write_memory(plan.specs, lambda n: copies(n, tensors[n]), runner)
+        elif store and not request.dry_run:
             store.write(tensors, runner)
-        elif not dry_run:
-            _, results = write_memory(specs, lambda name: copies(name, tensors[name]), runner)
+    return _ShrinkOutcome(
+        session=session, perplexity_before=before, perplexity=after, tensors=in_memory
+    )
 
+
+def _report(
+    source: ShrinkSource,
+    plan: ShrinkPlan,
+    store: ShrinkOutput | None,
+    outcome: _ShrinkOutcome,
+    request: OutputRequest,
+) -> ShrinkReport:
     config_file = store.config_destination if store else None
-    counted = before.keys() - [name for name in source.tied if name in before][1:]
+    parts, session = source.parts, outcome.session
+    counted = parts.keys() - [name for name in source.tied if name in parts][1:]  # a tie, once
     return ShrinkReport(
         model=source.pipeline.label if source.pipeline else source.model.label,
         architecture=source.architecture.name,
         method=plan.method,
         refit=plan.refits,
-        output=destination.label if destination else None,
+        output=request.label,
         config_file=config_file.label if config_file else None,
-        dry_run=dry_run,
-        widths_before=old,
+        dry_run=request.dry_run,
+        widths_before=source.architecture.widths,
         widths=plan.widths,
-        parameters_before=sum(before[name].count for name in counted),
-        parameters=sum(specs[name].count for name in counted),
+        parameters_before=sum(parts[name].tensor.count for name in counted),
+        parameters=sum(plan.specs[name].count for name in counted),
         size_before_bytes=sum(tensor.size_bytes for tensor in source.model.weights.values()),
-        size_bytes=sum(spec.size_bytes for spec in specs.values()),
+        size_bytes=sum(spec.size_bytes for spec in plan.specs.values()),
         calibration=session.sources,
-        perplexity_before=score_before,
-        perplexity=score,
+        perplexity_before=outcome.perplexity_before,
+        perplexity=outcome.perplexity,
         config_changes=plan.config_changes,
         left_out=(*source.obsolete, *(store.left_out() if store else [])),
         warnings=(*session.warnings, *plan.warnings(), *(store.warnings() if store else ())),
-        config=new_config,
-        tensors=results,
+        config=_new_config(source, plan),
+        tensors=outcome.tensors,
     )

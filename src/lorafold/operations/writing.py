@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from lorafold.adapters import companions
@@ -18,11 +17,9 @@ from lorafold.call_log import took_effect
 from lorafold.converting.conversion import ConvertedAdapter
 from lorafold.converting.skipped import squared_norm
 from lorafold.deferred import torch
-from lorafold.execution.runner import Runner
-from lorafold.execution.staging import Destination
-from lorafold.linalg.precision import choose_device
+from lorafold.errors import UsageError
+from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.operations.reports import Report, unreported
-from lorafold.quantisation.rounding import parse_dtype
 from lorafold.resizing import outcomes, storing
 from lorafold.resizing.methods import ResizeMethod
 from lorafold.resizing.modules import FullRankModule, resize_modules_of
@@ -31,9 +28,8 @@ from lorafold.resizing.plans import KeptRanks, OutputOptions
 from lorafold.resizing.reducer import RankReducer, ResizedAdapter
 from lorafold.resizing.sizing import RankTarget
 from lorafold.resizing.stacks import by_expert
+from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.containers import SAFETENSORS, container_for
-from lorafold.storage.dtypes import DType
-from lorafold.storage.hub import Progress
 from lorafold.wording import some
 
 
@@ -52,135 +48,129 @@ class WrittenAdapter(Report):
     metadata: Mapping[str, str] | None = unreported()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdapterWriter:
-    rank_target: RankTarget
-    destination: Destination | None
-    dtype: DType | None
-    device: str
-    runner: Runner
-    pad: bool
-    seed: int
-    dry_run: bool
+    """The last steps of a command that writes an adapter, with the options that steer them."""
 
-    @staticmethod
-    def of(
-        rank_target: RankTarget,
-        output: str | os.PathLike[str] | None,
-        dtype: str | torch.dtype | None,
-        device: str | torch.device,
-        progress: Progress | None,
-        *,
-        force: bool,
-        workers: int | None = None,
-        pad: bool = False,
-        seed: int = 0,
-        dry_run: bool = False,
-    ) -> AdapterWriter:
-        destination = None if output is None else Destination.of(output, force, is_adapter=True)
-        settings = parse_dtype(dtype), choose_device(device), Runner(progress, workers)
-        return AdapterWriter(rank_target, destination, *settings, pad, seed, dry_run)
+    rank_target: RankTarget
+    request: OutputRequest
+    run: RunOptions
+    pad: bool = False  # whether all modules get one rank
+    seed: int = 0
 
     @property
     def reduces(self) -> bool:
+        """Whether any size option was given, so that the factors are made anew by an SVD."""
         return self.rank_target != RankTarget()
 
-    @property
-    def is_one_file(self) -> bool:
-        return bool(self.destination and self.destination.is_file)
+    @contextmanager
+    def started(
+        self, checkpoints: Iterable[Checkpoint], plan: Iterable[object]
+    ) -> Iterator[AdapterWriter]:
+        """Yields a writer that holds the output's lock, and any journal and cluster.
 
-    @property
-    def path(self) -> Path | None:
-        return self.destination.path if self.destination else None
-
-    def check(self, inputs: Iterable[Path]) -> None:
-        if self.destination:
-            self.destination.check(inputs)
+        `plan` is what decides the output's bytes, beside the checkpoints and the writer's options.
+        """
+        request, run = self.request, self.run
+        if run.resume and request.is_in_memory:
+            raise UsageError("--resume needs an output on the disk")
+        plan = [self.rank_target, self.pad, request.dtype, self.seed, run.device, *plan]
+        destination = None if request.dry_run else request.destination
+        with run.started(checkpoints, destination, plan) as (runner, claimed):
+            request = replace(request, destination=claimed or request.destination)
+            yield replace(self, request=request, run=replace(run, runner=runner))
 
     def output_options(self, adapter: Adapter, highest: KeptRanks) -> OutputOptions:
-        """Refuses an output that has no room for the scales."""
-        output_options = OutputOptions(
-            adapter, self.path or OutputOptions.path, self.dtype, self.pad or adapter.has_one_rank
-        )
-        if self.destination:
-            storing.require_room_for_scales(output_options.plan(highest), self.destination)
-        return output_options
+        """Returns how the adapter will be stored. Refuses an output that cannot hold its scales.
 
-    def write(self, rewritten: ConvertedAdapter) -> dict[str, Any]:
-        """Makes its factors, and then does as `store`."""
-        resizables = map(by_expert, resize_modules_of(rewritten.adapter, self.device))
-        reducer = RankReducer(list(resizables), self.runner)
-        ranks = {resizable: max(1, resizable.rank) for resizable in reducer.resizables}
-        output_options, method = (
-            self.output_options(rewritten.adapter, ranks),
-            ResizeMethod(seed=self.seed),
+        `highest` has the highest rank that each module may get.
+        """
+        options = OutputOptions(
+            adapter=adapter,
+            path=self.request.path or OutputOptions.path,
+            dtype=self.request.dtype,
+            pad=self.pad or adapter.has_one_rank,
         )
-        if self.reduces and ranks:
-            result = reducer.sized(output_options, self.rank_target, method)
-        else:
-            result = reducer.at(output_options, ranks, method)
-        return self.store(result, result, rewritten)
+        if self.request.destination:
+            storing.require_room_for_scales(options.plan(highest), self.request.destination)
+        return options
 
     def mirrored(self, adapter: Adapter, warnings: Sequence[str] = ()) -> ConvertedAdapter:
-        """Returns an adapter that keeps its dialect, with the files that go with it."""
+        """Returns an adapter that keeps its dialect and keys, with the files that go with it."""
         checkpoint = adapter.checkpoint
         files = companions.carried_files(checkpoint) | companions.base_weight_files(checkpoint)
-        kept = [PEFT_CONFIG, *([] if self.is_one_file else files)]
-        left_out = [name for name in checkpoint.left_out(self.path) if name not in kept]
+        kept = [PEFT_CONFIG, *([] if self.request.is_file else files)]
+        left_out = [name for name in checkpoint.left_out(self.request.path) if name not in kept]
         return ConvertedAdapter(
-            adapter, warnings, left_out=left_out, files=files, sources=[adapter]
+            adapter=adapter, warnings=warnings, left_out=left_out, files=files, sources=[adapter]
         )
 
+    def write(self, converted: ConvertedAdapter) -> WrittenAdapter:
+        """Computes an adapter's factors, at the ranks that the size options ask, and stores it."""
+        modules = map(by_expert, resize_modules_of(converted.adapter, self.run.device))
+        reducer = RankReducer(list(modules), self.run.runner)
+        ranks = {resizable: max(1, resizable.rank) for resizable in reducer.resizables}
+        options = self.output_options(converted.adapter, ranks)
+        method = ResizeMethod(seed=self.seed)
+        if self.reduces and ranks:
+            result = reducer.sized(options, self.rank_target, method)
+        else:
+            result = reducer.at(options, ranks, method)
+        return self.store(result, converted, plain_svd=result)
+
     def store(
-        self, result: ResizedAdapter, best: ResizedAdapter, origin: ConvertedAdapter
-    ) -> dict[str, Any]:
-        """Gives the fields of a `WrittenAdapter`. `best` is the plain SVD's at the same ranks."""
+        self, result: ResizedAdapter, origin: ConvertedAdapter, *, plain_svd: ResizedAdapter
+    ) -> WrittenAdapter:
+        """Stores computed factors, unless it is a dry run, and returns what the reports share.
+
+        `origin` is the adapter that they were computed for, with its files and warnings.
+        `plain_svd` is what an SVD without calibration gives at the same ranks, for comparison.
+        """
+        request = self.request
         error = _whole_error(result, origin.skipped_squared_norm)
-        losses = list(self._losses(result, origin))
+        lost = list(self._lost_file_warnings(result, origin))
         tensors = metadata = None
-        if not self.dry_run:
-            local = replace(self.runner, stage="Writing", cluster=None, journal=None)
-            tensors, metadata = storing.store(result, self.destination, local, origin.files)
+        if not request.dry_run:
+            local = replace(self.run.runner, stage="Writing", cluster=None, journal=None)
+            tensors, metadata = storing.store(result, request.destination, local, origin.files)
         self._note_effective_options(result)
-        owned = {tensor.name for s in result.reductions for tensor in s.module.tensors.values()}
-        warnings = [*origin.warnings, *outcomes.warnings_of(result, best, self.rank_target)]
-        warnings += losses
-        return {
-            "output": self.destination.label if self.destination else None,
-            "dry_run": self.dry_run,
-            "size_bytes": result.plan.size_bytes,
-            "error": error,
-            "modules": tuple(outcomes.resized_modules(result, best)),
-            "carried": tuple(
-                key
-                for key in result.plan.output_options.adapter.checkpoint.tensors
-                if key not in owned
-            ),
-            "left_out": tuple(origin.left_out),
-            "warnings": tuple(dict.fromkeys(warnings)),
-            "tensors": tensors,
-            "config": result.plan.scale_settings.config if tensors else None,
-            "metadata": metadata if tensors else None,
-        }
+        stored = result.plan.output_options.adapter.checkpoint.tensors
+        factors = {t.name for each in result.reductions for t in each.module.tensors.values()}
+        inexact = outcomes.warnings_of(result, plain_svd, self.rank_target)
+        return WrittenAdapter(
+            output=request.label,
+            dry_run=request.dry_run,
+            size_bytes=result.plan.size_bytes,
+            error=error,
+            modules=tuple(outcomes.resized_modules(result, plain_svd)),
+            carried=tuple(key for key in stored if key not in factors),
+            left_out=tuple(origin.left_out),
+            warnings=(*origin.warnings, *inexact, *lost),
+            tensors=tensors,
+            config=result.plan.scale_settings.config if tensors else None,
+            metadata=metadata if tensors else None,
+        )
 
     def _note_effective_options(self, result: ResizedAdapter) -> None:
         if any(resizable.is_convolution for resizable in result.reductions):
             took_effect("conv_rank")
         if any(isinstance(resizable, FullRankModule) for resizable in result.reductions):
             took_effect("seed")
-        if any(resizable.precision.device == self.device for resizable in result.reductions):
+        if any(resizable.precision.device == self.run.device for resizable in result.reductions):
             took_effect("device")
 
-    def _losses(self, result: ResizedAdapter, origin: ConvertedAdapter) -> Iterator[str]:
+    def _lost_file_warnings(
+        self, result: ResizedAdapter, origin: ConvertedAdapter
+    ) -> Iterator[str]:
         """Names the trained files and the trigger words that the output has no room for."""
-        is_folder = not self.is_one_file if self.destination else self.dry_run
+        is_folder = self.request.is_folder
         kept = (origin.files or {}) if is_folder else {}
         checkpoints = [source.checkpoint for source in origin.sources]
         remedy = "only a PEFT folder as the output holds such files, and those of one adapter"
         yield from companions.lost_file_warnings(checkpoints, kept, remedy)
         if not is_folder and (names := [n for n in origin.files or () if n in BASE_WEIGHTS]):
             yield f"the result lacks the trained weights in {some(names)}; {remedy}"
-        container = self.path and container_for(self.path)
+        container = self.request.path and container_for(self.request.path)
         is_archive = container and container is not SAFETENSORS
         has_header = not is_archive and not result.plan.output_options.adapter.checkpoint.is_gguf
         for checkpoint in [] if has_header else checkpoints:
@@ -196,8 +186,6 @@ def _whole_error(result: ResizedAdapter, skipped: float) -> float:
     if not skipped:
         return outcomes.relative_error(result)
     reduced = {resizable.module for resizable in result.reductions}
-    exact = (
-        module for module in result.plan.output_options.adapter.modules if module not in reduced
-    )
+    exact = (m for m in result.plan.output_options.adapter.modules if m not in reduced)
     kept = result.squared_norm + sum((m.scale.value or 0) ** 2 * squared_norm(m) for m in exact)
     return math.sqrt((result.squared_error + skipped) / (kept + skipped))

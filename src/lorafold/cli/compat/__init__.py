@@ -9,7 +9,7 @@ import typer
 import lorafold
 from lorafold.cli import merge
 from lorafold.cli.progress import progress_bar
-from lorafold.cli.terminal import complain, show
+from lorafold.cli.terminal import print_notice, show
 
 
 class Parser(argparse.ArgumentParser):
@@ -33,8 +33,8 @@ def boolean(text: str) -> bool:
     return text.lower() in ("true", "1")
 
 
-def run(
-    base: str, adapter: str, output: str, assumed: str, **options: Any
+def run_merge(
+    base: str, adapter: str, output: str, *, assumed: str, **options: Any
 ) -> "lorafold.MergeReport":
     """Like the originals, it replaces an existing output."""
     try:
@@ -44,8 +44,8 @@ def run(
         if " --" in str(error):
             raise type(error)(f"{error} (these are options of `lorafold merge`)") from error
         raise
-    show(report, False, merge.lines)
-    complain("assumed", assumed)
+    show(report, merge.lines)
+    print_notice("assumed", assumed)
     return report
 
 
@@ -65,11 +65,13 @@ app = typer.Typer(
 )
 
 
-def _run(context: typer.Context) -> None:
+def _run_script(context: typer.Context) -> None:
     """Each script parses its own flags, with argparse, as the originals do."""
     import_module(f"{__name__}.{str(context.info_name).replace('-', '_')}").main(context.args)
 
 
 for _name, _summary in SCRIPTS.items():
     _settings = {"allow_extra_args": True, "ignore_unknown_options": True}
-    app.command(_name, help=_summary, add_help_option=False, context_settings=_settings)(_run)
+    app.command(_name, help=_summary, add_help_option=False, context_settings=_settings)(
+        _run_script
+    )

@@ -4,8 +4,9 @@ from lorafold.adapters.files import AdapterHints
 from lorafold.cli import resize
 from lorafold.cli.compat import Parser
 from lorafold.cli.progress import progress_bar
-from lorafold.cli.terminal import complain, show
+from lorafold.cli.terminal import print_notice, show
 from lorafold.dialects.reading import open_adapter
+from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.operations.calls import operation
 from lorafold.operations.resize.api import ResizeReport, resize_opened
 from lorafold.operations.writing import AdapterWriter
@@ -42,20 +43,20 @@ def main(arguments: list[str]) -> None:
             parser.error("--dynamic_method needs --dynamic_param")
         criterion = RankRule.parse(f"{flags.dynamic_method}={flags.dynamic_param}")
     elif flags.dynamic_param is not None:
-        complain("warning", "--dynamic_param has no effect without --dynamic_method")
+        print_notice("warning", "--dynamic_param has no effect without --dynamic_method")
     rank, conv = parse_count(flags.new_rank, "--new_rank"), flags.new_conv_rank
     conv_rank = None if conv is None else parse_count(conv, "--new_conv_rank")
-    rank_target = RankTarget(rank, conv_rank, rule=KohyaRankRule(criterion))
+    rank_target = RankTarget(rank=rank, conv_rank=conv_rank, rule=KohyaRankRule(criterion))
     with progress_bar(quiet=False) as progress:
         dtype = _TYPES[flags.save_precision]
-        writer = AdapterWriter.of(
-            rank_target, flags.save_to, dtype, flags.device, progress, force=True
-        )
+        request = OutputRequest.parse(flags.save_to, dtype=dtype, force=True, is_adapter=True)
+        run = RunOptions.parse(device=flags.device, progress=progress)
+        writer = AdapterWriter(rank_target=rank_target, request=request, run=run)
         report = _resize(flags.model, writer)
-    show(report, False, lambda report: resize.lines(report, every_module=flags.verbose))
+    show(report, lambda report: resize.lines(report, every_module=flags.verbose))
 
 
 @operation
 def _resize(model: str, writer: AdapterWriter) -> ResizeReport:
-    adapter = open_adapter(model, HubAccess(progress=writer.runner.progress), AdapterHints())
+    adapter = open_adapter(model, HubAccess(progress=writer.run.runner.progress), AdapterHints())
     return resize_opened(adapter, writer, ResizeMethod())

@@ -22,11 +22,12 @@ def main(arguments: list[str]) -> None:
     parser.flag("accelerator", "default auto", choices=devices, default="auto")
     flags = parser.parse_args(arguments)
     adapter, gpu = flags.lora_path, "mps" if sys.platform == "darwin" else "cuda"
-    compat.run(
+    compat.run_merge(
         flags.checkpoint_path,
         adapter,
         adapter.parent / f"{adapter.stem}-lora-merged-weights{adapter.suffix}",
-        f"alpha is {_ALPHA}, as in lit-llama's training script; for another, use lorafold merge",
+        assumed=f"alpha is {_ALPHA}, as in lit-llama's training script; "
+        "for another, use lorafold merge",
         alpha=_ALPHA,
         dtype={"half": "float16", "float": "float32"}.get(flags.dtype, flags.dtype),
         device=gpu if flags.accelerator == "gpu" else flags.accelerator,

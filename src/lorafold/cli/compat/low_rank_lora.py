@@ -28,4 +28,4 @@ def main(arguments: list[str]) -> None:
             force=True,
             progress=progress,
         )
-    show(report, False, lambda report: resize.lines(report, every_module=flags.check_error))
+    show(report, lambda report: resize.lines(report, every_module=flags.check_error))

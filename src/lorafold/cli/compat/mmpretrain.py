@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
         raise MismatchError(f"{doubts[0]}; is it the config that was trained with?")
     assumed = f"the base is {base}, by the config; the output is float32"
     base = _downloaded(base) if urlsplit(base).scheme in ("http", "https") else base
-    compat.run(base, flags.src, flags.dst, assumed, config=flags.cfg, dtype="float32")
+    compat.run_merge(base, flags.src, flags.dst, assumed=assumed, config=flags.cfg, dtype="float32")
 
 
 def _downloaded(url: str) -> str:

@@ -3,7 +3,7 @@
 import lorafold
 from lorafold.cli import compat, plots
 from lorafold.cli.compat import Parser
-from lorafold.cli.terminal import complain
+from lorafold.cli.terminal import print_notice
 from lorafold.errors import MismatchError
 from lorafold.storage.containers import container_for
 
@@ -27,7 +27,9 @@ def main(arguments: list[str]) -> None:
         parser.error("--lora_beta needs --lora_schedule linear")
 
     if flags.lora_alpha is not None and flags.lora_schedule == "poly":
-        complain("warning", "--lora_alpha has no effect, since --lora_strategy gives every alpha")
+        print_notice(
+            "warning", "--lora_alpha has no effect, since --lora_strategy gives every alpha"
+        )
     assumed, alpha = "depth counts the adapted weights", flags.lora_strategy
     if alpha is None:
         ends = {"alpha": flags.lora_alpha, "beta": flags.lora_beta}
@@ -37,8 +39,14 @@ def main(arguments: list[str]) -> None:
             ends[name] = _rank(flags.lora_load)
             assumed += f"; {name} is the rank, {ends[name]}"
         alpha = "..".join(map(str, ends.values()))
-    files = flags.base_model, flags.lora_load, flags.save
-    report = compat.run(*files, assumed, alpha=alpha, depth_by="tensor")
+    report = compat.run_merge(
+        flags.base_model,
+        flags.lora_load,
+        flags.save,
+        assumed=assumed,
+        alpha=alpha,
+        depth_by="tensor",
+    )
     plots.draw("merge", report, f"{flags.save}.png" if flags.plot else None)
 
 

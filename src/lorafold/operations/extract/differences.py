@@ -34,8 +34,8 @@ class Difference(FullRankUpdate):
     kind = "a difference"
     name: str
     tuned: LazyTensor
-    base: LazyTensor | None = None  # if it is one tensor, laid out alike
-    parts: Inputs = ()  # or else
+    base: LazyTensor | None = None  # if the base has it as one tensor that is laid out alike
+    parts: Inputs = ()  # or else, the pieces of the base's tensors that make it up
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -70,7 +70,7 @@ class Difference(FullRankUpdate):
             norms += [chunk.double().norm().item() for chunk in rest]
         return math.hypot(*norms)
 
-    def rounding(self, dtype: DType | None, is_added: bool) -> float:
+    def rounding_error(self, dtype: DType | None, is_added: bool) -> float:
         """Returns the error of storing it whole in `dtype`, as a difference or as a new value."""
         own = self.tuned.dtype
         final = dtype or own

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.models.configs import changed_settings
 from lorafold.models.loading.model_types import loads_as_stored
 from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
@@ -13,7 +14,7 @@ from lorafold.models.ties import Tie, find_tie
 from lorafold.storage.tensors import LazyTensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelPair:
     """Holds the two models, and what is known about how transformers loads them."""
 
@@ -27,33 +28,49 @@ class ModelPair:
     tie: Tie | None = None  # of the fine-tune, unless the base keeps those tensors apart
 
 
-def in_memory(base: Model, tuned: Model) -> ModelPair:
+def pair_models(base: Model, tuned: Model, is_for_peft: bool) -> ModelPair:
+    """Returns the two models under the names that the adapter's loader knows their weights by."""
+    is_for_transformers = is_for_peft and not _is_diffusion_model(tuned)
+    pair = (
+        _as_transformers_loads(base, tuned)
+        if is_for_transformers
+        else ModelPair(base=base, tuned=tuned)
+    )
+    return _with_ties(pair)
+
+
+def _is_diffusion_model(model: Model) -> bool:
+    is_named_so = model.is_pipeline or "_class_name" in model.config
+    return not model.model_type and bool(is_named_so or DetectedLayout.of(model.weights).name_table)
+
+
+def _as_transformers_loads(base: Model, tuned: Model) -> ModelPair:
     """Returns the models as transformers loads them, which is how PEFT names their weights."""
     described = tuned if tuned.model_type else replace(tuned, config=base.config)
     if loads_as_stored(described):
-        return ModelPair(base, tuned, is_plain=True)
+        return ModelPair(base=base, tuned=tuned, is_plain=True)
     try:
         skeleton = Skeleton(described)
     except NoSkeletonError as error:
-        return ModelPair(base, tuned, unchecked=str(error))
+        return ModelPair(base=base, tuned=tuned, unchecked=str(error))
     old, new = (skeleton.layouts(model.weights) for model in (base, tuned))
     used = [{name for layout in own.values() for name in layout.sources} for own in (old, new)]
     if described is not tuned and tuned.weights.keys() - used[1] - base.weights.keys():
         return ModelPair(
-            base, tuned, unchecked=f"{tuned.label} has no {CONFIG} that names its class"
+            base=base, tuned=tuned, unchecked=f"{tuned.label} has no {CONFIG} that names its class"
         )
     # Under other settings, what the fine-tune's class ignores may be layers that it has lost.
     is_alike = not changed_settings(base.config, described.config)
     return ModelPair(
-        _holding(base, as_loaded(base.weights, old, skeleton)),
-        _holding(tuned, as_loaded(tuned.weights, new, skeleton)),
-        skeleton,
+        base=_with_tensors(base, as_loaded(base.weights, old, skeleton)),
+        tuned=_with_tensors(tuned, as_loaded(tuned.weights, new, skeleton)),
+        skeleton=skeleton,
         sources={name: layout.sources for name, layout in new.items()},
         ignored=frozenset(base.weights.keys() - used[0] if is_alike else ()),
     )
 
 
-def with_ties(models: ModelPair) -> ModelPair:
+def _with_ties(models: ModelPair) -> ModelPair:
     """Lists a table that both models tie only once, and one that only the fine-tune ties twice."""
     base, tuned = models.base, models.tuned
     if not (tie := find_tie(tuned, tuned.architecture)):
@@ -65,10 +82,10 @@ def with_ties(models: ModelPair) -> ModelPair:
     apart = [name for name in twins if name in base.weights and name not in shared]
     weights |= {name: replace(tie.table, name=name) for name in apart}
     if weights.keys() != tuned.weights.keys():
-        tuned = _holding(tuned, weights)
+        tuned = _with_tensors(tuned, weights)
     return replace(models, tuned=tuned, tie=None if apart else tie)
 
 
-def _holding(model: Model, tensors: dict[str, LazyTensor]) -> Model:
+def _with_tensors(model: Model, tensors: dict[str, LazyTensor]) -> Model:
     shard = replace(model.checkpoint.shards[0], tensors=tensors)
     return replace(model, checkpoint=replace(model.checkpoint, shards=(shard,)))

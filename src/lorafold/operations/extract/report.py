@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lorafold.dialects.peft.memory_names import has_own_code
+from lorafold.operations.extract.classifier import DifferenceClassifier
 from lorafold.operations.extract.differences import changed_integers
 from lorafold.operations.extract.models import ModelPair
-from lorafold.operations.extract.sorting import DifferenceClassifier
 from lorafold.operations.writing import WrittenAdapter
 from lorafold.resizing.sizing import RankTarget
 from lorafold.wording import counted, some
@@ -52,7 +52,9 @@ def option_warnings(
         )
 
 
-def warnings_of(report: ExtractReport, missing: Sequence[str], models: ModelPair) -> Iterator[str]:
+def loss_warnings(
+    report: ExtractReport, missing: Sequence[str], models: ModelPair
+) -> Iterator[str]:
     """Names the changes that the adapter lacks, or that its loader may not apply."""
     if omitted := report.omitted:
         worst = sorted(omitted, key=lambda omission: -omission.error)

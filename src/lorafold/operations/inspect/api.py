@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,11 +13,7 @@ from lorafold.adapters.files import ADAPTER_WEIGHTS_NAMES, ConfigSource
 from lorafold.architectures.core.blocks import BlockOrder, block_and_role, natural
 from lorafold.call_log import took_effect
 from lorafold.dialects.reading import read_adapter
-from lorafold.errors import (
-    LorafoldError,
-    NotAnAdapterError,
-    UsageError,
-)
+from lorafold.errors import LorafoldError, NotAnAdapterError, UsageError
 from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Selection
@@ -26,7 +22,7 @@ from lorafold.merging.planning import MergeOptions
 from lorafold.models.decoding import decoded
 from lorafold.models.model import Model, model_of
 from lorafold.operations.calls import operation
-from lorafold.operations.inputs import hints_of
+from lorafold.operations.inputs import parse_hints
 from lorafold.operations.inspect.report import Fit, InspectedModule, InspectReport, ShardSummary
 from lorafold.quantisation.schemes import quantisation
 from lorafold.storage import checkpoints
@@ -57,12 +53,10 @@ def inspect(
     Raises `LorafoldError`.
     """
     access = HubAccess(download=spectrum, progress=progress)
-    names = (*ADAPTER_WEIGHTS_NAMES, *checkpoints.WEIGHTS_NAMES)
-    checkpoint = open_weights(path, access, names)
+    checkpoint = open_weights(path, access, (*ADAPTER_WEIGHTS_NAMES, *checkpoints.WEIGHTS_NAMES))
+    hints = parse_hints(config, fused_parts, initial, qkv_order)
     try:
-        adapter = read_adapter(
-            checkpoint, access, hints_of(config, fused_parts, initial, qkv_order)
-        )
+        adapter = read_adapter(checkpoint, access, hints)
     except NotAnAdapterError as error:
         if spectrum or base is not None:
             raise UsageError(f"--base, --spectrum and --plot need an adapter: {error}") from error
@@ -70,15 +64,7 @@ def inspect(
 
     ordered = sorted(adapter.modules, key=lambda module: natural(module.name))
     entries = {module: _entry(module) for module in ordered}
-    owned = {tensor.name for module in ordered for tensor in module.tensors.values()}
-    report = replace(
-        _of_files(checkpoint, "adapter"),
-        dialect=adapter.dialect,
-        trained_on=adapter.training.base or _named_base(checkpoint),
-        modules=tuple(entries.values()),
-        extra_tensors=tuple(key for key in adapter.checkpoint.tensors if key not in owned),
-        warnings=tuple(_warnings(adapter, spectrum)),
-    )
+    report = _of_adapter(adapter, checkpoint, entries, spectrum)
     if base is not None:
         model = open_base(base, adapter, HubAccess(download=False))
         fit, warnings = _fit(adapter, model, fan_in_fan_out)
@@ -88,6 +74,23 @@ def inspect(
 
         report = with_spectra(report, adapter, entries, progress)
     return report
+
+
+def _of_adapter(
+    adapter: Adapter,
+    checkpoint: Checkpoint,
+    entries: Mapping[Module, InspectedModule],
+    spectrum: bool,
+) -> InspectReport:
+    of_modules = {tensor.name for module in entries for tensor in module.tensors.values()}
+    return replace(
+        _of_files(checkpoint, "adapter"),
+        dialect=adapter.dialect,
+        trained_on=adapter.training.base or _named_base(checkpoint),
+        modules=tuple(entries.values()),
+        extra_tensors=tuple(key for key in adapter.checkpoint.tensors if key not in of_modules),
+        warnings=tuple(_warnings(adapter, spectrum)),
+    )
 
 
 def _of_files(checkpoint: Checkpoint, kind: str) -> InspectReport:
@@ -121,15 +124,15 @@ def _of_model(model: Model) -> InspectReport:
 def _entry(module: Module) -> InspectedModule:
     (block, role), scale = block_and_role(module.name), module.scale
     return InspectedModule(
-        module.name,
-        module.kind,
-        block or None,
-        role,
-        module.update.shape,
-        module.rank,
-        scale.alpha,
-        scale.value,
-        scale.source,
+        name=module.name,
+        kind=module.kind,
+        block=block or None,
+        role=role,
+        shape=module.update.shape,
+        rank=module.rank,
+        alpha=scale.alpha,
+        scale=scale.value,
+        scale_source=scale.source,
     )
 
 
@@ -156,15 +159,13 @@ def _fit(adapter: Adapter, model: Model, fan_in_fan_out: bool | None) -> tuple[F
     """
     open_scale = next((m.scale for m in adapter.modules if m.scale.value is None), None)
     schedule = Schedule.parse(1, 1 if open_scale else None, "block", None)
-    options = MergeOptions(schedule, Selection(), fan_in_fan_out=fan_in_fan_out)
+    options = MergeOptions(schedule=schedule, selection=Selection(), fan_in_fan_out=fan_in_fan_out)
     problem, warnings = None, tuple(filter(None, [other_base_warning(adapter, model)]))
-    matched_adapter = MatchedAdapter(adapter)
+    matched_adapter = MatchedAdapter(adapter=adapter)
     try:
         merged = plan_merged_model(model, [(adapter, 1.0)], options)
-        matched_adapter, warnings = (
-            merged.plan.applications[0].matched_adapter,
-            merged.plan.warnings,
-        )
+        matched_adapter = merged.plan.applications[0].matched_adapter
+        warnings = merged.plan.warnings
         for name, file in merged.files.merged.items():
             if is_model_file(name):
                 file.require_content()
@@ -180,5 +181,11 @@ def _fit(adapter: Adapter, model: Model, fan_in_fan_out: bool | None) -> tuple[F
         warnings += (f"{open_scale.source}; merge refuses it until you pass that value as --alpha",)
     changed = {name for match in matched_adapter.matches for name in match.targets}
     changed |= {matched.target for matched in matched_adapter.replacements}
-    unmatched = tuple(matched_adapter.unmatched)
-    return Fit(model.label, problem is None, len(changed), unmatched, problem), warnings
+    fit = Fit(
+        base=model.label,
+        fits=problem is None,
+        weights_changed=len(changed),
+        unmatched=tuple(matched_adapter.unmatched),
+        problem=problem,
+    )
+    return fit, warnings

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lorafold.operations.reports import Report
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class InspectedModule:
     name: str
     kind: str
@@ -19,13 +19,13 @@ class InspectedModule:
     alpha: float | None
     scale: float | None  # None when the files leave alpha open
     scale_source: str
-    # With the spectrum, and for an alpha of 1 where it is open:
+    # Only with `spectrum`. Where the files leave alpha open, these suppose an alpha of 1.
     norm: float | None = None
     effective_rank: float | None = None  # exp of the entropy of the singular values' shares
     singular_values: tuple[float, ...] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fit:
     base: str
     fits: bool
@@ -59,11 +59,11 @@ class InspectReport(Report):
     dtypes: Mapping[str, int]  # parameters by type
     shards: tuple[ShardSummary, ...]
     metadata: Mapping[str, str]
-    # Of a model:
+    # Only for a model:
     architecture: str | None = None
     blocks: int | None = None
     quantisation: str | None = None
-    # Of an adapter:
+    # Only for an adapter:
     dialect: str | None = None
     trained_on: str | None = None
     modules: tuple[InspectedModule, ...] = ()

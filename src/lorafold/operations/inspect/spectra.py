@@ -27,7 +27,7 @@ def with_spectra(
     stored, adapter = adapter.modules, with_pairs(adapter, dict.fromkeys(adapter.modules, ()))
     paired = dict(zip(stored, adapter.modules, strict=True))
     entries = {paired[module]: entry for module, entry in entries.items()}
-    spectra = RankReducer(resize_modules_of(adapter), Runner(progress)).spectra()
+    spectra = RankReducer(resize_modules_of(adapter), Runner(progress=progress)).spectra()
     modules, costs = _measured(entries, spectra), _rank_costs(adapter, spectra)
     return replace(report, modules=tuple(modules), rank_costs=tuple(costs))
 
@@ -57,6 +57,6 @@ def _rank_costs(adapter: Adapter, spectra: Spectra) -> Iterator[RankCost]:
     top, total = max(map(len, spectra.values()), default=0), squared_loss(spectra, {})
     powers = [2**power for power in range(top.bit_length())]
     for rank in dict.fromkeys([*powers, top] if top else []):
-        kept = RankTarget(rank).highest(list(spectra))
+        kept = RankTarget(rank=rank).highest(list(spectra))
         error = math.sqrt(squared_loss(spectra, kept) / total) if total else 0.0
-        yield RankCost(rank, error, OutputOptions(adapter).plan(kept).size_bytes)
+        yield RankCost(rank, error, OutputOptions(adapter=adapter).plan(kept).size_bytes)

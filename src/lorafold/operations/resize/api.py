@@ -15,19 +15,21 @@ from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.dialects.reading import open_adapter
 from lorafold.errors import UnsupportedError, UsageError
+from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.matching.packed import may_be_convolution
 from lorafold.merging.base_weights import WeightLoader, on_base
 from lorafold.merging.frozen_base import without_frozen_base
 from lorafold.methods.kinds import WIDE_KINDS
+from lorafold.models.model import Model
 from lorafold.operations.calls import operation
-from lorafold.operations.inputs import hints_of
+from lorafold.operations.inputs import parse_hints
 from lorafold.operations.resize.calibrating import Calibration
 from lorafold.operations.writing import AdapterWriter, WrittenAdapter
 from lorafold.resizing.blanks import with_pairs
 from lorafold.resizing.methods import ResizeMethod
 from lorafold.resizing.modules import resize_modules_of
 from lorafold.resizing.outcomes import relative_error
-from lorafold.resizing.reducer import RankReducer
+from lorafold.resizing.reducer import RankReducer, ResizedAdapter
 from lorafold.resizing.sizing import RankTarget
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
@@ -41,7 +43,7 @@ class ResizeReport(WrittenAdapter):
     size_before_bytes: int
     svd_error: float  # under --method svd, at the same ranks
     kl: float | None  # from the unreduced adapter, on the text of --evaluate
-    svd_kl: float | None  # likewise without calibration
+    svd_kl: float | None  # the same for a plain SVD at these ranks
 
 
 @operation
@@ -88,33 +90,27 @@ def resize(
     rank_target = RankTarget.parse(rank, conv_rank, max_size, max_error, rule)
     if rank_target == RankTarget() and not pad:
         raise UsageError("say how small: give --rank, --max-size, --max-error or --rule")
-    writer = AdapterWriter.of(
-        rank_target,
-        output,
-        dtype,
-        device,
-        progress,
-        force=force,
-        workers=workers,
-        pad=pad,
-        seed=seed,
-        dry_run=dry_run,
+    request = OutputRequest.parse(
+        output, dtype=dtype, force=force, dry_run=dry_run, is_adapter=True
     )
-    texts = CalibrationOptions.parse(calibrate, evaluate, tokenizer, windows, window_tokens, device)
-    hints, chosen = (
-        hints_of(config, fused_parts, initial, qkv_order),
-        ResizeMethod(method, density, seed),
+    run = RunOptions.parse(device=device, workers=workers, progress=progress)
+    writer = AdapterWriter(rank_target=rank_target, request=request, run=run, pad=pad, seed=seed)
+    texts = CalibrationOptions.parse(
+        calibrate=calibrate,
+        evaluate=evaluate,
+        tokenizer=tokenizer,
+        windows=windows,
+        window_tokens=window_tokens,
+        device=device,
     )
-    if chosen.is_random and max_error is not None:
-        raise UsageError(f"--method {method} cannot keep to a --max-error; use svd")
-    if texts.paths and base is None:
-        raise UsageError("--calibrate and --evaluate run the model, so they need --base")
-    if texts.calibrate and (chosen.is_random or max_error is not None):
-        raise UsageError("--calibrate goes with --method svd, and --rank, --max-size or --rule")
-    writer.check([*hints.paths, *texts.paths])
+    hints = parse_hints(config, fused_parts, initial, qkv_order)
+    chosen = ResizeMethod(name=method, density=density, seed=seed)
+    _require_compatible(chosen, rank_target, texts, has_base=base is not None)
+    request.check([*hints.paths, *texts.paths])
+
     source = open_adapter(adapter, HubAccess(progress=progress), hints)
     return resize_opened(
-        source, writer, chosen, base, fan_in_fan_out, texts if texts.paths else None
+        source, writer, chosen, base=base, fan_in_fan_out=fan_in_fan_out, texts=texts
     )
 
 
@@ -122,60 +118,119 @@ def resize_opened(
     source: Adapter,
     writer: AdapterWriter,
     method: ResizeMethod,
+    *,
     base: Source | None = None,
     fan_in_fan_out: bool | None = None,
     texts: CalibrationOptions | None = None,
 ) -> ResizeReport:
+    """Resizes an adapter that is open already, and returns the report. `resize` ends in this."""
     _require_resizable(source, has_base=base is not None)
-    if method.is_random:
-        took_effect("seed")
-    progress, model, calibration = writer.runner.progress, None, None
-    loaders: dict[Module, WeightLoader] = {}
-    kernels: dict[Module, tuple[int, ...]] = {}
-    if base is not None:
-        model = open_base(base, source, HubAccess(source.reads_base or bool(texts), progress))
-    adapter = without_frozen_base(source, model)
-    if model:
-        adapter, loaders, kernels = on_base(model, adapter, fan_in_fan_out)
-        calibration = (
-            Calibration(model, adapter, texts, fan_in_fan_out, progress) if texts else None
-        )
-    writer.check([*source.checkpoint.paths, *(model.checkpoint.paths if model else ())])
-
-    stored, adapter = adapter.modules, with_pairs(adapter, kernels)
-    bases = {new: loaders[old] for old, new in zip(stored, adapter.modules, strict=True) if loaders}
-    reducer = RankReducer(resize_modules_of(adapter, writer.device, bases), writer.runner)
-    output_options = writer.output_options(adapter, writer.rank_target.highest(reducer.resizables))
-    kl = svd_kl = None
-    with calibration.session.started(writer.path) if calibration else nullcontext():
-        chosen = reducer
-        if calibration and texts and texts.calibrate:
-            chosen = replace(reducer, resizables=calibration.weighted(reducer.resizables))
-        result = best = chosen.sized(output_options, writer.rank_target, method)
-        if method.is_random or chosen is not reducer:
-            kept = {
-                s.module: module_plan.kept for s, module_plan in result.plan.module_plans.items()
-            }
-            best = reducer.at(
-                output_options, {s: kept[s.module] for s in reducer.resizables}, ResizeMethod()
-            )
-        if calibration and texts and texts.evaluate:
-            kl = svd_kl = calibration.divergence(result, "Evaluating the result")
-            if best is not result:
-                svd_kl = calibration.divergence(best, "Evaluating the plain SVD")
-
-    warnings = list(calibration.session.warnings if calibration else ())
-    warnings += filter(None, [other_base_warning(adapter, model)] if model else [])
+    prepared = _prepare(
+        source, base, fan_in_fan_out, texts if texts and texts.paths else None, writer
+    )
+    reduced = _reduce(prepared, method, writer)
+    origin = writer.mirrored(source, prepared.warnings())
     return ResizeReport(
+        **vars(writer.store(reduced.result, origin, plain_svd=reduced.plain_svd)),
         adapter=source.label,
         dialect=source.dialect,
         method=method.name,
         size_before_bytes=source.checkpoint.size_bytes,
-        svd_error=relative_error(best),
-        kl=kl,
-        svd_kl=svd_kl,
-        **writer.store(result, best, writer.mirrored(source, warnings)),
+        svd_error=relative_error(reduced.plain_svd),
+        kl=reduced.kl,
+        svd_kl=reduced.svd_kl,
     )
+
+
+@dataclass(frozen=True)
+class _PreparedAdapter:
+    """An adapter that is ready to be reduced, with what any `--base` contributes."""
+
+    adapter: Adapter
+    model: Model | None
+    bases: dict[Module, WeightLoader]  # they read each module's weight in the base
+    calibration: Calibration | None
+
+    def warnings(self) -> list[str]:
+        """Returns the warnings about the texts that have run, and about a base of another name."""
+        other_base = other_base_warning(self.adapter, self.model) if self.model else None
+        of_texts = self.calibration.session.warnings if self.calibration else ()
+        return [*of_texts, *filter(None, [other_base])]
+
+
+@dataclass(frozen=True)
+class _ReducedAdapter:
+    """An adapter's new factors, beside those of a plain SVD at the same ranks."""
+
+    result: ResizedAdapter
+    plain_svd: ResizedAdapter  # is `result` itself, unless that is random or calibrated
+    kl: float | None = None  # from the unreduced adapter, on the text of --evaluate
+    svd_kl: float | None = None
+
+
+def _prepare(
+    source: Adapter,
+    base: Source | None,
+    fan_in_fan_out: bool | None,
+    texts: CalibrationOptions | None,
+    writer: AdapterWriter,
+) -> _PreparedAdapter:
+    """Opens any base, matches the adapter to it, and checks the output against both."""
+    progress, model, calibration = writer.run.runner.progress, None, None
+    loaders: dict[Module, WeightLoader] = {}
+    kernels: dict[Module, tuple[int, ...]] = {}
+    if base is not None:
+        access = HubAccess(download=source.reads_base or bool(texts), progress=progress)
+        model = open_base(base, source, access)
+    adapter = without_frozen_base(source, model)
+    if model:
+        adapter, loaders, kernels = on_base(model, adapter, fan_in_fan_out)
+    if model and texts:
+        calibration = Calibration(model, adapter, texts, fan_in_fan_out, progress)
+    writer.request.check([*source.checkpoint.paths, *(model.checkpoint.paths if model else ())])
+
+    stored, adapter = adapter.modules, with_pairs(adapter, kernels)
+    bases = {new: loaders[old] for old, new in zip(stored, adapter.modules, strict=True) if loaders}
+    return _PreparedAdapter(adapter, model, bases, calibration)
+
+
+def _reduce(
+    prepared: _PreparedAdapter, method: ResizeMethod, writer: AdapterWriter
+) -> _ReducedAdapter:
+    """Chooses the ranks and computes the factors, and runs any texts through the model."""
+    if method.is_random:
+        took_effect("seed")
+    adapter, calibration = prepared.adapter, prepared.calibration
+    modules = resize_modules_of(adapter, writer.run.device, prepared.bases)
+    plain = reducer = RankReducer(modules, writer.run.runner)
+    options = writer.output_options(adapter, writer.rank_target.highest(modules))
+    with calibration.session.started(writer.request.path) if calibration else nullcontext():
+        if calibration and calibration.texts.calibrate:
+            reducer = replace(plain, resizables=calibration.weighted(modules))
+        result = plain_svd = reducer.sized(options, writer.rank_target, method)
+        if method.is_random or reducer is not plain:
+            kept = {each.module: plan.kept for each, plan in result.plan.module_plans.items()}
+            ranks = {each: kept[each.module] for each in modules}
+            plain_svd = plain.at(options, ranks, ResizeMethod())
+        if not (calibration and calibration.texts.evaluate):
+            return _ReducedAdapter(result, plain_svd)
+        kl = svd_kl = calibration.divergence(result, "Evaluating the result")
+        if plain_svd is not result:
+            svd_kl = calibration.divergence(plain_svd, "Evaluating the plain SVD")
+    return _ReducedAdapter(result, plain_svd, kl, svd_kl)
+
+
+def _require_compatible(
+    method: ResizeMethod, rank_target: RankTarget, texts: CalibrationOptions, has_base: bool
+) -> None:
+    """Refuses options that cannot go together."""
+    bounds_error = rank_target.max_error is not None
+    if method.is_random and bounds_error:
+        raise UsageError(f"--method {method.name} cannot keep to a --max-error; use svd")
+    if texts.paths and not has_base:
+        raise UsageError("--calibrate and --evaluate run the model, so they need --base")
+    if texts.calibrate and (method.is_random or bounds_error):
+        raise UsageError("--calibrate goes with --method svd, and --rank, --max-size or --rule")
 
 
 def _require_resizable(adapter: Adapter, has_base: bool) -> None:

@@ -1,4 +1,4 @@
-"""Runs text through the base with the adapter active, to see what each module is given."""
+"""Runs text through the base with the adapter active, to accumulate what each module is given."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _RIDGE = 0.03  # the share of plain weight error that is mixed in, for what the 
 
 
 @dataclass(frozen=True, eq=False)
-class _Merged(LazyTensor):
+class _MergedWeight(LazyTensor):
     """A weight with its updates, unrounded. It is read in whole rows."""
 
     recipe: Recipe
@@ -53,35 +53,37 @@ class Calibration:
         self,
         model: Model,
         adapter: Adapter,
-        settings: CalibrationOptions,
+        texts: CalibrationOptions,
         fan_in_fan_out: bool | None,
         progress: Progress | None,
     ) -> None:
         labelled = label_model(model, f"{model.label}/{CONFIG}", "calibration")
         language = labelled.architecture.LANGUAGE
-        if not language or (settings.evaluate and not language.final_norm):
+        if not language or (texts.evaluate and not language.final_norm):
             need = "predicts the next token" if language else "reads text"
             raise UnsupportedError(f"{model.label} is no model that {need}, so it cannot be run")
+        self.texts = texts
         self._model, self._architecture = model, labelled.architecture
-        self._choices = MergeOptions(
-            Schedule.parse(1, None, "block", None), Selection(), False, fan_in_fan_out
+        self._options = MergeOptions(
+            schedule=Schedule.parse(1, None, "block", None),
+            selection=Selection(),
+            fan_in_fan_out=fan_in_fan_out,
         )
         self._plan, trained = self._planned(adapter), tokenizer_files(adapter.checkpoint)
-        self.session = CalibrationSession(labelled, settings, progress, adapters_tokenizer=trained)
+        self.session = CalibrationSession(labelled, texts, progress, adapters_tokenizer=trained)
         self._reference: Prediction | None = None
 
     def weighted(self, resizables: Sequence[ResizeModule]) -> list[ResizeModule]:
         """Relative to the usual size of each layer's output, so that layers can be compared."""
         if any(isinstance(resizable, FullRankModule) for resizable in resizables):
             raise UnsupportedError("--calibrate needs plain LoRA; resize to a high rank first")
-        network, (application,) = self._network(self._plan), self._plan.applications
+        network, (applied,) = self._network(self._plan), self._plan.applications
         targets = {
-            scaled.match.module.name: scaled.match.targets[0]
-            for scaled in application.scaled_matches
+            scaled.match.module.name: scaled.match.targets[0] for scaled in applied.scaled_matches
         }
         names = {s: self._architecture.module_name(targets[s.module.name]) for s in resizables}
         by_layer = {name.removesuffix(".weight"): resizable for resizable, name in names.items()}
-        sums: dict[ResizeModule, torch.Tensor] = {}
+        covariances: dict[ResizeModule, torch.Tensor] = {}
         downs: dict[ResizeModule, torch.Tensor] = {}
 
         def down(resizable: ResizeModule) -> torch.Tensor:
@@ -90,19 +92,21 @@ class Calibration:
                 downs[resizable] = network.take(torch.stack([pair.down for pair in pairs]))
             return downs[resizable]
 
-        def see(name: str, given: torch.Tensor, made: torch.Tensor) -> None:
-            resizable, size = by_layer[name], made.norm(dim=-1).median().clamp_min(1e-20)
-            if given.is_floating_point():
-                inner = down(resizable) @ given.flatten(0, -2).T / size
+        def accumulate(name: str, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
+            resizable, size = by_layer[name], outputs.norm(dim=-1).median().clamp_min(1e-20)
+            if inputs.is_floating_point():
+                inner = down(resizable) @ inputs.flatten(0, -2).T / size
             else:
-                inner = down(resizable)[:, :, given.flatten()] / size
-            sums[resizable] = sums.get(resizable, 0) + (inner @ inner.mT).cpu().double()
+                inner = down(resizable)[:, :, inputs.flatten()] / size
+            covariances[resizable] = (
+                covariances.get(resizable, 0) + (inner @ inner.mT).cpu().double()
+            )
 
         layers = {n: m for n, m in network.model.named_modules() if n in by_layer}
-        with watching(layers, see):
+        with watching(layers, accumulate):
             batches = network.start(self.session.windows)
             for batch in batches if network.language.table in by_layer else ():
-                see(network.language.table, batch.tokens, batch.stream)
+                accumulate(network.language.table, batch.tokens, batch.stream)
             for number, _ in network.each_block("Calibrating"):
                 network.run(number, batches)
                 downs.clear()
@@ -111,7 +115,7 @@ class Calibration:
         for resizable in resizables:
             prior = (down(resizable) @ down(resizable).mT).cpu().double()
             downs.clear()
-            own = sums.get(resizable, prior)  # a layer outside the blocks, such as a head
+            own = covariances.get(resizable, prior)  # a layer outside the blocks, such as a head
             share = own.diagonal(0, 1, 2).sum() / prior.diagonal(0, 1, 2).sum().clamp_min(1e-300)
             values, vectors = torch.linalg.eigh(own + _RIDGE * share * prior)
             roots = vectors * values.clamp_min(0).sqrt()[:, None]
@@ -126,19 +130,22 @@ class Calibration:
         plan = result.plan
         shard = Shard("", storing.tensors_of(result), metadata=plan.metadata(None))
         checkpoint = Checkpoint(plan.output_options.adapter.label, (shard,))
-        reduced = read_adapter(checkpoint, HubAccess(), AdapterHints(plan.scale_settings.config))
-        reduced = replace(
-            reduced, replacements=plan.output_options.adapter.replacements
-        )  # from any file
+        reduced = read_adapter(
+            checkpoint, HubAccess(), AdapterHints(config=plan.scale_settings.config)
+        )
+        # Tensors that are replaced whole may lie in files beside the adapter's own.
+        reduced = replace(reduced, replacements=plan.output_options.adapter.replacements)
         network = self._network(self._planned(reduced))
         return divergence(self._reference, predict(network, self.session.evaluated, stage))
 
     def _planned(self, adapter: Adapter) -> MergePlan:
-        return plan_merge(self._model, [(adapter, 1.0)], self._choices)
+        return plan_merge(self._model, [(adapter, 1.0)], self._options)
 
     def _network(self, plan: MergePlan) -> Network:
         tensors: dict[str, LazyTensor] = {
-            name: _Merged(FLOAT32, r.spec.shape, name, r.source.origin, r) if r.edits else r.source
+            name: _MergedWeight(FLOAT32, r.spec.shape, name, r.source.origin, r)
+            if r.edits
+            else r.source
             for name, r in plan.recipes.items()
         }
         return self.session.network(tensors, updated(self._model.config, plan.config_changes))

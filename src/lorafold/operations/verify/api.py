@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import ConfigSource
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
-from lorafold.execution.runner import Runner
-from lorafold.execution.runs import Job
-from lorafold.linalg.precision import choose_device
+from lorafold.execution.options import RunOptions
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
 from lorafold.merging.edits import Add
 from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
+from lorafold.models.model import Model
 from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
-from lorafold.operations.inputs import Adapters, hints_of, open_inputs
+from lorafold.operations.inputs import Adapters, open_inputs, parse_hints
 from lorafold.operations.reports import Report, UsedAdapter
 from lorafold.operations.verify import judging
-from lorafold.operations.verify.evidence import CompareTask, FitStats
+from lorafold.operations.verify.comparing import CompareTask, FitStats
 from lorafold.operations.verify.judging import Finding
 from lorafold.operations.verify.pairing import Pairing, pair_up
 from lorafold.quantisation.rounding import LOW_SHARE_KEPT
@@ -33,7 +33,7 @@ from lorafold.storage.sources import Source
 from lorafold.wording import some
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VerifiedModule:
     name: str
     adapter: int  # its place in the report's list
@@ -49,7 +49,7 @@ class VerifyReport(Report):
     adapters: tuple[UsedAdapter, ...]
     faithful: bool
     verdict: str
-    applied: float  # how many times the updates were: 1 when merged, 2 when merged twice
+    applied: float  # how many times the updates were applied: 1 when merged, 2 when merged twice
     kept: float | None  # of a faithful merge: the share of the updates that survived rounding
     modules: tuple[VerifiedModule, ...]
     not_replaced: tuple[str, ...]  # tensors that should have an adapter's values, and do not
@@ -91,47 +91,77 @@ def verify(
 
     Raises `LorafoldError`.
     """
-    schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
-    options = MergeOptions(schedule, Selection(only, skip), allow_unmatched, fan_in_fan_out)
-    access, device = HubAccess(progress=progress), choose_device(device)
-    took_effect("device")
-    hints = hints_of(config, fused_parts, initial, qkv_order)
-    model, weighted = open_inputs(base, adapters, hints, access, None)
-    plan, actual = plan_merge(model, weighted, options), open_model(merged, access)
-    if (scheme := quantisation(actual)) or actual.is_interleaved != model.is_interleaved:
+    options = MergeOptions(
+        schedule=Schedule.parse(strength, alpha, depth_by, block_weights),
+        selection=Selection(only, skip),
+        allow_unmatched=allow_unmatched,
+        fan_in_fan_out=fan_in_fan_out,
+    )
+    run = RunOptions.parse(device=device, workers=workers, progress=progress, ray=ray)
+    hints = parse_hints(config, fused_parts, initial, qkv_order)
+    access = HubAccess(progress=progress)
+
+    model, weighted = open_inputs(base, adapters, hints, access)
+    plan = plan_merge(model, weighted, options)
+    actual = _open_comparable(merged, model, access)
+    pairing = pair_up(plan, actual)
+    sums = _compare(plan, actual, pairing, run)
+    return _report(plan, pairing, sums, actual=actual, base=model, weighted=weighted)
+
+
+def _open_comparable(merged: Source, base: Model, access: HubAccess) -> Model:
+    """Opens the checkpoint to verify. Refuses one that is quantised, or has reordered rows."""
+    actual = open_model(merged, access)
+    if (scheme := quantisation(actual)) or actual.is_interleaved != base.is_interleaved:
         raise UnsupportedError(
             f"{actual.label} is {scheme or 'laid out unlike its base'}, which verify cannot allow "
             "for; the report of `lorafold merge` tells how much of an update quantisation keeps"
         )
-    pairing = pair_up(plan, actual)
+    return actual
+
+
+def _compare(plan: MergePlan, actual: Model, pairing: Pairing, run: RunOptions) -> dict[str, Any]:
+    """Compares each paired tensor with what the plan makes of it, and returns the sums by name.
+
+    A tensor that the plan edits gets `FitStats`, and any other the count of elements that differ.
+    """
+    took_effect("device")
+    roundings = 1 + len(plan.adapters) // 2
     named = [
-        (name, CompareTask(recipe, tensor, span, 1 + len(weighted) // 2, device))
-        for name, (recipe, tensor) in pairing.pairs.items()
-        for span in recipe.spans(device)
-    ]
-    inputs = [
-        actual.checkpoint,
-        model.checkpoint,
-        *(c for a in plan.adapters for c in a.checkpoints),
-    ]
-    with Job(Runner(progress, workers).at("Verifying"), ray).started(inputs) as (runner, _):
-        results = runner.map(
-            CompareTask.run, [task for _, task in named], lambda task: task.size_bytes
+        (
+            name,
+            CompareTask(
+                recipe=recipe, actual=tensor, elements=span, roundings=roundings, device=run.device
+            ),
         )
+        for name, (recipe, tensor) in pairing.pairs.items()
+        for span in recipe.spans(run.device)
+    ]
+    tasks = [task for _, task in named]
+    of_adapters = [checkpoint for adapter in plan.adapters for checkpoint in adapter.checkpoints]
+    with run.started([actual.checkpoint, plan.model.checkpoint, *of_adapters]) as (runner, _):
+        results = runner.at("Verifying").map(CompareTask.run, tasks, lambda task: task.size_bytes)
     sums: dict[str, Any] = {}
     for (name, _), result in zip(named, results, strict=True):
         found = result if isinstance(result, int) else FitStats.of(result)
         sums[name] = sums[name] + found if name in sums else found
+    return sums
 
+
+def _report(
+    plan: MergePlan,
+    pairing: Pairing,
+    sums: Mapping[str, Any],
+    *,
+    actual: Model,
+    base: Model,
+    weighted: Sequence[tuple[Adapter, float]],
+) -> VerifyReport:
+    """Judges each module and the other tensors, and returns the verdict with its reasons."""
     modules = list(_modules(plan, sums))
     whole = judging.pooled([finding for _, finding in modules])
-    not_replaced, changed = _unlike(plan, pairing, sums)
-    # A model that is saved with another head has lost the base's.
-    is_recast = (
-        plan.config_changes.get("architectures") or actual.architecture != model.architecture
-    )
-    lost = [n for n in pairing.missing if is_recast and plan.recipes[n].is_copy]
-    lost = lost if not any(part.isdigit() for name in lost for part in name.split(".")) else []
+    not_replaced, changed = _wrong_tensors(plan, pairing, sums)
+    lost = _lost_head(plan, pairing, is_same_class=actual.architecture == base.architecture)
     missing = [name for name in pairing.missing if name not in lost]
     verdict = whole.status
     if not_replaced and verdict == judging.MERGED:
@@ -139,7 +169,7 @@ def verify(
     if verdict == judging.MERGED and (changed or missing or pairing.unexpected):
         verdict = judging.OTHERS
     warnings = [f"{actual.label} is of another class, and lacks {some(lost)}"] if lost else []
-    kept = judging.kept(sums.values()) if verdict == judging.MERGED else None
+    kept = judging.share_kept(sums.values()) if verdict == judging.MERGED else None
     if kept is not None and kept < LOW_SHARE_KEPT:
         warnings.append(
             f"only {kept:.0%} of the update survived the rounding of {actual.label}; merge again "
@@ -147,7 +177,7 @@ def verify(
         )
     return VerifyReport(
         merged=actual.label,
-        base=model.label,
+        base=base.label,
         adapters=UsedAdapter.all_of(weighted),
         faithful=verdict == judging.MERGED,
         verdict=verdict,
@@ -162,6 +192,15 @@ def verify(
     )
 
 
+def _lost_head(plan: MergePlan, pairing: Pairing, is_same_class: bool) -> list[str]:
+    """Returns the base's head, if the checkpoint lacks it because it was saved with another one."""
+    if is_same_class and not plan.config_changes.get("architectures"):
+        return []
+    lost = [name for name in pairing.missing if plan.recipes[name].is_copy]
+    is_in_a_block = any(part.isdigit() for name in lost for part in name.split("."))
+    return [] if is_in_a_block else lost
+
+
 def _modules(plan: MergePlan, sums: Mapping[str, Any]) -> Iterator[tuple[VerifiedModule, Finding]]:
     found: dict[int, list[Finding]] = defaultdict(list)
     for name, recipe in plan.recipes.items():
@@ -171,17 +210,20 @@ def _modules(plan: MergePlan, sums: Mapping[str, Any]) -> Iterator[tuple[Verifie
         for edit, finding in zip(recipe.updates, own, strict=True):
             assert isinstance(edit, Add)
             found[id(edit.update)].append(finding)
-    for index, application in enumerate(plan.applications):
-        for scaled in application.scaled_matches:
+    for index, applied in enumerate(plan.applications):
+        for scaled in applied.scaled_matches:
             finding = judging.pooled([f for u, _ in scaled.match.pieces for f in found[id(u)]])
-            strengths = scaled.strength, scaled.strength * finding.share
-            yield (
-                VerifiedModule(scaled.match.module.name, index, finding.status, *strengths),
-                finding,
+            module = VerifiedModule(
+                name=scaled.match.module.name,
+                adapter=index,
+                status=finding.status,
+                expected_strength=scaled.strength,
+                strength=scaled.strength * finding.share,
             )
+            yield module, finding
 
 
-def _unlike(
+def _wrong_tensors(
     plan: MergePlan, pairing: Pairing, sums: Mapping[str, Any]
 ) -> tuple[list[str], list[str]]:
     """Of the tensors that no update changes: those that an adapter replaces, and the others."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
-from lorafold.operations.verify.evidence import SLACK, FitStats
+from lorafold.operations.verify.comparing import SLACK, FitStats
 
 MERGED, NOT_MERGED, TWICE, RESCALED = "merged", "not merged", "merged twice", "another scale"
 ALTERED, INVISIBLE = "altered", "too small to tell"
@@ -24,30 +24,30 @@ class Finding:
     weight: float  # the update's squared norm
 
 
-def findings(evidence: FitStats) -> list[Finding]:
+def findings(stats: FitStats) -> list[Finding]:
     """For each update of one weight. Their shares are fitted together, since they may overlap."""
-    inverse = torch.linalg.pinv(evidence.gram, rtol=1e-6, hermitian=True)
-    sizes = evidence.gram.diagonal()
-    shown, nearest = inverse @ evidence.shown, inverse @ evidence.nearest
-    explained = float(shown @ evidence.shown)
-    allowed = evidence.allowance + SLACK**2 * (explained + sizes.sum())
-    is_explained, is_clean = evidence.moved - explained <= allowed, not evidence.outliers
+    inverse = torch.linalg.pinv(stats.gram, rtol=1e-6, hermitian=True)
+    sizes = stats.gram.diagonal()
+    shown, nearest = inverse @ stats.shown, inverse @ stats.nearest
+    explained = float(shown @ stats.shown)
+    allowed = stats.allowance + SLACK**2 * (explained + sizes.sum())
+    is_explained, is_clean = stats.moved - explained <= allowed, not stats.outliers
     # Updates that are nearly parallel cannot be told apart, so their sum is judged instead.
     overlap = inverse.diagonal() * sizes
     if is_clean and len(sizes) > 1 and ((overlap[sizes > 0] - 1).abs() > 0.5).any():
-        (whole,) = findings(evidence.as_one())
+        (whole,) = findings(stats.as_one())
         if whole.status == MERGED:
             return [Finding(MERGED, whole.share, size) for size in sizes.tolist()]
     found = []
     for share, usual, size, variance in zip(
-        shown.tolist(), nearest.tolist(), sizes.tolist(), evidence.variance.tolist(), strict=True
+        shown.tolist(), nearest.tolist(), sizes.tolist(), stats.variance.tolist(), strict=True
     ):
         noise = 4 * math.sqrt(variance) / size if size else 0.0
         # Rounding to nearest loses part of a small update, and rounding at random does not.
         is_nearest = abs(share - usual) <= _CLOSE + min(noise, _ROUGHLY) * usual
-        is_random = is_clean and evidence.moved > 0 and abs(share - 1) <= _CLOSE + min(noise, 0.5)
+        is_random = is_clean and stats.moved > 0 and abs(share - 1) <= _CLOSE + min(noise, 0.5)
         share = share / usual if usual > _ROUGHLY and (is_nearest or not is_random) else share
-        if is_clean and (not size or (usual <= _CLOSE and not evidence.moved)):
+        if is_clean and (not size or (usual <= _CLOSE and not stats.moved)):
             status, share = (INVISIBLE, 0.0) if size else (MERGED, 1.0)
         elif not is_explained:
             status = ALTERED
@@ -62,11 +62,11 @@ def findings(evidence: FitStats) -> list[Finding]:
     return found
 
 
-def kept(results: Iterable[FitStats | int]) -> float | None:
+def share_kept(results: Iterable[FitStats | int]) -> float | None:
     """As in a merge's report, but over all weights."""
     sums = [result.as_one() for result in results if isinstance(result, FitStats)]
-    meant = sum(evidence.gram.item() for evidence in sums)
-    return sum(evidence.shown.item() for evidence in sums) / meant if meant else None
+    meant = sum(stats.gram.item() for stats in sums)
+    return sum(stats.shown.item() for stats in sums) / meant if meant else None
 
 
 def pooled(parts: Sequence[Finding]) -> Finding:

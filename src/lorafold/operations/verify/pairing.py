@@ -15,9 +15,9 @@ from lorafold.storage.tensors import LazyTensor
 @dataclass
 class Pairing:
     pairs: dict[str, tuple[Recipe, LazyTensor]] = field(default_factory=dict)
-    reshaped: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    unexpected: list[str] = field(default_factory=list)
+    reshaped: list[str] = field(default_factory=list)  # found, but in another shape
+    missing: list[str] = field(default_factory=list)  # only in the plan
+    unexpected: list[str] = field(default_factory=list)  # only in the checkpoint
 
 
 def pair_up(plan: MergePlan, merged: Model) -> Pairing:
@@ -28,11 +28,8 @@ def pair_up(plan: MergePlan, merged: Model) -> Pairing:
     implied: dict[str, Recipe] = {}
     if (tie := find_tie(plan.model, plan.model.architecture)) and tie.table.name in recipes:
         implied = {name: recipes[tie.table.name] for name in tie.names if name not in recipes}
-    weight_index, pairing, unused = (
-        WeightIndex(stored, merged.label),
-        Pairing(),
-        dict(merged.weights),
-    )
+    weight_index = WeightIndex(stored, merged.label)
+    pairing, unused = Pairing(), dict(merged.weights)
     for name, recipe in (recipes | implied).items():
         if not (found := weight_index.name(name)):
             pairing.missing += [] if name in implied or BUFFERS.search(name) else [name]

@@ -15,21 +15,22 @@ from lorafold.storage.tensors import LazyTensor
 SLACK = 0.02
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FitStats:
     """Sums over elements. With S the change that the checkpoint shows, and D_i the updates:"""
 
     outliers: torch.Tensor  # elements further from their value than rounding explains
     moved: torch.Tensor  # <S, S>
-    allowance: torch.Tensor  # of that, as much as rounding can make
+    allowance: torch.Tensor  # the largest <S, S> that rounding alone can cause
     gram: torch.Tensor  # <D_i, D_j>
     shown: torch.Tensor  # <S, D_i>
-    nearest: torch.Tensor  # likewise for a merge that rounds to nearest
-    variance: torch.Tensor  # of `shown`, for one that rounds at random
+    nearest: torch.Tensor  # what `shown` is after a merge that rounds to nearest
+    variance: torch.Tensor  # of `shown`, after a merge that rounds stochastically
 
     @classmethod
     def of(cls, numbers: list[Any]) -> FitStats:
-        return cls(*(torch.tensor(total, dtype=torch.float64) for total in numbers))
+        totals = zip(fields(cls), numbers, strict=True)
+        return cls(**{f.name: torch.tensor(total, dtype=torch.float64) for f, total in totals})
 
     def numbers(self) -> list[Any]:
         """For keeping: a small tensor that outlives large ones stops their memory being reused."""
@@ -46,15 +47,15 @@ class FitStats:
         )
 
     def __add__(self, other: FitStats) -> FitStats:
-        return FitStats(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+        return FitStats(**{name: own + getattr(other, name) for name, own in vars(self).items()})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CompareTask:
     recipe: Recipe
     actual: LazyTensor
     elements: range
-    roundings: int  # how many a tool may have made, one after the other
+    roundings: int  # how many times over the merging tool may have rounded
     device: str
 
     @property
@@ -68,7 +69,7 @@ class CompareTask:
             chunks = zip(
                 actual.chunks(self.elements), recipe.source.chunks(self.elements), strict=True
             )
-            return sum(_unlike(ours, theirs, recipe) for ours, theirs in chunks)
+            return sum(_count_differing(ours, theirs, recipe) for ours, theirs in chunks)
         is_double = "float64" in (actual.dtype.name, recipe.source.dtype.name)
         precision = Precision(is_double, self.device)
         steps = [edit.prepare(self.elements, precision) for edit in recipe.updates]
@@ -81,38 +82,37 @@ class CompareTask:
                 if apply:
                     apply(tile.values, tile.start)
                 torch.sub(tile.values, update, out=update)
-            found.append(self._weigh(before, tile.values, stored, updates))
+            found.append(self._tile_stats(before, tile.values, stored, updates))
         return sum(found[1:], found[0]).numbers()
 
-    def _weigh(
+    def _tile_stats(
         self, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor, updates: torch.Tensor
     ) -> FitStats:
         kind, actual, change = stored.dtype, stored.to(exact), (exact - before).abs_()
         sizes, narrow = torch.maximum(exact.abs(), before.abs()), self.recipe.spec.dtype.native
         step = spacing(sizes, torch.finfo(kind))
         is_finer = torch.finfo(kind).eps < torch.finfo(narrow).eps
-        if is_finer and torch.equal(
-            stored.to(narrow).to(kind), stored
-        ):  # it was widened afterwards
+        # It may have been merged in the base's type, and widened afterwards.
+        if is_finer and torch.equal(stored.to(narrow).to(kind), stored):
             kind, step = narrow, step.add_(spacing(sizes, torch.finfo(narrow)))
         typical = change.norm() / change.count_nonzero().clamp_min(1).sqrt()
         limit = change.add(typical).mul_(SLACK * change.bool()).add_(step, alpha=self.roundings)
         outliers = ((actual - exact).abs_() <= limit).logical_not_().sum()
         start = before.to(kind).to(exact)
         shown, nearest = (actual - start).nan_to_num_(0, 0, 0), exact.to(kind).to(exact) - start
-        sums = (
-            outliers,
-            shown.dot(shown),
-            step.dot(step) * self.roundings,
-            updates @ updates.T,
-            updates @ shown,
-            updates @ nearest,
-            updates.square() @ torch.minimum(change, step / 4).mul_(step),
-        )
-        return FitStats(*(total.cpu().double() for total in sums))
+        sums = {
+            "outliers": outliers,
+            "moved": shown.dot(shown),
+            "allowance": step.dot(step) * self.roundings,
+            "gram": updates @ updates.T,
+            "shown": updates @ shown,
+            "nearest": updates @ nearest,
+            "variance": updates.square() @ torch.minimum(change, step / 4).mul_(step),
+        }
+        return FitStats(**{name: total.cpu().double() for name, total in sums.items()})
 
 
-def _unlike(actual: torch.Tensor, expected: torch.Tensor, recipe: Recipe) -> int:
+def _count_differing(actual: torch.Tensor, expected: torch.Tensor, recipe: Recipe) -> int:
     """A cast may have gone through the base's type, and may round either way."""
     if actual.dtype == expected.dtype and torch.equal(actual, expected):
         return 0

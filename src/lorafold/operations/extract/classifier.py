@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.stacked import StackedExperts
@@ -36,46 +36,53 @@ from lorafold.operations.extract.differences import Difference
 from lorafold.operations.extract.models import ModelPair
 from lorafold.storage.tensors import LazyTensor, same_values
 
-_ROUTER = re.compile(r"(mlp|moe)\.(gate|router)$")  # which transformers has as no linear layer
+_ROUTER = re.compile(r"(mlp|moe)\.(gate|router)$")  # in transformers, it is no linear layer
 
 
-@dataclass
 class DifferenceClassifier:
-    models: ModelPair
-    target: OutputDialect
-    selection: Selection
-    fan_in_fan_out: bool | None
-    changes: list[WeightUpdate] = field(default_factory=list)
-    carried: list[Difference] = field(default_factory=list)
-    omitted: list[Difference] = field(default_factory=list)
-    saved_modules: list[str] = field(default_factory=list)
-    overruled: list[str] = field(default_factory=list)  # layers that --fan-in-fan-out is wrong for
+    """The sorter of a fine-tune's changed tensors into low-rank, carried whole, and omitted.
 
-    def __post_init__(self) -> None:
-        self.tuned, self._tie, skeleton = self.models.tuned, self.models.tie, self.models.skeleton
+    `classify` fills its lists. `target` is the output dialect, which decides what can be carried.
+    """
+
+    def __init__(
+        self,
+        models: ModelPair,
+        target: OutputDialect,
+        selection: Selection,
+        fan_in_fan_out: bool | None,
+    ) -> None:
+        self.models, self.target, self.selection = models, target, selection
+        self.fan_in_fan_out = fan_in_fan_out
+        self.changes: list[WeightUpdate] = []  # all that the adapter holds
+        self.carried: list[Difference] = []  # what it holds whole
+        self.omitted: list[Difference] = []  # what it does not hold
+        self.saved_modules: list[str] = []  # for PEFT's `modules_to_save`
+        self.overruled: list[str] = []  # layers that --fan-in-fan-out is wrong for
+        self.tuned, self._tie, skeleton = models.tuned, models.tie, models.skeleton
         # No diffusion table applies to a model that transformers has described.
         self.detected = DetectedLayout.of({} if skeleton else self.tuned.weights, self.tuned.label)
         self._parameters = skeleton.parameters if skeleton else {}
-        self._orientations = Orientations(self.tuned, self.fan_in_fan_out)
+        self._orientations = Orientations(self.tuned, fan_in_fan_out)
         self._shown_orientations = Orientations(self.tuned, None)
 
-    def names_of(self, name: str) -> list[str]:
+    def _selectable_names(self, name: str) -> list[str]:
         """Returns what --only and --skip are matched against: its names in memory and on disk."""
         names = (name, *self.models.sources.get(name, ()))
-        return [*(n.removesuffix(".weight") for n in names), self._address(name).component]
+        return [*(n.removesuffix(".weight") for n in names), self._module_path(name).component]
 
-    def sort(self, changed: Sequence[Difference]) -> None:
-        wholes = []
+    def classify(self, changed: Sequence[Difference]) -> None:
+        not_layers = []
         for difference in changed:
-            module_path = self._address(difference.name)
-            is_taken = self.selection.takes(*self.names_of(difference.name))
+            module_path = self._module_path(difference.name)
+            is_taken = self.selection.takes(*self._selectable_names(difference.name))
             if not is_taken or module_path.component == OTHER:
                 self.omitted.append(difference)
             elif self._is_layer(difference, module_path):
                 self.changes.append(self._low_rank(difference, module_path))
             else:
-                wholes.append(difference)
-        for difference in wholes:
+                not_layers.append(difference)
+        for difference in not_layers:
             # Dialects that add can also replace a matrix that the base has, but add no tensor.
             is_in_base = not difference.is_new or (difference.base and difference.tuned.shape[1:])
             is_held = self.target.replaces or (self.target.adds and is_in_base)
@@ -84,19 +91,19 @@ class DifferenceClassifier:
             self._save_modules()
             return
         for difference in self.carried:
-            change = self._value(difference.name)
+            change = self._new_value(difference.name)
             added = replace(change, terms=(Term.of(difference),), replaces=False, is_dense=True)
             own = change if difference.is_new else added
-            for name in (difference.name, *self._unstored_twins(difference.name)):
-                self.changes.append(replace(own, module_path=self._address(name)))
+            for name in (difference.name, *self._unstored_tied_names(difference.name)):
+                self.changes.append(replace(own, module_path=self._module_path(name)))
 
-    def _unstored_twins(self, name: str) -> list[str]:
+    def _unstored_tied_names(self, name: str) -> list[str]:
         """A tied head is not in the files, but has to change with its table."""
         if not (tie := self._tie):
             return []
-        twins = [copy for copy, original in tie.biases.items() if original == name]
-        twins += tie.names if name == tie.table.name else ()
-        return [twin for twin in twins if twin not in self.tuned.weights]
+        tied = [copy for copy, original in tie.biases.items() if original == name]
+        tied += tie.names if name == tie.table.name else ()
+        return [other for other in tied if other not in self.tuned.weights]
 
     def _save_modules(self) -> None:
         """PEFT copies a module whole. A layer's bias and a tied table are changed in place."""
@@ -110,7 +117,7 @@ class DifferenceClassifier:
             members.setdefault(name.rpartition(".")[0], []).append(name)
         parents = {module[:end] for module in members for end, c in enumerate(module) if c == "."}
         for name in list(names):
-            module, module_path = name.rpartition(".")[0], self._address(name)
+            module, module_path = name.rpartition(".")[0], self._module_path(name)
             is_plain = all(n.endswith((".weight", ".bias")) for n in members[module])
             is_plain = is_plain and f"{module}.weight" in weights
             is_apart = module_path.module not in adapted and not (len(tied) > 1 and name in tied)
@@ -118,7 +125,9 @@ class DifferenceClassifier:
             if is_plain and is_apart and module not in parents and not self.detected.name_table:
                 self.saved_modules.append(module_path.module)
                 names += members[module]
-        self.changes += [self._value(name, untouched.get(name)) for name in dict.fromkeys(names)]
+        self.changes += [
+            self._new_value(name, untouched.get(name)) for name in dict.fromkeys(names)
+        ]
 
     def _is_shared(self, name: str) -> bool:
         """transformers ties a tensor's aliases to it, unless they are stored with other values."""
@@ -126,7 +135,7 @@ class DifferenceClassifier:
         weights = self.tuned.weights
         return any(same_values(weights.get(a, weights[name]), weights[name]) for a in aliases)
 
-    def _address(self, name: str) -> ModulePath:
+    def _module_path(self, name: str) -> ModulePath:
         module_path = self.detected.module_paths.get(name) or module_path_of(name)
         has_components = self.detected.name_table or self.tuned.is_pipeline
         if has_components or (module_path.component in ENCODERS and not self.models.skeleton):
@@ -167,7 +176,13 @@ class DifferenceClassifier:
             experts = tuple(map(transposed, experts)) if parameter.is_transposed else experts
             shape = experts[0].shape
             update = StackedExperts(experts, experts[0].shape)
-        change = WeightUpdate(module_path, shape, (Term.of(update),), dtype, is_conv1d=is_conv1d)
+        change = WeightUpdate(
+            module_path=module_path,
+            shape=shape,
+            terms=(Term.of(update),),
+            dtype=dtype,
+            is_conv1d=is_conv1d,
+        )
         return named(change, difference.name, parameter) if parameter else change
 
     def _is_conv1d(self, name: str) -> bool:
@@ -181,12 +196,17 @@ class DifferenceClassifier:
         self.overruled += [] if self.fan_in_fan_out in (None, is_conv1d) else [name]
         return is_conv1d
 
-    def _value(self, name: str, tensor: LazyTensor | None = None) -> WeightUpdate:
-        tensor, module_path = tensor or self.tuned.weights[name], self._address(name)
+    def _new_value(self, name: str, tensor: LazyTensor | None = None) -> WeightUpdate:
+        tensor, module_path = tensor or self.tuned.weights[name], self._module_path(name)
         is_bare = not name.endswith(("weight", "bias", ".scale"))
         is_bare = is_bare or (self.target.replaces and module_path.module == name)
         terms = (Term.of(DenseUpdate(LazyMatrix.of(tensor))),)
         bare = module_path.module if is_bare else None
         return WeightUpdate(
-            module_path, tensor.shape, terms, tensor.dtype, replaces=True, parameter=bare
+            module_path=module_path,
+            shape=tensor.shape,
+            terms=terms,
+            dtype=tensor.dtype,
+            replaces=True,
+            parameter=bare,
         )

@@ -1,0 +1,101 @@
+"""Computes a planned merge, into files or into memory, and notes what the result lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+
+from lorafold.adapters.files import AdapterHints
+from lorafold.call_log import took_effect
+from lorafold.deferred import torch
+from lorafold.execution.options import OutputRequest, RunOptions
+from lorafold.execution.outputs import write_files, write_memory
+from lorafold.execution.tasks import Measured
+from lorafold.merging.identity import described, other_inputs
+from lorafold.merging.merged_model import MergedModel, adapters_left_out, lost_file_warnings
+from lorafold.merging.output import MergeOutput
+from lorafold.merging.planning import MergePlan
+from lorafold.merging.rounding_loss import (
+    RoundingLoss,
+    rounding_loss,
+    rounding_warnings,
+    stochastic_warnings,
+)
+from lorafold.merging.tasks import MergeTasks
+from lorafold.models.model import CONFIG
+from lorafold.quantisation.rounding import Rounding
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrittenModel:
+    """The outcome of writing a merged model, or in a dry run what it would be."""
+
+    size_bytes: int  # of all its files, or with no destination of its tensors
+    left_out: tuple[str, ...]  # the inputs' files and archive entries that it does not have
+    adapter_files: tuple[str, ...]  # the files that it took from an adapter
+    rounding_loss: RoundingLoss | None
+    warnings: tuple[str, ...]
+    tensors: Mapping[str, torch.Tensor] | None  # if it stays in memory
+
+
+def write_merged_model(
+    merged: MergedModel,
+    rounding: Rounding,
+    request: OutputRequest,
+    run: RunOptions,
+    hints: AdapterHints,
+) -> WrittenModel:
+    """Runs the tasks of a merge, unless it is a dry run, and returns the outcome.
+
+    `hints` name further inputs, which must not change before an interrupted run is resumed.
+    """
+    took_effect("device", *([] if request.is_in_memory else ["max_shard_size"]))
+    plan, destination = merged.plan, request.destination
+    tasks = MergeTasks(plan.recipes, rounding, run.device)
+    specs = {name: recipe.stored for name, recipe in plan.recipes.items()}
+    measured: list[Measured] = []
+    tensors = None
+    if destination:
+        output = MergeOutput(merged, destination, request.max_shard_bytes, request.dtype)
+        layout = output.arrangement
+        size_bytes, left_out = layout.size_bytes, output.left_out
+        if not request.dry_run:
+            inputs = [plan.model.checkpoint, *(own for a in plan.adapters for own in a.checkpoints)]
+            settings = chain([rounding, run.device], described(plan, layout))
+            job = run.started(inputs, destination, settings, other_inputs(layout, hints))
+            with job as (runner, claimed):
+                assert claimed
+                measured = write_files(claimed, layout, tasks, runner.at("Merging"))
+    else:
+        size_bytes = sum(spec.size_bytes for spec in specs.values())
+        left_out = plan.model.checkpoint.left_out(None)
+        if not request.dry_run:
+            measured, tensors = write_memory(specs, tasks, run.runner.at("Merging"))
+
+    loss = rounding_loss(measured, rounding)
+    warnings = [
+        *rounding_warnings(loss, plan, not request.dry_run),
+        *stochastic_warnings(rounding, plan),
+        *lost_file_warnings(merged, request.is_folder),
+        *(() if request.is_folder else _lost_config_warnings(plan)),
+    ]
+    has_side_files = destination and request.is_folder
+    return WrittenModel(
+        size_bytes=size_bytes,
+        left_out=tuple(dict.fromkeys([*left_out, *adapters_left_out(merged, request.is_folder)])),
+        adapter_files=tuple(merged.files.from_adapters if has_side_files else ()),
+        rounding_loss=loss,
+        warnings=tuple(warnings),
+        tensors=tensors,
+    )
+
+
+def _lost_config_warnings(plan: MergePlan) -> Iterator[str]:
+    """Names the changes to the config that an output without a `config.json` cannot hold."""
+    changed = [key for key in plan.config_changes if key not in ("dtype", "torch_dtype")]
+    if changed and not plan.model.checkpoint.is_gguf:
+        yield (
+            f"the result loads rightly only with a changed {CONFIG} ({', '.join(changed)}); "
+            "a folder as the output gets one"
+        )

@@ -1,0 +1,48 @@
+"""Names the classified differences in the output dialect, as an adapter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lorafold.adapters.adapter import Adapter, TrainingInfo
+from lorafold.adapters.builder import AdapterBuilder
+from lorafold.converting.renaming import Renamer
+from lorafold.dialects.peft.memory_names import is_llama_style, unchecked_warnings
+from lorafold.dialects.peft.writing import is_for_diffusers, write_named
+from lorafold.models.model import Model
+from lorafold.operations.extract.classifier import DifferenceClassifier
+
+_TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
+
+
+def build_adapter(classifier: DifferenceClassifier) -> tuple[Adapter, list[str]]:
+    """Returns the adapter with its factors still to be made, and warnings about its names."""
+    models, target, label = classifier.models, classifier.target, classifier.tuned.label
+    training = _training(models.base, models.tuned, classifier.saved_modules)
+    builder = AdapterBuilder(
+        label, target.name, classifier.detected.name_table, True, training, base=models.base
+    )
+    if models.skeleton:
+        return write_named(classifier.changes, builder, models.skeleton), []
+    renamer = Renamer(label, classifier.detected, target, has_base=True)
+    changes = renamer.spelled(renamer.split(classifier.changes))
+    warnings = list(renamer.warnings())
+    if target.name != "peft":
+        return target.write(changes, builder), warnings
+    if models.unchecked and (models.tuned.model_type or not is_for_diffusers(changes, builder)):
+        names = [change.name for change in changes]
+        # A state dict comes from a model in memory. With no config, Llama's names are enough.
+        is_trusted = not models.tuned.checkpoint.location
+        is_trusted = is_trusted or (not models.tuned.model_type and is_llama_style(names))
+        warnings += unchecked_warnings(names, models.unchecked, is_trusted)
+    return write_named(changes, builder, None), warnings
+
+
+def _training(base: Model, tuned: Model, saved_modules: Sequence[str]) -> TrainingInfo:
+    task = next((task for end, task in _TASKS.items() if tuned.architecture.endswith(end)), None)
+    return TrainingInfo(
+        base=base.label if base.checkpoint.is_folder else None,
+        task=task,
+        model_class=None if task else tuned.architecture or None,
+        saved_modules=tuple(dict.fromkeys(saved_modules)),
+    )
