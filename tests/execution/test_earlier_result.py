@@ -223,3 +223,12 @@ def test_an_edited_config_that_is_replaced_is_named(job):
     stray = save(job.out, ["model-1-of-2.safetensors"])
     (warning,) = lorafold.merge(job.base, job.adapter, job.out, force=True).warnings
     assert "replaced config.json" in warning and files(job.out) == before | stray
+
+
+def test_a_users_config_does_not_go_with_an_earlier_adapter(job):
+    lorafold.resize(job.adapter, job.out, rank=2)
+    save(job.out, ["config.json"])
+    before = files(job.out)
+    with pytest.raises(OutputError, match=r"holds config\.json.* in the way"):
+        lorafold.merge(job.base, job.adapter, job.out, force=True)
+    assert files(job.out) == before

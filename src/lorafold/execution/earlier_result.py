@@ -39,7 +39,7 @@ _SETTINGS = re.compile(
     r"|modules\.json"
 )
 _NANOSECONDS = 10**9
-_MODEL, _ANY_ADAPTER = "a model", "an adapter under a model's name"  # kinds of checkpoint
+_MODEL, _MISNAMED_ADAPTER = "a model", "an adapter under a model's name"  # kinds of checkpoint
 _FACTOR_KEY = re.compile(rb"[._](lora[._]|hada_w|lokr_w)")
 _HEADER_BYTES = 2**20  # safetensors and torch archives both begin with their keys
 
@@ -53,6 +53,7 @@ def mark_files(folder: Path) -> None:
 
 
 def _mark(name: str) -> int:
+    """Returns the nanoseconds that mark a file of that name."""
     return zlib.crc32(os.fsencode(name)) % 10**7 * 100  # NTFS counts in 100 nanoseconds
 
 
@@ -80,7 +81,7 @@ def visible_names(folder: Path) -> list[str]:
 
 
 def may_hold_a_result(folder: Path) -> bool:
-    """Whether it has weights at its top, and is not a trainer's folder of checkpoints."""
+    """Tells whether a folder has weights at its top, and is no trainer's folder of checkpoints."""
     names = visible_names(folder)
     if any(name.startswith("checkpoint-") for name in names):
         return False
@@ -89,7 +90,7 @@ def may_hold_a_result(folder: Path) -> bool:
 
 @dataclass(frozen=True)
 class FolderUpdate:
-    """How a new result takes the place of the earlier one in a folder that exists."""
+    """The files that go and come when a new result takes the earlier one's place in a folder."""
 
     removed: list[str]  # the earlier result's files
     added: list[str]  # the new result's files, except those that would replace a user's own
@@ -156,18 +157,15 @@ def _unmarked_weights(folder: Path, old: set[str], marked: set[str], new: NewRes
     present = {_checkpoint_name(name) for name in old if is_weights_file(name)}
     ours = {_checkpoint_name(name) for name in marked if is_weights_file(name)}
     kinds = {name: kind for name in present if (kind := _kind_on_disk(folder, name))}
-    # The same name is enough, unless the old checkpoint is a model and the new one is not, or the
-    # other way round.
-    replaced = {
-        name
-        for name in present & written
-        if name not in kinds or (kinds[name] != _MODEL) == new.is_adapter
-    }
+    # The same name is enough, unless one checkpoint is a model and the other an adapter.
+    replaced = {n for n in present & written if n not in kinds or _is_like(kinds[n], new)}
     # Under another name, it has to be the one checkpoint there that the same loader would take.
     for name in written:
         if any(_parent(other) == _parent(name) for other in ours | replaced):
             continue
-        wanted = {_kind(name), _ANY_ADAPTER} - {_MODEL} if new.is_adapter else {_kind(name)}
+        wanted = {_kind(name)} - {_MODEL} if new.is_adapter else {_kind(name)}
+        if PEFT_CONFIG in old and PEFT_CONFIG in new.names:  # as the first release could leave it
+            wanted.add(_MISNAMED_ADAPTER)
         rivals = [n for n, kind in kinds.items() if _parent(n) == _parent(name) and kind in wanted]
         replaced |= set(rivals) if len(rivals) == 1 else set()
     return {
@@ -184,11 +182,12 @@ def _unmarked_weights(folder: Path, old: set[str], marked: set[str], new: NewRes
 def _unmarked_settings(folder: Path, old: set[str], removed: set[str], new: NewResult) -> set[str]:
     """Returns the unmarked configs and tokenizer files that go with the `removed` weights.
 
-    Without such weights, a `config.json` may be anything of the user's.
+    Unless weights like the new ones go from its folder, or from one above it, a `config.json` may
+    be anything of the user's.
     """
     going = {_checkpoint_name(name) for name in removed if is_weights_file(name)}
     written = set(map(_checkpoint_name, new.names))
-    homes = {_parent(name) for name in going}
+    homes = {_parent(n) for n in going if n in written or _is_like(_kind_on_disk(folder, n), new)}
     homes |= {home.parent for home in homes if str(home.parent / pipelines.INDEX) in old}
     candidates = {n for n in new.names if is_model_file(n) and not is_weights_file(n)}
     # An unmarked checkpoint takes its config with it, even if the new result has none.
@@ -220,8 +219,13 @@ def _kind_on_disk(folder: Path, checkpoint: str) -> str | None:
     kind = _kind(checkpoint)
     if kind == _MODEL and not (folder / _parent(checkpoint) / CONFIG).exists():
         with suppress(OSError), (folder / checkpoint).open("rb") as stream:
-            return _ANY_ADAPTER if _FACTOR_KEY.search(stream.read(_HEADER_BYTES)) else kind
+            return _MISNAMED_ADAPTER if _FACTOR_KEY.search(stream.read(_HEADER_BYTES)) else kind
     return kind
+
+
+def _is_like(kind: str | None, new: NewResult) -> bool:
+    """Tells whether a kind of checkpoint and the new result are both models, or both adapters."""
+    return kind is not None and (kind != _MODEL) == new.is_adapter
 
 
 def _config_of(folder: Path, checkpoint: str) -> str:
@@ -239,7 +243,7 @@ def _checkpoint_name(name: str) -> str:
 
 
 def _unwritable(folder: Path, new: Collection[str], removed: Collection[str]) -> Iterator[str]:
-    """Yields the folders where a new file belongs, and the files and links where a folder does."""
+    """Yields each folder in a new file's place, and each file or link in a new folder's."""
     yield from (name for name in new if (folder / name).is_dir())
     for parent in {str(parent) for name in new for parent in PurePosixPath(name).parents[:-1]}:
         if parent not in removed and (
