@@ -1,6 +1,7 @@
-"""Merge, resize, extract and convert LoRA adapters, file to file, in flat memory.
+"""Merges, resizes, extracts, combines and converts LoRA adapters, from file to file.
 
-Only the names in `__all__` are public.
+The memory that a merge takes does not grow with the model. A function that writes an adapter holds
+that adapter in memory. Only the names in `__all__` are public.
 """
 
 from importlib import import_module

@@ -16,7 +16,7 @@ from lorafold.errors import InputChangedError
 
 @dataclass
 class CallLog:
-    """The record of one call."""
+    """The inputs that one call has read, the options that took effect in it, and its warnings."""
 
     hub_commits: dict[str, str] = field(default_factory=dict)  # by `org/name` or `org/name@tag`
     warnings: list[str] = field(default_factory=list)
@@ -53,7 +53,10 @@ BEFORE_COMMIT: ContextVar[Callable[[], None]] = ContextVar("before commit", defa
 
 
 def call_log() -> CallLog:
-    """Returns the log of the call that runs on this thread, or outside any a log of no effect."""
+    """Returns the log of the call that runs on this thread.
+
+    Outside any call it returns a new log, so that what is noted there has no effect.
+    """
     return _CURRENT.get() or CallLog()
 
 

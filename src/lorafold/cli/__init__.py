@@ -50,7 +50,10 @@ def _options(
 
 
 def run() -> None:
-    """Exits with 0 when done, 1 when refused or failed, 2 on wrong usage, 130 if interrupted."""
+    """Runs the command in `sys.argv`, and shows an error as one message.
+
+    It exits with 0 when done, 1 when refused or failed, 2 on wrong usage and 130 if interrupted.
+    """
     try:
         app(prog_name="lorafold")
     except LorafoldError as error:
@@ -63,7 +66,7 @@ def run() -> None:
 
 
 def main() -> None:
-    """`run`, with the settings that suit a process of its own."""
+    """Calls `run`, with the signal handlers and other settings that suit a process of its own."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
     if isinstance(sys.stdout, TextIOWrapper):  # a pipe on Windows cannot take every name

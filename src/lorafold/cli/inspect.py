@@ -81,7 +81,7 @@ def _metadata(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
 
 
 def _roles(report: "lorafold.InspectReport") -> Iterator[str]:
-    """A heading for each stack of blocks, and under it a row for each role."""
+    """Returns a table with a heading for each stack of blocks, and a row for each role in it."""
     from lorafold.architectures.core.blocks import stack_of
 
     stacks: dict[str, dict[str, list[int]]] = {}

@@ -35,6 +35,7 @@ def command(
 
 
 def lines(report: "lorafold.MergeReport") -> Iterator[str]:
+    """Yields the report of a merge as text. A dry run also gets a table of its modules."""
     if report.dry_run and report.modules:
         header = ("module", "depth", "rank", "alpha", "scale", "strength")
         yield from table(

@@ -1,4 +1,7 @@
-"""Shared options, under the names of the library's arguments. Defaults are the library's."""
+"""Declares the options that commands share, under the names of the library's arguments.
+
+None has a default here: an option that is not given is not passed on, so the library's holds.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -13,14 +16,14 @@ _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
 class Command(TyperCommand):
-    """Shows arguments as they are typed, where typer would add braces and Python's types."""
+    """A command whose help shows arguments as they are typed, without typer's braces and types."""
 
     @property
     def _arguments(self) -> list[Any]:
         return [entry for entry in self.params if entry.param_type_name == "argument"]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """A repeated option could be taken to give each adapter a value of its own."""
+        """Warns of a repeated option, which a user may think gives each adapter its own value."""
         typed = [word.partition("=")[0] for word in args]
         for entry in self.params:
             if (
@@ -34,9 +37,11 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Returns the words of the usage line, with the arguments before the options."""
         return [*(entry.metavar for entry in self._arguments), "[OPTIONS]"]
 
     def format_help_text(self, ctx: Any, formatter: Any) -> None:
+        """Writes the description, and then the list of arguments."""
         super().format_help_text(ctx, formatter)
         with formatter.section("Arguments"):
             formatter.write_dl([(entry.metavar, entry.help) for entry in self._arguments])
@@ -59,13 +64,18 @@ def dialect_names() -> list[str]:
 
 
 def argument(metavar: str, text: str) -> Any:
+    """Returns the declaration of a positional argument, with `text` as its help."""
     return typer.Argument(metavar=metavar, help=text, hidden=True)
 
 
 def option(
     flags: str, metavar: str, text: str, kind: Any = str, words: str | Callable[[], list[str]] = ""
 ) -> Any:
-    """`words` are what the shell offers. Without them, it offers paths."""
+    """Returns the annotation that declares an option of type `kind`, with `text` as its help.
+
+    `flags` and `words` are separated by spaces. `words` are the values that the shell offers, or a
+    function that lists them when they are needed. Without them, the shell offers paths.
+    """
 
     def complete(incomplete: str) -> list[str]:
         offered = words.split() if isinstance(words, str) else words()
@@ -82,11 +92,16 @@ def option(
 
 
 def switch(flags: str, text: str) -> Any:
+    """Returns the annotation that declares an option which takes no value."""
     return option(flags, "", text, bool)
 
 
 def with_options(names: str, **own: Any) -> Callable[[_Command], _Command]:
-    """Gives a command those options, which it gets as `**options`. `own` are its own meanings."""
+    """Returns a decorator that gives a command the named options, and `--json` and `--quiet`.
+
+    `names` are separated by spaces, and the command gets their values as `**options`. `own`
+    declares those that are not shared, or that mean something else in this command.
+    """
 
     def decorate(command: _Command) -> _Command:
         *arguments, rest = inspect.signature(command).parameters.values()

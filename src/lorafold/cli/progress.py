@@ -1,4 +1,4 @@
-"""The progress bar, and interruption."""
+"""Shows the progress bar, and handles Ctrl-C."""
 
 from __future__ import annotations
 

@@ -33,19 +33,21 @@ def command(adapter: Annotated[str, o.argument("ADAPTER", o.SOURCE)], **options:
 
 
 def lines(report: "lorafold.ResizeReport", every_module: bool = False) -> Iterator[str]:
+    """Yields the report of a resize as text. With `every_module`, its table leaves out none."""
     modules, error = report.modules, [written.error_text(report)]
     if report.method != "svd":
         error[0] += f" by {report.method} projection; the SVD has {percent(report.svd_error)}"
     if report.kl is not None:
         plain = f"; the plain SVD has {report.svd_kl:.3g}" if report.svd_kl != report.kl else ""
         error.append(f"KL {report.kl:.3g} nats a token from the unreduced adapter{plain}")
+    ranks_before = value_range(module.rank_before for module in modules)
     yield from written.error_table(report, every_module)
     yield from written.summary(
         report,
         ("Resized", "Would resize"),
         report.dialect,
         adapter=report.adapter,
-        rank=f"{value_range(m.rank for m in modules)}, from {value_range(m.rank_before for m in modules)}",
+        rank=f"{value_range(m.rank for m in modules)}, from {ranks_before}",
         size=f"{size_text(report.size_bytes)}, from {size_text(report.size_before_bytes)}",
         error=error,
     )

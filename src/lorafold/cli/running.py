@@ -1,4 +1,4 @@
-"""The course of every command: check, call the library, show its report, draw it."""
+"""Runs a command: checks its options, calls the library, and shows and draws the report."""
 
 from __future__ import annotations
 

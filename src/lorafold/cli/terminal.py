@@ -1,4 +1,4 @@
-"""Everything that is shown. Names come from files, so they are printed as text, never as markup."""
+"""Prints reports, tables and messages. Names come from files, so none is read as markup."""
 
 from __future__ import annotations
 
@@ -23,10 +23,12 @@ _COLOURS = {"error": "red", "warning": "yellow", "assumed": "cyan"}
 
 
 def printable(text: str) -> str:
+    """Returns the text with its control characters escaped, so that it cannot steer a terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def print_notice(kind: str, message: str) -> None:
+    """Prints a message to stderr, labelled by its `kind`: error, warning or assumed."""
     from rich.console import Console
     from rich.text import Text
 
@@ -38,7 +40,7 @@ def print_notice(kind: str, message: str) -> None:
 
 
 def show(report: _Report, lines: Callable[[_Report], Iterable[str]], as_json: bool = False) -> None:
-    """The report goes to stdout, and its warnings to stderr."""
+    """Prints a report to stdout, as its `lines` or as JSON, and its warnings to stderr."""
     try:
         if as_json:
             typer.echo(json.dumps(report.as_dict(), indent=2))
@@ -72,7 +74,7 @@ def facts(report: Report, rows: Iterable[tuple[str, str]]) -> Iterator[str]:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
-    """The first column is aligned left, and the others right.
+    """Yields a table's lines, with the first column aligned left and the others right.
 
     No cell is ever cut: a name that would make its row too wide gets a line of its own.
     """
@@ -90,12 +92,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[s
 
 
 def _columns() -> int:
-    """80 in a pipe, unless COLUMNS is set."""
+    """Returns the terminal's width, at least 60. In a pipe it is 80, unless COLUMNS is set."""
     return max(shutil.get_terminal_size().columns, 60)
 
 
 def _wrapped(text: str, first_indent: str, indent: str) -> list[str]:
-    """Names and paths stay whole, so that they can be copied."""
+    """Wraps text to the terminal. Names and paths stay whole, so that they can be copied."""
     return textwrap.wrap(
         text,
         _columns(),
@@ -113,10 +115,11 @@ def _cell_text(value: object) -> str:
 
 
 def percent(share: float) -> str:
+    """Returns a share as a percentage, with two significant digits if it is below 1%."""
     return f"{share:.1%}" if share >= 0.01 or share < 1e-6 else f"{100 * share:.2g}%"
 
 
 def value_range(values: Iterable[float | None]) -> str:
-    """`8`, or `4 to 16`."""
+    """Returns the range of the known values, as `4 to 16` or just `8`, or "" if there are none."""
     known = [value for value in values if value is not None]
     return " to ".join(dict.fromkeys(map(_cell_text, (min(known), max(known))))) if known else ""

@@ -16,6 +16,10 @@ _EXACT = 1e-6  # float32's own rounding
 
 
 def error_table(report: WrittenAdapter, every_module: bool = False) -> Iterator[str]:
+    """Yields a table of the modules' errors, or nothing if the result is exact.
+
+    Of many modules it shows the worst, unless this is a dry run or `every_module` is set.
+    """
     modules = report.modules
     if all(module.error < _EXACT for module in modules) and not every_module:
         return
@@ -31,7 +35,11 @@ def error_table(report: WrittenAdapter, every_module: bool = False) -> Iterator[
 def summary(
     report: WrittenAdapter, verbs: tuple[str, str], dialect: str, **own: str | Iterable[str]
 ) -> Iterator[str]:
-    """`verbs` are for a run and a dry run. `own` facts come first, or replace the usual ones."""
+    """Yields the headline and the labelled facts of a written adapter.
+
+    `verbs` begin the headline of a run and of a dry run. The facts in `own` come first, or replace
+    the usual ones of the same label.
+    """
     modules, carried = report.modules, report.carried
     into = f" into {report.output}" if report.output else ""
     yield f"{verbs[report.dry_run]} {counted(len(modules), 'module')}{into} ({dialect})"

@@ -27,7 +27,11 @@ _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER":
 def connected(
     address: str | None, inputs: Sequence[Path], workers: int | None
 ) -> Iterator[Cluster | None]:
-    """A Ray that the caller has started already is used as it is, and left running."""
+    """Yields the Ray cluster at an address, or None if there is no address.
+
+    It checks that every node sees the `inputs`. A Ray that the caller has started already is used
+    as it is, and left running.
+    """
     if address is None:
         yield None
         return
@@ -64,13 +68,18 @@ def _private_environment() -> AbstractContextManager[object]:
 
 
 def _without_dashboard() -> AbstractContextManager[object]:
-    """Even when told to serve nothing, that process asks cloud metadata servers where it runs."""
+    """Keeps Ray from starting its dashboard's process.
+
+    Even when told to serve nothing, that process asks cloud metadata servers where it runs.
+    """
     from unittest.mock import patch
 
     return patch("ray._private.node.Node.start_api_server")
 
 
 class Cluster:
+    """A connected Ray cluster, whose nodes run batches of tasks on their own threads."""
+
     def __init__(self, ray: Any, workers: int | None) -> None:
         self._ray = ray
         cores = [int(node["Resources"]["CPU"]) for node in self._nodes()]
@@ -80,7 +89,11 @@ class Cluster:
         self._batches_at_once = sum(count // self._threads for count in cores)
 
     def require_shared(self, sizes: dict[Path, int], token: Path | None = None) -> None:
-        """Every node must see those files, and be able to write to `token`."""
+        """Refuses a cluster unless every node has this release of lorafold and shares the files.
+
+        Each node must see the files of `sizes`, at those sizes in bytes, and be able to write to
+        the file `token`.
+        """
         strategies = import_module("ray.util.scheduling_strategies")
         probe = self._ray.remote(num_cpus=0)(_probe_node)
         probes = {
@@ -109,6 +122,7 @@ class Cluster:
                 )
 
     def require_writable(self, folder: Path) -> None:
+        """Refuses a cluster in which some node cannot write into the folder."""
         token = folder / secrets.token_hex(8)
         token.write_bytes(b"")
         try:
@@ -124,7 +138,12 @@ class Cluster:
         lanes: Sequence[Hashable] | None,
         finished: Callable[[int, Any], None],
     ) -> None:
-        """The batches of a lane run one after the other, so its files have one writer at a time."""
+        """Applies `work` to every item on the nodes, and calls `finished` with each index and
+        result.
+
+        `sizes` are the items' sizes in bytes, by which they are batched. Items with the same entry
+        in `lanes` never run on two nodes at once, so their files have one writer at a time.
+        """
         ray = self._ray
         remote = self._ray.remote(num_cpus=self._threads, max_retries=_RETRIES)(_run_batch)
         waiting = deque(
@@ -164,6 +183,10 @@ class Cluster:
 def _queues(
     sizes: Sequence[int], lanes: Sequence[Hashable] | None, limit: int
 ) -> list[deque[list[int]]]:
+    """Groups the items' indexes into batches of about `limit` bytes, and those into queues.
+
+    The batches of one queue run one after the other. Without lanes, each batch is a queue.
+    """
     queues: dict[Hashable, deque[list[int]]] = {}
     room: dict[Hashable, int] = {}
     for index, size_bytes in enumerate(sizes):
@@ -177,7 +200,11 @@ def _queues(
 
 
 def _run_batch(work: Any, items: Sequence[Any], threads: int) -> list[Any] | BaseException:
-    """An expected failure comes back as a value, so that it is raised just as it would be here."""
+    """Runs a batch on a node's threads, and returns the results in order.
+
+    An expected failure is returned as a value, so that the driver raises it just as a run without
+    Ray would.
+    """
     results: dict[int, Any] = {}
     try:
         run_all(work, items, threads, results.__setitem__)
@@ -189,6 +216,7 @@ def _run_batch(work: Any, items: Sequence[Any], threads: int) -> list[Any] | Bas
 
 
 def _probe_node(sizes: dict[Path, int], token: Path | None) -> tuple[str, list[str]]:
+    """Runs on a node, and returns its release of lorafold and the paths that it cannot use."""
     unseen = [
         str(p) for p, size in sizes.items() if not os.access(p, os.R_OK) or p.stat().st_size != size
     ]

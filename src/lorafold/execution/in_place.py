@@ -37,7 +37,7 @@ def exchange(folder: Path, work: Path, update: FolderUpdate) -> None:
 
 
 def is_half_done(work: Path) -> bool:
-    """Whether an exchange began and did not end."""
+    """Tells whether an exchange began and did not end."""
     return (work / _RECORD).exists()
 
 
@@ -52,6 +52,7 @@ def roll_back(folder: Path, work: Path) -> None:
 
 
 def _entry_points_last(name: str) -> tuple[bool, bool, bool]:
+    """Returns a sort key that puts last the files by which loaders find a checkpoint."""
     return name == INDEX, name.endswith(INDEX_ENDING), is_weights_file(name)
 
 

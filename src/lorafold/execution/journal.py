@@ -28,7 +28,7 @@ _FLUSH_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class JobIdentity:
-    """All that decides the output's bytes."""
+    """All that decides the bytes of a run's output, which a resumed run must have unchanged."""
 
     releases: dict[str, str]  # of lorafold and torch
     plan: str  # a hash
@@ -36,6 +36,10 @@ class JobIdentity:
 
     @staticmethod
     def of(plan: Iterable[object], inputs: Iterable[Path]) -> JobIdentity:
+        """Returns the identity of a run, given the parts of its plan and its input files.
+
+        The parts are hashed by their `ascii` text, so that must be the same in every process.
+        """
         from importlib.metadata import version
 
         digest = hashlib.sha256()
@@ -52,12 +56,20 @@ class JobIdentity:
 
 @dataclass(frozen=True)
 class JournalRecord:
+    """The result of one piece of work, in the form that a journal stores."""
+
     value: Any  # plain JSON
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
     paths: Iterable[Path] = ()  # the files that the work wrote to
 
 
 class Journal:
+    """The list on disk of the work that a run has finished, by key.
+
+    Opening one reads what an interrupted run left in `folder`, and raises `OutputError` if that run
+    had another identity. `label` names the output in that message.
+    """
+
     def __init__(self, folder: Path, identity: JobIdentity, label: str) -> None:
         self._folder, self._path = folder, folder / "journal.jsonl"
         self._done: dict[str, tuple[Any, str | None]] = {}
@@ -76,9 +88,11 @@ class Journal:
 
     @property
     def is_empty(self) -> bool:
+        """Whether no work is recorded, from this run or an earlier one."""
         return not self._done
 
     def get(self, key: str) -> JournalRecord | None:
+        """Returns the record of a piece of work, or None if it is not done or cannot be read."""
         if key not in self._done:
             return None
         value, file = self._done[key]
@@ -90,6 +104,7 @@ class Journal:
             return None
 
     def add(self, key: str, record: JournalRecord) -> None:
+        """Records a finished piece of work. Records reach the disk about once a second."""
         file = f"{hashlib.sha256(ascii(key).encode()).hexdigest()}.pt" if record.tensors else None
         if file:
             torch.save(dict(record.tensors), self._folder / file)
@@ -101,7 +116,7 @@ class Journal:
             self.flush()
 
     def flush(self) -> None:
-        """The work reaches the disk before the lines that tell of it."""
+        """Puts the finished work on the disk, and only then the lines that say it is finished."""
         for path in (*self._unflushed, *{path.parent for path in self._unflushed}):
             flush(path)
         lines, self._pending, self._unflushed = self._pending, [], set()
@@ -111,7 +126,7 @@ class Journal:
         self._flushed_at = time.monotonic()
 
     def _read(self) -> list[Any]:
-        """Up to a line that a crash has torn, which is cut off."""
+        """Returns the file's lines, parsed. A line that a crash has torn is cut off the file."""
         lines, size_bytes = list[Any](), 0
         with suppress(FileNotFoundError), self._path.open("r+b") as stream:
             with suppress(ValueError):
@@ -150,6 +165,7 @@ def _other_release(old: Any, new: dict[str, Any]) -> str | None:
 
 
 def flush(path: Path) -> None:
+    """Waits until a file, or a folder's list of entries, is on the disk."""
     is_folder = path.is_dir()
     # Windows, and some network file systems, cannot flush a folder.
     with suppress(*[OSError] * is_folder):

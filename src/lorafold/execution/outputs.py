@@ -25,13 +25,15 @@ TaskMaker = Callable[[str], Sequence[Task]]  # the tasks that write the tensor o
 
 
 class _PlacedTask(NamedTuple):
-    """A task with the few offsets that it writes to, which is all that another node needs."""
+    """A task with the offsets of the few tensors that it writes, which is all that a node needs."""
 
     task: Task
     offsets: dict[str, FileOffset]
 
 
 class _TaskResult(NamedTuple):
+    """The numbers that a task measured, and the byte ranges and files that it wrote."""
+
     measured: Measured
     written: list[WrittenRange]
     paths: set[Path]
@@ -39,6 +41,8 @@ class _TaskResult(NamedTuple):
 
 @dataclass(frozen=True)
 class _FileWork:
+    """The function that runs a placed task, as an object that can be sent to a Ray node."""
+
     sink: FileSink
 
     def __call__(self, placed: _PlacedTask) -> _TaskResult:
@@ -48,7 +52,7 @@ class _FileWork:
         )
 
     def flush_results(self, results: Iterable[_TaskResult]) -> None:
-        """Before another node may open them."""
+        """Flushes the files that a batch wrote, so that another node may open them next."""
         for path in {path for done in results for path in done.paths}:
             flush(path)
 
@@ -56,7 +60,11 @@ class _FileWork:
 def write_files(
     destination: Destination, layout: OutputLayout, tasks_for: TaskMaker, runner: Runner
 ) -> list[Measured]:
-    """Returns what the tasks measured."""
+    """Writes an output whole or not at all, and returns what each of its tasks measured.
+
+    `tasks_for` gives the tasks that write the tensor of a name. With a journal in the runner, the
+    tasks that an interrupted run finished are not run again.
+    """
     sizes = {name: plan.size_bytes for name, plan in layout.plans.items()}
     copied = {name: _ready_to_copy(name, file) for name, file in layout.copies.items()}
     sizes |= {name: file.size_bytes for name, file in copied.items()}
@@ -128,6 +136,7 @@ def _write_headers_and_texts(
 def write_memory(
     specs: Mapping[str, TensorSpec], tasks_for: TaskMaker, runner: Runner
 ) -> tuple[list[Measured], dict[str, torch.Tensor]]:
+    """Runs the tasks into new tensors, and returns what each task measured and those tensors."""
     sink = MemorySink(specs)
     tasks = [task for name in specs for task in tasks_for(name)]
     measured = runner.map(lambda task: task.run(sink), tasks, lambda t: t.size_bytes, needs_torch)
@@ -149,6 +158,7 @@ def _ready_to_copy(name: str, file: File) -> File:
 def _lay_out(
     root: Path, sizes: Mapping[str, int], texts: Iterable[str], journal: Journal | None
 ) -> None:
+    """Creates the output's folders, and its files at their full sizes but without content."""
     for name in (*sizes, *texts):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
     for name, size_bytes in sizes.items():
@@ -159,7 +169,7 @@ def _lay_out(
 
 
 def _allocated_bytes(root: Path, sizes: Mapping[str, int]) -> int:
-    """The room that an interrupted run's files have on the disk already."""
+    """Returns the room that an interrupted run's files take already. Refuses changed ones."""
     paths = {root / name: size_bytes for name, size_bytes in sizes.items()}
     if not all(path.is_file() and path.stat().st_size == size for path, size in paths.items()):
         raise OutputError(
@@ -169,7 +179,10 @@ def _allocated_bytes(root: Path, sizes: Mapping[str, int]) -> int:
 
 
 def _lanes(placed: Sequence[_PlacedTask]) -> list[Path]:
-    """One for each file, or for files that some task writes together, as codes and scales."""
+    """Returns a path for each task, such that tasks which write to the same file share one.
+
+    A task that writes to several files, as for codes and their scales, joins those files' lanes.
+    """
     leaders: dict[Path, Path] = {}
 
     def leader(path: Path) -> Path:

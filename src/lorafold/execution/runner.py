@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class JournalCodec(Generic[_Result]):
-    """How a stage's results go into a journal, and come back."""
+    """The keys of a stage's results in a journal, and the functions that store and restore them."""
 
     keys: Sequence[str]  # one for each item
     dump: Callable[[_Result], JournalRecord]
@@ -27,6 +27,8 @@ class JournalCodec(Generic[_Result]):
 
 @dataclass(frozen=True, kw_only=True)
 class Runner:
+    """A parallel map over a list, on threads or a cluster, with a journal and a progress report."""
+
     progress: Progress | None = None
     workers: int | None = None
     cluster: Cluster | None = None
@@ -34,6 +36,7 @@ class Runner:
     stage: str = ""  # for `progress`
 
     def at(self, stage: str) -> Runner:
+        """Returns a runner that reports its progress under the name of that stage."""
         return replace(self, stage=stage)
 
     def map(
@@ -47,7 +50,13 @@ class Runner:
         lanes: Sequence[Hashable] | None = None,
         keep: Callable[[_Result], _Result] = lambda result: result,
     ) -> list[_Result]:
-        """Results in order, each passed through `keep` on this thread."""
+        """Applies `work` to the items in parallel, and returns the results in the items' order.
+
+        `size_bytes` weighs an item, for progress and batching. Items for which `needs_torch` is
+        false start while torch is being imported. With `memo` and a journal, results are recorded,
+        and recorded ones are not computed again. On a cluster, items with the same entry in `lanes`
+        never run on two nodes at once. Each result passes through `keep`, on this thread.
+        """
         sizes, results, journal = list(map(size_bytes, items)), dict[int, _Result](), self.journal
         for index, key in enumerate(memo.keys) if memo and journal else ():
             if memo and journal and (record := journal.get(key)):

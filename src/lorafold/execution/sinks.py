@@ -1,4 +1,4 @@
-"""Where tasks put their bytes: at planned offsets in files, or into tensors in memory."""
+"""Takes the bytes that tasks write, to planned offsets in files or into tensors in memory."""
 
 from __future__ import annotations
 
@@ -24,12 +24,14 @@ _RANGES_IN_FLIGHT = 16
 
 
 class ByteWriter(ABC):
-    """Takes consecutive bytes of one tensor."""
+    """A stream that takes consecutive bytes of one output tensor."""
 
     @abstractmethod
-    def write(self, data: memoryview) -> None: ...
+    def write(self, data: memoryview) -> None:
+        """Writes the next bytes."""
 
     def copy(self, file: File, span: range) -> None:
+        """Copies a range of a file's bytes, as the next ones."""
         buffer = memoryview(bytearray(min(_BLOCK_BYTES, len(span))))
         with file.open() as stream:
             stream.seek(span.start)
@@ -41,17 +43,24 @@ class ByteWriter(ABC):
 
 
 class Sink(ABC):
+    """The place that tasks write their output tensors to, by name."""
+
     @abstractmethod
-    def open(self, name: str, start_bytes: int) -> AbstractContextManager[ByteWriter]: ...
+    def open(self, name: str, start_bytes: int) -> AbstractContextManager[ByteWriter]:
+        """Returns a writer that starts so many bytes into the tensor of that name."""
 
 
 class FileOffset(NamedTuple):
+    """The place where a tensor starts in an output file, and whether the file needs its CRC."""
+
     path: Path
     offset_bytes: int
     checksummed: bool
 
 
 class WrittenRange(NamedTuple):
+    """A range of a tensor's bytes that a task wrote, with its CRC-32 if the file needs one."""
+
     name: str
     start_bytes: int
     size_bytes: int
@@ -59,11 +68,15 @@ class WrittenRange(NamedTuple):
 
 
 class _WriteError(Exception):
-    """Carries a failure to write past the handlers of the input that is open at the time."""
+    """A wrapper for a failure to write, so that the open input's handlers do not take it for
+    theirs.
+    """
 
 
 @dataclass
 class _FileWriter(ByteWriter):
+    """A writer into an output file, which lets the kernel copy where no checksum is needed."""
+
     stream: BufferedRandom
     checksummed: bool
     crc: int = 0
@@ -84,7 +97,10 @@ class _FileWriter(ByteWriter):
             super().copy(file, span)
 
     def _copy_in_kernel(self, source: BufferedReader, span: range) -> int:
-        """The count of bytes copied. The plain copy of the rest meets any real failure again."""
+        """Copies as much as the kernel will, and returns the count of bytes.
+
+        A failure is ignored here, since the plain copy of the rest meets any real one again.
+        """
         start, done = self.stream.tell(), 0
         handles = source.fileno(), self.stream.fileno()
         with suppress(OSError):
@@ -97,13 +113,18 @@ class _FileWriter(ByteWriter):
 
 
 class FileSink(Sink):
+    """A sink that writes each tensor at its planned offset in a file that exists already."""
+
     def __init__(self, offsets: Mapping[str, FileOffset]) -> None:
         self.offsets = offsets
         self.written: list[WrittenRange] = []
         self._unwritten: deque[tuple[Path, int, int]] = deque()
 
     def with_offsets(self, offsets: Mapping[str, FileOffset]) -> FileSink:
-        """One that notes its own writes, but takes its turn in releasing pages."""
+        """Returns a sink for one task, with its own list of writes.
+
+        It shares this sink's queue of ranges whose cached pages are yet to be released.
+        """
         own = FileSink(offsets)
         own._unwritten = self._unwritten
         return own
@@ -126,10 +147,11 @@ class FileSink(Sink):
         self.written.append(WrittenRange(name, start_bytes, size_bytes, writer.crc))
 
     def _release(self, path: Path, start: int, size_bytes: int) -> None:
-        """Advising a range once starts its write-back, which then overlaps the work.
+        """Advises the kernel that the newest range, and an older one, are no longer needed.
 
-        Advising it again, once it is on the disk, frees its pages for the next writes. That is
-        cheaper than taking new ones, and leaves the inputs in the page cache.
+        Advising a range once starts its write-back, which then overlaps the work. Advising it
+        again, once it is on the disk, frees its pages for the next writes. That is cheaper than
+        taking new ones, and leaves the inputs in the page cache.
         """
         self._unwritten.append(newest := (path, start, size_bytes))
         older = [self._unwritten.popleft()] if len(self._unwritten) > _RANGES_IN_FLIGHT else []
@@ -139,6 +161,7 @@ class FileSink(Sink):
 
 
 def checksums(written: Iterable[WrittenRange]) -> dict[str, int]:
+    """Returns each tensor's CRC-32, combined from those of the ranges that were written."""
     crcs: dict[str, int] = {}
     for name, _, size_bytes, crc in sorted(written):
         crcs[name] = zlib_ng.crc32_combine(crcs[name], crc, size_bytes) if name in crcs else crc
@@ -147,6 +170,8 @@ def checksums(written: Iterable[WrittenRange]) -> dict[str, int]:
 
 @dataclass
 class _MemoryWriter(ByteWriter):
+    """A writer into the bytes of a tensor in memory."""
+
     rest: memoryview
 
     def write(self, data: memoryview) -> None:
@@ -155,6 +180,8 @@ class _MemoryWriter(ByteWriter):
 
 
 class MemorySink(Sink):
+    """A sink that allocates the output tensors in memory, and keeps them in `tensors`."""
+
     def __init__(self, specs: Mapping[str, TensorSpec]) -> None:
         self.tensors = {n: torch.empty(s.shape, dtype=s.dtype.native) for n, s in specs.items()}
 

@@ -49,6 +49,11 @@ class Destination:
 
     @staticmethod
     def of(output: str | os.PathLike[str], force: bool, is_adapter: bool = False) -> Destination:
+        """Returns the destination that an output's name stands for. Its ending tells file or
+        folder.
+
+        With `force`, it notes which files the folder holds now, since only those may be replaced.
+        """
         if not isinstance(output, str | os.PathLike) or not (label := os.fspath(output)):
             raise UsageError(f"the output must be a path, not {output!r}")
         path = local_path(label)
@@ -94,6 +99,7 @@ class Destination:
             raise OutputError(f"{self.label} exists; pass --force to replace it")
 
     def _refuse_to_replace(self, inputs: Iterable[Path]) -> None:
+        """Refuses an output that is one of the inputs, or a folder that contains one."""
         for path in filter(os.path.exists, inputs if self.path.exists() else ()):
             places = (path.parent.resolve() / path.name, path.resolve())
             if any(self.path.samefile(p) for place in places for p in (place, *place.parents)):
@@ -107,6 +113,7 @@ class Destination:
             self._planned_update(names)
 
     def check_space(self, size_bytes: int) -> None:
+        """Refuses an output of that size if its disk has less room."""
         with _as_output_error(self.label):
             folder = next(filter(Path.is_dir, (self.path, *self.path.parents)))
             free_bytes = shutil.disk_usage(folder).free
@@ -118,7 +125,12 @@ class Destination:
 
     @contextmanager
     def claimed(self, identity: JobIdentity | None = None) -> Iterator[Destination]:
-        """Keeps other runs away. With an `identity`, a failed run leaves its work for the next."""
+        """Locks the output against other runs, and yields the destination with its work folder.
+
+        With an `identity` it opens a journal too, and a run that fails leaves its work for the
+        next. Otherwise the work folder is removed at the end. A claimed destination just yields
+        itself.
+        """
         from filelock import FileLock, Timeout
 
         if self.work:
@@ -187,6 +199,7 @@ class Destination:
             call_log().stop_watching()
 
     def _commit(self, work: Path) -> None:
+        """Moves the finished output from the work folder into its place."""
         if self.is_file or not self.path.is_dir():
             self.check()
             (work / "new").replace(self.path)
@@ -201,6 +214,7 @@ class Destination:
         return plan_update(self.path, self.label, new, self.replaceable)
 
     def _journal(self, work: Path, identity: JobIdentity) -> Journal:
+        """Opens the journal, or starts a new one if the files that it tells of are gone."""
         journal = Journal(work / "journal", identity, self.label)
         if journal.get(LAID_OUT) and not any(_files_in(work / "new")):  # its files are gone
             _remove(work / "journal")
@@ -244,6 +258,7 @@ def _flush_tree(root: Path) -> None:
 
 @contextmanager
 def _as_output_error(label: str) -> Iterator[None]:
+    """Turns an `OSError` in the block into an `OutputError` that names the output."""
     try:
         yield
     except OSError as error:

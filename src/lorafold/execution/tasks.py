@@ -1,4 +1,4 @@
-"""A task reads byte ranges and writes byte ranges, so tasks can run in any order, anywhere."""
+"""Defines tasks, which read and write byte ranges and so can run in any order, anywhere."""
 
 from __future__ import annotations
 
@@ -15,19 +15,24 @@ Measured = Sequence[float] | None
 
 
 class Task(Protocol):
+    """A piece of work that writes one range of each of its output tensors."""
+
     @property
-    def size_bytes(self) -> int: ...
+    def size_bytes(self) -> int:
+        """The number of bytes that it writes, for progress and batching."""
 
     @property
     def outputs(self) -> Sequence[str]:
-        """The tensors that it writes to."""
+        """The names of the tensors that it writes to."""
 
     def run(self, sink: Sink) -> Measured:
-        """Returns the numbers that it measured, if any."""
+        """Writes to the sink, and returns the numbers that it measured, if any."""
 
 
 @dataclass(frozen=True)
 class Copy:
+    """A task that copies a range of a tensor's elements to the output tensor `name`, unchanged."""
+
     name: str
     source: LazyTensor
     elements: range
@@ -52,15 +57,17 @@ class Copy:
 
 
 def needs_torch(task: Task) -> bool:
-    """False for a copy of consecutive bytes of a file."""
+    """Tells whether a task needs torch, as all do but a copy of consecutive bytes of a file."""
     source = task.source if isinstance(task, Copy) else None
     return not isinstance(source, FileTensor) or source.strides is not None
 
 
 def spans(count: int, step: int) -> Iterator[range]:
+    """Splits `range(count)` into consecutive ranges of at most `step`."""
     return (range(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def copies(name: str, source: LazyTensor) -> list[Task]:
+    """Returns the tasks that copy a whole tensor to the output tensor `name`."""
     step = TASK_BYTES // source.dtype.size_bytes
     return [Copy(name, source, span) for span in spans(source.count, step)]

@@ -22,6 +22,7 @@ MAX_WORKERS = 8  # beyond this the disk, or Python's lock, is the limit
 
 
 def worker_count(workers: int | None) -> int:
+    """Returns the number of threads: as `--workers` says, or else one a core up to a limit."""
     if workers is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(cores or 1, MAX_WORKERS)
@@ -35,9 +36,10 @@ def run_all(
     finished: Callable[[int, _Result], None],
     needs_torch: Callable[[_Item], bool] = lambda _: True,
 ) -> None:
-    """`finished` gets each item's place and result, on this thread. A failure stops all work.
+    """Applies `work` to every item on threads, and calls `finished` with each index and result.
 
-    What needs no torch starts at once, and keeps the disk busy while torch is imported.
+    `finished` runs on this thread. A failure stops all work, and is raised here. Items that need no
+    torch start at once, and keep the disk busy while torch is imported.
     """
     light = iter([entry for entry in enumerate(items) if not needs_torch(entry[1])])
     heavy = iter([entry for entry in enumerate(items) if needs_torch(entry[1])])

@@ -1,1 +1,1 @@
-"""One verb each: plan, run, report."""
+"""Holds each public function with its report. Each parses its options, plans, runs and reports."""

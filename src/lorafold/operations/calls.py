@@ -1,4 +1,4 @@
-"""What happens around every call of a public function."""
+"""Wraps every public function in the checks and notes that all calls share."""
 
 from __future__ import annotations
 

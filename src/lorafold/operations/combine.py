@@ -1,4 +1,4 @@
-"""`lorafold.combine`."""
+"""Defines `lorafold.combine`, which makes one adapter of several, and its report."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ from lorafold.storage.sources import Source
 
 @dataclass(frozen=True, kw_only=True)
 class CombineReport(WrittenAdapter):
+    """The report of `combine`: the written adapter, and the adapters that it was made of."""
+
     adapters: tuple[UsedAdapter, ...]
     method: str
     to: str

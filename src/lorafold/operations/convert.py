@@ -1,4 +1,4 @@
-"""`lorafold.convert`."""
+"""Defines `lorafold.convert`, which writes an adapter in another dialect, and its report."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ from lorafold.storage.sources import Source
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertReport(WrittenAdapter):
+    """The report of `convert`: the written adapter, and the one that it was converted from."""
+
     adapter: str
     dialect: str
     to: str
@@ -135,7 +137,7 @@ def _converted(
 
 
 def _config_still_holds(source: Adapter, writer: AdapterWriter) -> bool:
-    """A PEFT folder keeps its own config, which can say more than one that is written anew."""
+    """Tells whether the adapter's own config describes the result too, with every scale known."""
     is_rebased = any(m.initial or (m.magnitude and writer.reduces) for m in source.modules)
     is_scaled = all(module.scale.value is not None for module in source.modules)
     return is_scaled and not is_rebased and not source.unsupported_reason

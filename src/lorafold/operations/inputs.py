@@ -26,7 +26,10 @@ Adapters: TypeAlias = "Source | Iterable[Source | tuple[Source, float]]"
 
 
 def parse_adapters(adapters: Adapters) -> list[tuple[Source, float]]:
-    """Each is a source, `"source:strength"` or `(source, strength)`."""
+    """Returns each adapter's source and strength, from one adapter or a list of them.
+
+    An adapter is given as a source, as `"source:strength"` or as `(source, strength)`.
+    """
     is_pair = isinstance(adapters, tuple) and isinstance((None, *adapters)[-1], Real)
     if isinstance(adapters, str | os.PathLike | Mapping) or is_pair:
         return [_parse_adapter(adapters)]
@@ -69,6 +72,7 @@ def parse_hints(
     initial: Source | None,
     qkv_order: str | None,
 ) -> AdapterHints:
+    """Returns the arguments that describe an adapter as one record, and refuses wrong values."""
     mask = None if fused_parts is None else parse_numbers(fused_parts, "--fused-parts")
     if mask is not None and (not any(mask) or not set(mask) <= {0, 1}):
         raise UsageError(
@@ -102,7 +106,11 @@ def open_inputs(
     access: HubAccess,
     request: OutputRequest | None = None,
 ) -> tuple[Model, Sequence[tuple[Adapter, float]]]:
-    """Adapters come first, and the output is checked early, since a base may be a long download."""
+    """Opens a base and its adapters, and returns the model and each adapter with its strength.
+
+    With no adapters, `base` is itself an adapter whose config names its base. The adapters are
+    opened, and any output is checked, before the base, which may be a long download.
+    """
     listed = parse_adapters(adapters)
     if hints.initial is not None and len(listed) > 1:
         raise UsageError("--initial belongs to one adapter; merge that one on its own")

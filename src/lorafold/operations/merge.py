@@ -1,4 +1,4 @@
-"""`lorafold.merge`."""
+"""Defines `lorafold.merge`, which folds adapters into a base, and its report."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ from lorafold.storage.sources import Source
 
 @dataclass(frozen=True, kw_only=True)
 class MergedModule:
-    """Its update is applied `strength` × `scale` times; `scale` is usually alpha / rank."""
+    """An adapter's module as the report of a merge lists it.
+
+    Its update is applied `strength` × `scale` times, where `scale` is usually alpha / rank.
+    """
 
     name: str
     adapter: int  # an index into the report's adapters
@@ -52,6 +55,8 @@ class MergedModule:
 
 @dataclass(frozen=True, kw_only=True)
 class MergeReport(Report):
+    """The report of `merge`: what was applied where, what was written, and what rounding lost."""
+
     base: str
     adapters: tuple[UsedAdapter, ...]
     output: str | None

@@ -1,4 +1,4 @@
-"""What every report has in common."""
+"""Defines what all reports have in common."""
 
 from __future__ import annotations
 
@@ -14,33 +14,39 @@ VERSION = 1  # of the JSON. Fields may be added within a version, but never chan
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """The fields that the report of every command has."""
+
     version: int = VERSION
     warnings: tuple[str, ...] = ()
     # The commit that each Hub repository was read at, by `org/name` or `org/name@revision`.
     hub_commits: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     def as_dict(self) -> dict[str, Any]:
-        """The report as `--json` prints it: without any result in memory."""
+        """Returns the report as `--json` prints it, which is without any result in memory."""
         return {f.name: _plain(getattr(self, f.name)) for f in fields(self) if f.repr}
 
 
 @dataclass(frozen=True)
 class UsedAdapter:
+    """An input adapter as a report lists it."""
+
     source: str
     dialect: str
     strength: float
 
     @staticmethod
     def all_of(weighted: Iterable[tuple[Adapter, float]]) -> tuple[UsedAdapter, ...]:
+        """Returns the entries for a list of adapters with their strengths."""
         return tuple(UsedAdapter(a.label, a.dialect, strength) for a, strength in weighted)
 
 
 def unreported() -> Any:
-    """A field for a result in memory, which JSON, `repr` and `==` leave out."""
+    """Returns a field for a result in memory, which JSON, `repr` and `==` leave out."""
     return field(default=None, repr=False, compare=False)
 
 
 def _plain(value: object) -> Any:
+    """Returns a value in JSON's types. A float that is not finite becomes None."""
     if is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):

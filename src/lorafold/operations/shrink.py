@@ -1,4 +1,4 @@
-"""`lorafold.shrink`."""
+"""Defines `lorafold.shrink`, which narrows a model, and its report."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ from lorafold.storage.sources import Source
 
 @dataclass(frozen=True, kw_only=True)
 class ShrinkReport(Report):
+    """The report of `shrink`: the model's widths, size and perplexity, before and after."""
+
     model: str
     architecture: str
     method: str

@@ -1,4 +1,4 @@
-"""What the commands that write an adapter share: options, the last steps, and report fields."""
+"""Computes and stores the adapter that resize, extract, combine or convert has planned."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ from lorafold.wording import some
 
 @dataclass(frozen=True, kw_only=True)
 class WrittenAdapter(Report):
+    """The fields that the report of every command that writes an adapter has."""
+
     output: str | None
     dry_run: bool
     size_bytes: int  # of the weights file, with its header

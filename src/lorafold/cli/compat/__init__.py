@@ -1,4 +1,7 @@
-"""lorafold compat: the flags of the scripts that lorafold replaces, translated to its own calls."""
+"""Defines `lorafold compat`, which takes the flags of the scripts that lorafold replaces.
+
+Each script has a module here, whose docstring is the description in its help.
+"""
 
 import argparse
 from importlib import import_module
@@ -13,21 +16,24 @@ from lorafold.cli.terminal import print_notice, show
 
 
 class Parser(argparse.ArgumentParser):
+    """The argument parser of one replaced script, whose help ends with an example."""
+
     def __init__(self, script: str, description: str | None, example: str) -> None:
         program = f"lorafold compat {script}"
         super().__init__(program, description=description, epilog=f"Example: {program} {example}")
 
     def flag(self, name: str, text: str, **settings: Any) -> None:
-        """Under both `--a_b` and `--a-b`."""
+        """Adds an option, which may be spelled both `--a_b` and `--a-b`."""
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         self.add_argument(*spellings, help=text, **settings)
 
     def switch(self, name: str, text: str) -> None:
-        """Alone, or with `=True` or `=False`."""
+        """Adds an option that is given alone, or with `=True` or `=False`."""
         self.flag(name, text, nargs="?", const=True, default=False, type=boolean, metavar="BOOL")
 
 
 def boolean(text: str) -> bool:
+    """Reads `true`, `false`, `1` or `0`. argparse names this function in its error message."""
     if text.lower() not in ("true", "false", "1", "0"):
         raise ValueError(text)
     return text.lower() in ("true", "1")
@@ -36,7 +42,10 @@ def boolean(text: str) -> bool:
 def run_merge(
     base: str, adapter: str, output: str, *, assumed: str, **options: Any
 ) -> "lorafold.MergeReport":
-    """Like the originals, it replaces an existing output."""
+    """Merges, shows the report and what was `assumed` in the user's place, and returns the report.
+
+    Like the original scripts, it replaces an existing output.
+    """
     try:
         with progress_bar(quiet=False) as progress:
             report = lorafold.merge(base, adapter, output, force=True, progress=progress, **options)
@@ -66,7 +75,7 @@ app = typer.Typer(
 
 
 def _run_script(context: typer.Context) -> None:
-    """Each script parses its own flags, with argparse, as the originals do."""
+    """Hands the arguments to the script's module, which parses them with argparse as it did."""
     import_module(f"{__name__}.{str(context.info_name).replace('-', '_')}").main(context.args)
 
 

@@ -19,6 +19,7 @@ _TYPES = {"float": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 def main(arguments: list[str]) -> None:
+    """Parses the flags of kohya's resize_lora.py, and resizes."""
     example = "--model a.safetensors --save_to b.safetensors --new_rank 8"
     parser = Parser("kohya-resize", __doc__, example)
     parser.flag("model", "the adapter", required=True)

@@ -14,6 +14,7 @@ _PATHS = {
 
 
 def main(arguments: list[str]) -> None:
+    """Parses the flags of lit-llama's convert_lora_weights.py, and merges."""
     parser = Parser("lit-llama", __doc__, "--lora_path l.pth --checkpoint_path lit-llama.pth")
     for name, default in _PATHS.items():
         parser.flag(name, "default %(default)s", type=Path, default=Path(default))

@@ -8,6 +8,7 @@ from lorafold.cli.terminal import show
 
 
 def main(arguments: list[str]) -> None:
+    """Parses the flags of the random projection script, and resizes."""
     example = (
         "--repo_id org/name --filename a.safetensors --new_rank 4 --new_lora_path b.safetensors"
     )

@@ -11,6 +11,7 @@ from lorafold.errors import InputError, MismatchError
 
 
 def main(arguments: list[str]) -> None:
+    """Parses the arguments of mmpretrain's merge_lora_weight.py, and merges."""
     parser = Parser("mmpretrain", __doc__, "config.py epoch_100.pth merged.pth")
     parser.add_argument("cfg", help="the config, which is parsed and never run")
     parser.add_argument("src", help="the checkpoint with the factors")
@@ -34,7 +35,10 @@ def main(arguments: list[str]) -> None:
 
 
 def _downloaded(url: str) -> str:
-    """Where torch keeps it, so that the copy from training is used."""
+    """Returns the path of a checkpoint in torch's cache, and downloads it if it is not there.
+
+    So the copy that was fetched for training is used.
+    """
     path = Path(torch.hub.get_dir(), "checkpoints", PurePosixPath(urlsplit(url).path).name)
     if not path.is_file():
         try:

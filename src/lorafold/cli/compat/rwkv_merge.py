@@ -9,6 +9,7 @@ from lorafold.storage.containers import container_for
 
 
 def main(arguments: list[str]) -> None:
+    """Parses the flags of the RWKV merge script, and merges."""
     parser = Parser("rwkv-merge", __doc__, "--base_model b.pth --lora_load l.pth --save out.pth")
     parser.flag("base_model", "the base", required=True)
     parser.flag("lora_load", "the adapter", required=True)

@@ -1,4 +1,4 @@
-"""Pictures of reports. A module here has `figure(report)`."""
+"""Draws reports for `--plot`. The module for each kind of report has a `figure(report)`."""
 
 import os
 from importlib import import_module
@@ -11,12 +11,13 @@ _ENDINGS = (".png", ".svg", ".pdf")
 
 
 def check(path: str | None) -> None:
-    """Before the work, so that a slip in the name does not waste it."""
+    """Refuses a picture's name with an unknown ending, so that no work is wasted on it."""
     if path is not None and Path(path).suffix.lower() not in _ENDINGS:
         raise UsageError(f"--plot names a {', '.join(_ENDINGS)} file, not {path!r}")
 
 
 def draw(module: str, report: object, path: str | None) -> None:
+    """Saves the figure that the named module makes of a report, unless `path` is None."""
     if path is None:
         return
     import matplotlib

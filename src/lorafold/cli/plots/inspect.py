@@ -1,4 +1,4 @@
-"""An adapter's spectra, what each rank would cost, and where its update lies."""
+"""Draws an adapter's spectra, what each rank would cost, and where its update lies."""
 
 from collections import defaultdict
 from itertools import zip_longest
@@ -18,6 +18,7 @@ _COLOURS = 10
 
 
 def figure(report: "lorafold.InspectReport") -> Figure:
+    """Returns the picture of an adapter that was inspected with its spectrum."""
     height = map_height([module.name for module in report.modules])
     result = canvas(report.source, 11, 4 + height)
     grid = result.add_gridspec(2, 2, height_ratios=[3.6, height])
@@ -30,7 +31,7 @@ def figure(report: "lorafold.InspectReport") -> Figure:
 
 
 def _spectra(axes: Axes, report: "lorafold.InspectReport") -> None:
-    """A faint line for each module, and the median of each of the commonest roles."""
+    """Draws a faint line for each module, and the median of each of the commonest roles."""
     roles = defaultdict(list)
     for module in report.modules:
         if (values := module.singular_values) and values[0]:

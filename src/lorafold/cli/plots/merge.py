@@ -1,4 +1,4 @@
-"""The curves of a merge, and the scale that each block gets."""
+"""Draws the curves of a merge, and the scale that each block gets."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from lorafold.cli.terminal import printable
 
 
 def figure(report: "lorafold.MergeReport") -> Figure:
+    """Returns the picture of a merge."""
     result = canvas(f"Merge into {report.base}", 10, 6.5)
     curves = {"strength": report.strength_curve, "alpha": report.alpha_curve}
     given = {name: points for name, points in curves.items() if points}
@@ -38,7 +39,7 @@ def _curve(
 
 
 def _scales(axes: Axes, report: "lorafold.MergeReport") -> None:
-    """A bar is the mean of a block's modules, and its whisker their range."""
+    """Draws a bar for the mean scale of each block's modules, and a whisker for their range."""
     blocks = {b: i for i, b in enumerate(dict.fromkeys(m.block or "" for m in report.modules))}
     width = 0.8 / len(report.adapters)
     for index, adapter in enumerate(report.adapters):

@@ -1,4 +1,4 @@
-"""What the pictures have in common."""
+"""Draws the parts that several pictures have."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -18,20 +18,24 @@ _MAX_TICKS = 24
 
 
 def canvas(title: str, width: float, height: float) -> Figure:
+    """Returns an empty figure with a title. Its width and height are in inches."""
     figure = Figure(figsize=(width, height), layout="constrained")
     figure.suptitle(printable(title), fontweight="bold")
     return figure
 
 
 def map_height(names: list[str]) -> float:
-    """In inches, for `heat_map`."""
+    """Returns the height in inches that `heat_map` needs for modules of those names."""
     return 1.6 + 0.17 * min(_MAX_ROLES, len({block_and_role(name)[1] for name in names}))
 
 
 def heat_map(
     axes: Axes, values: Mapping[str, float], label: str, ticks: Formatter | None = None
 ) -> None:
-    """Blocks across and roles down. Modules that share a cell show their mean."""
+    """Draws a value for each module, with blocks across and roles down.
+
+    Modules that share a cell show their mean.
+    """
     cells = defaultdict(list)
     for name in sorted(values, key=natural):
         cells[block_and_role(name)].append(values[name])
@@ -50,7 +54,7 @@ def heat_map(
 
 
 def label_blocks(axes: Axes, blocks: list[str]) -> None:
-    """Numbers under the axis, and the stacks that they count in its label."""
+    """Writes the blocks' numbers under the axis, and the names of their stacks as its label."""
     numbers = [".".join(str(n) for _, n in natural(block) if n >= 0) or "other" for block in blocks]
     step = -(-len(blocks) // _MAX_TICKS)
     axes.set_xticks(range(len(blocks))[::step], numbers[::step])

@@ -1,4 +1,4 @@
-"""Where a written adapter lost accuracy, and where it spent rank."""
+"""Draws where a written adapter lost accuracy, and where it spent rank."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from lorafold.wording import size_text
 
 
 def figure(report: WrittenAdapter) -> Figure:
+    """Returns heat maps of the modules' errors, and of their ranks if those differ."""
     modules = report.modules
     panels: list[tuple[dict[str, float], str, Formatter | None]]
     panels = [({m.name: m.error for m in modules}, "error", PERCENT)]

@@ -1,4 +1,4 @@
-"""`lorafold.extract`."""
+"""Defines `lorafold.extract`, which makes an adapter of the difference between two models."""
 
 from __future__ import annotations
 
@@ -192,7 +192,7 @@ def _measure(
 
 
 def _require_within_size(adapter: Adapter, writer: AdapterWriter) -> None:
-    """With no factors, there is no rank that --max-size could lower."""
+    """Refuses an adapter above `--max-size` that has no factors, and so no rank to lower."""
     limit_bytes = writer.rank_target.max_size_bytes
     if not limit_bytes or any("up" in module.tensors for module in adapter.modules):
         return

@@ -16,7 +16,7 @@ _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
 
 
 def build_adapter(classifier: DifferenceClassifier) -> tuple[Adapter, list[str]]:
-    """Returns the adapter with its factors still to be made, and warnings about its names."""
+    """Returns the adapter, whose factors are still to be computed, and warnings about its names."""
     models, target, label = classifier.models, classifier.target, classifier.tuned.label
     training = _training(models.base, models.tuned, classifier.saved_modules)
     builder = AdapterBuilder(
@@ -39,6 +39,7 @@ def build_adapter(classifier: DifferenceClassifier) -> tuple[Adapter, list[str]]
 
 
 def _training(base: Model, tuned: Model, saved_modules: Sequence[str]) -> TrainingInfo:
+    """Returns what the adapter's config says of its base, its task and the modules saved whole."""
     task = next((task for end, task in _TASKS.items() if tuned.architecture.endswith(end)), None)
     return TrainingInfo(
         base=base.label if base.checkpoint.is_folder else None,

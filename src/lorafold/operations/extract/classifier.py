@@ -67,11 +67,12 @@ class DifferenceClassifier:
         self._shown_orientations = Orientations(self.tuned, None)
 
     def _selectable_names(self, name: str) -> list[str]:
-        """Returns what --only and --skip are matched against: its names in memory and on disk."""
+        """Returns what --only and --skip are matched against: names in memory and on disk."""
         names = (name, *self.models.sources.get(name, ()))
         return [*(n.removesuffix(".weight") for n in names), self._module_path(name).component]
 
     def classify(self, changed: Sequence[Difference]) -> None:
+        """Decides the form of each changed tensor, and adds it to the lists."""
         not_layers = []
         for difference in changed:
             module_path = self._module_path(difference.name)
@@ -98,7 +99,7 @@ class DifferenceClassifier:
                 self.changes.append(replace(own, module_path=self._module_path(name)))
 
     def _unstored_tied_names(self, name: str) -> list[str]:
-        """A tied head is not in the files, but has to change with its table."""
+        """Returns the names that are tied to a tensor but not stored, which must change with it."""
         if not (tie := self._tie):
             return []
         tied = [copy for copy, original in tie.biases.items() if original == name]
@@ -106,7 +107,11 @@ class DifferenceClassifier:
         return [other for other in tied if other not in self.tuned.weights]
 
     def _save_modules(self) -> None:
-        """PEFT copies a module whole. A layer's bias and a tied table are changed in place."""
+        """Adds the carried tensors in PEFT's form, and lists the modules that PEFT saves whole.
+
+        Such a module needs all of its tensors. An adapted layer's bias and a tied table are instead
+        changed in place.
+        """
         weights, tie = self.tuned.weights, self._tie
         tied = tie.members(self.tuned) if tie else []
         adapted = {change.module_path.module for change in self.changes}
@@ -130,7 +135,9 @@ class DifferenceClassifier:
         ]
 
     def _is_shared(self, name: str) -> bool:
-        """transformers ties a tensor's aliases to it, unless they are stored with other values."""
+        """Tells whether transformers ties a tensor to an alias, as it does unless their values
+        differ.
+        """
         aliases = self._parameters[name].aliases if name in self._parameters else ()
         weights = self.tuned.weights
         return any(same_values(weights.get(a, weights[name]), weights[name]) for a in aliases)
@@ -143,6 +150,7 @@ class DifferenceClassifier:
         return ModulePath(DENOISER, re.sub(r"\.(weight|bias)$", "", name), module_path.is_bias)
 
     def _is_layer(self, difference: Difference, module_path: ModulePath) -> bool:
+        """Tells whether a tensor is the weight of a layer that can take LoRA factors."""
         name, shape, module = difference.name, difference.tuned.shape, module_path.module
         if parameter := self._parameters.get(name):
             if not parameter.suits_lora or parameter.kind is ParameterKind.EMBEDDING:
@@ -186,7 +194,10 @@ class DifferenceClassifier:
         return named(change, difference.name, parameter) if parameter else change
 
     def _is_conv1d(self, name: str) -> bool:
-        """PEFT goes by the layer's class, so where that is known --fan-in-fan-out cannot count."""
+        """Tells whether a weight is stored as (in, out), as transformers' Conv1D stores it.
+
+        PEFT goes by the layer's class, so where that is known it overrules --fan-in-fan-out.
+        """
         if parameter := self._parameters.get(name):
             is_conv1d = parameter.kind is ParameterKind.CONV1D
         elif self.models.is_plain:
@@ -197,6 +208,7 @@ class DifferenceClassifier:
         return is_conv1d
 
     def _new_value(self, name: str, tensor: LazyTensor | None = None) -> WeightUpdate:
+        """Returns the update that replaces a tensor with `tensor`, or else with the fine-tune's."""
         tensor, module_path = tensor or self.tuned.weights[name], self._module_path(name)
         is_bare = not name.endswith(("weight", "bias", ".scale"))
         is_bare = is_bare or (self.target.replaces and module_path.module == name)

@@ -31,6 +31,8 @@ _IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 @dataclass(frozen=True, eq=False)
 class Difference(FullRankUpdate):
+    """A tensor of the fine-tune minus the base's, as an update that is computed when it is read."""
+
     kind = "a difference"
     name: str
     tuned: LazyTensor
@@ -39,11 +41,12 @@ class Difference(FullRankUpdate):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The tensor's shape as a matrix, with all axes after the first flattened."""
         return matrix_shape(self.tuned)
 
     @property
     def is_new(self) -> bool:
-        """A head that the base lacks, or a table that has grown."""
+        """Whether the base has nothing to subtract, as for a new head or a table that has grown."""
         return not self.parts and (not self.base or self.base.count != self.tuned.count)
 
     def to_dense(self, precision: Precision) -> torch.Tensor:
@@ -56,13 +59,13 @@ class Difference(FullRankUpdate):
         return values
 
     def is_zero(self) -> bool:
-        """A tensor that was only saved in another type has not changed."""
+        """Tells whether the tensor is unchanged, or was only saved in another type."""
         return not self.is_new and all(
             torch.equal(new, old.to(new.dtype)) for new, old in self._chunks()
         )
 
     def norm(self) -> float:
-        """Returns the size of the change, in which rows that only one model has count in full."""
+        """Returns the change's Frobenius norm, in which rows that one model lacks count in full."""
         norms = [torch.dist(new.double(), old.double()).item() for new, old in self._chunks()]
         if self.base:
             shorter, longer = sorted((self.base, self.tuned), key=lambda tensor: tensor.count)
@@ -92,6 +95,7 @@ class Difference(FullRankUpdate):
         )
 
     def _chunks(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yields the fine-tune's and the base's values in pieces, as far as both have them."""
         if self.base:
             shared = range(min(self.base.count, self.tuned.count))
             yield from zip(self.tuned.chunks(shared), self.base.chunks(shared), strict=True)

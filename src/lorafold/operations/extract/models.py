@@ -16,7 +16,7 @@ from lorafold.storage.tensors import LazyTensor
 
 @dataclass(frozen=True, kw_only=True)
 class ModelPair:
-    """Holds the two models, and what is known about how transformers loads them."""
+    """A base and its fine-tune, with what is known about how transformers loads them."""
 
     base: Model
     tuned: Model
@@ -71,7 +71,10 @@ def _as_transformers_loads(base: Model, tuned: Model) -> ModelPair:
 
 
 def _with_ties(models: ModelPair) -> ModelPair:
-    """Lists a table that both models tie only once, and one that only the fine-tune ties twice."""
+    """Returns the pair with the fine-tune's tied table listed as often as it has to be compared.
+
+    That is once if the base ties it too, and under each name if the base keeps them apart.
+    """
     base, tuned = models.base, models.tuned
     if not (tie := find_tie(tuned, tuned.architecture)):
         return models

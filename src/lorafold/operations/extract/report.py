@@ -1,4 +1,4 @@
-"""What an extraction did, and what its adapter cannot hold."""
+"""Defines the report of `extract`, and the warnings about what its adapter cannot hold."""
 
 from __future__ import annotations
 
@@ -17,12 +17,16 @@ from lorafold.wording import counted, some
 
 @dataclass(frozen=True)
 class Omission:
+    """A changed tensor that the extracted adapter does not hold."""
+
     name: str
     error: float  # the norm of its change, over that of the whole fine-tune's
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExtractReport(WrittenAdapter):
+    """The report of `extract`: the written adapter, and how much of the fine-tune it lacks."""
+
     base: str
     tuned: str
     to: str

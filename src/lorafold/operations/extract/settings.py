@@ -118,6 +118,7 @@ def _may_be_trained(name: str) -> bool:
 
 
 def _is_changed(name: str, file: File, old: File | None, base: Model) -> bool:
+    """Tells whether a fine-tune's file says something else than the base's `old` one, if any."""
     if name == GENERATION_CONFIG and not old:  # transformers then reads the config instead
         return any(base.setting(k) != v for k, v in _settings(file).items() if v is not None)
     if TEMPLATE.fullmatch(name) and not old:  # earlier releases keep it in the tokenizer's config
@@ -136,6 +137,7 @@ def _is_changed(name: str, file: File, old: File | None, base: Model) -> bool:
 
 
 def _settings(file: File) -> dict[str, Any]:
+    """Returns the entries of a JSON file, without those that only record how it was saved."""
     try:
         return {k: v for k, v in file.read_json().items() if not _BOOKKEEPING.search(k)}
     except InputError:  # it is only compared, so any content will do

@@ -1,4 +1,4 @@
-"""`lorafold.inspect`."""
+"""Defines `lorafold.inspect`, which describes an adapter or a model."""
 
 from __future__ import annotations
 
@@ -94,6 +94,7 @@ def _of_adapter(
 
 
 def _of_files(checkpoint: Checkpoint, kind: str) -> InspectReport:
+    """Returns a report with only what the headers show: sizes, types, shards and metadata."""
     dtypes = Counter[str]()
     for tensor in {tensor.identity: tensor for tensor in checkpoint.tensors.values()}.values():
         dtypes[tensor.dtype.name] += tensor.count
@@ -137,6 +138,7 @@ def _entry(module: Module) -> InspectedModule:
 
 
 def _named_base(checkpoint: Checkpoint) -> str | None:
+    """Returns the base that a trainer named in the file's header, if any."""
     keys = ("ss_base_model_version", "modelspec.architecture")
     return next(filter(None, map(checkpoint.metadata.get, keys)), None)
 

@@ -1,4 +1,4 @@
-"""What is in an adapter or a model."""
+"""Defines the report of `inspect`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from lorafold.operations.reports import Report
 
 @dataclass(frozen=True, kw_only=True)
 class InspectedModule:
+    """An adapter's module as the report of `inspect` lists it."""
+
     name: str
     kind: str
     block: str | None
@@ -27,6 +29,8 @@ class InspectedModule:
 
 @dataclass(frozen=True, kw_only=True)
 class Fit:
+    """The answer to whether an adapter can be merged into a base."""
+
     base: str
     fits: bool
     weights_changed: int
@@ -36,7 +40,7 @@ class Fit:
 
 @dataclass(frozen=True)
 class RankCost:
-    """What `resize --rank` would give, before rounding."""
+    """The error, before rounding, and the size that `resize --rank` would give at one rank."""
 
     rank: int
     error: float
@@ -45,6 +49,8 @@ class RankCost:
 
 @dataclass(frozen=True)
 class ShardSummary:
+    """A weights file as the report of `inspect` lists it."""
+
     name: str
     tensor_count: int
     size_bytes: int
@@ -52,6 +58,8 @@ class ShardSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class InspectReport(Report):
+    """The report of `inspect`: what is in an adapter or a model."""
+
     source: str
     kind: str  # "adapter" or "model"
     size_bytes: int

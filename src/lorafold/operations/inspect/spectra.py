@@ -1,4 +1,4 @@
-"""How large each update is, and how much of it each unit of rank holds."""
+"""Measures the norm and the singular values of each update, for `inspect --spectrum`."""
 
 from __future__ import annotations
 
@@ -24,6 +24,10 @@ def with_spectra(
     entries: Mapping[Module, InspectedModule],
     progress: Progress | None,
 ) -> InspectReport:
+    """Returns the report with each module's spectrum, and the error and size at each rank.
+
+    It reads all of the adapter's factors. `entries` are the report's modules so far.
+    """
     stored, adapter = adapter.modules, with_pairs(adapter, dict.fromkeys(adapter.modules, ()))
     paired = dict(zip(stored, adapter.modules, strict=True))
     entries = {paired[module]: entry for module, entry in entries.items()}
@@ -53,7 +57,7 @@ def _effective_rank(values: Sequence[float]) -> float:
 
 
 def _rank_costs(adapter: Adapter, spectra: Spectra) -> Iterator[RankCost]:
-    """At the powers of two below the highest rank, and at that rank."""
+    """Yields the cost at each power of two below the highest rank, and at that rank."""
     top, total = max(map(len, spectra.values()), default=0), squared_loss(spectra, {})
     powers = [2**power for power in range(top.bit_length())]
     for rank in dict.fromkeys([*powers, top] if top else []):

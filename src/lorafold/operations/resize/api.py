@@ -1,4 +1,4 @@
-"""`lorafold.resize`."""
+"""Defines `lorafold.resize`, which lowers an adapter's ranks, and its report."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ from lorafold.storage.sources import Source
 
 @dataclass(frozen=True, kw_only=True)
 class ResizeReport(WrittenAdapter):
+    """The report of `resize`: the written adapter, and how it compares with a plain SVD."""
+
     adapter: str
     dialect: str
     method: str
@@ -234,6 +236,7 @@ def _require_compatible(
 
 
 def _require_resizable(adapter: Adapter, has_base: bool) -> None:
+    """Refuses an adapter that has no factors, or that cannot be understood without its base."""
     adapter.require_usable()
     if not resize_modules_of(adapter) and not any(
         m.update.kind in WIDE_KINDS for m in adapter.modules

@@ -1,4 +1,4 @@
-"""Runs text through the base with the adapter active, to accumulate what each module is given."""
+"""Runs text through the base with the adapter active, to calibrate and evaluate a resize."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ _RIDGE = 0.03  # the share of plain weight error that is mixed in, for what the 
 
 @dataclass(frozen=True, eq=False)
 class _MergedWeight(LazyTensor):
-    """A weight with its updates, unrounded. It is read in whole rows."""
+    """A base weight with its updates added, computed on reading and never rounded.
+
+    It must be read in whole rows.
+    """
 
     recipe: Recipe
 
@@ -49,6 +52,8 @@ class _MergedWeight(LazyTensor):
 
 
 class Calibration:
+    """A base with an adapter applied, and the texts that `resize` runs through it."""
+
     def __init__(
         self,
         model: Model,
@@ -74,7 +79,12 @@ class Calibration:
         self._reference: Prediction | None = None
 
     def weighted(self, resizables: Sequence[ResizeModule]) -> list[ResizeModule]:
-        """Relative to the usual size of each layer's output, so that layers can be compared."""
+        """Returns the modules, each weighted by the inputs that it sees on the calibration text.
+
+        The weight is a root of the covariance of `down @ input`, as (pairs, rank, rank). It is
+        relative to the usual size of the layer's output, so that the errors of different layers can
+        be compared.
+        """
         if any(isinstance(resizable, FullRankModule) for resizable in resizables):
             raise UnsupportedError("--calibrate needs plain LoRA; resize to a high rank first")
         network, (applied,) = self._network(self._plan), self._plan.applications
@@ -98,9 +108,8 @@ class Calibration:
                 inner = down(resizable) @ inputs.flatten(0, -2).T / size
             else:
                 inner = down(resizable)[:, :, inputs.flatten()] / size
-            covariances[resizable] = (
-                covariances.get(resizable, 0) + (inner @ inner.mT).cpu().double()
-            )
+            covariance = (inner @ inner.mT).cpu().double()
+            covariances[resizable] = covariances.get(resizable, 0) + covariance
 
         layers = {n: m for n, m in network.model.named_modules() if n in by_layer}
         with watching(layers, accumulate):
@@ -123,7 +132,10 @@ class Calibration:
         return found
 
     def divergence(self, result: ResizedAdapter, stage: str) -> float:
-        """KL from the unreduced adapter, of the result as it is stored and read again."""
+        """Returns the KL divergence of the result from the unreduced adapter, in nats a token.
+
+        The result is taken as it would be stored and read again, so its rounding counts.
+        """
         if self._reference is None:
             original = self._network(self._plan)
             self._reference = predict(original, self.session.evaluated, "Evaluating the original")

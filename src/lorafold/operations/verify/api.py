@@ -1,4 +1,4 @@
-"""`lorafold.verify`."""
+"""Defines `lorafold.verify`, which checks a merged checkpoint, and its report."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ from lorafold.wording import some
 
 @dataclass(frozen=True, kw_only=True)
 class VerifiedModule:
+    """An adapter's module, with the strength at which the checkpoint was found to hold it."""
+
     name: str
     adapter: int  # its place in the report's list
     status: str
@@ -44,6 +46,8 @@ class VerifiedModule:
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyReport(Report):
+    """The report of `verify`, which as a truth value says whether the merge is faithful."""
+
     merged: str
     base: str
     adapters: tuple[UsedAdapter, ...]
@@ -202,6 +206,7 @@ def _lost_head(plan: MergePlan, pairing: Pairing, is_same_class: bool) -> list[s
 
 
 def _modules(plan: MergePlan, sums: Mapping[str, Any]) -> Iterator[tuple[VerifiedModule, Finding]]:
+    """Yields each module's entry for the report, with the finding that it was made from."""
     found: dict[int, list[Finding]] = defaultdict(list)
     for name, recipe in plan.recipes.items():
         own = [Finding(judging.ALTERED, 0.0, 1e-30)] * len(recipe.updates)
@@ -226,7 +231,10 @@ def _modules(plan: MergePlan, sums: Mapping[str, Any]) -> Iterator[tuple[Verifie
 def _wrong_tensors(
     plan: MergePlan, pairing: Pairing, sums: Mapping[str, Any]
 ) -> tuple[list[str], list[str]]:
-    """Of the tensors that no update changes: those that an adapter replaces, and the others."""
+    """Returns the tensors that no update changes and that have wrong values, in two lists.
+
+    The first has those that an adapter should have replaced, and the second all others.
+    """
     names = list(pairing.reshaped)
     for name, result in sums.items():
         outliers = result.outliers if isinstance(result, FitStats) else result

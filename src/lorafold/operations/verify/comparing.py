@@ -1,4 +1,4 @@
-"""Compares a stretch of a checkpoint with what a merge would have made of it."""
+"""Compares a range of a checkpoint's tensor with what a merge would have made of it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ SLACK = 0.02
 
 @dataclass(frozen=True, kw_only=True)
 class FitStats:
-    """Sums over elements. With S the change that the checkpoint shows, and D_i the updates:"""
+    """The sums over a weight's elements from which the applied share of each update is fitted.
+
+    S is the change from the base that the checkpoint shows, and D_i are the expected updates.
+    `gram` is (updates, updates); `shown`, `nearest` and `variance` are (updates,).
+    """
 
     outliers: torch.Tensor  # elements further from their value than rounding explains
     moved: torch.Tensor  # <S, S>
@@ -29,15 +33,19 @@ class FitStats:
 
     @classmethod
     def of(cls, numbers: list[Any]) -> FitStats:
+        """Returns the statistics that `numbers` made a list of."""
         totals = zip(fields(cls), numbers, strict=True)
         return cls(**{f.name: torch.tensor(total, dtype=torch.float64) for f, total in totals})
 
     def numbers(self) -> list[Any]:
-        """For keeping: a small tensor that outlives large ones stops their memory being reused."""
+        """Returns the sums as plain lists, which is how they should be kept.
+
+        A small tensor that outlives large ones would stop their memory from being reused.
+        """
         return [getattr(self, f.name).tolist() for f in fields(self)]
 
     def as_one(self) -> FitStats:
-        """For the sum of the updates."""
+        """Returns the statistics with the sum of the updates taken as a single update."""
         return replace(
             self,
             gram=self.gram.sum().view(1, 1),
@@ -52,6 +60,8 @@ class FitStats:
 
 @dataclass(frozen=True, kw_only=True)
 class CompareTask:
+    """The comparison of a range of a checkpoint's tensor with what a recipe makes of the base's."""
+
     recipe: Recipe
     actual: LazyTensor
     elements: range
@@ -60,10 +70,11 @@ class CompareTask:
 
     @property
     def size_bytes(self) -> int:
+        """The number of the checkpoint's bytes that it reads."""
         return len(self.elements) * self.actual.dtype.size_bytes
 
     def run(self) -> list[Any] | int:
-        """The evidence's numbers; for a tensor that no update changes, only the outliers."""
+        """Returns `FitStats.numbers`, or if the recipe has no edits how many elements differ."""
         recipe, actual = self.recipe, self.actual
         if not recipe.edits:
             chunks = zip(
@@ -88,6 +99,10 @@ class CompareTask:
     def _tile_stats(
         self, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor, updates: torch.Tensor
     ) -> FitStats:
+        """Returns the sums of one flat tile, given the base's, the exact and the stored values.
+
+        `updates` is (updates, elements).
+        """
         kind, actual, change = stored.dtype, stored.to(exact), (exact - before).abs_()
         sizes, narrow = torch.maximum(exact.abs(), before.abs()), self.recipe.spec.dtype.native
         step = spacing(sizes, torch.finfo(kind))
@@ -113,7 +128,10 @@ class CompareTask:
 
 
 def _count_differing(actual: torch.Tensor, expected: torch.Tensor, recipe: Recipe) -> int:
-    """A cast may have gone through the base's type, and may round either way."""
+    """Counts the elements that differ by more than a change of type explains.
+
+    A cast may have gone through the base's type, and may round either way.
+    """
     if actual.dtype == expected.dtype and torch.equal(actual, expected):
         return 0
     ours, theirs = actual.double(), expected.double()

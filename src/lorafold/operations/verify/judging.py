@@ -1,4 +1,4 @@
-"""From sums to words: what became of each update, and of the merge as a whole."""
+"""Judges from a comparison's sums what became of each update, and of the merge as a whole."""
 
 from __future__ import annotations
 
@@ -19,13 +19,18 @@ _ROUGHLY = 0.1
 
 @dataclass(frozen=True)
 class Finding:
+    """The verdict on one update, or on several together."""
+
     status: str
     share: float  # of the update that was applied
     weight: float  # the update's squared norm
 
 
 def findings(stats: FitStats) -> list[Finding]:
-    """For each update of one weight. Their shares are fitted together, since they may overlap."""
+    """Returns a finding for each update of one weight.
+
+    Their shares are fitted together by least squares, since the updates may overlap.
+    """
     inverse = torch.linalg.pinv(stats.gram, rtol=1e-6, hermitian=True)
     sizes = stats.gram.diagonal()
     shown, nearest = inverse @ stats.shown, inverse @ stats.nearest
@@ -63,14 +68,17 @@ def findings(stats: FitStats) -> list[Finding]:
 
 
 def share_kept(results: Iterable[FitStats | int]) -> float | None:
-    """As in a merge's report, but over all weights."""
+    """Returns the share of the updates that survived rounding, or None if they are all zero.
+
+    It is the figure of a merge's report, but measured over all weights.
+    """
     sums = [result.as_one() for result in results if isinstance(result, FitStats)]
     meant = sum(stats.gram.item() for stats in sums)
     return sum(stats.shown.item() for stats in sums) / meant if meant else None
 
 
 def pooled(parts: Sequence[Finding]) -> Finding:
-    """Of a module that lies in several weights, or of all modules."""
+    """Returns one finding for several, as for a module in several weights or for all modules."""
     weight = sum(part.weight for part in parts)
     share = sum(part.share * part.weight for part in parts) / weight if weight else 1.0
     statuses = {part.status for part in parts if part.weight} - {INVISIBLE}

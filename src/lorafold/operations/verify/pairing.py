@@ -14,6 +14,8 @@ from lorafold.storage.tensors import LazyTensor
 
 @dataclass
 class Pairing:
+    """The checkpoint's tensor for each recipe of a merge, and the names that have no partner."""
+
     pairs: dict[str, tuple[Recipe, LazyTensor]] = field(default_factory=dict)
     reshaped: list[str] = field(default_factory=list)  # found, but in another shape
     missing: list[str] = field(default_factory=list)  # only in the plan
@@ -21,7 +23,7 @@ class Pairing:
 
 
 def pair_up(plan: MergePlan, merged: Model) -> Pairing:
-    """A tied head counts on both sides, whether or not it is stored."""
+    """Pairs the plan's tensors with the checkpoint's. A tied head counts, stored or not."""
     recipes, stored = dict(plan.recipes), dict(merged.weights)
     if tie := find_tie(merged, merged.architecture or plan.model.architecture):
         stored = dict.fromkeys(tie.names, tie.table) | stored
