@@ -67,7 +67,7 @@ class WrittenRange(NamedTuple):
     crc: int
 
 
-class _WriteError(Exception):
+class _Failed(Exception):
     """A wrapper for a failure to write, so that the open input's handlers do not take it for
     theirs.
     """
@@ -87,7 +87,7 @@ class _FileWriter(ByteWriter):
         try:
             self.stream.write(data)
         except OSError as error:
-            raise _WriteError(error) from None
+            raise _Failed(error) from None
 
     def copy(self, file: File, span: range) -> None:
         if hasattr(os, "copy_file_range") and file.path and not self.checksummed:
@@ -138,7 +138,7 @@ class FileSink(Sink):
             writer = _FileWriter(stream, place.checksummed)
             try:
                 yield writer
-            except _WriteError as failure:
+            except _Failed as failure:
                 raise failure.args[0] from None
             stream.flush()
             size_bytes = stream.tell() - start
