@@ -282,7 +282,7 @@ def test_a_disk_that_fills_in_the_second_shard_leaves_nothing(job, cli, monkeypa
 
     def filling(writer, data):
         if "00002-of" in writer.stream.name:
-            raise sinks._Failed(OSError(errno.ENOSPC, "No space left on device"))
+            raise sinks._WriteError(OSError(errno.ENOSPC, "No space left on device"))
         write(writer, data)
 
     monkeypatch.setattr(sinks._FileWriter, "write", filling)

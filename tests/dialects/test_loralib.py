@@ -92,6 +92,15 @@ def test_litgpt_takes_the_sizes_from_the_base_and_never_guesses_a_mask(tmp_path)
     torch.testing.assert_close(*report.tensors.values(), torch.cat(blocks).float())
 
 
+def test_a_quoted_litgpt_flag_is_not_taken_for_true(tmp_path):
+    settings = litgpt(tmp_path, "qkv", [1, 0, 1])[0] / "hyperparameters.yaml"
+    settings.write_text(
+        yaml.safe_dump(yaml.safe_load(settings.read_text()) | {"lora_key": "false"})
+    )
+    with pytest.raises(lorafold.LorafoldError, match="lora_key should be true or false"):
+        lorafold.merge(settings.parent)
+
+
 def test_a_resized_litgpt_adapter_has_its_rank_in_its_settings(tmp_path):
     adapter, blocks = litgpt(tmp_path, "qkv", [1, 0, 1])
     lorafold.resize(adapter, tmp_path / "small", rank=1)

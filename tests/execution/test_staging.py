@@ -66,7 +66,7 @@ def test_space_is_checked_before_writing(job, intact, monkeypatch):
 def test_a_disk_that_fills_midway_leaves_the_earlier_output(job, intact, monkeypatch, failing):
     def full(*_):
         error = OSError(errno.ENOSPC, "No space left on device")
-        raise error if failing[0] is os else sinks._Failed(error)
+        raise error if failing[0] is os else sinks._WriteError(error)
 
     monkeypatch.setattr(*failing, full)
     with pytest.raises(OutputError, match=r"cannot write .*No space left"):

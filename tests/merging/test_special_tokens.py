@@ -118,3 +118,10 @@ def test_a_nested_config_is_untied_at_every_level(tmp_path, above):
     lorafold.merge(base, tmp_path / "adapter", tmp_path / "out")
     config = models.assert_merged(tmp_path / "out", adapter).config
     assert not config.tie_word_embeddings and not config.text_config.tie_word_embeddings
+
+
+def test_a_dry_run_refuses_a_tokenizer_that_was_never_downloaded(llama, tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 5\n"
+    (tmp_path / "base/tokenizer.json").write_text(pointer)
+    with pytest.raises(lorafold.LorafoldError, match="LFS"):
+        lorafold.merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "out", dry_run=True)

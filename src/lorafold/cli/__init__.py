@@ -12,7 +12,7 @@ import typer
 from lorafold.cli import combine, compat, convert, extract, inspect, merge, resize, shrink, verify
 from lorafold.cli.options import Command
 from lorafold.cli.progress import interrupt
-from lorafold.cli.terminal import complain
+from lorafold.cli.terminal import print_notice
 from lorafold.errors import LorafoldError, UsageError
 
 app = typer.Typer(
@@ -50,20 +50,23 @@ def _options(
 
 
 def run() -> None:
-    """Exits with 0 when done, 1 when refused or failed, 2 on wrong usage, 130 if interrupted."""
+    """Runs the command in `sys.argv`, and shows an error as one message.
+
+    It exits with 0 when done, 1 when refused or failed, 2 on wrong usage and 130 if interrupted.
+    """
     try:
         app(prog_name="lorafold")
     except LorafoldError as error:
-        complain("error", str(error))
+        print_notice("error", str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:  # as when the help goes to a full disk
         place = f"{error.filename}: " if error.filename else ""
-        complain("error", f"{place}{error.strerror or error}")
+        print_notice("error", f"{place}{error.strerror or error}")
         sys.exit(1)
 
 
 def main() -> None:
-    """`run`, with the settings that suit a process of its own."""
+    """Calls `run`, with the signal handlers and other settings that suit a process of its own."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
     if isinstance(sys.stdout, TextIOWrapper):  # a pipe on Windows cannot take every name

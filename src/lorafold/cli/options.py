@@ -1,4 +1,7 @@
-"""Shared options, under the names of the library's arguments. Defaults are the library's."""
+"""Declares the options that commands share, under the names of the library's arguments.
+
+None has a default here: an option that is not given is not passed on, so the library's holds.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -7,20 +10,20 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer.core import TyperCommand
 
-from lorafold.cli.terminal import complain
+from lorafold.cli.terminal import print_notice
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
 class Command(TyperCommand):
-    """Shows arguments as they are typed, where typer would add braces and Python's types."""
+    """A command whose help shows arguments as they are typed, without typer's braces and types."""
 
     @property
     def _arguments(self) -> list[Any]:
         return [entry for entry in self.params if entry.param_type_name == "argument"]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """A repeated option could be taken to give each adapter a value of its own."""
+        """Warns of a repeated option, which a user may think gives each adapter its own value."""
         typed = [word.partition("=")[0] for word in args]
         for entry in self.params:
             if (
@@ -28,27 +31,55 @@ class Command(TyperCommand):
                 and sum(map(typed.count, entry.opts)) > 1
                 and entry not in self._arguments
             ):
-                complain("warning", f"{entry.opts[0]} is repeated, and only the last one counts")
+                print_notice(
+                    "warning", f"{entry.opts[0]} is repeated, and only the last one counts"
+                )
         return super().parse_args(ctx, args)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Returns the words of the usage line, with the arguments before the options."""
         return [*(entry.metavar for entry in self._arguments), "[OPTIONS]"]
 
     def format_help_text(self, ctx: Any, formatter: Any) -> None:
+        """Writes the description, and then the list of arguments."""
         super().format_help_text(ctx, formatter)
         with formatter.section("Arguments"):
             formatter.write_dl([(entry.metavar, entry.help) for entry in self._arguments])
 
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Lists the options. The help of `--to` is made only now, since it needs the dialects."""
+        entries: list[Any] = self.params
+        for entry in entries:
+            if entry.name == "to":
+                *others, last = dialect_names()
+                entry.help = f"{', '.join(others)} or {last}."
+        super().format_options(ctx, formatter)
+
+
+def dialect_names() -> list[str]:
+    """Returns the values of `--to`. It imports the dialects, which start-up does without."""
+    from lorafold.dialects.writing import OUTPUT_DIALECTS
+
+    return list(OUTPUT_DIALECTS)
+
 
 def argument(metavar: str, text: str) -> Any:
+    """Returns the declaration of a positional argument, with `text` as its help."""
     return typer.Argument(metavar=metavar, help=text, hidden=True)
 
 
-def option(flags: str, metavar: str, text: str, kind: Any = str, words: str = "") -> Any:
-    """`words` are what the shell offers. Without them, it offers paths."""
+def option(
+    flags: str, metavar: str, text: str, kind: Any = str, words: str | Callable[[], list[str]] = ""
+) -> Any:
+    """Returns the annotation that declares an option of type `kind`, with `text` as its help.
+
+    `flags` and `words` are separated by spaces. `words` are the values that the shell offers, or a
+    function that lists them when they are needed. Without them, the shell offers paths.
+    """
 
     def complete(incomplete: str) -> list[str]:
-        return [word for word in words.split() if word.startswith(incomplete)]
+        offered = words.split() if isinstance(words, str) else words()
+        return [word for word in offered if word.startswith(incomplete)]
 
     settings = typer.Option(
         *flags.split(),
@@ -61,11 +92,16 @@ def option(flags: str, metavar: str, text: str, kind: Any = str, words: str = ""
 
 
 def switch(flags: str, text: str) -> Any:
+    """Returns the annotation that declares an option which takes no value."""
     return option(flags, "", text, bool)
 
 
-def taking(names: str, **own: Any) -> Callable[[_Command], _Command]:
-    """Gives a command those options, which it gets as `**options`. `own` are its own meanings."""
+def with_options(names: str, **own: Any) -> Callable[[_Command], _Command]:
+    """Returns a decorator that gives a command the named options, and `--json` and `--quiet`.
+
+    `names` are separated by spaces, and the command gets their values as `**options`. `own`
+    declares those that are not shared, or that mean something else in this command.
+    """
 
     def decorate(command: _Command) -> _Command:
         *arguments, rest = inspect.signature(command).parameters.values()
@@ -85,13 +121,13 @@ SIZES = "rank conv_rank max_size max_error rule pad"
 HINTS = "config fused_parts initial fan_in_fan_out qkv_order"
 TEXTS = "calibrate evaluate windows window_tokens tokenizer"
 SOURCE = "A file, a folder or a Hub reference."
-DIALECTS = "peft diffusers kohya comfy gguf mlx"
 
 _OPTIONS = {
     "output": option(
         "--output -o", "OUT", "A folder, or a .safetensors, .pth, .pt, .bin, .ckpt or .gguf file."
     ),
-    "to": option("--to", "DIALECT", "peft, diffusers, kohya, comfy, gguf or mlx.", words=DIALECTS),
+    # `Command.format_options` fills in the help of --to.
+    "to": option("--to", "DIALECT", "", words=dialect_names),
     "base": option("--base", "BASE", "The base model, where names or DoRA call for it."),
     "strength": option(
         "--strength",

@@ -1,22 +1,21 @@
-"""lorafold verify"""
+"""Declares the command `lorafold verify`, and turns its report into text."""
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 import lorafold
 from lorafold.cli import options as o
-from lorafold.cli.running import perform
+from lorafold.cli.running import run_command
 from lorafold.cli.terminal import facts, table
 from lorafold.wording import some
 
 _SHOWN = 10
 
 
-@o.taking(f"{o.SCHEDULE} only skip allow_unmatched {o.HINTS} device workers ray")
+@o.with_options(f"{o.SCHEDULE} only skip allow_unmatched {o.HINTS} device workers ray")
 def command(
     merged: Annotated[str, o.argument("MERGED", "The checkpoint to check.")],
     base: Annotated[str, o.argument("BASE", "The model before the merge.")],
@@ -34,7 +33,9 @@ def command(
       lorafold verify merged base my-adapter:0.8
       lorafold verify merged.pth rwkv.pth rwkv-lora.pth --alpha 32
     """
-    report = perform(partial(lorafold.verify, merged, base, adapters or ()), options, _lines)
+    report = run_command(
+        lorafold.verify, merged, base, adapters or (), options=options, lines=_lines
+    )
     if not report.faithful:
         raise typer.Exit(1)
 
@@ -52,7 +53,7 @@ def _lines(report: "lorafold.VerifyReport") -> Iterator[str]:
         report,
         [
             ("modules", ", ".join(f"{count:,} {status}" for status, count in counts.items())),
-            ("applied", f"{report.applied:.3g} times the update" if report.modules else ""),
+            ("applied", _times_applied(report.applied) if report.modules else ""),
             (
                 "rounding",
                 "" if report.kept is None else f"{report.kept:.1%} of the update survived",
@@ -63,3 +64,9 @@ def _lines(report: "lorafold.VerifyReport") -> Iterator[str]:
             ("unexpected", some(report.unexpected)),
         ],
     )
+
+
+def _times_applied(times: float) -> str:
+    number = f"{round(times, 4) + 0.0:.3g}"  # adding zero turns -0 into 0
+    words = {"0": "none of the update", "1": "the update once", "2": "the update twice"}
+    return words.get(number, f"{number} times the update")

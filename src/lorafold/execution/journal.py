@@ -12,7 +12,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -21,40 +21,55 @@ from lorafold.deferred import torch
 from lorafold.errors import OutputError
 from lorafold.wording import some
 
-VERSION = 1
-LAID_OUT = "laid out"  # the key under which the output's files have their sizes
+VERSION = 2
+LAID_OUT = "laid out"  # the key that says that the output's files exist at their full sizes
 _FLUSH_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class JobIdentity:
-    """All that decides the output's bytes."""
+    """All that decides the bytes of a run's output, which a resumed run must have unchanged."""
 
-    plan: str
+    releases: dict[str, str]  # of lorafold and torch
+    plan: str  # a hash
     inputs: dict[str, list[int]]  # each file's size and time of change
 
     @staticmethod
     def of(plan: Iterable[object], inputs: Iterable[Path]) -> JobIdentity:
+        """Returns the identity of a run, given the parts of its plan and its input files.
+
+        The parts are hashed by their `ascii` text, so that must be the same in every process.
+        """
         from importlib.metadata import version
 
-        digest = hashlib.sha256(f"{version('lorafold')} {version('torch')}".encode())
+        digest = hashlib.sha256()
         paths = [path.resolve() for path in inputs]
         for part in (*plan, paths):  # in order, since two adapters may be alike in all else
             digest.update(ascii(part).encode())
         states = {str(path): path.stat() for path in paths}
         return JobIdentity(
-            digest.hexdigest(), {n: [s.st_size, s.st_mtime_ns] for n, s in states.items()}
+            releases={package: version(package) for package in ("lorafold", "torch")},
+            plan=digest.hexdigest(),
+            inputs={n: [s.st_size, s.st_mtime_ns] for n, s in states.items()},
         )
 
 
 @dataclass(frozen=True)
 class JournalRecord:
+    """The result of one piece of work, in the form that a journal stores."""
+
     value: Any  # plain JSON
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
     paths: Iterable[Path] = ()  # the files that the work wrote to
 
 
 class Journal:
+    """The list on disk of the work that a run has finished, by key.
+
+    Opening one reads what an interrupted run left in `folder`, and raises `OutputError` if that run
+    had another identity. `label` names the output in that message.
+    """
+
     def __init__(self, folder: Path, identity: JobIdentity, label: str) -> None:
         self._folder, self._path = folder, folder / "journal.jsonl"
         self._done: dict[str, tuple[Any, str | None]] = {}
@@ -62,7 +77,7 @@ class Journal:
         self._pending: list[str] = []
         self._unflushed: set[Path] = set()
         self._flushed_at = time.monotonic()
-        head = {"version": VERSION, "plan": identity.plan, "inputs": identity.inputs}
+        head = {"version": VERSION, **asdict(identity)}
         lines = self._read()
         if len(lines) > 1:
             self._require_same(lines[0], head, label)
@@ -73,9 +88,11 @@ class Journal:
 
     @property
     def is_empty(self) -> bool:
+        """Whether no work is recorded, from this run or an earlier one."""
         return not self._done
 
     def get(self, key: str) -> JournalRecord | None:
+        """Returns the record of a piece of work, or None if it is not done or cannot be read."""
         if key not in self._done:
             return None
         value, file = self._done[key]
@@ -87,6 +104,7 @@ class Journal:
             return None
 
     def add(self, key: str, record: JournalRecord) -> None:
+        """Records a finished piece of work. Records reach the disk about once a second."""
         file = f"{hashlib.sha256(ascii(key).encode()).hexdigest()}.pt" if record.tensors else None
         if file:
             torch.save(dict(record.tensors), self._folder / file)
@@ -98,7 +116,7 @@ class Journal:
             self.flush()
 
     def flush(self) -> None:
-        """The work reaches the disk before the lines that tell of it."""
+        """Puts the finished work on the disk, and only then the lines that say it is finished."""
         for path in (*self._unflushed, *{path.parent for path in self._unflushed}):
             flush(path)
         lines, self._pending, self._unflushed = self._pending, [], set()
@@ -108,7 +126,7 @@ class Journal:
         self._flushed_at = time.monotonic()
 
     def _read(self) -> list[Any]:
-        """Up to a line that a crash has torn, which is cut off."""
+        """Returns the file's lines, parsed. A line that a crash has torn is cut off the file."""
         lines, size_bytes = list[Any](), 0
         with suppress(FileNotFoundError), self._path.open("r+b") as stream:
             with suppress(ValueError):
@@ -124,18 +142,30 @@ class Journal:
     def _require_same(self, old: Any, new: dict[str, Any], label: str) -> None:
         if old == new:
             return
-        cause = "it had other options, or another release of lorafold or torch"
-        if not isinstance(old, dict) or old.get("version") != VERSION:
-            cause = "its journal is of another version"
+        cause, remedy = "it had other options", "repeat that run's command"
+        if package := _other_release(old, new):
+            cause, remedy = f"another release of {package} began it", "finish it with that release"
         elif changed := [n for n, state in new["inputs"].items() if old["inputs"].get(n) != state]:
             cause = f"{some(changed)} changed since, or was not its input"
         raise OutputError(
-            f"cannot resume the interrupted run to {label}: {cause}; repeat that run's command, "
+            f"cannot resume the interrupted run to {label}: {cause}; {remedy}, "
             f"or delete {self._folder.parent} to start again"
         )
 
 
+def _other_release(old: Any, new: dict[str, Any]) -> str | None:
+    """Returns the package whose release differs between the first lines of two journals, if any.
+
+    Releases differ in which files they count as inputs, so this is asked before anything else.
+    """
+    if not isinstance(old, dict) or old.get("version") != VERSION:
+        return "lorafold"
+    releases = old.get("releases", {})
+    return next((name for name, own in new["releases"].items() if releases.get(name) != own), None)
+
+
 def flush(path: Path) -> None:
+    """Waits until a file, or a folder's list of entries, is on the disk."""
     is_folder = path.is_dir()
     # Windows, and some network file systems, cannot flush a folder.
     with suppress(*[OSError] * is_folder):

@@ -17,6 +17,7 @@ from lorafold.execution.earlier_result import (
     WORK_ENDING,
     FileVersions,
     FolderUpdate,
+    NewResult,
     file_names,
     file_versions,
     mark_files,
@@ -30,10 +31,10 @@ from lorafold.storage.files import real_path
 from lorafold.storage.sources import local_path
 from lorafold.wording import size_text
 
-_NO_FOLDER = re.compile(r"\.(saf\w*ten\w*|onnx|ggml|h5|npz)", re.IGNORECASE)  # meant as a file
+_NO_FOLDER = re.compile(r"\.(saf\w*ten\w*|onnx|ggml|h5|npz)", re.IGNORECASE)  # never a folder
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Destination:
     """The file or folder that a command writes, with the checks and steps that keep others safe."""
 
@@ -41,12 +42,18 @@ class Destination:
     path: Path  # absolute, with links followed
     is_file: bool
     force: bool
+    is_adapter: bool = False  # whether it gets an adapter, or else a model
     replaceable: FileVersions = field(default_factory=dict)  # what --force found at the start
     work: Path | None = None  # the folder of unfinished files, once it is claimed
     journal: Journal | None = None
 
     @staticmethod
-    def of(output: str | os.PathLike[str], force: bool) -> Destination:
+    def of(output: str | os.PathLike[str], force: bool, is_adapter: bool = False) -> Destination:
+        """Returns the destination that an output's name stands for. Its ending tells file or
+        folder.
+
+        With `force`, it notes which files the folder holds now, since only those may be replaced.
+        """
         if not isinstance(output, str | os.PathLike) or not (label := os.fspath(output)):
             raise UsageError(f"the output must be a path, not {output!r}")
         path = local_path(label)
@@ -57,21 +64,26 @@ class Destination:
                 ".gguf, or in / for a folder"
             )
         # A link to a file is itself replaced: its target may be a blob in the Hub's cache.
-        with _explained(label):
+        with _as_output_error(label):
             path = real_path(path.parent) / path.name if is_file else real_path(path)
             if any(map(Path.is_symlink, path.parents if is_file else (path, *path.parents))):
                 raise OutputError(f"{label} is behind a link that leads to itself; remove that")
             is_replaced = force and not is_file and path.is_dir() and may_hold_a_result(path)
             return Destination(
-                label, path, is_file, force, file_versions(path) if is_replaced else {}
+                label=label,
+                path=path,
+                is_file=is_file,
+                force=force,
+                is_adapter=is_adapter,
+                replaceable=file_versions(path) if is_replaced else {},
             )
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Refuses an output that would cost an input, or that exists and may not be replaced."""
-        with _explained(self.label):
+        with _as_output_error(self.label):
             if not self.path.exists():
                 return
-            self._spare(inputs)
+            self._refuse_to_replace(inputs)
             if self.path.is_dir() == self.is_file:
                 kind = "a folder" if self.is_file else "a file"
                 raise OutputError(f"{self.label} exists and is {kind}; choose another output")
@@ -86,7 +98,8 @@ class Destination:
         if not self.force:
             raise OutputError(f"{self.label} exists; pass --force to replace it")
 
-    def _spare(self, inputs: Iterable[Path]) -> None:
+    def _refuse_to_replace(self, inputs: Iterable[Path]) -> None:
+        """Refuses an output that is one of the inputs, or a folder that contains one."""
         for path in filter(os.path.exists, inputs if self.path.exists() else ()):
             places = (path.parent.resolve() / path.name, path.resolve())
             if any(self.path.samefile(p) for place in places for p in (place, *place.parents)):
@@ -100,7 +113,8 @@ class Destination:
             self._planned_update(names)
 
     def check_space(self, size_bytes: int) -> None:
-        with _explained(self.label):
+        """Refuses an output of that size if its disk has less room."""
+        with _as_output_error(self.label):
             folder = next(filter(Path.is_dir, (self.path, *self.path.parents)))
             free_bytes = shutil.disk_usage(folder).free
         if size_bytes > free_bytes:
@@ -111,13 +125,18 @@ class Destination:
 
     @contextmanager
     def claimed(self, identity: JobIdentity | None = None) -> Iterator[Destination]:
-        """Keeps other runs away. With an `identity`, a failed run leaves its work for the next."""
+        """Locks the output against other runs, and yields the destination with its work folder.
+
+        With an `identity` it opens a journal too, and a run that fails leaves its work for the
+        next. Otherwise the work folder is removed at the end. A claimed destination just yields
+        itself.
+        """
         from filelock import FileLock, Timeout
 
         if self.work:
             yield self
             return
-        with _explained(self.label):
+        with _as_output_error(self.label):
             work, journal, replaceable = self._work_folder(), None, self.replaceable
             lock = FileLock(work / "lock", timeout=0)
             made = [parent for parent in work.parents if not parent.exists()]
@@ -126,32 +145,32 @@ class Destination:
                 lock.acquire()
             except Timeout:
                 raise OutputError(f"another run is writing {self.label}; wait for it") from None
-            keeps, is_first = True, False
+            keeps_work, is_first = True, False
             try:
                 was_half_done = in_place.is_half_done(work)
-                self._tidy(work, keeps)
+                self._tidy(work, keeps_work)
                 if was_half_done:  # the checks so far saw only a part of the earlier result
                     self.check()
                     replaceable = file_versions(self.path) if self.force else {}
                 journal = self._journal(work, identity) if identity else None
                 is_first = bool(journal and journal.is_empty)
                 yield replace(self, replaceable=replaceable, work=work, journal=journal)
-                keeps = False
+                keeps_work = False
             except InputChangedError:
-                keeps = False  # the work so far may hold parts of both versions
+                keeps_work = False  # the work so far may hold parts of both versions
                 raise
             except LorafoldError as error:
                 # A refusal would only come again, and its journal would block the mended command.
-                keeps = not (
+                keeps_work = not (
                     is_first and journal and not journal.is_writing and not error.__cause__
                 )
                 raise
             finally:
-                if keeps and journal:
-                    keeps = not journal.is_empty
+                if keeps_work and journal:
+                    keeps_work = not journal.is_empty
                     with suppress(OSError):
                         journal.flush()
-                self._tidy(work, keeps and (work / "journal").exists())
+                self._tidy(work, keeps_work and (work / "journal").exists())
                 with suppress(OSError):  # while it is held, so that no one locks a file that goes
                     Path(lock.lock_file).unlink()
                 lock.release()
@@ -162,9 +181,9 @@ class Destination:
     @contextmanager
     def staged(self) -> Iterator[Path]:
         """Yields the path to write to, which takes the output's place if the block succeeds."""
-        with self.claimed() as claimed, _explained(self.label):
+        with self.claimed() as claimed, _as_output_error(self.label):
             work = claimed._work_folder()
-            self._spare(call_log().paths)  # also those that no argument names, as a tokenizer
+            self._refuse_to_replace(call_log().paths)  # also inputs that no argument names
             if self.journal:
                 self.journal.is_writing = True
             else:  # only now, so that a mistyped command costs no interrupted run its work
@@ -180,6 +199,7 @@ class Destination:
             call_log().stop_watching()
 
     def _commit(self, work: Path) -> None:
+        """Moves the finished output from the work folder into its place."""
         if self.is_file or not self.path.is_dir():
             self.check()
             (work / "new").replace(self.path)
@@ -190,12 +210,13 @@ class Destination:
             call_log().warnings += update.warnings
 
     def _planned_update(self, names: Collection[str]) -> FolderUpdate:
-        staged = self._work_folder() / "new"
-        return plan_update(self.path, self.label, names, self.replaceable, staged)
+        new = NewResult(names=names, staged=self._work_folder() / "new", is_adapter=self.is_adapter)
+        return plan_update(self.path, self.label, new, self.replaceable)
 
     def _journal(self, work: Path, identity: JobIdentity) -> Journal:
+        """Opens the journal, or starts a new one if the files that it tells of are gone."""
         journal = Journal(work / "journal", identity, self.label)
-        if journal.get(LAID_OUT) and not any(_files_in(work / "new")):  # moved, or deleted
+        if journal.get(LAID_OUT) and not any(_files_in(work / "new")):  # its files are gone
             _remove(work / "journal")
             return Journal(work / "journal", identity, self.label)
         return journal
@@ -236,7 +257,8 @@ def _flush_tree(root: Path) -> None:
 
 
 @contextmanager
-def _explained(label: str) -> Iterator[None]:
+def _as_output_error(label: str) -> Iterator[None]:
+    """Turns an `OSError` in the block into an `OutputError` that names the output."""
     try:
         yield
     except OSError as error:

@@ -82,8 +82,8 @@ class MergeOutput:
                 changed[component] = self._of_model(model, tensors, changes, copies, dtype)
                 names = checkpoint.left_out(self._destination.path)
                 self.left_out += [f"{component}/{name}" for name in names]
-        self.arrangement = whole.pipeline.holding(changed)
-        self.left_out += whole.pipeline.around(changed)[1]
+        self.arrangement = whole.pipeline.layout_with(changed)
+        self.left_out += whole.pipeline.other_files(changed)[1]
 
 
 def _within(component: str, named: Mapping[str, _Value]) -> dict[str, _Value]:

@@ -17,6 +17,7 @@ from lorafold.models.tokenizers import (
     tokenizer_files,
     with_tokenizer,
 )
+from lorafold.storage.checkpoints import is_model_file
 from lorafold.storage.files import File
 from lorafold.wording import some
 
@@ -39,6 +40,12 @@ class SideFiles:
         """The names of the files that come from an adapter, and not from the base."""
         labels = {file.label for file in self.of_base.values()}
         return [name for name, file in self.merged.items() if file.label not in labels]
+
+    def require_loadable(self) -> None:
+        """Refuses, before anything is copied, a file that the model's loader could not read."""
+        for name, file in self.merged.items():
+            if is_model_file(name):
+                file.require_loadable()
 
 
 def side_files(model: Model, adapters: Sequence[Adapter]) -> SideFiles:

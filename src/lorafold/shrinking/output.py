@@ -60,7 +60,7 @@ class ShrinkOutput:
             return names
         names += [name for name in checkpoint.side_files()[0] if self._no_longer_fits(name)]
         if pipeline:
-            return [f"{COMPONENT}/{name}" for name in names] + pipeline.around([COMPONENT])[1]
+            return [f"{COMPONENT}/{name}" for name in names] + pipeline.other_files([COMPONENT])[1]
         return names
 
     def warnings(self) -> Iterator[str]:
@@ -108,7 +108,7 @@ class ShrinkOutput:
         for name, file in files.items():
             if name != CONFIG and not self._no_longer_fits(name):
                 layout.copies[name] = file
-        return pipeline.holding({COMPONENT: layout}) if pipeline else layout
+        return pipeline.layout_with({COMPONENT: layout}) if pipeline else layout
 
     def _no_longer_fits(self, name: str) -> bool:
         return self.changes_output and bool(_SENTENCE_MODULES.fullmatch(name))

@@ -28,7 +28,7 @@ class ShrinkPlan:
     labelled: LabelledModel
     method: str  # one of METHODS
     refits: bool  # whether the layers are refitted by least squares
-    turns: bool  # whether the residual stream is rotated into another basis
+    rotates_stream: bool  # whether the residual stream is rotated into another basis
     widths: Widths  # of the result
     sliced: PruningMask  # what `slice` keeps; its shapes hold for every method
     specs: dict[str, TensorSpec]  # of the result's tensors
@@ -43,7 +43,12 @@ class ShrinkPlan:
         labelled, specs = self.labelled, self.specs
         if self.method == "rotate":
             tensors = rotate_model(
-                session, labelled, self.widths, specs, rotates_stream=self.turns, refit=self.refits
+                session,
+                labelled,
+                self.widths,
+                specs,
+                rotates_stream=self.rotates_stream,
+                refit=self.refits,
             )
         else:
             mask = self.sliced
@@ -96,12 +101,12 @@ def plan_shrink(
     changes = {k: v for k, v in architecture.settings(widths).items() if config.get(k) != v}
     changes |= dtype_settings(config, dtype) if dtype else {}
     rotates = method == "rotate"
-    turns = rotates and request.hidden is not None
+    rotates_stream = rotates and request.hidden is not None
     return ShrinkPlan(
         labelled=labelled,
         method=method,
         refits=rotates and refit,
-        turns=turns,
+        rotates_stream=rotates_stream,
         widths=widths,
         sliced=sliced,
         specs=specs,

@@ -32,8 +32,8 @@ class ShrinkSource(LabelledModel):
     def paths(self) -> list[Path]:
         """The local files and folders of the input, which the output must never replace."""
         config = self.config_location.file.path if self.config_location else None
-        around = self.pipeline.paths if self.pipeline else []
-        return [*self.model.checkpoint.paths, *around, *filter(None, [config])]
+        other_files = self.pipeline.paths if self.pipeline else []
+        return [*self.model.checkpoint.paths, *other_files, *filter(None, [config])]
 
 
 def open_shrink_source(

@@ -64,7 +64,7 @@ class File(ABC):
             )
         return data
 
-    def require_content(self) -> None:
+    def require_loadable(self) -> None:
         """Refuses a file that a model's loader needs and would fail on.
 
         That is a file that cannot be read, a Git LFS pointer, text in no Unicode encoding, or

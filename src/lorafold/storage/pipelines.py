@@ -55,7 +55,7 @@ class Pipeline:
         folder = SubFolder(self.folder, name)
         return Location(folder.label, folder, None)
 
-    def around(self, changed: Collection[str]) -> tuple[dict[str, File], list[str]]:
+    def other_files(self, changed: Collection[str]) -> tuple[dict[str, File], list[str]]:
         """Returns the files to copy when some components are `changed`, and the names to leave out.
 
         Left out are weights that belong to no component. They are the whole model in one file, or
@@ -71,13 +71,13 @@ class Pipeline:
         }
         return {name: file for name, file in kept.items() if file}, sorted(stale)
 
-    def holding(self, changed: Mapping[str, OutputLayout]) -> OutputLayout:
+    def layout_with(self, changed: Mapping[str, OutputLayout]) -> OutputLayout:
         """Returns the layout of a copy of the pipeline in which some components have new files.
 
         The result refers to those components' tensors as `component.name`. In the files they keep
         their own names.
         """
-        layout = OutputLayout({}, copies=self.around(changed)[0])
+        layout = OutputLayout({}, copies=self.other_files(changed)[0])
         for component, part in changed.items():
             for name, plan in part.plans.items():
                 layout.plans[f"{component}/{name}"] = _prefixed(plan, f"{component}.")

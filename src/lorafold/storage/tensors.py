@@ -69,7 +69,7 @@ class LazyTensor(TensorSpec, ABC):
         return float(self.load().item())
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class FileTensor(LazyTensor):
     """A tensor whose values lie in a file, from `offset_bytes` on."""
 

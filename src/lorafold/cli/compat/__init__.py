@@ -1,4 +1,7 @@
-"""lorafold compat: the flags of the scripts that lorafold replaces, translated to its own calls."""
+"""Defines `lorafold compat`, which takes the flags of the scripts that lorafold replaces.
+
+Each script has a module here, whose docstring is the description in its help.
+"""
 
 import argparse
 from importlib import import_module
@@ -9,34 +12,40 @@ import typer
 import lorafold
 from lorafold.cli import merge
 from lorafold.cli.progress import progress_bar
-from lorafold.cli.terminal import complain, show
+from lorafold.cli.terminal import print_notice, show
 
 
 class Parser(argparse.ArgumentParser):
+    """The argument parser of one replaced script, whose help ends with an example."""
+
     def __init__(self, script: str, description: str | None, example: str) -> None:
         program = f"lorafold compat {script}"
         super().__init__(program, description=description, epilog=f"Example: {program} {example}")
 
     def flag(self, name: str, text: str, **settings: Any) -> None:
-        """Under both `--a_b` and `--a-b`."""
+        """Adds an option, which may be spelled both `--a_b` and `--a-b`."""
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
         self.add_argument(*spellings, help=text, **settings)
 
     def switch(self, name: str, text: str) -> None:
-        """Alone, or with `=True` or `=False`."""
+        """Adds an option that is given alone, or with `=True` or `=False`."""
         self.flag(name, text, nargs="?", const=True, default=False, type=boolean, metavar="BOOL")
 
 
 def boolean(text: str) -> bool:
+    """Reads `true`, `false`, `1` or `0`. argparse names this function in its error message."""
     if text.lower() not in ("true", "false", "1", "0"):
         raise ValueError(text)
     return text.lower() in ("true", "1")
 
 
-def run(
-    base: str, adapter: str, output: str, assumed: str, **options: Any
+def run_merge(
+    base: str, adapter: str, output: str, *, assumed: str, **options: Any
 ) -> "lorafold.MergeReport":
-    """Like the originals, it replaces an existing output."""
+    """Merges, shows the report and what was `assumed` in the user's place, and returns the report.
+
+    Like the original scripts, it replaces an existing output.
+    """
     try:
         with progress_bar(quiet=False) as progress:
             report = lorafold.merge(base, adapter, output, force=True, progress=progress, **options)
@@ -44,8 +53,8 @@ def run(
         if " --" in str(error):
             raise type(error)(f"{error} (these are options of `lorafold merge`)") from error
         raise
-    show(report, False, merge.lines)
-    complain("assumed", assumed)
+    show(report, merge.lines)
+    print_notice("assumed", assumed)
     return report
 
 
@@ -65,11 +74,13 @@ app = typer.Typer(
 )
 
 
-def _run(context: typer.Context) -> None:
-    """Each script parses its own flags, with argparse, as the originals do."""
+def _run_script(context: typer.Context) -> None:
+    """Hands the arguments to the script's module, which parses them with argparse as it did."""
     import_module(f"{__name__}.{str(context.info_name).replace('-', '_')}").main(context.args)
 
 
 for _name, _summary in SCRIPTS.items():
     _settings = {"allow_extra_args": True, "ignore_unknown_options": True}
-    app.command(_name, help=_summary, add_help_option=False, context_settings=_settings)(_run)
+    app.command(_name, help=_summary, add_help_option=False, context_settings=_settings)(
+        _run_script
+    )

@@ -11,6 +11,7 @@ from lorafold.errors import InputError, MismatchError
 
 
 def main(arguments: list[str]) -> None:
+    """Parses the arguments of mmpretrain's merge_lora_weight.py, and merges."""
     parser = Parser("mmpretrain", __doc__, "config.py epoch_100.pth merged.pth")
     parser.add_argument("cfg", help="the config, which is parsed and never run")
     parser.add_argument("src", help="the checkpoint with the factors")
@@ -30,11 +31,14 @@ def main(arguments: list[str]) -> None:
         raise MismatchError(f"{doubts[0]}; is it the config that was trained with?")
     assumed = f"the base is {base}, by the config; the output is float32"
     base = _downloaded(base) if urlsplit(base).scheme in ("http", "https") else base
-    compat.run(base, flags.src, flags.dst, assumed, config=flags.cfg, dtype="float32")
+    compat.run_merge(base, flags.src, flags.dst, assumed=assumed, config=flags.cfg, dtype="float32")
 
 
 def _downloaded(url: str) -> str:
-    """Where torch keeps it, so that the copy from training is used."""
+    """Returns the path of a checkpoint in torch's cache, and downloads it if it is not there.
+
+    So the copy that was fetched for training is used.
+    """
     path = Path(torch.hub.get_dir(), "checkpoints", PurePosixPath(urlsplit(url).path).name)
     if not path.is_file():
         try:

@@ -3,12 +3,13 @@
 import lorafold
 from lorafold.cli import compat, plots
 from lorafold.cli.compat import Parser
-from lorafold.cli.terminal import complain
+from lorafold.cli.terminal import print_notice
 from lorafold.errors import MismatchError
 from lorafold.storage.containers import container_for
 
 
 def main(arguments: list[str]) -> None:
+    """Parses the flags of the RWKV merge script, and merges."""
     parser = Parser("rwkv-merge", __doc__, "--base_model b.pth --lora_load l.pth --save out.pth")
     parser.flag("base_model", "the base", required=True)
     parser.flag("lora_load", "the adapter", required=True)
@@ -27,7 +28,9 @@ def main(arguments: list[str]) -> None:
         parser.error("--lora_beta needs --lora_schedule linear")
 
     if flags.lora_alpha is not None and flags.lora_schedule == "poly":
-        complain("warning", "--lora_alpha has no effect, since --lora_strategy gives every alpha")
+        print_notice(
+            "warning", "--lora_alpha has no effect, since --lora_strategy gives every alpha"
+        )
     assumed, alpha = "depth counts the adapted weights", flags.lora_strategy
     if alpha is None:
         ends = {"alpha": flags.lora_alpha, "beta": flags.lora_beta}
@@ -37,8 +40,14 @@ def main(arguments: list[str]) -> None:
             ends[name] = _rank(flags.lora_load)
             assumed += f"; {name} is the rank, {ends[name]}"
         alpha = "..".join(map(str, ends.values()))
-    files = flags.base_model, flags.lora_load, flags.save
-    report = compat.run(*files, assumed, alpha=alpha, depth_by="tensor")
+    report = compat.run_merge(
+        flags.base_model,
+        flags.lora_load,
+        flags.save,
+        assumed=assumed,
+        alpha=alpha,
+        depth_by="tensor",
+    )
     plots.draw("merge", report, f"{flags.save}.png" if flags.plot else None)
 
 

@@ -1,4 +1,4 @@
-"""What an extraction did, and what its adapter cannot hold."""
+"""Defines the report of `extract`, and the warnings about what its adapter cannot hold."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lorafold.dialects.peft.memory_names import has_own_code
+from lorafold.operations.extract.classifier import DifferenceClassifier
 from lorafold.operations.extract.differences import changed_integers
 from lorafold.operations.extract.models import ModelPair
-from lorafold.operations.extract.sorting import DifferenceClassifier
 from lorafold.operations.writing import WrittenAdapter
 from lorafold.resizing.sizing import RankTarget
 from lorafold.wording import counted, some
@@ -17,12 +17,16 @@ from lorafold.wording import counted, some
 
 @dataclass(frozen=True)
 class Omission:
+    """A changed tensor that the extracted adapter does not hold."""
+
     name: str
     error: float  # the norm of its change, over that of the whole fine-tune's
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExtractReport(WrittenAdapter):
+    """The report of `extract`: the written adapter, and how much of the fine-tune it lacks."""
+
     base: str
     tuned: str
     to: str
@@ -52,7 +56,9 @@ def option_warnings(
         )
 
 
-def warnings_of(report: ExtractReport, missing: Sequence[str], models: ModelPair) -> Iterator[str]:
+def loss_warnings(
+    report: ExtractReport, missing: Sequence[str], models: ModelPair
+) -> Iterator[str]:
     """Names the changes that the adapter lacks, or that its loader may not apply."""
     if omitted := report.omitted:
         worst = sorted(omitted, key=lambda omission: -omission.error)

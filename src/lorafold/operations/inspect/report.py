@@ -1,4 +1,4 @@
-"""What is in an adapter or a model."""
+"""Defines the report of `inspect`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from lorafold.operations.reports import Report
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class InspectedModule:
+    """An adapter's module as the report of `inspect` lists it."""
+
     name: str
     kind: str
     block: str | None
@@ -19,14 +21,16 @@ class InspectedModule:
     alpha: float | None
     scale: float | None  # None when the files leave alpha open
     scale_source: str
-    # With the spectrum, and for an alpha of 1 where it is open:
+    # Only with `spectrum`. Where the files leave alpha open, these suppose an alpha of 1.
     norm: float | None = None
     effective_rank: float | None = None  # exp of the entropy of the singular values' shares
     singular_values: tuple[float, ...] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fit:
+    """The answer to whether an adapter can be merged into a base."""
+
     base: str
     fits: bool
     weights_changed: int
@@ -36,7 +40,7 @@ class Fit:
 
 @dataclass(frozen=True)
 class RankCost:
-    """What `resize --rank` would give, before rounding."""
+    """The error, before rounding, and the size that `resize --rank` would give at one rank."""
 
     rank: int
     error: float
@@ -45,6 +49,8 @@ class RankCost:
 
 @dataclass(frozen=True)
 class ShardSummary:
+    """A weights file as the report of `inspect` lists it."""
+
     name: str
     tensor_count: int
     size_bytes: int
@@ -52,6 +58,8 @@ class ShardSummary:
 
 @dataclass(frozen=True, kw_only=True)
 class InspectReport(Report):
+    """The report of `inspect`: what is in an adapter or a model."""
+
     source: str
     kind: str  # "adapter" or "model"
     size_bytes: int
@@ -59,11 +67,11 @@ class InspectReport(Report):
     dtypes: Mapping[str, int]  # parameters by type
     shards: tuple[ShardSummary, ...]
     metadata: Mapping[str, str]
-    # Of a model:
+    # Only for a model:
     architecture: str | None = None
     blocks: int | None = None
     quantisation: str | None = None
-    # Of an adapter:
+    # Only for an adapter:
     dialect: str | None = None
     trained_on: str | None = None
     modules: tuple[InspectedModule, ...] = ()

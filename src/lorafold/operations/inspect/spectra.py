@@ -1,4 +1,4 @@
-"""How large each update is, and how much of it each unit of rank holds."""
+"""Measures the norm and the singular values of each update, for `inspect --spectrum`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from lorafold.adapters.adapter import Adapter, Module
 from lorafold.dialects.single_file.pairs import as_lora_pairs
 from lorafold.execution.runner import Runner
 from lorafold.linalg.precision import Precision
+from lorafold.methods.updates import NoUpdate
 from lorafold.operations.inspect.report import InspectedModule, InspectReport, RankCost
 from lorafold.resizing.modules import resize_modules_of
 from lorafold.resizing.plans import OutputOptions
@@ -24,10 +25,14 @@ def with_spectra(
     entries: Mapping[Module, InspectedModule],
     progress: Progress | None,
 ) -> InspectReport:
+    """Returns the report with each module's spectrum, and the error and size at each rank.
+
+    It reads all of the adapter's factors. `entries` are the report's modules so far.
+    """
     stored, adapter = adapter.modules, as_lora_pairs(adapter, dict.fromkeys(adapter.modules, ()))
     paired = dict(zip(stored, adapter.modules, strict=True))
     entries = {paired[module]: entry for module, entry in entries.items()}
-    spectra = RankReducer(resize_modules_of(adapter), Runner(progress)).spectra()
+    spectra = RankReducer(resize_modules_of(adapter), Runner(progress=progress)).spectra()
     modules, costs = _measured(entries, spectra), _rank_costs(adapter, spectra)
     return replace(report, modules=tuple(modules), rank_costs=tuple(costs))
 
@@ -41,6 +46,8 @@ def _measured(
             rank = _effective_rank(values)
             norm = math.hypot(*values)
             yield replace(entry, norm=norm, effective_rank=rank, singular_values=tuple(values))
+        elif isinstance(module.update, NoUpdate):  # only a base would show its size
+            yield entry
         else:
             norm = module.update.to_dense(Precision()).norm().item()
             yield replace(entry, norm=abs(entry.scale or 1) * norm)
@@ -53,10 +60,10 @@ def _effective_rank(values: Sequence[float]) -> float:
 
 
 def _rank_costs(adapter: Adapter, spectra: Spectra) -> Iterator[RankCost]:
-    """At the powers of two below the highest rank, and at that rank."""
+    """Yields the cost at each power of two below the highest rank, and at that rank."""
     top, total = max(map(len, spectra.values()), default=0), squared_loss(spectra, {})
     powers = [2**power for power in range(top.bit_length())]
     for rank in dict.fromkeys([*powers, top] if top else []):
-        kept = RankTarget(rank).highest(list(spectra))
+        kept = RankTarget(rank=rank).highest(list(spectra))
         error = math.sqrt(squared_loss(spectra, kept) / total) if total else 0.0
-        yield RankCost(rank, error, OutputOptions(adapter).plan(kept).size_bytes)
+        yield RankCost(rank, error, OutputOptions(adapter=adapter).plan(kept).size_bytes)

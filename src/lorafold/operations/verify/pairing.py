@@ -14,25 +14,24 @@ from lorafold.storage.tensors import LazyTensor
 
 @dataclass
 class Pairing:
+    """The checkpoint's tensor for each recipe of a merge, and the names that have no partner."""
+
     pairs: dict[str, tuple[Recipe, LazyTensor]] = field(default_factory=dict)
-    reshaped: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    unexpected: list[str] = field(default_factory=list)
+    reshaped: list[str] = field(default_factory=list)  # found, but in another shape
+    missing: list[str] = field(default_factory=list)  # only in the plan
+    unexpected: list[str] = field(default_factory=list)  # only in the checkpoint
 
 
 def pair_up(plan: MergePlan, merged: Model) -> Pairing:
-    """A tied head counts on both sides, whether or not it is stored."""
+    """Pairs the plan's tensors with the checkpoint's. A tied head counts, stored or not."""
     recipes, stored = dict(plan.recipes), dict(merged.weights)
     if tie := find_tie(merged, merged.architecture or plan.model.architecture):
         stored = dict.fromkeys(tie.names, tie.table) | stored
     implied: dict[str, Recipe] = {}
     if (tie := find_tie(plan.model, plan.model.architecture)) and tie.table.name in recipes:
         implied = {name: recipes[tie.table.name] for name in tie.names if name not in recipes}
-    weight_index, pairing, unused = (
-        WeightIndex(stored, merged.label),
-        Pairing(),
-        dict(merged.weights),
-    )
+    weight_index = WeightIndex(stored, merged.label)
+    pairing, unused = Pairing(), dict(merged.weights)
     for name, recipe in (recipes | implied).items():
         if not (found := weight_index.name(name)):
             pairing.missing += [] if name in implied or BUFFERS.search(name) else [name]

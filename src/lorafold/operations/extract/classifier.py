@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.stacked import StackedExperts
@@ -36,46 +36,54 @@ from lorafold.operations.extract.differences import Difference
 from lorafold.operations.extract.models import ModelPair
 from lorafold.storage.tensors import LazyTensor, same_values
 
-_ROUTER = re.compile(r"(mlp|moe)\.(gate|router)$")  # which transformers has as no linear layer
+_ROUTER = re.compile(r"(mlp|moe)\.(gate|router)$")  # in transformers, it is no linear layer
 
 
-@dataclass
 class DifferenceClassifier:
-    models: ModelPair
-    target: OutputDialect
-    selection: Selection
-    fan_in_fan_out: bool | None
-    changes: list[WeightUpdate] = field(default_factory=list)
-    carried: list[Difference] = field(default_factory=list)
-    omitted: list[Difference] = field(default_factory=list)
-    saved_modules: list[str] = field(default_factory=list)
-    overruled: list[str] = field(default_factory=list)  # layers that --fan-in-fan-out is wrong for
+    """The sorter of a fine-tune's changed tensors into low-rank, carried whole, and omitted.
 
-    def __post_init__(self) -> None:
-        self.tuned, self._tie, skeleton = self.models.tuned, self.models.tie, self.models.skeleton
+    `classify` fills its lists. `target` is the output dialect, which decides what can be carried.
+    """
+
+    def __init__(
+        self,
+        models: ModelPair,
+        target: OutputDialect,
+        selection: Selection,
+        fan_in_fan_out: bool | None,
+    ) -> None:
+        self.models, self.target, self.selection = models, target, selection
+        self.fan_in_fan_out = fan_in_fan_out
+        self.changes: list[WeightUpdate] = []  # all that the adapter holds
+        self.carried: list[Difference] = []  # what it holds whole
+        self.omitted: list[Difference] = []  # what it does not hold
+        self.saved_modules: list[str] = []  # for PEFT's `modules_to_save`
+        self.overruled: list[str] = []  # layers that --fan-in-fan-out is wrong for
+        self.tuned, self._tie, skeleton = models.tuned, models.tie, models.skeleton
         # No diffusion table applies to a model that transformers has described.
         self.detected = DetectedLayout.of({} if skeleton else self.tuned.weights, self.tuned.label)
         self._parameters = skeleton.parameters if skeleton else {}
-        self._orientations = Orientations(self.tuned, self.fan_in_fan_out)
+        self._orientations = Orientations(self.tuned, fan_in_fan_out)
         self._shown_orientations = Orientations(self.tuned, None)
 
-    def names_of(self, name: str) -> list[str]:
-        """Returns what --only and --skip are matched against: its names in memory and on disk."""
+    def _selectable_names(self, name: str) -> list[str]:
+        """Returns what --only and --skip are matched against: names in memory and on disk."""
         names = (name, *self.models.sources.get(name, ()))
-        return [*(n.removesuffix(".weight") for n in names), self._address(name).component]
+        return [*(n.removesuffix(".weight") for n in names), self._module_path(name).component]
 
-    def sort(self, changed: Sequence[Difference]) -> None:
-        wholes = []
+    def classify(self, changed: Sequence[Difference]) -> None:
+        """Decides the form of each changed tensor, and adds it to the lists."""
+        not_layers = []
         for difference in changed:
-            module_path = self._address(difference.name)
-            is_taken = self.selection.takes(*self.names_of(difference.name))
+            module_path = self._module_path(difference.name)
+            is_taken = self.selection.takes(*self._selectable_names(difference.name))
             if not is_taken or module_path.component == OTHER:
                 self.omitted.append(difference)
             elif self._is_layer(difference, module_path):
                 self.changes.append(self._low_rank(difference, module_path))
             else:
-                wholes.append(difference)
-        for difference in wholes:
+                not_layers.append(difference)
+        for difference in not_layers:
             # Dialects that add can also replace a matrix that the base has, but add no tensor.
             is_in_base = not difference.is_new or (difference.base and difference.tuned.shape[1:])
             is_held = self.target.replaces or (self.target.adds and is_in_base)
@@ -84,22 +92,26 @@ class DifferenceClassifier:
             self._save_modules()
             return
         for difference in self.carried:
-            change = self._value(difference.name)
+            change = self._new_value(difference.name)
             added = replace(change, terms=(Term.of(difference),), replaces=False, is_dense=True)
             own = change if difference.is_new else added
-            for name in (difference.name, *self._unstored_twins(difference.name)):
-                self.changes.append(replace(own, module_path=self._address(name)))
+            for name in (difference.name, *self._unstored_tied_names(difference.name)):
+                self.changes.append(replace(own, module_path=self._module_path(name)))
 
-    def _unstored_twins(self, name: str) -> list[str]:
-        """A tied head is not in the files, but has to change with its table."""
+    def _unstored_tied_names(self, name: str) -> list[str]:
+        """Returns the names that are tied to a tensor but not stored, which must change with it."""
         if not (tie := self._tie):
             return []
-        twins = [copy for copy, original in tie.biases.items() if original == name]
-        twins += tie.names if name == tie.table.name else ()
-        return [twin for twin in twins if twin not in self.tuned.weights]
+        tied = [copy for copy, original in tie.biases.items() if original == name]
+        tied += tie.names if name == tie.table.name else ()
+        return [other for other in tied if other not in self.tuned.weights]
 
     def _save_modules(self) -> None:
-        """PEFT copies a module whole. A layer's bias and a tied table are changed in place."""
+        """Adds the carried tensors in PEFT's form, and lists the modules that PEFT saves whole.
+
+        Such a module needs all of its tensors. An adapted layer's bias and a tied table are instead
+        changed in place.
+        """
         weights, tie = self.tuned.weights, self._tie
         tied = tie.members(self.tuned) if tie else []
         adapted = {change.module_path.module for change in self.changes}
@@ -110,7 +122,7 @@ class DifferenceClassifier:
             members.setdefault(name.rpartition(".")[0], []).append(name)
         parents = {module[:end] for module in members for end, c in enumerate(module) if c == "."}
         for name in list(names):
-            module, module_path = name.rpartition(".")[0], self._address(name)
+            module, module_path = name.rpartition(".")[0], self._module_path(name)
             is_plain = all(n.endswith((".weight", ".bias")) for n in members[module])
             is_plain = is_plain and f"{module}.weight" in weights
             is_apart = module_path.module not in adapted and not (len(tied) > 1 and name in tied)
@@ -118,15 +130,19 @@ class DifferenceClassifier:
             if is_plain and is_apart and module not in parents and not self.detected.name_table:
                 self.saved_modules.append(module_path.module)
                 names += members[module]
-        self.changes += [self._value(name, untouched.get(name)) for name in dict.fromkeys(names)]
+        self.changes += [
+            self._new_value(name, untouched.get(name)) for name in dict.fromkeys(names)
+        ]
 
     def _is_shared(self, name: str) -> bool:
-        """transformers ties a tensor's aliases to it, unless they are stored with other values."""
+        """Tells whether transformers ties a tensor to an alias, as it does unless their values
+        differ.
+        """
         aliases = self._parameters[name].aliases if name in self._parameters else ()
         weights = self.tuned.weights
         return any(same_values(weights.get(a, weights[name]), weights[name]) for a in aliases)
 
-    def _address(self, name: str) -> ModulePath:
+    def _module_path(self, name: str) -> ModulePath:
         module_path = self.detected.module_paths.get(name) or module_path_of(name)
         has_components = self.detected.name_table or self.tuned.is_pipeline
         if has_components or (module_path.component in ENCODERS and not self.models.skeleton):
@@ -134,6 +150,7 @@ class DifferenceClassifier:
         return ModulePath(DENOISER, re.sub(r"\.(weight|bias)$", "", name), module_path.is_bias)
 
     def _is_layer(self, difference: Difference, module_path: ModulePath) -> bool:
+        """Tells whether a tensor is the weight of a layer that can take LoRA factors."""
         name, shape, module = difference.name, difference.tuned.shape, module_path.module
         if parameter := self._parameters.get(name):
             if not parameter.suits_lora or parameter.kind is ParameterKind.EMBEDDING:
@@ -167,11 +184,20 @@ class DifferenceClassifier:
             experts = tuple(map(transposed, experts)) if parameter.is_transposed else experts
             shape = experts[0].shape
             update = StackedExperts(experts, experts[0].shape)
-        change = WeightUpdate(module_path, shape, (Term.of(update),), dtype, is_conv1d=is_conv1d)
+        change = WeightUpdate(
+            module_path=module_path,
+            shape=shape,
+            terms=(Term.of(update),),
+            dtype=dtype,
+            is_conv1d=is_conv1d,
+        )
         return named(change, difference.name, parameter) if parameter else change
 
     def _is_conv1d(self, name: str) -> bool:
-        """PEFT goes by the layer's class, so where that is known --fan-in-fan-out cannot count."""
+        """Tells whether a weight is stored as (in, out), as transformers' Conv1D stores it.
+
+        PEFT goes by the layer's class, so where that is known it overrules --fan-in-fan-out.
+        """
         if parameter := self._parameters.get(name):
             is_conv1d = parameter.kind is ParameterKind.CONV1D
         elif self.models.is_plain:
@@ -181,12 +207,18 @@ class DifferenceClassifier:
         self.overruled += [] if self.fan_in_fan_out in (None, is_conv1d) else [name]
         return is_conv1d
 
-    def _value(self, name: str, tensor: LazyTensor | None = None) -> WeightUpdate:
-        tensor, module_path = tensor or self.tuned.weights[name], self._address(name)
+    def _new_value(self, name: str, tensor: LazyTensor | None = None) -> WeightUpdate:
+        """Returns the update that replaces a tensor with `tensor`, or else with the fine-tune's."""
+        tensor, module_path = tensor or self.tuned.weights[name], self._module_path(name)
         is_bare = not name.endswith(("weight", "bias", ".scale"))
         is_bare = is_bare or (self.target.replaces and module_path.module == name)
         terms = (Term.of(DenseUpdate(LazyMatrix.of(tensor))),)
         bare = module_path.module if is_bare else None
         return WeightUpdate(
-            module_path, tensor.shape, terms, tensor.dtype, replaces=True, parameter=bare
+            module_path=module_path,
+            shape=tensor.shape,
+            terms=terms,
+            dtype=tensor.dtype,
+            replaces=True,
+            parameter=bare,
         )
