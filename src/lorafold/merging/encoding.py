@@ -1,27 +1,29 @@
-"""From the weights that a quantised base stands for, back to the tensors that are stored."""
+"""Turns a plan for the decoded weights of a quantised or GGUF base into one for stored tensors."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from lorafold.architectures.core import llama_cpp
 from lorafold.errors import UnsupportedError
 from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
-from lorafold.models.model import QUANTISATION, Model, updated
+from lorafold.models.decoding import unquantised_settings
+from lorafold.models.model import Model, updated
 from lorafold.quantisation import comfy_markers
-from lorafold.quantisation.base import QuantisedWeight
-from lorafold.quantisation.unexplained import Unexplained
+from lorafold.quantisation.base import PackableWeight, QuantisedWeight
+from lorafold.quantisation.codecs import with_tensors_replaced
+from lorafold.quantisation.unexplained import UnexplainedWeight
 from lorafold.storage import gguf
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
 from lorafold.storage.tensors import LazyTensor, TensorSpec
 from lorafold.wording import counted, size_text
 
-_FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}
-# Whatever else a GGUF file has in float32, its runtimes may need in float32.
+_FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}  # as general.file_type numbers them
+# Only these float32 tensors follow --dtype, since a GGUF runtime may need the others in float32.
 _NARROWED_IN_GGUF = re.compile(
     r"(attn_(q|k|v|qkv|output)|ffn_(up|down|gate)|^output|^token_embd)\.weight$"
 )
@@ -29,6 +31,8 @@ _NARROWED_IN_GGUF = re.compile(
 
 @dataclass(frozen=True)
 class Retyped:
+    """A changed tensor that is written in another type, because its own cannot be encoded."""
+
     name: str
     before: str
     after: str
@@ -36,105 +40,140 @@ class Retyped:
 
 
 def as_stored(plan: MergePlan, dtype: DType | None) -> tuple[MergePlan, list[Retyped]]:
-    """The plan under the stored names and types. With a `dtype`, nothing stays quantised."""
-    model, packed = plan.model, plan.model.stored
-    if not packed:
-        return plan, []
-    architecture = llama_cpp.gguf_mapping_named(
-        packed.checkpoint.gguf_field("general.architecture")
-    )
-    recipes: dict[str, Recipe] = {}
-    retyped, is_packed = [], False
-    for name, recipe in plan.recipes.items():
-        weight, key = model.weights.get(name, recipe.source), name
-        if packed.checkpoint.is_gguf:
-            key = (architecture.in_gguf(name) if architecture else None) or name
-            recipe = _in_gguf(key, recipe, weight, packed, dtype)
-        if isinstance(weight, Unexplained) and dtype:
-            weight.refuse()
-        if not isinstance(weight, QuantisedWeight):
-            recipes[key] = recipe
-        elif dtype or weight.plain_dtype:
-            recipes[key] = replace(
-                recipe, spec=TensorSpec(dtype or weight.plain_dtype or FLOAT32, recipe.spec.shape)
-            )
-        else:
-            recipes |= _packed(key, recipe, weight)
-            is_packed = True
-            if (spec := recipes[key].stored).dtype != (codes := weight.parts[0]).dtype:
-                retyped.append(
-                    Retyped(
-                        key, codes.dtype.name, spec.dtype.name, spec.size_bytes - codes.size_bytes
-                    )
-                )
-    if is_packed and not packed.checkpoint.is_gguf:  # markers, and the scales of activations
-        is_mixed = [
-            n for n, w in model.weights.items() if isinstance(w, QuantisedWeight) and w.plain_dtype
-        ]
-        stems = tuple(name.removesuffix("weight") for name in is_mixed)
-        rest = {
-            n: t
-            for n, t in packed.weights.items()
-            if n not in model.weights and not n.startswith(stems)
-        }
-        recipes = {name: Recipe(tensor, tensor) for name, tensor in rest.items()} | recipes
-    recipes = {name: recipes[name] for name in packed.weights if name in recipes} | recipes
+    """Returns the plan under the keys and types of the output's tensors, and those retyped.
 
-    changes = {} if packed.checkpoint.is_gguf else plan.config_changes
-    if not is_packed and packed.setting(QUANTISATION):
-        changes = updated(changes, packed.with_setting(QUANTISATION, None), keeps_removals=True)
-    checkpoint = _described(packed.checkpoint, dtype, is_packed, len(recipes))
-    stored = replace(packed, checkpoint=checkpoint)
-    warnings = (*plan.warnings, *_warnings(retyped))
+    A plan is made for the decoded weights. Here each quantised weight is packed again, copied, or
+    written as floats. With a `dtype`, nothing stays quantised.
+    """
+    model, stored = plan.model, plan.model.stored
+    if not stored:
+        return plan, []
+    is_gguf = stored.checkpoint.is_gguf
+    recipes: dict[str, Recipe] = {}
+    unpacked: dict[str, QuantisedWeight] = {}
+    stays_quantised = False
+    for name, recipe in plan.recipes.items():
+        weight, key = model.weights.get(name, recipe.source), _stored_name(name, stored)
+        if is_gguf:
+            recipe = _in_gguf(key, recipe, weight, stored, dtype)
+        if isinstance(weight, UnexplainedWeight) and dtype:
+            weight.refuse()
+        if isinstance(weight, PackableWeight) and not dtype:
+            recipes |= _packed_recipes(key, recipe, weight)
+            stays_quantised = True
+        elif isinstance(weight, QuantisedWeight):
+            spec = TensorSpec(dtype or weight.plain_dtype, recipe.spec.shape)
+            recipes[key], unpacked[key] = replace(recipe, spec=spec), weight
+        else:
+            recipes[key] = recipe
+    retyped = list(_retyped(recipes))
+    if stays_quantised and not is_gguf:
+        recipes = _companions(model, stored, unpacked.values()) | recipes
+
+    checkpoint = _with_plain_names(stored.checkpoint, unpacked)
+    recipes = {key: recipes[key] for key in checkpoint.tensors if key in recipes} | recipes
+    checkpoint = _with_fresh_headers(checkpoint, dtype, stays_quantised, len(recipes))
+    changes = {} if is_gguf else plan.config_changes
+    if not stays_quantised:
+        changes = updated(changes, unquantised_settings(stored), keeps_removals=True)
     return replace(
-        plan, model=stored, recipes=recipes, config_changes=changes, warnings=warnings
+        plan,
+        model=replace(stored, checkpoint=checkpoint),
+        recipes=recipes,
+        config_changes=changes,
+        warnings=(*plan.warnings, *_retyped_warnings(retyped)),
     ), retyped
 
 
+def _stored_name(name: str, stored: Model) -> str:
+    """Returns a weight's name in the stored model, which differs only in a GGUF language model."""
+    mapping = llama_cpp.gguf_mapping_named(stored.checkpoint.gguf_field("general.architecture"))
+    return (mapping.in_gguf(name) if mapping else None) or name
+
+
 def _in_gguf(
-    key: str, recipe: Recipe, weight: LazyTensor, packed: Model, dtype: DType | None
+    key: str, recipe: Recipe, weight: LazyTensor, stored: Model, dtype: DType | None
 ) -> Recipe:
+    """Refuses a change that a GGUF file cannot hold, and keeps its small tensors in float32."""
     if dtype and dtype.name not in _FILE_TYPES:
         raise UnsupportedError(f"a GGUF file cannot be {dtype.name}; use float32")
-    if recipe.spec.count != weight.count or (key not in packed.weights and key != "output.weight"):
+    if recipe.spec.count != weight.count or (key not in stored.weights and key != "output.weight"):
         raise UnsupportedError(
             f"the adapter adds or resizes {key}, which the rest of a GGUF file would not follow; "
             "merge into the safetensors original, then convert that with llama.cpp"
         )
-    architecture = packed.checkpoint.gguf_field("general.architecture")
-    if key not in packed.weights and not llama_cpp.can_load_a_head(architecture):
+    architecture = stored.checkpoint.gguf_field("general.architecture")
+    if key not in stored.weights and not llama_cpp.can_load_a_head(architecture):
         raise UnsupportedError(
             f"the adapter makes the head differ from the token table, but llama.cpp's "
             f"{architecture} always uses one table for both; leave them out with "
             "--skip 'lm_head|embed_tokens', or merge into the safetensors original"
         )
-    stays = weight.dtype == FLOAT32 and not _NARROWED_IN_GGUF.search(key)
     if isinstance(weight, QuantisedWeight):
         return recipe
-    return replace(
-        recipe, spec=TensorSpec(FLOAT32 if stays else recipe.spec.dtype, recipe.spec.shape)
-    )
+    stays_float32 = weight.dtype == FLOAT32 and not _NARROWED_IN_GGUF.search(key)
+    spec = TensorSpec(FLOAT32 if stays_float32 else recipe.spec.dtype, recipe.spec.shape)
+    return replace(recipe, spec=spec)
 
 
-def _packed(key: str, recipe: Recipe, weight: QuantisedWeight) -> dict[str, Recipe]:
-    stem, stored_stem = (name.removesuffix("weight") for name in (key, weight.parts[0].name))
-    names = [key, *(stem + part.name.removeprefix(stored_stem) for part in weight.parts[1:])]
+def _packed_recipes(key: str, recipe: Recipe, weight: PackableWeight) -> dict[str, Recipe]:
+    """Returns a recipe for each part of a weight that stays quantised, by the part's key."""
+    # The parts follow a weight that gets a new name, as a head does when it is untied.
+    stem, old_stem = (name.removesuffix("weight") for name in (key, weight.found_as))
+    keys = [
+        key if old == weight.found_as else old.replace(old_stem, stem, 1) for old in weight.parts
+    ]
+    parts = list(weight.parts.values())
     if recipe.source is weight and not recipe.edits:
-        return {name: Recipe(part, part) for name, part in zip(names, weight.parts, strict=True)}
+        return {own: Recipe(part, part) for own, part in zip(keys, parts, strict=True)}
     if recipe.spec.shape != weight.shape:
         raise UnsupportedError(f"the adapter resizes {key}, which is {weight.scheme}; pass --dtype")
-    encoder = weight.encoder()
-    assert encoder
-    scales = {
-        n: Recipe(p, p, follows=key) for n, p in zip(names[1:], weight.parts[1:], strict=True)
+    recipes = {
+        own: Recipe(part, spec, follows=keys[0])
+        for own, part, spec in zip(keys, parts, weight.output_specs(), strict=True)
     }
-    return {key: replace(recipe, encoder=encoder, outputs=tuple(names)), **scales}
+    return recipes | {keys[0]: replace(recipe, packed=weight, outputs=tuple(keys))}
 
 
-def _described(
-    checkpoint: Checkpoint, dtype: DType | None, is_packed: bool, count: int
+def _retyped(recipes: Mapping[str, Recipe]) -> Iterator[Retyped]:
+    for key, recipe in recipes.items():
+        if recipe.packed and (old := recipe.packed.stored_codes).dtype != recipe.stored.dtype:
+            new = recipe.stored
+            yield Retyped(key, old.dtype.name, new.dtype.name, new.size_bytes - old.size_bytes)
+
+
+def _companions(
+    model: Model, stored: Model, unpacked: Collection[QuantisedWeight]
+) -> dict[str, Recipe]:
+    """Returns copies of the stored tensors that are not weights, such as markers and input scales.
+
+    Those that belong to a layer which is written as plain floats are left out.
+    """
+    stems = tuple(weight.found_as.removesuffix("weight") for weight in unpacked)
+    dropped = {key for weight in unpacked for key in weight.parts}
+    return {
+        key: Recipe(tensor, tensor)
+        for key, tensor in stored.weights.items()
+        if key not in model.weights and key not in dropped and not key.startswith(stems)
+    }
+
+
+def _with_plain_names(
+    checkpoint: Checkpoint, unpacked: Mapping[str, QuantisedWeight]
 ) -> Checkpoint:
-    """With only those notes in its headers changed that no longer hold."""
+    """Gives each decoded weight's name to its codes, so that it takes their shard and place."""
+    renamed = {
+        next(iter(weight.parts)): (key, weight.stored_codes)
+        for key, weight in unpacked.items()
+        if key == weight.found_as
+    }
+    return with_tensors_replaced(checkpoint, renamed)
+
+
+def _with_fresh_headers(
+    checkpoint: Checkpoint, dtype: DType | None, stays_quantised: bool, count: int
+) -> Checkpoint:
+    """Updates the header entries that the merge makes false, and leaves the others as they are."""
     fresh = {"split.tensors.count": gguf.entry("split.tensors.count", count, gguf.INT32)}
     if dtype and checkpoint.is_gguf:
         fresh["general.file_type"] = gguf.entry(
@@ -148,7 +187,7 @@ def _described(
             metadata={
                 k: v
                 for k, v in shard.metadata.items()
-                if is_packed or k != comfy_markers.HEADER_KEY
+                if stays_quantised or k != comfy_markers.HEADER_KEY
             },
         )
         for shard in checkpoint.shards
@@ -156,7 +195,7 @@ def _described(
     return replace(checkpoint, shards=shards)
 
 
-def _warnings(retyped: list[Retyped]) -> Iterator[str]:
+def _retyped_warnings(retyped: list[Retyped]) -> Iterator[str]:
     if retyped:
         kinds = " and ".join(sorted({tensor.before for tensor in retyped}))
         growth = size_text(sum(tensor.size_change_bytes for tensor in retyped))

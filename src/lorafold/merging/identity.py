@@ -1,24 +1,30 @@
-"""What a resumed merge must have in common with the one that was interrupted."""
+"""Describes a merge, so that a resumed run can tell whether it is the interrupted one."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 
 from lorafold.adapters.files import AdapterHints
 from lorafold.merging.planning import MergePlan
+from lorafold.quantisation.base import PackableWeight
 from lorafold.storage.arrangement import OutputLayout
 
 
 def other_inputs(arrangement: OutputLayout, hints: AdapterHints) -> Iterator[Path]:
-    """Beside the weights of the base and the adapters."""
+    """Yields the local files that a merge reads besides the base's and the adapters' weights."""
     yield from filter(os.path.isfile, hints.paths)
     yield from (file.path for file in arrangement.copies.values() if file.path)
 
 
 def described(plan: MergePlan, arrangement: OutputLayout) -> Iterator[object]:
-    """The plan itself, so that it does not matter how the options were spelled."""
+    """Yields plain values that describe the plan, whose reprs go into the journal's identity.
+
+    They describe the plan rather than the options, so it does not matter how those were spelled.
+    The caller adds the `Rounding` and the device.
+    """
     for application in plan.applications:
         for scaled in application.scaled_matches:
             module, placements = scaled.match.module, [p for _, p in scaled.match.pieces]
@@ -30,5 +36,14 @@ def described(plan: MergePlan, arrangement: OutputLayout) -> Iterator[object]:
         ]
     for name, recipe in plan.recipes.items():
         yield name, recipe.source.name, recipe.stored.dtype.name, recipe.stored.shape
+        if recipe.packed:
+            yield recipe.outputs, _format_of(recipe.packed)
     yield [(name, own.size_bytes, own.offsets) for name, own in arrangement.plans.items()]
     yield arrangement.texts, list(arrangement.copies)
+
+
+def _format_of(weight: PackableWeight) -> object:
+    """Returns the settings that decide a weight's grids and tiles, which may come from a config."""
+    values = [getattr(weight, field.name) for field in fields(weight) if field.name != "origin"]
+    settings = [value for value in values if isinstance(value, int | float | str | tuple)]
+    return type(weight).__name__, weight.width, weight.tile_rows, settings

@@ -23,6 +23,12 @@ _MODELOPT_CONFIG = "hf_quant_config.json"  # with it, vLLM would take decoded we
 
 
 class MergeOutput:
+    """The files that a merge writes, planned before any value is computed.
+
+    `arrangement` has every file and each tensor's offset in it. `left_out` names the files and
+    archive entries of the base that the output does not get.
+    """
+
     def __init__(
         self,
         merged: MergedModel,
@@ -33,15 +39,17 @@ class MergeOutput:
         self._destination, self._max_shard_bytes = destination, max_shard_bytes
         plan, checkpoint = merged.plan, merged.plan.model.checkpoint
         if isinstance(checkpoint, WholePipeline):
-            self._of_pipeline(plan, checkpoint, dtype)
+            self._lay_out_pipeline(plan, checkpoint, dtype)
             return
-        tensors = _tensors(plan.recipes, plan.model.weights)
+        tensors = _output_tensors(plan.recipes, plan.model.weights)
         changes = {} if checkpoint.is_gguf else plan.config_changes
-        self.arrangement = self._of_model(plan.model, tensors, changes, merged.files.merged, dtype)
+        self.arrangement = self._model_layout(
+            plan.model, tensors, changes, merged.files.merged, dtype
+        )
         left_out = checkpoint.left_out(destination.path)
         self.left_out = [name for name in left_out if name not in self.arrangement.copies]
 
-    def _of_model(
+    def _model_layout(
         self,
         model: Model,
         tensors: OutputTensors,
@@ -49,6 +57,7 @@ class MergeOutput:
         copies: Mapping[str, File],
         dtype: DType | None,
     ) -> OutputLayout:
+        """Returns the files of one model: its weights, its config with `changes`, and `copies`."""
         destination = self._destination
         arrangement = arrange(model.checkpoint, tensors, destination.path, self._max_shard_bytes)
         if destination.is_file:
@@ -63,8 +72,11 @@ class MergeOutput:
         copies = {name: file for name, file in copies.items() if name not in stale}
         return replace(arrangement, texts=texts, copies=copies)
 
-    def _of_pipeline(self, plan: MergePlan, whole: WholePipeline, dtype: DType | None) -> None:
-        """A component that changes loses its other variants. The rest keep all their files."""
+    def _lay_out_pipeline(self, plan: MergePlan, whole: WholePipeline, dtype: DType | None) -> None:
+        """Lays out a pipeline, component by component.
+
+        One that changes loses its other variants, such as fp16. The rest keep all their files.
+        """
         if self._destination.is_file:
             raise UsageError(
                 f"{whole.label} is a pipeline, so the output must be a folder, not the file "
@@ -73,13 +85,13 @@ class MergeOutput:
         changed, self.left_out = {}, []
         for component, checkpoint in whole.components.items():
             recipes, before = _within(component, plan.recipes), _within(component, whole.tensors)
-            tensors, model = _tensors(recipes, before), model_of(checkpoint)
+            tensors, model = _output_tensors(recipes, before), model_of(checkpoint)
             if len(tensors.unchanged) < len(recipes) or self._max_shard_bytes:
                 changes = dtype_settings(model.config, dtype) if dtype else {}
                 if len(recipes) < len(before):  # its scales are gone
                     changes |= {QUANTISATION: None} if QUANTISATION in model.config else {}
                 copies = checkpoint.side_files()[0]
-                changed[component] = self._of_model(model, tensors, changes, copies, dtype)
+                changed[component] = self._model_layout(model, tensors, changes, copies, dtype)
                 names = checkpoint.left_out(self._destination.path)
                 self.left_out += [f"{component}/{name}" for name in names]
         self.arrangement = whole.pipeline.holding(changed)
@@ -91,7 +103,10 @@ def _within(component: str, named: Mapping[str, _Value]) -> dict[str, _Value]:
     return {n.removeprefix(prefix): value for n, value in named.items() if n.startswith(prefix)}
 
 
-def _tensors(recipes: Mapping[str, Recipe], before: Mapping[str, LazyTensor]) -> OutputTensors:
+def _output_tensors(
+    recipes: Mapping[str, Recipe], before: Mapping[str, LazyTensor]
+) -> OutputTensors:
+    """Returns each tensor's spec, those that keep the base's bytes, and those that are aliases."""
     return OutputTensors(
         {name: recipe.stored for name, recipe in recipes.items()},
         {name for name, r in recipes.items() if r.is_copy and r.source is before.get(name)},

@@ -1,92 +1,117 @@
-"""How one output tensor is made: a stored tensor, and edits that are applied tile by tile."""
+"""Describes how one output tensor is computed: a source, and edits applied tile by tile."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
 from lorafold.deferred import torch
 from lorafold.execution.tasks import TASK_BYTES, spans
 from lorafold.linalg.precision import Precision
 from lorafold.placement import Placement
-from lorafold.quantisation.base import Encoder
+from lorafold.quantisation.base import PackableWeight
+from lorafold.quantisation.grid import QuantisedTile
 from lorafold.storage.tensors import LazyTensor, TensorSpec
 
 # Small enough that a tile stays in a core's cache from its read to its write.
 _TILE_ELEMENTS = {"cpu": 2**19}
 _DEVICE_TILE_ELEMENTS = 2**23
 
-Step = Callable[["torch.Tensor", int], None]  # changes a flat tile that starts at that element
+# A prepared edit. It changes a flat tile in place, given the index of the tile's first element.
+Step = Callable[["torch.Tensor", int], None]
 
 
 class Edit(ABC):
+    """A change to the part of a weight that `placement` covers, which is applied tile by tile."""
+
     placement: Placement
 
     @property
     def needs_whole(self) -> bool:
-        """Whether preparing any part of it costs a pass over the whole weight."""
+        """Whether preparing any part of the edit costs a pass over the whole weight."""
         return False
 
     @abstractmethod
     def prepare(self, elements: range, precision: Precision) -> Step | None:
-        """Reads what those elements of the target need. None if it does not touch them."""
+        """Reads what those elements of the weight need, and returns the step that changes them.
+
+        It returns None if the edit does not touch them.
+        """
 
 
 class Tile(NamedTuple):
+    """A flat run of a weight's elements, from `start` on, before and after its edits."""
+
     start: int
-    stored: torch.Tensor
-    values: torch.Tensor
-    before: torch.Tensor | None  # the values before the updates, if that was asked for
+    stored: torch.Tensor  # the source's values, in the source's type
+    values: torch.Tensor  # the exact result
+    before: torch.Tensor | None  # the values after the overwrites and before the updates, if kept
+    quantised: QuantisedTile | None = None  # the old grid and codes, if it is to be packed again
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
+    """The way to compute one output tensor: a source, the edits to it, and the form of the result.
+
+    `spec` is the result's shape and float type. A weight that stays quantised has `packed` too,
+    and its recipe writes every key in `outputs`. Each of those but the first has a recipe that
+    only holds its place, with `follows`.
+    """
+
     source: LazyTensor
     spec: TensorSpec
+    _: KW_ONLY
     is_replaced: bool = False  # the source comes from an adapter
-    overwrites: tuple[Edit, ...] = ()
+    overwrites: tuple[Edit, ...] = ()  # edits that replace parts, which are applied first
     updates: tuple[Edit, ...] = ()
-    encoder: Encoder | None = None  # if it is stored as codes
-    outputs: tuple[str, ...] = ()  # the names of those codes and their scales
-    follows: str | None = None  # the codes with which this scale is written
+    packed: PackableWeight | None = None  # the base's weight, whose format the result takes
+    outputs: tuple[str, ...] = ()  # the keys of that weight's parts in the output
+    follows: str | None = None  # the key of the codes whose recipe writes this tensor
 
     @property
     def stored(self) -> TensorSpec:
-        return self.encoder.specs[0] if self.encoder else self.spec
+        """The type and shape of the tensor in the output; for a packed weight, of its codes."""
+        return self.packed.output_specs()[0] if self.packed else self.spec
 
     @property
     def edits(self) -> tuple[Edit, ...]:
+        """All the edits, in the order in which they are applied."""
         return self.overwrites + self.updates
 
     @property
     def is_copy(self) -> bool:
-        unchecked = self.is_replaced and self.source.dtype.is_float
-        is_made = self.edits or self.encoder or self.follows or unchecked
-        return self.source.dtype == self.spec.dtype and not is_made
+        """Whether the output is the source's bytes. Floats from an adapter are checked instead."""
+        is_unchecked = self.is_replaced and self.source.dtype.is_float
+        is_computed = self.edits or self.packed or self.follows or is_unchecked
+        return self.source.dtype == self.spec.dtype and not is_computed
 
     @property
     def original(self) -> Recipe:
+        """The recipe without its updates."""
         return replace(self, updates=())
 
     def tile_elements(self, device: str, width: int = 1) -> int:
-        """Whole rows, under `width` and under every edit's idea of a row."""
+        """Returns the number of elements in a tile on that device.
+
+        It is a multiple of `width`, of the rows of every edit, and of what is packed together.
+        """
         width = math.lcm(
             width,
-            self.encoder.unit if self.encoder else 1,
+            self.packed.tile_rows * self.packed.width if self.packed else 1,
             *(edit.placement.shape[1] or 1 for edit in self.edits),
         )
         return max(1, _TILE_ELEMENTS.get(device, _DEVICE_TILE_ELEMENTS) // width) * width
 
     def spans(self, device: str) -> Iterator[range]:
-        """The stretches that are each one task's."""
+        """Yields the range of elements that each task computes, in whole tiles."""
         tile = self.tile_elements(device)
         step = tile * max(1, TASK_BYTES // self.spec.dtype.size_bytes // tile)
-        is_one = any(edit.needs_whole for edit in self.edits)
-        is_one = is_one or bool(self.encoder and self.encoder.is_one_task)
-        return spans(self.spec.count, max(step, self.spec.count * is_one))
+        is_one_task = any(edit.needs_whole for edit in self.edits)
+        is_one_task = is_one_task or bool(self.packed and self.packed.has_tensor_scale)
+        return spans(self.spec.count, max(step, self.spec.count * is_one_task))
 
     def tiles(
         self,
@@ -95,18 +120,35 @@ class Recipe:
         step: int | None = None,
         keeps_before: Callable[[int], bool] = lambda _: False,
     ) -> Iterator[Tile]:
-        """Each is valid until the next is taken. `keeps_before` is given a tile's number."""
+        """Yields those elements with the edits applied, `step` at a time.
+
+        A tile is valid only until the next is taken. `keeps_before` is given a tile's number, and
+        says whether that tile gets its `before`.
+        """
         overwrites, updates = (
             [ready for edit in edits if (ready := edit.prepare(elements, precision))]
             for edits in (self.overwrites, self.updates)
         )
         step = step or self.tile_elements(precision.device)
         buffer = precision.empty(min(step, len(elements)))
-        for start, stored in zip(elements[::step], self.source.chunks(elements, step), strict=True):
+        for start, (stored, old) in zip(elements[::step], self._read(elements, step), strict=True):
             values = (buffer if len(stored) == len(buffer) else buffer[: len(stored)]).copy_(stored)
             for apply in overwrites:
                 apply(values, start)
             before = values.clone() if updates and keeps_before(start // step) else None
             for apply in updates:
                 apply(values, start)
-            yield Tile(start, stored, values, before)
+            yield Tile(start, stored, values, before, old)
+
+    def _read(
+        self, elements: range, step: int
+    ) -> Iterator[tuple[torch.Tensor, QuantisedTile | None]]:
+        """Yields each tile of the source, with the packed weight's grid and codes for it."""
+        chunks, weight = self.source.chunks(elements, step), self.packed
+        if weight is None:
+            yield from ((chunk, None) for chunk in chunks)
+            return
+        for start in elements[::step]:
+            old = weight.read(weight.rows_around(range(start, min(start + step, elements.stop))))
+            is_source = self.source is weight  # whose codes are then read only once
+            yield old.grid.decode(old.codes).reshape(-1) if is_source else next(chunks), old

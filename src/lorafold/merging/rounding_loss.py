@@ -1,24 +1,60 @@
-"""Reports how much of an update survived rounding, and what the user can do about it."""
+"""Measures how much of an update survived rounding, and tells the user how to keep more."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import starmap
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, fields
 
 from lorafold.call_log import took_effect
+from lorafold.deferred import torch
 from lorafold.execution.tasks import Measured
 from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
-from lorafold.quantisation.rounding import LOW_SHARE_KEPT, Rounding, RoundingStats
+from lorafold.quantisation.rounding import LOW_SHARE_KEPT, Rounding
 
-_HIGH_ERROR = 0.3
+_HIGH_ERROR = 0.3  # a report warns if the rounding error is above this share of the update
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundingStats:
+    """Sums over some tiles that compare the update that was meant with the one that was stored."""
+
+    meant: float = 0.0  # <meant, meant>
+    shown: float = 0.0  # <shown, meant>, where shown is the change in the stored values
+    missed: float = 0.0  # <shown - meant, shown - meant>
+    moved: float = 0.0  # the number of elements that were meant to move
+    stuck: float = 0.0  # the number of those that did not
+    sampled: float = 0  # the number of elements measured
+
+    @staticmethod
+    def of(
+        before: torch.Tensor, exact: torch.Tensor, after: torch.Tensor, stands_for: float
+    ) -> RoundingStats:
+        """Measures a flat tile, which stands for that many tiles. `after` is `exact` as stored."""
+        meant = (exact - before).nan_to_num_(0.0, 0.0, 0.0)
+        shown = after.to(exact.dtype) - before.to(after.dtype).to(exact.dtype)
+        shown.nan_to_num_(0.0, 0.0, 0.0)
+        moved = meant.bool()
+        count = torch.count_nonzero(moved)
+        stuck = count - torch.count_nonzero(moved.logical_and_(shown.bool()))
+        sums = [meant.dot(meant), shown.dot(meant), shown.sub_(meant).dot(shown), count, stuck]
+        return RoundingStats.from_numbers([*(stands_for * n.item() for n in sums), exact.numel()])
+
+    @staticmethod
+    def from_numbers(numbers: Iterable[float]) -> RoundingStats:
+        """Returns the sums from their values in the fields' order, as a task reports them."""
+        names = (field.name for field in fields(RoundingStats))
+        return RoundingStats(**dict(zip(names, numbers, strict=True)))
+
+    def __add__(self, other: RoundingStats) -> RoundingStats:
+        return RoundingStats.from_numbers(map(operator.add, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True)
 class RoundingLoss:
-    """Compares the update that was meant, D, with the change that the stored weights show, S."""
+    """What rounding cost a merge, from the update that was meant, D, and the stored change, S."""
 
     mode: str
     kept: float  # <S, D> / <D, D>
@@ -28,7 +64,8 @@ class RoundingLoss:
 
 
 def rounding_loss(results: list[Measured], rounding: Rounding) -> RoundingLoss | None:
-    total = sum(starmap(RoundingStats, filter(None, results)), RoundingStats())
+    """Returns the loss that the tasks measured, or None if no weight was meant to move."""
+    total = sum(map(RoundingStats.from_numbers, filter(None, results)), RoundingStats())
     if not total.meant:
         return None
     error = math.sqrt(total.missed / total.meant)
@@ -37,7 +74,8 @@ def rounding_loss(results: list[Measured], rounding: Rounding) -> RoundingLoss |
 
 
 def rounding_warnings(loss: RoundingLoss | None, plan: MergePlan, ran: bool) -> Iterator[str]:
-    types = {recipe.stored.dtype.name for recipe in plan.recipes.values() if recipe.updates}
+    """Warns if a merge that ran changed nothing, or if rounding lost much of its update."""
+    types = {_type_name(recipe) for recipe in plan.recipes.values() if recipe.updates}
     if loss is None:
         if ran and not any(r.is_replaced or r.overwrites for r in plan.recipes.values()):
             yield "no weight changed: the strength is 0, or the adapter is untrained"
@@ -50,9 +88,7 @@ def rounding_warnings(loss: RoundingLoss | None, plan: MergePlan, ran: bool) -> 
         is_possible = any(_can_round_stochastically(r) for r in plan.recipes.values() if r.updates)
         if loss.mode == "nearest" and loss.kept < LOW_SHARE_KEPT and is_possible:
             remedies.append("--rounding stochastic keeps it on average, with more noise")
-        if plan.model.checkpoint.is_gguf and plan.model.checkpoint.gguf_field(
-            "tokenizer.ggml.model"
-        ):
+        if plan.model.checkpoint.gguf_field("tokenizer.ggml.model"):
             remedies.append("`lorafold convert --to gguf` keeps the adapter apart, and whole")
         verdict = ", which is worse than not merging" if loss.error > 1 else ""
         yield (
@@ -69,9 +105,7 @@ def stochastic_warnings(rounding: Rounding, plan: MergePlan) -> Iterator[str]:
     computed = [r for r in plan.recipes.values() if not r.is_copy and not r.follows]
     if any(map(_can_round_stochastically, computed)):
         took_effect("rounding", "seed")
-    if types := {
-        r.encoder.name for r in computed if r.encoder and not _can_round_stochastically(r)
-    }:
+    if types := {_type_name(r) for r in computed if r.packed and not _can_round_stochastically(r)}:
         took_effect("rounding")
         yield (
             f"--rounding stochastic does not apply to {' and '.join(sorted(types))}, so those "
@@ -79,7 +113,11 @@ def stochastic_warnings(rounding: Rounding, plan: MergePlan) -> Iterator[str]:
         )
 
 
+def _type_name(recipe: Recipe) -> str:
+    return recipe.packed.type_name if recipe.packed else recipe.spec.dtype.name
+
+
 def _can_round_stochastically(recipe: Recipe) -> bool:
-    if recipe.encoder:
-        return recipe.encoder.can_round_stochastically
+    if recipe.packed:
+        return recipe.packed.can_round_stochastically
     return recipe.spec.dtype.size_bytes < max(4, recipe.source.dtype.size_bytes)

@@ -1,8 +1,7 @@
-"""Cuts recipes into tasks, which round once, refuse overflow, and measure what rounding cost."""
+"""Turns recipes into tasks, each of which computes, rounds and writes a range of one tensor."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass
@@ -11,117 +10,29 @@ from lorafold.deferred import torch
 from lorafold.errors import OutputError
 from lorafold.execution.sinks import Sink
 from lorafold.execution.tasks import Measured, Task, copies
-from lorafold.linalg.precision import Precision, all_finite
+from lorafold.linalg.precision import Precision
 from lorafold.merging.recipes import Recipe, Tile
+from lorafold.merging.rounding_loss import RoundingStats
+from lorafold.merging.slice_writer import SliceWriter
 from lorafold.methods.matrices import not_finite
-from lorafold.quantisation.base import ScaleTooSmallError
-from lorafold.quantisation.rounding import Rounding, RoundingStats, measure_survival, seeded
+from lorafold.quantisation.grid import Grid, QuantisedTile
+from lorafold.quantisation.rounding import (
+    FloatGrid,
+    NotFiniteError,
+    Rounding,
+    TileOverflowError,
+    round_tile,
+    seeded,
+)
+from lorafold.quantisation.slices import Slice
 from lorafold.storage.dtypes import DTYPES
-from lorafold.storage.tensors import bytes_of
 
-_MEASURED_ELEMENTS = 2**25  # of a larger job, about this many are sampled
-
-
-@dataclass(frozen=True)
-class Compute:
-    name: str
-    recipe: Recipe
-    elements: range
-    rounding: Rounding
-    device: str
-    sample_share: float
-
-    @property
-    def outputs(self) -> Sequence[str]:
-        return self.recipe.outputs or (self.name,)
-
-    @property
-    def size_bytes(self) -> int:
-        return len(self.elements) * self.recipe.spec.dtype.size_bytes
-
-    def run(self, sink: Sink) -> Measured:
-        recipe, dtype, survival = self.recipe, self.recipe.spec.dtype, RoundingStats()
-        precision = Precision(DTYPES["float64"] in (dtype, recipe.source.dtype), self.device)
-        step = recipe.tile_elements(self.device)
-        sampled, weight = self._sample(step)
-        buffer = torch.empty(min(step, len(self.elements)), dtype=dtype.native, device=self.device)
-        limit = torch.finfo(dtype.native).max
-        with sink.open(self.name, self.elements.start * dtype.size_bytes) as writer:
-            for tile in recipe.tiles(self.elements, precision, step, sampled.__contains__):
-                out = buffer[: len(tile.values)]
-                self.rounding.narrow(tile.values, out, self.name, tile.start)
-                if not math.sqrt(tile.values.dot(tile.values)) < limit:  # bounds every value
-                    self._check(tile, out)
-                if tile.before is not None:
-                    survival += measure_survival(tile.before, tile.values, out, weight)
-                writer.write(bytes_of(out.cpu()))
-        return astuple(survival)
-
-    def _sample(self, step: int) -> tuple[set[int], float]:
-        """The numbers of the tiles to measure, and how many tiles each of them stands for."""
-        numbers = range(self.elements.start // step, -(-self.elements.stop // step))
-        if self.sample_share >= 1 or not self.recipe.updates:
-            return set(numbers), 1.0
-        count = max(1, round(len(numbers) * self.sample_share))
-        order = torch.randperm(len(numbers), generator=seeded(0, self.name, numbers.start))
-        return {numbers[index] for index in order[:count].tolist()}, len(numbers) / count
-
-    def _check(self, tile: Tile, out: torch.Tensor) -> None:
-        """A base's own infinities, such as a mask's, are passed on. New ones are an error."""
-        recipe, finite = self.recipe, tile.stored.isfinite().to(out.device)
-        if recipe.is_replaced and not finite.all():
-            raise not_finite(recipe.source)
-        out.copy_(torch.where(finite, out, tile.values.to(out.dtype)))
-        lost = finite & ~out.isfinite()
-        if lost.any():
-            worst = tile.values[lost].abs().max().item()
-            wider = "--dtype bfloat16 or float32" if worst < 1e38 else "a lower strength"
-            raise OutputError(
-                f"{self.name} overflows {recipe.spec.dtype.name}, at {worst:.3g}; use {wider}"
-            )
-
-
-class Encode(Compute):
-    """For a weight that goes back into codes and scales."""
-
-    @property
-    def size_bytes(self) -> int:
-        return len(self.elements) * self.recipe.stored.size_bytes // self.recipe.spec.count
-
-    def run(self, sink: Sink) -> Measured:
-        doublings = 0
-        while True:  # one scale for a whole tensor seldom has to grow, so it is tried as it is
-            try:
-                return self._encode(sink, doublings)
-            except ScaleTooSmallError as error:
-                doublings += error.args[0]
-
-    def _encode(self, sink: Sink, doublings: int) -> Measured:
-        recipe, encoder, survival = self.recipe, self.recipe.encoder, RoundingStats()
-        assert encoder
-        step, precision = recipe.tile_elements(self.device), Precision(device=self.device)
-        (sampled, weight), starts = self._sample(step), encoder.offsets(self.elements.start)
-        with ExitStack() as stack:
-            writers = [
-                stack.enter_context(sink.open(*place))
-                for place in zip(recipe.outputs, starts, strict=True)
-            ]
-            for tile in recipe.tiles(self.elements, precision, step, sampled.__contains__):
-                if not all_finite(tile.values):
-                    raise not_finite(recipe.source)
-                generator = self.rounding.generator(self.name, tile.start)
-                encoded = encoder.encode(
-                    tile.values, tile.start, generator, tile.before is not None, doublings
-                )
-                if tile.before is not None and encoded.values is not None:
-                    survival += measure_survival(tile.before, tile.values, encoded.values, weight)
-                for writer, stored in zip(writers, encoded.stored, strict=True):
-                    if stored is not None:
-                        writer.write(bytes_of(stored.cpu()))
-        return astuple(survival)
+_MEASURED_ELEMENTS = 2**25  # in a larger merge, rounding is measured on a sample of about this many
 
 
 class MergeTasks:
+    """The maker of a merge's tasks. Called with an output tensor's key, it returns that one's."""
+
     def __init__(self, recipes: Mapping[str, Recipe], rounding: Rounding, device: str) -> None:
         self._recipes, self._rounding, self._device = recipes, rounding, device
         updated = sum(recipe.spec.count for recipe in recipes.values() if recipe.updates)
@@ -133,8 +44,127 @@ class MergeTasks:
             return []
         if recipe.is_copy:
             return copies(name, recipe.source)
-        kind = Encode if recipe.encoder else Compute
         return [
-            kind(name, recipe, span, self._rounding, self._device, self._sample_share)
+            MergeTask(
+                name=name,
+                recipe=recipe,
+                elements=span,
+                rounding=self._rounding,
+                device=self._device,
+                sample_share=self._sample_share,
+            )
             for span in recipe.spans(self._device)
         ]
+
+
+class _TensorScaleGrewError(Exception):
+    """A tile needs more than the scale that all tiles share. `grid` has a scale that holds it."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeTask:
+    """A task that computes a range of one weight tile by tile, rounds it once, and writes it."""
+
+    name: str  # the key of the output tensor, which for a packed weight is that of its codes
+    recipe: Recipe
+    elements: range
+    rounding: Rounding
+    device: str
+    sample_share: float  # the share of the tiles on which the loss to rounding is measured
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        """The keys of the tensors that the task writes to."""
+        return self.recipe.outputs or (self.name,)
+
+    @property
+    def size_bytes(self) -> int:
+        """The number of bytes that the task writes, without scales that are stored apart."""
+        return len(self.elements) * self.recipe.stored.size_bytes // self.recipe.spec.count
+
+    def run(self, sink: Sink) -> Measured:
+        """Writes the range, and returns the fields of its `RoundingStats`."""
+        grown = None
+        while True:  # a scale for a whole tensor seldom has to grow, so it is tried as it is
+            try:
+                return astuple(self._write(sink, grown))
+            except _TensorScaleGrewError as error:
+                grown = error.grid
+            except NotFiniteError:
+                raise not_finite(self.recipe.source) from None
+            except TileOverflowError as error:
+                name = self.recipe.packed.name if self.recipe.packed else self.name
+                raise OutputError(f"{name} {error}") from None
+
+    def _write(self, sink: Sink, grown: Grid | None) -> RoundingStats:
+        """Makes one pass over the range. `grown` has the tensor's scale, if that had to grow."""
+        recipe, weight, stats = self.recipe, self.recipe.packed, RoundingStats()
+        is_double = not weight and DTYPES["float64"] in (recipe.spec.dtype, recipe.source.dtype)
+        precision, step = Precision(is_double, self.device), recipe.tile_elements(self.device)
+        sampled, stands_for = self._sample(step)
+        floats = None if weight else self._float_grid(step)
+        specs = weight.output_specs() if weight else [recipe.spec]
+        with ExitStack() as stack:
+            writers = [SliceWriter(sink, stack, *o) for o in zip(self.outputs, specs, strict=True)]
+            for tile in recipe.tiles(self.elements, precision, step, sampled.__contains__):
+                if floats:
+                    place = self.name, tile.start
+                    rounded = round_tile(tile.values, floats, tile.stored, self.rounding, place)
+                else:
+                    rounded = self._round_packed(tile, grown)
+                if tile.before is not None:
+                    after = rounded.grid.decode(rounded.codes).reshape(-1)
+                    stats += RoundingStats.of(tile.before, tile.values, after, stands_for)
+                slices = self._slices(tile, rounded)
+                for writer, piece in zip(writers, slices, strict=True):
+                    if piece is not None:
+                        writer.write(piece, may_repeat=bool(weight and weight.has_tensor_scale))
+            for writer in writers:
+                writer.finish()
+        self._copy_constant_parts(sink, slices)
+        return stats
+
+    def _float_grid(self, step: int) -> FloatGrid:
+        length, dtype = min(step, len(self.elements)), self.recipe.spec.dtype.native
+        buffer = torch.empty(length, dtype=dtype, device=self.device)
+        return FloatGrid(buffer, keeps_infinities=not self.recipe.is_replaced)
+
+    def _round_packed(self, tile: Tile, grown: Grid | None) -> QuantisedTile:
+        """Rounds a tile from its old grid, or raises if the tensor's scale has to grow for it."""
+        weight, place = self.recipe.packed, (self.name, tile.start)
+        assert weight and tile.quantised
+        old_grid, old_codes = tile.quantised
+        grid = old_grid.sharing(grown) if grown else old_grid
+        target = tile.values.view(-1, weight.width)
+        rounded = round_tile(
+            target, grid, old_codes if grid is old_grid else None, self.rounding, place
+        )
+        if weight.has_tensor_scale and grid.sharing(rounded.grid) is not grid:
+            raise _TensorScaleGrewError(rounded.grid)
+        return rounded
+
+    def _slices(self, tile: Tile, rounded: QuantisedTile) -> Sequence[Slice | None]:
+        """Returns what a rounded tile writes to each of the outputs."""
+        if not (weight := self.recipe.packed):
+            return [Slice(rounded.codes, tile.start, axis=None)]
+        rows = weight.rows_around(range(tile.start, tile.start + len(tile.values)))
+        return weight.pack(rows, rounded.grid, rounded.codes.cpu())
+
+    def _copy_constant_parts(self, sink: Sink, slices: Sequence[Slice | None]) -> None:
+        """Copies the parts for which `pack` gives no slice, in the weight's first task."""
+        if (weight := self.recipe.packed) and not self.elements.start:
+            for key, part, piece in zip(self.outputs, weight.parts.values(), slices, strict=True):
+                for task in copies(key, part) if piece is None else ():
+                    task.run(sink)
+
+    def _sample(self, step: int) -> tuple[set[int], float]:
+        """Returns the numbers of the tiles to measure, and how many tiles each one stands for."""
+        numbers = range(self.elements.start // step, -(-self.elements.stop // step))
+        if self.sample_share >= 1 or not self.recipe.updates:
+            return set(numbers), 1.0
+        count = max(1, round(len(numbers) * self.sample_share))
+        order = torch.randperm(len(numbers), generator=seeded(0, self.name, numbers.start))
+        return {numbers[index] for index in order[:count].tolist()}, len(numbers) / count

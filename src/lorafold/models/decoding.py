@@ -1,4 +1,4 @@
-"""A quantised model as the weights that it stands for. Each packing is a module here."""
+"""Presents a quantised or GGUF model as the plain weights that it stands for."""
 
 from __future__ import annotations
 
@@ -6,53 +6,55 @@ from dataclasses import replace
 from typing import Any
 
 from lorafold.architectures.core import llama_cpp
-from lorafold.models.model import QUANTISATION, Model, updated
-from lorafold.quantisation import bitsandbytes, fp8, ggml
-from lorafold.storage.tensors import LazyTensor
-
-_CODECS = (bitsandbytes, fp8)
+from lorafold.models.model import Model, updated
+from lorafold.quantisation.codecs import find_weights, stored_keys, with_tensors_replaced
+from lorafold.quantisation.schemes import CONFIG_KEYS, stated_settings
+from lorafold.storage.checkpoints import Checkpoint
 
 
 def decoded(model: Model) -> Model:
-    """What no codec knows stays as it is, for `refuse_quantised` to name."""
-    if model.checkpoint.is_gguf:
-        return _of_gguf(model)
-    weights: dict[str, LazyTensor] = dict(model.weights)
-    settings, changes = model.setting(QUANTISATION), dict[str, Any]()
-    method = settings.get("quant_method", "bitsandbytes") if isinstance(settings, dict) else None
-    for codec in _CODECS:
-        found = codec.find(model)
-        weights = {n: t for n, t in (weights | found.weights).items() if n not in found.companions}
-        if found.weights and method in codec.METHODS and not settings.get("transform_config"):
-            changes = model.with_setting(QUANTISATION, None) | {QUANTISATION: None}
-    if all(weights.get(name) is tensor for name, tensor in model.weights.items()):
+    """Returns the model with each weight that a codec finds in place of its codes and scales.
+
+    Values are decoded only when they are read, and the result's `stored` is the model as it was.
+    Tensors and settings that no codec claims stay as they are, for `refuse_quantised` to name.
+    """
+    settings = stated_settings(model)
+    found = find_weights(model.checkpoint, settings if isinstance(settings, dict) else {})
+    if not found.weights and not model.checkpoint.is_gguf:
         return model
-    return _with(model, weights, changes)
-
-
-def _with(model: Model, weights: dict[str, LazyTensor], changes: dict[str, Any]) -> Model:
-    shards = tuple(
-        replace(shard, tensors={name: weights[name] for name in shard.tensors if name in weights})
-        for shard in model.checkpoint.shards
+    by_codes_key = {stored_keys(weight)[0]: (weight.name, weight) for weight in found.weights}
+    claimed = {key for weight in found.weights for key in stored_keys(weight)}
+    checkpoint = with_tensors_replaced(
+        model.checkpoint, by_codes_key, {*claimed, *found.companions}
     )
-    checkpoint = replace(model.checkpoint, shards=shards)
-    return replace(
-        model, checkpoint=checkpoint, config=updated(model.config, changes), stored=model
-    )
+    if checkpoint.is_gguf:
+        return _with_transformers_names(checkpoint, model.checkpoint)
+    is_claimed = found.claims_config and isinstance(settings, dict)
+    config = updated(model.config, unquantised_settings(model)) if is_claimed else model.config
+    return replace(model, checkpoint=checkpoint, config=config, stored=model)
 
 
-def _of_gguf(model: Model) -> Model:
-    """A language model gets the names and the config that transformers would give it."""
-    checkpoint, weights = model.checkpoint, ggml.logical(model.checkpoint)
-    architecture = llama_cpp.gguf_mapping_named(checkpoint.gguf_field("general.architecture"))
-    config = architecture.config(checkpoint) if architecture else {}
-    if architecture:
-        names = {stored: architecture.in_transformers(stored) or stored for stored in weights}
-        weights = {names[stored]: replace(t, name=names[stored]) for stored, t in weights.items()}
-    shard = replace(checkpoint.shards[0], tensors=weights)
+def unquantised_settings(model: Model) -> dict[str, Any]:
+    """Returns the config changes that remove the model's quantisation settings, at every level."""
+    changes: dict[str, Any] = {}
+    settings = stated_settings(model)
+    for key in CONFIG_KEYS:
+        if settings and model.setting(key) == settings:  # MLX writes the same under both keys
+            at_top = {key: None} if key in model.config else {}
+            changes = updated(changes, model.with_setting(key, None) | at_top, keeps_removals=True)
+    return changes
+
+
+def _with_transformers_names(checkpoint: Checkpoint, stored: Checkpoint) -> Model:
+    """Gives a GGUF language model the names and the config that transformers would give it."""
+    weights = checkpoint.tensors
+    mapping = llama_cpp.gguf_mapping_named(stored.gguf_field("general.architecture"))
+    if mapping:
+        names = {key: mapping.in_transformers(key) or key for key in weights}
+        weights = {names[key]: replace(t, name=names[key]) for key, t in weights.items()}
     return Model(
-        replace(checkpoint, shards=(shard,)),
-        config,
-        stored=Model(checkpoint, {}),
-        is_interleaved=bool(architecture and architecture.is_interleaved),
+        replace(checkpoint, shards=(replace(checkpoint.shards[0], tensors=weights),)),
+        mapping.config(stored) if mapping else {},
+        stored=Model(stored, {}),
+        is_interleaved=bool(mapping and mapping.is_interleaved),
     )

@@ -1,112 +1,126 @@
-"""The bases of QLoRA: 4-bit codes into a table, with scales that may be codes too; and int8."""
+"""The codec for bitsandbytes, the format of QLoRA's bases. It decodes, and does not encode."""
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from lorafold.deferred import torch
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.models.model import Model
-from lorafold.quantisation.base import Found, QuantisedWeight, read_range
-from lorafold.storage.dtypes import DTYPES, FLOAT32, DType
+from lorafold.quantisation.base import Found, QuantisedWeight
+from lorafold.quantisation.levels import TableLevels
+from lorafold.quantisation.scaled_grid import ScaledGrid
+from lorafold.quantisation.slices import read_slice
+from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.dtypes import DTYPES, DType
 from lorafold.storage.files import parse_json_object
 from lorafold.storage.tensors import LazyTensor, stored_bytes
-
-METHODS = ("bitsandbytes",)
 
 _STATE = re.compile(r"(.*)\.quant_state\.bitsandbytes__(nf4|fp4)")
 _TABLES = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
-@dataclass(frozen=True, eq=False)
-class _Bitsandbytes(QuantisedWeight):
-    plain: DType
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Bnb4BitWeight(QuantisedWeight):
+    """An NF4 or FP4 weight: 4-bit indices into a table, times a scale for each block.
+
+    Blocks run through the flattened weight, so each counts as a row, and the last may be short.
+    With double quantisation, the scales are themselves indices into a table, in nested blocks.
+    """
+
+    block_size: int
+    nested_block_size: int  # the scales under one nested scale, or 0
+    nested_offset: float
 
     @property
-    def plain_dtype(self) -> DType:
-        return self.plain
+    def width(self) -> int:
+        return self.block_size
 
-
-@dataclass(frozen=True, eq=False)
-class FourBit(_Bitsandbytes):
-    block: int
-    outer_block: int  # of the scales, if they are nested
-    offset: float
-
-    @property
-    def unit(self) -> int:
-        return self.block
-
-    def decode(self, elements: range) -> torch.Tensor:
-        codes, peaks, table, *nested = self.parts
-        per_element = 2 * codes.dtype.size_bytes  # they may be stored as any type
-        packed = read_range(codes, elements.start // per_element, -(-elements.stop // per_element))
-        values = table.load().float()
-        pairs = torch.cartesian_prod(values, values)  # a byte's high half comes first
-        decoded = pairs.index_select(0, packed.view(torch.uint8).int()).view(-1)[: len(elements)]
-        blocks = range(elements.start // self.block, -(-elements.stop // self.block))
-        scales = read_range(peaks, blocks.start, blocks.stop)
+    def decode(self, rows: range) -> torch.Tensor:
+        stored_codes, stored_scales, table, *nested = self.parts.values()
+        per_element = 2 * stored_codes.dtype.size_bytes  # they may be stored as any type
+        start, stop = (n * self.width // per_element for n in (rows.start, rows.stop))
+        span = range(start, min(stop, stored_codes.count))
+        pairs = read_slice(stored_codes, span, axis=None).view(torch.uint8)
+        codes = torch.stack([pairs >> 4, pairs & 15], 1).view(1, -1)
+        scales = read_slice(stored_scales, rows, axis=None)
         if nested:
-            outer = nested[0].load()[torch.arange(blocks.start, blocks.stop) // self.outer_block]
-            scales = nested[1].load().float()[scales.long()] * outer + self.offset
-        return decoded.mul_(scales.repeat_interleave(self.block)[: len(elements)])
+            outer = nested[0].load()[torch.arange(rows.start, rows.stop) // self.nested_block_size]
+            scales = nested[1].load().float()[scales.long()] * outer + self.nested_offset
+        levels = TableLevels(table.load().flatten().tolist())
+        return ScaledGrid(levels=levels, scales=scales[None], block=(1, self.width)).decode(codes)
 
 
-@dataclass(frozen=True, eq=False)
-class EightBit(_Bitsandbytes):
-    @property
-    def unit(self) -> int:
-        return self.shape[1]
+class BnbInt8Weight(QuantisedWeight):
+    """An LLM.int8 weight: int8 codes, and each row's largest magnitude, which 127 stands for."""
 
-    def decode(self, elements: range) -> torch.Tensor:
-        rows = read_range(self.parts[0], elements.start, elements.stop).view(-1, self.unit)
-        peaks = read_range(self.parts[1], elements.start // self.unit, elements.stop // self.unit)
-        return (rows * peaks.float()[:, None]).mul_(1 / 127).view(-1)
+    def decode(self, rows: range) -> torch.Tensor:
+        codes, peaks = (read_slice(part, rows) for part in self.parts.values())
+        return (codes * peaks.float()[..., None]).mul_(1 / 127)
 
 
-def find(model: Model) -> Found:
-    found, tensors = Found(), model.weights
-    has_brain_floats = any(tensor.dtype.name == "bfloat16" for tensor in tensors.values())
-    plain = DTYPES["bfloat16" if has_brain_floats else "float16"]
+def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
+    """Finds the 4-bit and int8 weights, which a merge writes in the model's 16-bit type."""
+    tensors = checkpoint.tensors
+    has_bfloat16 = any(tensor.dtype.name == "bfloat16" for tensor in tensors.values())
+    plain = DTYPES["bfloat16" if has_bfloat16 else "float16"]
+    weights: list[QuantisedWeight] = []
+    companions = set()
     for key, tensor in tensors.items():
         if state := _STATE.fullmatch(key):
-            names = [state[1], *(n for t in _TABLES if (n := f"{state[1]}.{t}") in tensors)]
-            parts = tuple(tensors[name] for name in names if name in tensors)
-            found.weights[state[1]] = _four_bit(state[1], state[2], parts, tensor, plain)
-            found.companions |= {key, *names[1:]}
+            keys = [state[1], *(f"{state[1]}.{table}" for table in _TABLES)]
+            parts = {own: tensors[own] for own in keys if own in tensors}
+            weights.append(_four_bit(state[1], state[2], parts, tensor, plain))
+            companions.add(key)
         elif key.endswith(".SCB"):
-            name, layout = (key.removesuffix("SCB") + end for end in ("weight", "weight_format"))
-            codes = tensors.get(name)
-            if not codes or codes.dtype.name != "int8" or codes.shape[:-1] != tensor.shape:
-                raise _damaged(tensor)
-            if layout in tensors and tensors[layout].scalar():
-                raise UnsupportedError(
-                    f"{tensor.origin}: {name} is int8 in a GPU's own layout; load and save it with "
-                    "a recent bitsandbytes"
-                )
-            stored = FLOAT32, codes.shape, name, codes.origin
-            found.weights[name] = EightBit(*stored, "bitsandbytes int8", (codes, tensor), plain)
-            found.companions |= {key, layout}
-    return found
+            weights.append(_int8(key, tensors, plain))
+            companions.add(key.removesuffix("SCB") + "weight_format")
+    # Early releases of transformers wrote no quant_method.
+    return Found(weights, companions, settings.get("quant_method") in (None, "bitsandbytes"))
+
+
+def _int8(peaks_key: str, tensors: Mapping[str, LazyTensor], plain: DType) -> BnbInt8Weight:
+    name, layout = (peaks_key.removesuffix("SCB") + end for end in ("weight", "weight_format"))
+    codes, peaks = tensors.get(name), tensors[peaks_key]
+    if not codes or codes.dtype.name != "int8" or codes.shape[:-1] != peaks.shape:
+        raise _damaged(peaks)
+    if layout in tensors and tensors[layout].scalar():
+        raise UnsupportedError(
+            f"{peaks.origin}: {name} is int8 in a GPU's own layout; load and save it with "
+            "a recent bitsandbytes"
+        )
+    parts = {name: codes, peaks_key: peaks}
+    return BnbInt8Weight(
+        name=name, shape=codes.shape, scheme="bitsandbytes int8", parts=parts, plain_dtype=plain
+    )
 
 
 def _four_bit(
-    name: str, kind: str, parts: tuple[LazyTensor, ...], state: LazyTensor, plain: DType
-) -> FourBit:
+    name: str, kind: str, parts: Mapping[str, LazyTensor], state: LazyTensor, plain: DType
+) -> Bnb4BitWeight:
     text = stored_bytes(state)
     fields = parse_json_object(text, f"{state.origin}: {state.name}")
     match fields, fields.get("nested_blocksize", 0), fields.get("nested_offset", 0.0):
         case {"shape": [*shape], "blocksize": int(block)}, int(outer), int(offset) | float(offset):
-            if _fits(shape, block, outer, parts):
-                stored = FLOAT32, tuple(shape), name, state.origin, f"bitsandbytes {kind.upper()}"
-                return FourBit(*stored, parts, plain, block, outer, offset)
+            if _fits(shape, block, outer, list(parts.values())):
+                return Bnb4BitWeight(
+                    name=name,
+                    shape=tuple(shape),
+                    scheme=f"bitsandbytes {kind.upper()}",
+                    parts=parts,
+                    plain_dtype=plain,
+                    block_size=block,
+                    nested_block_size=outer,
+                    nested_offset=offset,
+                )
     raise _damaged(state)
 
 
-def _fits(shape: list[Any], block: int, outer: int, parts: tuple[LazyTensor, ...]) -> bool:
+def _fits(shape: list[Any], block: int, outer: int, parts: list[LazyTensor]) -> bool:
+    """Returns whether the stored tensors have the sizes that a 4-bit weight's state implies."""
     if block <= 0 or block % 16 or outer < 0 or not all(type(n) is int and n > 0 for n in shape):
         return False
     count = math.prod(shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lorafold.errors import InputError
-from lorafold.models.model import Model
+from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import parse_json_object
 from lorafold.storage.tensors import LazyTensor, read_each, stored_bytes
 
@@ -14,13 +14,14 @@ _MARKER = ".comfy_quant"
 _PREFIX = "model.diffusion_model."  # which the header's names may lack
 
 
-def layer_formats(model: Model) -> dict[str, str]:
+def layer_formats(checkpoint: Checkpoint) -> dict[str, str]:
     """Returns the format that is declared for each weight, such as `float8_e4m3fn` or `mxfp8`."""
-    text = model.checkpoint.metadata.get(HEADER_KEY) or "{}"
-    listed = parse_json_object(text, f"{HEADER_KEY} in {model.label}").get("layers")
+    text = checkpoint.metadata.get(HEADER_KEY) or "{}"
+    listed = parse_json_object(text, f"{HEADER_KEY} in {checkpoint.label}").get("layers")
     layers: dict[str, Any] = dict(listed) if isinstance(listed, dict) else {}
     layers |= {_PREFIX + layer: entry for layer, entry in layers.items()}
-    markers = {n.removesuffix(_MARKER): t for n, t in model.weights.items() if n.endswith(_MARKER)}
+    tensors = checkpoint.tensors
+    markers = {n.removesuffix(_MARKER): t for n, t in tensors.items() if n.endswith(_MARKER)}
     layers |= zip(markers, read_each(_marker_entry, list(markers.values())), strict=True)
     return {f"{layer}.weight": _format(entry) for layer, entry in layers.items()}
 

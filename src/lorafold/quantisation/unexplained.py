@@ -1,4 +1,4 @@
-"""Codes that come with a tensor or a marker that no codec explains.
+"""Guards codes that come with a tensor or a marker that no codec explains.
 
 They look like plain weights, but what goes with them may scale, shift or rotate them. So they are
 copied as they are, and any step that needs their values is refused.
@@ -7,55 +7,63 @@ copied as they are, and any step that needs their values is refused.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NoReturn
 
+from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
-from lorafold.quantisation.base import QuantisedWeight
-from lorafold.storage.dtypes import FLOAT32
+from lorafold.quantisation.base import PackableWeight
+from lorafold.quantisation.grid import Grid
 from lorafold.storage.tensors import LazyTensor
 
 
-@dataclass(frozen=True, eq=False)
-class Unexplained(QuantisedWeight):
-    """A weight whose values cannot be read or written."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class UnexplainedWeight(PackableWeight):
+    """A weight whose stored tensors can be copied, but whose values cannot be read or written."""
 
-    cause: str
+    cause: str  # what no codec explains, such as "beside x.shift"
 
     @staticmethod
-    def of(parts: tuple[LazyTensor, ...], shape: tuple[int, ...], cause: str) -> Unexplained:
-        codes = parts[0]
+    def of(
+        parts: Mapping[str, LazyTensor], shape: tuple[int, ...], cause: str
+    ) -> UnexplainedWeight:
+        """Returns the weight for those stored tensors, under the key of the first."""
+        name, codes = next(iter(parts.items()))
         scheme = f"{codes.dtype.name} in an unknown scheme"
-        return Unexplained(FLOAT32, shape, codes.name, codes.origin, scheme, parts, cause)
+        return UnexplainedWeight(name=name, shape=shape, scheme=scheme, parts=parts, cause=cause)
 
     @property
-    def unit(self) -> int:
+    def width(self) -> int:
         return 1
 
-    def decode(self, elements: range) -> NoReturn:
+    def read(self, rows: range) -> NoReturn:
         self.refuse()
 
-    def encoder(self) -> NoReturn:
+    def pack(self, rows: range, grid: Grid, codes: torch.Tensor) -> NoReturn:
+        self.refuse()
+
+    def output_specs(self) -> NoReturn:
         self.refuse()
 
     def refuse(self) -> NoReturn:
-        codes = self.parts[0]
+        """Raises the error that names the weight and what is not explained."""
+        codes = self.stored_codes
         raise UnsupportedError(
             f"{self.origin}: {codes.name} is {codes.dtype.name} {self.cause}, in a scheme that is "
             "not known; use the 16-bit original"
         )
 
 
-class Neighbours:
-    """Finds the tensors whose names say that they belong to a weight."""
+class RelatedKeys:
+    """An index of a checkpoint's keys, which finds those that seem to belong to a weight."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = sorted(names)
 
     def of(self, weight: str) -> list[str]:
-        """Returns the names that extend the weight's, and its layer's others but for biases."""
+        """Returns the keys that extend the weight's, and its layer's other keys, except biases."""
         found = self._starting(f"{weight}_") + self._starting(f"{weight}.")
         if weight.endswith(".weight"):
             layer = weight.removesuffix("weight")

@@ -1,0 +1,164 @@
+"""Defines what a code stands for before it is scaled: an integer, a float, or a table's entry."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lorafold.deferred import torch
+from lorafold.quantisation.rounding import spacing
+from lorafold.storage.dtypes import DType
+
+CodesAt = Callable[["torch.Tensor"], "torch.Tensor"]
+
+
+class Levels(ABC):
+    """The numbers that codes stand for, before a grid applies its scales and offsets.
+
+    `positions` are float32 numbers on the levels' own scale, of any shape, and may be overwritten.
+    """
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The type of the codes, as messages call it."""
+
+    @property
+    @abstractmethod
+    def ends(self) -> tuple[float, float]:
+        """The lowest level and the highest."""
+
+    @property
+    @abstractmethod
+    def reach(self) -> tuple[float, float]:
+        """The range that counts as held, which is half a step beyond each end."""
+
+    @abstractmethod
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        """Returns each code's level, in a new, dense float32 tensor."""
+
+    @abstractmethod
+    def nearest(self, positions: torch.Tensor) -> torch.Tensor:
+        """Returns the code of the level that is nearest to each position."""
+
+    @abstractmethod
+    def steps(self, positions: torch.Tensor) -> tuple[torch.Tensor, CodesAt]:
+        """Returns the positions counted in steps, and a function from whole counts to codes."""
+
+
+@dataclass(frozen=True)
+class IntegerLevels(Levels):
+    """The integers from `low` to `high`, both included. A code is the integer itself.
+
+    New codes have the first of uint8, int8 and int32 that holds the range.
+    """
+
+    low: int
+    high: int
+
+    @property
+    def name(self) -> str:
+        return f"int{(self.high - self.low).bit_length()}"
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        return self.low, self.high
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        return self.low - 0.5, self.high + 0.5
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        return codes.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+    def nearest(self, positions: torch.Tensor) -> torch.Tensor:
+        return self._codes(positions.round_())
+
+    def steps(self, positions: torch.Tensor) -> tuple[torch.Tensor, CodesAt]:
+        return positions, self._codes
+
+    def _codes(self, whole: torch.Tensor) -> torch.Tensor:
+        dtype = next(
+            dtype
+            for dtype in (torch.uint8, torch.int8, torch.int32)
+            if torch.iinfo(dtype).min <= self.low and self.high <= torch.iinfo(dtype).max
+        )
+        return whole.clamp_(self.low, self.high).to(dtype)
+
+
+@dataclass(frozen=True)
+class Float8Levels(Levels):
+    """The finite numbers of an 8-bit float type. A code is the number itself, in that type."""
+
+    dtype: DType
+
+    @property
+    def name(self) -> str:
+        return self.dtype.name
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        top = torch.finfo(self.dtype.native).max
+        return -top, top
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        limits = torch.finfo(self.dtype.native)
+        top = limits.max + 2 ** math.floor(math.log2(limits.max)) * limits.eps / 2
+        return -top, top
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        # A table takes a quarter of the time of torch's own cast.
+        every_code = torch.arange(256, dtype=torch.uint8, device=codes.device).view(codes.dtype)
+        return _looked_up(every_code.float(), codes.view(torch.uint8))
+
+    def nearest(self, positions: torch.Tensor) -> torch.Tensor:
+        return positions.clamp_(*self.ends).to(self.dtype.native)
+
+    def steps(self, positions: torch.Tensor) -> tuple[torch.Tensor, CodesAt]:
+        gaps = spacing(positions, torch.finfo(self.dtype.native))
+        return positions.div_(gaps), lambda whole: self.nearest(whole.mul_(gaps))
+
+
+@dataclass(frozen=True)
+class TableLevels(Levels):
+    """The entries of a table, such as NF4's. A code is an index, and new codes are uint8.
+
+    The table has at most 256 entries, in any order, and may repeat one.
+    """
+
+    table: Sequence[float]
+
+    @property
+    def name(self) -> str:
+        return f"a table of {len(self.table)} values"
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        return min(self.table), max(self.table)
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        levels = sorted(set(self.table))
+        return 1.5 * levels[0] - levels[1] / 2, 1.5 * levels[-1] - levels[-2] / 2
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        return _looked_up(torch.tensor(self.table, dtype=torch.float32, device=codes.device), codes)
+
+    def nearest(self, positions: torch.Tensor) -> torch.Tensor:
+        counts, codes_at = self.steps(positions)
+        return codes_at(counts.round_())
+
+    def steps(self, positions: torch.Tensor) -> tuple[torch.Tensor, CodesAt]:
+        ascending = sorted(set(self.table))
+        levels = positions.new_tensor(ascending)
+        codes = levels.new_tensor([self.table.index(n) for n in ascending], dtype=torch.uint8)
+        below = torch.bucketize(positions, levels[1:-1], out_int32=True)
+        counts = positions.sub_(_looked_up(levels, below)).div_(_looked_up(levels.diff(), below))
+        return counts.add_(below), lambda whole: _looked_up(codes, whole.clamp_(0, len(codes) - 1))
+
+
+def _looked_up(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    return table.index_select(0, indices.reshape(-1).int()).view(indices.shape)

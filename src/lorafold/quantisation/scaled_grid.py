@@ -1,0 +1,189 @@
+"""Defines the grid of nearly every codec: fixed levels, under a scale for each block."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from lorafold.deferred import torch
+from lorafold.linalg.precision import all_finite
+from lorafold.quantisation.grid import Grid, GridSteps, QuantisedTile
+from lorafold.quantisation.levels import Levels
+from lorafold.quantisation.rounding import spacing
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScaledGrid(Grid):
+    """A grid whose values are `scale * (level - zero_point) + offset`, block by block.
+
+    `scales` is (blocks down, blocks across), so (rows, 1) is a scale for each row and (1, 1) is
+    one for the whole tile. `offsets` and `zero_points` have that shape too, if the format has
+    them. All three are on the CPU, in the types in which they are stored, and new ones get the
+    same types. `block` is the rows and columns under one scale, and is needed only if the last
+    blocks are cut short.
+
+    For fixed codes, the values are linear in the scales and offsets:
+    `decode(codes) == spread(scales) * unscaled(codes) + spread(offsets)`. So a least-squares fit
+    can find better ones, and `refitted` accepts them.
+    """
+
+    levels: Levels
+    scales: torch.Tensor
+    offsets: torch.Tensor | None = None
+    zero_points: torch.Tensor | None = None  # whole numbers, within the range of the levels
+    block: tuple[int, int] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.levels.name
+
+    @property
+    def is_finite(self) -> bool:
+        return all(all_finite(t.float()) for t in (self.scales, self.offsets) if t is not None)
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        blocks = self._unscaled_blocks(codes)
+        blocks.mul_(per_block(self.scales, blocks))
+        if self.offsets is not None:
+            blocks.add_(per_block(self.offsets, blocks))
+        return self.from_blocks(blocks, codes.shape)
+
+    def nearest(self, target: torch.Tensor) -> torch.Tensor:
+        return self.levels.nearest(self.positions(target))
+
+    def steps(self, target: torch.Tensor) -> GridSteps:
+        counts, codes_at = self.levels.steps(self.positions(target))
+        return GridSteps(counts, lambda whole: QuantisedTile(self, codes_at(whole)))
+
+    def positions(self, target: torch.Tensor) -> torch.Tensor:
+        """Returns the target on the levels' own scale, unrounded, in a new tensor."""
+        blocks = self.to_blocks(target)
+        if self.offsets is not None:
+            blocks = blocks - per_block(self.offsets, blocks)
+        scales = per_block(self.scales, blocks)
+        blocks = blocks / scales.masked_fill(scales == 0, 1.0)
+        if self.zero_points is not None:
+            blocks.add_(per_block(self.zero_points, blocks))
+        return self.from_blocks(blocks, target.shape)
+
+    def fitted_to(self, target: torch.Tensor) -> Grid:
+        """Returns a grid in which only the blocks that cannot hold the target have new scales.
+
+        Such a block's range grows just enough, and never shrinks. So a scale that many tiles
+        share comes to hold them all.
+        """
+        least, most = self.extremes(target)
+        low, high = self._range_of(self.levels.reach)
+        is_held = (low <= least) & (most <= high)
+        if is_held.all():
+            return self
+        low, high = self._range_of(self.levels.ends)
+        grown = self._spanning(torch.minimum(low, least), torch.maximum(high, most))
+        scales, offsets, zero_points = (
+            None if old is None or new is None else torch.where(is_held, old.double(), new)
+            for old, new in zip((self.scales, self.offsets, self.zero_points), grown, strict=True)
+        )
+        assert scales is not None
+        grid = self.refitted(scales, offsets)
+        if zero_points is None or self.zero_points is None:
+            return grid
+        return replace(grid, zero_points=zero_points.to(self.zero_points.dtype))
+
+    def sharing(self, other: Grid) -> Grid:
+        assert isinstance(other, ScaledGrid)
+        is_same = all(
+            ours is None or theirs is None or torch.equal(ours.double(), theirs.double())
+            for ours, theirs in (
+                (self.scales, other.scales),
+                (self.offsets, other.offsets),
+                (self.zero_points, other.zero_points),
+            )
+        )
+        return self if is_same else other
+
+    def unscaled(self, codes: torch.Tensor) -> torch.Tensor:
+        """Returns what each code's scale is multiplied by, as (rows, width)."""
+        return self.from_blocks(self._unscaled_blocks(codes), codes.shape)
+
+    def spread(self, numbers: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        """Returns a tile of that shape in which each element has its own block's number."""
+        blocks = self.to_blocks(numbers.new_zeros(tuple(shape)))
+        return self.from_blocks(blocks + per_block(numbers, blocks), shape)
+
+    def refitted(self, scales: torch.Tensor, offsets: torch.Tensor | None = None) -> Self:
+        """Returns the grid with the storable scales and offsets that are nearest to these."""
+        grid = replace(self, scales=_as_stored(scales, self.scales))
+        if offsets is None or self.offsets is None:
+            return grid
+        return replace(grid, offsets=_as_stored(offsets, self.offsets))
+
+    def extremes(self, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns each block's least value and its greatest, on the CPU, shaped like `scales`."""
+        blocks = self.to_blocks(target)
+        return blocks.amin((1, 3)).cpu(), blocks.amax((1, 3)).cpu()
+
+    def to_blocks(self, tile: torch.Tensor) -> torch.Tensor:
+        """Returns a tile as (blocks down, rows, blocks across, columns), a view if possible.
+
+        Blocks that are cut short are filled up with their last values. A format whose blocks are
+        not adjacent columns, such as GPTQ with act-order, overrides this and `from_blocks`.
+        """
+        (height, width), (down, across) = tile.shape, self.scales.shape
+        rows, columns = self.block or (height // down, width // across)
+        if self.block and any(padding := (0, -width % columns, 0, -height % rows)):
+            tile = torch.nn.functional.pad(tile[None], padding, "replicate")
+        return tile.reshape(down, rows, across, columns)
+
+    def from_blocks(self, blocks: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        """Returns the dense tile of that shape that `to_blocks` would turn into these blocks."""
+        return blocks.flatten(2).flatten(0, 1)[: shape[0], : shape[1]].contiguous()
+
+    def _unscaled_blocks(self, codes: torch.Tensor) -> torch.Tensor:
+        blocks = self.to_blocks(self.levels.decode(codes))
+        if self.zero_points is not None:
+            blocks.sub_(per_block(self.zero_points, blocks))
+        return blocks
+
+    def _range_of(self, positions: tuple[float, float]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the lower and the higher of the values at two positions, for each block."""
+        zero_points = 0 if self.zero_points is None else self.zero_points.float()
+        offsets = 0 if self.offsets is None else self.offsets.float()
+        first, last = (self.scales.float() * (p - zero_points) + offsets for p in positions)
+        return torch.minimum(first, last), torch.maximum(first, last)
+
+    def _spanning(
+        self, least: torch.Tensor, most: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        """Returns storable scales, offsets and zero points under which blocks span those ranges."""
+        (low, high), offsets = self.levels.ends, None
+        least, most = least.double(), most.double()
+        step = (most - least) / (high - low)
+        zeros = torch.zeros_like(step) if self.zero_points is None else self.zero_points.double()
+        if self.offsets is not None:
+            offsets = -_rounded_up(step * (low - zeros) - least, self.offsets.dtype)
+            least, most = least - offsets, most - offsets
+        elif self.zero_points is not None:  # each side of zero that has values keeps a level
+            zeros = (low - least / step).nan_to_num_(0.0).round_()
+            zeros = zeros.clamp_(low + (least < 0).double(), high - (most > 0).double())
+        above = torch.where(most > 0, most / (high - zeros), 0)
+        below = torch.where(least < 0, -least / (zeros - low), 0)
+        return _rounded_up(torch.maximum(above, below), self.scales.dtype), offsets, zeros
+
+
+def per_block(numbers: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+    """Returns one number for each block, ready to broadcast over the result of `to_blocks`."""
+    return numbers.to(blocks)[:, None, :, None]
+
+
+def _rounded_up(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    gaps = spacing(values, torch.finfo(dtype))
+    return (values / gaps).ceil_().mul_(gaps)
+
+
+def _as_stored(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    """Casts new scales to the old ones' type, in which those that are too large are not finite."""
+    if old.itemsize == 1:  # some 8-bit floats have no infinity, and saturate
+        new = new.masked_fill(new.abs() > torch.finfo(old.dtype).max, math.nan)
+    return new.to("cpu", old.dtype).reshape(old.shape)
