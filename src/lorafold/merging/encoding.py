@@ -67,7 +67,7 @@ def as_stored(plan: MergePlan, dtype: DType | None) -> tuple[MergePlan, list[Ret
         else:
             recipes[key] = recipe
     retyped = list(_retyped(recipes))
-    if stays_quantised and not is_gguf:
+    if stays_quantised:
         recipes = _companions(model, stored, unpacked.values()) | recipes
 
     checkpoint = _with_plain_names(stored.checkpoint, unpacked)
@@ -150,11 +150,12 @@ def _companions(
     Those that belong to a layer which is written as plain floats are left out.
     """
     stems = tuple(weight.found_as.removesuffix("weight") for weight in unpacked)
-    dropped = {key for weight in unpacked for key in weight.parts}
+    taken = {_stored_name(name, stored) for name in model.weights}
+    taken.update(key for weight in unpacked for key in weight.parts)
     return {
         key: Recipe(tensor, tensor)
         for key, tensor in stored.weights.items()
-        if key not in model.weights and key not in dropped and not key.startswith(stems)
+        if key not in taken and not key.startswith(stems)
     }
 
 

@@ -106,12 +106,15 @@ def _within(component: str, named: Mapping[str, _Value]) -> dict[str, _Value]:
 def _output_tensors(
     recipes: Mapping[str, Recipe], before: Mapping[str, LazyTensor]
 ) -> OutputTensors:
-    """Returns each tensor's spec, those that keep the base's bytes, and those that are aliases."""
+    """Returns each tensor's spec, those that keep the base's bytes, and those that are aliases.
+
+    An alias gets no task, so codes whose task also writes their scales are never one.
+    """
     return OutputTensors(
         {name: recipe.stored for name, recipe in recipes.items()},
         {name for name, r in recipes.items() if r.is_copy and r.source is before.get(name)},
         {
-            name: (r.source.identity, r.spec.dtype, r.edits, r.follows)
+            name: (r.source.identity, r.spec.dtype, r.edits, r.follows, r.outputs[1:])
             for name, r in recipes.items()
         },
     )

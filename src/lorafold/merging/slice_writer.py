@@ -30,7 +30,7 @@ class SliceWriter:
         values, start, axis = piece
         shape = self._spec.shape
         if axis is None:
-            values, shape, axis = values.reshape(-1), (self._spec.count,), 0
+            values, shape, axis = values.flatten(), (self._spec.count,), 0
         span = self._span_of(values, start, axis, shape)
         if may_repeat and span == self._span:
             return
@@ -46,7 +46,7 @@ class SliceWriter:
         if self._writer is None:
             start_bytes = start * math.prod(shape[axis + 1 :]) * values.itemsize
             self._writer = self._stack.enter_context(self._sink.open(self._key, start_bytes))
-        self._writer.write(bytes_of(values.cpu().contiguous().view(-1)))
+        self._writer.write(bytes_of(values.cpu().contiguous().flatten()))
 
     def finish(self) -> None:
         """Writes the slices that were held."""

@@ -40,8 +40,7 @@ def unquantised_settings(model: Model) -> dict[str, Any]:
     settings = stated_settings(model)
     for key in CONFIG_KEYS:
         if settings and model.setting(key) == settings:  # MLX writes the same under both keys
-            at_top = {key: None} if key in model.config else {}
-            changes = updated(changes, model.with_setting(key, None) | at_top, keeps_removals=True)
+            changes = updated(changes, model.with_setting(key, None), keeps_removals=True)
     return changes
 
 

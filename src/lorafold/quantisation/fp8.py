@@ -94,6 +94,9 @@ class Fp8Grid(ScaledGrid):
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         return super().decode(codes) if self.is_scaled else self.levels.decode(codes)
 
+    def positions(self, target: torch.Tensor) -> torch.Tensor:
+        return super().positions(target) if self.is_scaled else target.clone()
+
     def fitted_to(self, target: torch.Tensor) -> Grid:
         (least, most), scales = self.extremes(target), self.scales.float()
         peaks, top, reach = torch.maximum(most, -least), self.levels.ends[1], self.levels.reach[1]

@@ -90,7 +90,7 @@ def round_tile(
     Raises `NotFiniteError` or `TileOverflowError` for values that cannot be stored.
     """
     is_float = isinstance(grid, FloatGrid)
-    if not is_float and not all_finite(target):
+    if not is_float and not (math.isfinite(_norm(target)) or all_finite(target)):
         raise NotFiniteError
     fitted = grid.fitted_to(target)
     if not fitted.is_finite:
@@ -125,11 +125,17 @@ def _up_or_down(counts: torch.Tensor, generator: torch.Generator, is_float: bool
     return counts.add_(draws).floor_()
 
 
+def _norm(tile: torch.Tensor) -> float:
+    """Returns the Euclidean norm, which bounds every value and is quicker than their maximum."""
+    flat = tile.flatten()
+    return math.sqrt(flat.dot(flat))
+
+
 def _check_floats(
     target: torch.Tensor, grid: FloatGrid, old: torch.Tensor, new: torch.Tensor
 ) -> None:
     """Passes the base's own infinities on into `new`, and refuses any that rounding has made."""
-    if math.sqrt(target.dot(target)) < torch.finfo(new.dtype).max:  # the norm bounds every value
+    if _norm(target) < torch.finfo(new.dtype).max:
         return
     was_finite = old.isfinite().to(new.device)
     if not grid.keeps_infinities and not was_finite.all():

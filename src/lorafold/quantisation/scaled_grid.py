@@ -138,6 +138,8 @@ class ScaledGrid(Grid):
 
     def from_blocks(self, blocks: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         """Returns the dense tile of that shape that `to_blocks` would turn into these blocks."""
+        if blocks.numel() == math.prod(shape):
+            return blocks.contiguous().view(tuple(shape))
         return blocks.flatten(2).flatten(0, 1)[: shape[0], : shape[1]].contiguous()
 
     def _unscaled_blocks(self, codes: torch.Tensor) -> torch.Tensor:
@@ -174,7 +176,7 @@ class ScaledGrid(Grid):
 
 def per_block(numbers: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
     """Returns one number for each block, ready to broadcast over the result of `to_blocks`."""
-    return numbers.to(blocks)[:, None, :, None]
+    return numbers.to(blocks).reshape(len(numbers), 1, -1, 1)
 
 
 def _rounded_up(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -33,12 +33,15 @@ class DecodedModel(Protocol):
     """What this module needs of a `Model`, from which the codecs have taken what they claim."""
 
     @property
-    def label(self) -> str: ...
+    def label(self) -> str:
+        """The model's name in messages."""
 
     @property
-    def weights(self) -> Mapping[str, LazyTensor]: ...
+    def weights(self) -> Mapping[str, LazyTensor]:
+        """The weights by name."""
 
-    def setting(self, key: str) -> Any: ...
+    def setting(self, key: str) -> Any:
+        """Returns a value of the config, or None."""
 
 
 def refuse_quantised(model: DecodedModel) -> None:
