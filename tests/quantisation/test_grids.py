@@ -129,6 +129,14 @@ def test_a_value_that_is_not_finite_is_refused(tile, value):
         round_tile(target, *tile, NEAREST, PLACE)
 
 
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"])
+@pytest.mark.parametrize("part", [slice(None), slice(255), slice(1, 255), slice(0, None, 2)])
+def test_fp8_codes_decode_as_torch_casts_them(name, part):
+    codes = torch.arange(256, dtype=torch.uint8).view(DTYPES[name].native)[part]
+    values = Float8Levels(DTYPES[name]).decode(codes)
+    torch.testing.assert_close(values, codes.float(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_only_the_block_that_no_longer_fits_gets_a_new_scale():
     old = ScaledGrid(**MADE["offsets"])
     target = torch.zeros(ROWS, WIDTH)

@@ -172,8 +172,9 @@ class GgmlGrid(ScaledGrid):
         """Returns the grid whose ends are each block's extremes."""
         (_, bits, has_offset), offsets = block_format, None
         blocks = target.view(-1, 32)
-        if bits == 8:
-            scales = blocks.abs().amax(1, keepdim=True).div_(127)
+        if bits == 8:  # magnitudes are in the same order as their bits, which compare faster
+            peaks = blocks.abs().view(torch.int32).amax(1, keepdim=True)
+            scales = peaks.view(torch.float32).div_(127)
         elif has_offset:
             offsets = blocks.amin(1, keepdim=True)
             scales = (blocks.amax(1, keepdim=True) - offsets) / blocks.new_tensor(2**bits - 1)

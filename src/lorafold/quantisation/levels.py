@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from lorafold.deferred import torch
 from lorafold.quantisation.rounding import spacing
@@ -110,9 +111,12 @@ class Float8Levels(Levels):
         return -top, top
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
-        # A table takes a quarter of the time of torch's own cast.
-        every_code = torch.arange(256, dtype=torch.uint8, device=codes.device).view(codes.dtype)
-        return _looked_up(every_code.float(), codes.view(torch.uint8))
+        # Looking up two codes at a time is several times as fast as torch's own cast.
+        flat = codes.reshape(-1)
+        if len(flat) % 2 or flat.storage_offset() % 2 or not flat.is_contiguous():
+            return flat.float().view(codes.shape)
+        pairs = _looked_up(_float8_pairs(codes.dtype, codes.device), flat.view(torch.uint16))
+        return pairs.view(torch.float32).view(codes.shape)
 
     def nearest(self, positions: torch.Tensor) -> torch.Tensor:
         return positions.clamp_(*self.ends).to(self.dtype.native)
@@ -158,6 +162,13 @@ class TableLevels(Levels):
         below = torch.bucketize(positions, levels[1:-1], out_int32=True)
         counts = positions.sub_(_looked_up(levels, below)).div_(_looked_up(levels.diff(), below))
         return counts.add_(below), lambda whole: _looked_up(codes, whole.clamp_(0, len(codes) - 1))
+
+
+@cache
+def _float8_pairs(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Returns, for every two bytes, the float32 values of those two codes as one int64."""
+    every_pair = torch.arange(2**16, device=device).to(torch.uint16)
+    return every_pair.view(dtype).float().view(torch.int64)
 
 
 def _looked_up(table: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
