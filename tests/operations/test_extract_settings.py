@@ -38,4 +38,7 @@ def test_an_end_token_is_called_lost_only_where_it_is(job, tmp_path, files, to, 
     assert said in told and ("no adapter holds" in told) == (merged_file is None)
     lorafold.merge(base, job.out, tmp_path / "merged")
     settings = json.loads((tmp_path / "merged" / (merged_file or "config.json")).read_text())
-    assert settings["eos_token_id"] in ((2, [2, 1]) if merged_file else (1,))
+    assert (
+        settings["eos_token_id"]
+        == {"generation_config.json": [2, 1], "config.json": 2, None: 1}[merged_file]
+    )
