@@ -1,5 +1,6 @@
 """Maps AuraFlow, in which nothing is fused."""
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import EncoderKind, TextEncoder
 from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
@@ -36,24 +37,26 @@ _TOP = {
     "cond_seq_linear": "context_embedder",
     "final_linear": "proj_out",
 }
-_NAME_TABLE = NameTable(
-    "AuraFlow",
-    mappings("double_layers.{}.", _JOINT + ".{}.", _DOUBLE)
+NAME_TABLE = NameTable(
+    title="AuraFlow",
+    mappings=mappings("double_layers.{}.", _JOINT + ".{}.", _DOUBLE)
     + mappings("single_layers.{}.", SINGLE + ".{}.", _SINGLE)
     + mappings("", "", _TOP)
     + mappings("", "", {"modF.1": "norm_out.linear"}, swapped=True),
+    article="an",
     traits=Traits(
-        ATTENTION | {r"\.ff\w*\.linear_\d$": "m h", r"\.out_projection$": "h m"},
-        (size({_JOINT: 4, SINGLE: 32}, h=3072, a=3072, m=8192),),
+        proportions=ATTENTION | {r"\.ff\w*\.linear_\d$": "m h", r"\.out_projection$": "h m"},
+        published=(size({_JOINT: 4, SINGLE: 32}, h=3072, a=3072, m=8192),),
         core=("time_step_proj.linear_1", "proj_out"),
     ),
-    encoders=(TextEncoder(EncoderKind.T5, "text_encoder", "pile_t5xl", None),),
+    encoders=(
+        TextEncoder(kind=EncoderKind.T5, folder="text_encoder", comfy="pile_t5xl", kohya=None),
+    ),
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(double_layers|single_layers|joint_transformer_blocks)_|_ff_linear_\d$")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=_recognises)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from lorafold.architectures.core.architecture import Architecture, LayerKind, ModelType, model_types
 from lorafold.architectures.core.widths import CalibrationModules, WidthTable
 
+HEAD = "cls.predictions.decoder"
+_ROBERTA_HEAD = "lm_head.decoder"
 _NORMS = (
     "{embeddings,encoder.layer.#.attention.output,encoder.layer.#.output,cls.predictions.transform}"
 )
 
 
-class Bert(WidthTable):
+class BertWidths(WidthTable):
     MODEL_TYPES = ("bert",)
     PREFIX = r"bert\."
     TENSORS: ClassVar = {
@@ -31,3 +34,27 @@ class Bert(WidthTable):
     REQUIRED = ("embeddings.position_embeddings.weight", "embeddings.LayerNorm.weight")
     OBSOLETE = ("embeddings.position_ids",)
     LANGUAGE = CalibrationModules("embeddings.word_embeddings", "encoder.layer")
+
+
+ARCHITECTURE = Architecture(
+    model_types={
+        "bert": ModelType(body_prefix="bert", head=HEAD),
+        **model_types(
+            "big_bird ernie megatron-bert deberta deberta-v2 fnet roformer layoutlm",
+            ModelType(head=HEAD),
+        ),
+        **model_types(
+            "roberta xlm-roberta camembert", ModelType(body_prefix="roberta", head=_ROBERTA_HEAD)
+        ),
+        **model_types("xlm-roberta-xl longformer esm", ModelType(head=_ROBERTA_HEAD)),
+        "mpnet": ModelType(body_prefix="mpnet", head=_ROBERTA_HEAD),
+        "albert": ModelType(head="predictions.decoder"),
+        "distilbert": ModelType(body_prefix="distilbert", head="vocab_projector"),
+        "electra": ModelType(body_prefix="electra", head="generator_lm_head"),
+        "convbert": ModelType(head="generator_lm_head"),
+        "modernbert": ModelType(body_prefix="model", head="decoder"),
+        "modernbert-decoder": ModelType(head="decoder"),
+    },
+    layer_kinds={LayerKind.ROW_PER_TOKEN: r"predictions|vocab_proj|^decoder(\.|$)"},
+    widths=BertWidths,
+)

@@ -1,5 +1,6 @@
 """Maps Cosmos Predict 2, and Anima, which adds a network between text encoder and denoiser."""
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import language_model, t5
 from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
@@ -32,9 +33,9 @@ _CONDITIONER = [
 ]
 _CONDITIONER += "mlp.0 mlp.2 norm_self_attn norm_cross_attn norm_mlp".split()
 _STACK = "transformer_blocks"
-_NAME_TABLE = NameTable(
-    "Cosmos 2",
-    mappings("blocks.{}.self_attn.", _STACK + ".{}.attn1.", _ATTENTION)
+NAME_TABLE = NameTable(
+    title="Cosmos 2",
+    mappings=mappings("blocks.{}.self_attn.", _STACK + ".{}.attn1.", _ATTENTION)
     + mappings("blocks.{}.cross_attn.", _STACK + ".{}.attn2.", _ATTENTION)
     + mappings("blocks.{}.", _STACK + ".{}.", _BLOCK)
     + mappings("", "", _TOP)
@@ -43,8 +44,8 @@ _NAME_TABLE = NameTable(
     )
     + mappings("llm_adapter.", "text_conditioner.", same("embed in_proj out_proj norm")),
     traits=Traits(
-        {r"\.attn2\.to_[kv]$": "a c"} | ATTENTION | FEED_FORWARD,
-        (
+        proportions={r"\.attn2\.to_[kv]$": "a c"} | ATTENTION | FEED_FORWARD,
+        published=(
             size({_STACK: 28}, h=2048, a=2048, c=1024, m=8192),
             size({_STACK: 36}, h=5120, a=5120, c=1024, m=20480),
         ),
@@ -56,10 +57,9 @@ _NAME_TABLE = NameTable(
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     own = r"_attn_output_proj$|_cross_attn_\w_proj$|_mlp_layer\d$|_adaln_modulation_|^llm_adapter_"
     return has(shapes, own + r"|_norm\d_linear_\d$|^text_conditioner_")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=_recognises)

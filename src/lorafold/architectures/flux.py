@@ -1,5 +1,6 @@
 """FLUX.1, as Black Forest Labs names it."""
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import CLIP_L, t5
 from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
@@ -55,12 +56,12 @@ PROPORTIONS = {
 PUBLISHED = size({DOUBLE: 19, SINGLE: 38}, h=3072, a=3072, m=12288)
 OVIS = size({DOUBLE: 6, SINGLE: 27}, h=3072)  # its gated MLP makes `linear1` taller
 
-_NAME_TABLE = NameTable(
-    "FLUX",
-    BLOCKS + MODULATIONS + mappings("", "", ENDS | EMBEDDERS) + FINAL_MODULATION,
+NAME_TABLE = NameTable(
+    title="FLUX",
+    mappings=BLOCKS + MODULATIONS + mappings("", "", ENDS | EMBEDDERS) + FINAL_MODULATION,
     traits=Traits(
-        PROPORTIONS,
-        (PUBLISHED,),
+        proportions=PROPORTIONS,
+        published=(PUBLISHED,),
         core=("x_embedder", "time_text_embed.text_embedder.linear_1", "proj_out"),
         lookalikes=(OVIS,),
     ),
@@ -72,5 +73,4 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(double|single|single_transformer)_blocks_")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=recognises)

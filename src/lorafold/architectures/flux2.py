@@ -1,6 +1,7 @@
 """Maps FLUX.2, which has FLUX.1's original names but gated MLPs, and an uncut `linear1`."""
 
 from lorafold.architectures import flux
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import language_model
 from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
@@ -26,15 +27,15 @@ _PROPORTIONS = ATTENTION | {
     r"\.to_qkv_mlp_proj$": "9h h",
     r"\.to_out$": "h 4h",
 }
-_NAME_TABLE = NameTable(
-    "FLUX.2",
-    mappings("double_blocks.{}.", DOUBLE + ".{}.", _DOUBLE)
+NAME_TABLE = NameTable(
+    title="FLUX.2",
+    mappings=mappings("double_blocks.{}.", DOUBLE + ".{}.", _DOUBLE)
     + mappings("single_blocks.{}.", SINGLE + ".{}.", _SINGLE)
     + mappings("", "", _TOP)
     + flux.FINAL_MODULATION,
     traits=Traits(
-        _PROPORTIONS,
-        tuple(
+        proportions=_PROPORTIONS,
+        published=tuple(
             size({DOUBLE: double, SINGLE: single}, h=width, a=width, m=3 * width)
             for width, double, single in ((6144, 8, 48), (4096, 8, 24), (3072, 5, 20))
         ),
@@ -48,9 +49,8 @@ _NAME_TABLE = NameTable(
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return flux.recognises(shapes) or has(shapes, "_linear_(in|out)$|_stream_modulation")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=_recognises)

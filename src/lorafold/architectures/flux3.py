@@ -1,6 +1,7 @@
 """Maps FLUX.3, whose blocks are all of one kind: a stack for each mode, and then a joint one."""
 
 from lorafold.architectures import flux
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 
@@ -29,22 +30,23 @@ _TOP |= {
     for stage in ("early", "single")
     for mode in (*_MODES, "txt")
 }
-_NAME_TABLE = NameTable(
-    "FLUX.3",
-    [mapping for a, b in _STACKS.items() for mapping in mappings(a + ".{}.", b + ".{}.", _BLOCK)]
+NAME_TABLE = NameTable(
+    title="FLUX.3",
+    mappings=[
+        mapping for a, b in _STACKS.items() for mapping in mappings(a + ".{}.", b + ".{}.", _BLOCK)
+    ]
     + mappings("", "", _TOP)
     + mappings("", "", {"final_layer.image.adaLN_modulation.1": "norm_out.linear"}, swapped=True),
     traits=Traits(
-        ATTENTION | {r"\.linear_in$": "2m h", r"\.linear_out$": "h m"},
-        (size({flux.SINGLE: 28}, h=3072, a=3072, m=9216),),
+        proportions=ATTENTION | {r"\.linear_in$": "2m h", r"\.linear_out$": "h m"},
+        published=(size({flux.SINGLE: 28}, h=3072, a=3072, m=9216),),
         core=("single_stream_modulations.txt.linear",),
     ),
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return has(shapes, r"mode_blocks_|^single_blocks_|_ff_linear_(in|out)$")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=_recognises)

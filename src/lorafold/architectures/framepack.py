@@ -3,18 +3,19 @@
 from dataclasses import replace
 
 from lorafold.architectures import hunyuan_video
-from lorafold.architectures.core.name_tables import NameTable, Shapes, unchanged
+from lorafold.architectures.core.architecture import Architecture
+from lorafold.architectures.core.name_tables import unchanged
 
 _OWN = """
     clean_x_embedder.proj clean_x_embedder.proj_2x clean_x_embedder.proj_4x
     image_projection.up image_projection.down
 """
-_PARENT = hunyuan_video.name_table({}, False)
+_PARENT = hunyuan_video.NAME_TABLE
 _NAMES = [
     *dict.fromkeys(part for mapping in _PARENT.mappings for part in mapping.parts),
     *_OWN.split(),
 ]
-_NAME_TABLE = replace(
+NAME_TABLE = replace(
     _PARENT,
     title="FramePack",
     mappings=list(map(unchanged, _NAMES)),
@@ -24,8 +25,5 @@ _NAME_TABLE = replace(
     models=("FramePack", "HunyuanVideo"),
 )
 
-recognises = hunyuan_video.recognises
 
-
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=hunyuan_video.ARCHITECTURE.recognises)

@@ -6,9 +6,13 @@ Rules spell out whole paths, since a tail such as `self_attn.q_proj` fits severa
 
 import re
 
-from lorafold.architectures.core.rules import Fusion, Rename, renames
+from lorafold.architectures.core.architecture import Architecture, LayerKind, ModelType, model_types
+from lorafold.architectures.core.name_tables import mappings
+from lorafold.architectures.core.rules import Rename, renames
 
-_TOWERS = (
+# In each rename, the name that transformers has in memory comes first, and that on disk second.
+# Rules spell out whole paths, since a tail such as `self_attn.q_proj` fits several towers.
+TOWER_RENAMES = (
     Rename("^model.language_model", "^language_model.model"),
     Rename("^model.language_model", "^model"),
     Rename("^model.visual", "^visual"),
@@ -16,35 +20,15 @@ _TOWERS = (
     Rename("^lm_head", "^language_model.lm_head"),
     Rename("^lm_head", "^embed_out"),
 )
-_LEVELS = (
+LEVEL_RENAMES = (
     Rename("vision_tower", "vision_tower.vision_model"),
     Rename("backbone.model", "backbone.conv_encoder.model"),
 )
-_VIT_ATTENTION = {
-    "attention.q_proj": "attention.attention.query",
-    "attention.k_proj": "attention.attention.key",
-    "attention.v_proj": "attention.attention.value",
-    "attention.o_proj": "attention.output.dense",
-}
-_VIT_MLP = {"mlp.fc1": "intermediate.dense", "mlp.fc2": "output.dense"}
-_VIT_NORMS = {name: name for name in ("layernorm_before", "layernorm_after")}
-_SWIN_ATTENTION = {
-    ours: theirs.replace("attention.attention", "attention.self")
-    for ours, theirs in _VIT_ATTENTION.items()
-}
 _DETR = {
     "self_attn.o_proj": "self_attn.out_proj",
     "encoder_attn.o_proj": "encoder_attn.out_proj",
     "mlp.fc1": "fc1",
     "mlp.fc2": "fc2",
-}
-_NOMIC = {
-    "self_attn.o_proj": "attn.out_proj",
-    "mlp.up_proj": "mlp.fc11",
-    "mlp.gate_proj": "mlp.fc12",
-    "mlp.down_proj": "mlp.fc2",
-    "post_attention_layernorm": "norm1",
-    "post_mlp_layernorm": "norm2",
 }
 _MIXTRAL = {
     "experts.{}.gate_proj": "experts.{}.w1",
@@ -55,13 +39,9 @@ _MIXTRAL = {
     "gate": "gate",
     "router": "gate",
 }
-_BLOCKS = (
-    *renames("layers.{}.", "encoder.layer.{}.", _VIT_ATTENTION | _VIT_MLP | _VIT_NORMS),
-    *renames("encoder.layer.{}.", "encoder.layer.{}.", _VIT_ATTENTION),  # DINOv2
-    *renames("blocks.{}.", "blocks.{}.", _SWIN_ATTENTION | _VIT_MLP),
+_BLOCK_RENAMES = (
     *renames("encoder.layers.{}.", "encoder.layers.{}.", _DETR),
     *renames("decoder.layers.{}.", "decoder.layers.{}.", _DETR),
-    *renames("layers.{}.", "encoder.layers.{}.", _NOMIC),
     *renames("mlp.", "block_sparse_moe.", _MIXTRAL),
     *renames("feed_forward.", "feed_forward.", _MIXTRAL),
     Rename("experts.gate_up_proj", "input_linear.weight"),
@@ -69,21 +49,17 @@ _BLOCKS = (
     Rename("block_sparse_moe.router.weight", "block_sparse_moe.router.layer.weight"),
     Rename("mlp.down_proj", "mlp.weights_out"),
 )
-_PARAMETERS = (
+PARAMETER_RENAMES = (
     Rename("LayerNorm.weight", "LayerNorm.gamma"),
     Rename("LayerNorm.bias", "LayerNorm.beta"),
     Rename("parametrizations.weight.original0", "weight_g"),
     Rename("parametrizations.weight.original1", "weight_v"),
 )
 
-# At most one rule of each stage applies to a name.
-RENAMES = (_TOWERS, _LEVELS, _BLOCKS, _PARAMETERS)
-
-FUSIONS = (
-    Fusion("experts.{}.gate_up_proj", ("experts.{}.gate_proj", "experts.{}.up_proj")),
-    Fusion("encoder.layers.{}.attn.Wqkv", tuple(f"layers.{{}}.self_attn.{p}_proj" for p in "qkv")),
-    Fusion("mlp.weights_in", ("mlp.gate_proj", "mlp.up_proj")),
-)
+_FUSIONS = [
+    *mappings("experts.{}.", "experts.{}.", {"gate_up_proj": "gate_proj up_proj"}),
+    *mappings("mlp.", "mlp.", {"weights_in": "gate_proj up_proj"}),
+]
 
 # Names on disk that most models change on loading. Used where transformers cannot be asked.
 RENAMED_ON_LOADING = re.compile(
@@ -100,12 +76,44 @@ LLAMA_STYLE = re.compile(
 # Leading segments that tell one tower from another, and so are never dropped from a name.
 TOWER_WORDS = ("encoder", "decoder", "vis", "text", "audio", "language", "layer", "block")
 
-# Their linear layers of these names are Conv1D, which stores (in, out).
-CONV1D_MODELS = frozenset({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"})
-CONV1D_LAYERS = frozenset({"c_attn", "q_attn", "c_proj", "c_fc"})
-
 # A module's stacks of experts, in the order in which every model defines those that it has.
 EXPERT_STACKS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
-# Their experts are stacked as (experts, in, out).
+# The model types whose experts are stacked as (experts, in, out).
 TRANSPOSED_EXPERTS = frozenset({"gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter"})
+
+_MODEL_TYPES = {
+    **model_types(
+        "cohere cohere2 starcoder2 stablelm glm glm4 exaone4 seed_oss opt",
+        ModelType(body_prefix="model"),
+    ),
+    **model_types("gpt_neo gptj gpt_bigcode bloom falcon", ModelType(body_prefix="transformer")),
+    **model_types("whisper moonshine", ModelType(head="proj_out")),
+    **model_types("gpt_neox gpt_neox_japanese", ModelType(head="embed_out")),
+    **model_types("biogpt trocr", ModelType(head="output_projection")),
+    **model_types("xlm flaubert", ModelType(head="pred_layer.proj")),
+    "xlnet": ModelType(head="lm_loss"),
+    "git": ModelType(head="output"),
+    **dict.fromkeys(TRANSPOSED_EXPERTS, ModelType(has_transposed_experts=True)),
+    **model_types(
+        "falcon_h1 mamba mamba2 falcon_mamba nemotron_h",
+        ModelType(refused_by_peft=("out_proj", "conv1d")),
+    ),
+}
+
+# Names of embeddings may also follow an underscore, as they do in kohya's flattened keys. Those of
+# token embeddings may not, or `patch_embedding` and `time_embedding` would be among them.
+_LAYER_KINDS = {
+    LayerKind.TOKEN_EMBEDDING: r"(^|\.)(embed_tokens|embed_in|(word_)?embeddings?|tok_embeddings"
+    r"|transformer\.w)$",
+    LayerKind.EMBEDDING: r"(^|[._])(embed_(tokens|positions|in)"
+    r"|(word|token|tok|position|token_type)_embeddings?)$",
+    LayerKind.PERHAPS_EMBEDDING: r"emb[^.]*$",
+    LayerKind.ROW_PER_TOKEN: r"head\b|embed_out|proj_out",
+    LayerKind.PERHAPS_LANGUAGE_HEAD: r"(^|\.)(output|head|unembed|embed_out|ff_out)$",
+    LayerKind.TASK_HEAD: r"classifier|head|pooler|score|summary|^cls$",
+}
+
+ARCHITECTURE = Architecture(
+    model_types=_MODEL_TYPES, layer_kinds=_LAYER_KINDS, renames=_BLOCK_RENAMES, fusions=_FUSIONS
+)

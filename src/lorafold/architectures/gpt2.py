@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from lorafold.architectures.core.architecture import Architecture, LayerKind, ModelType, model_types
 from lorafold.architectures.core.widths import CalibrationModules, Widths, WidthTable
 
 
-class Gpt2(WidthTable):
+class Gpt2Widths(WidthTable):
     MODEL_TYPES = ("gpt2",)
     PREFIX = r"transformer\."
     TENSORS: ClassVar = {
@@ -27,8 +28,22 @@ class Gpt2(WidthTable):
     LAYERS = "n_layer"
     EPSILON = ("layer_norm_epsilon", 1e-5)
     BIAS_AXIS = -1
+    ALSO_LOADED_WITH_HEAD = ("GPT2Model",)
     LANGUAGE = CalibrationModules("wte", "h", "ln_f")
 
     def factors(self, new: Widths) -> dict[str, float]:
         is_scaled = self.config.get("scale_attn_weights", True)
         return super().factors(new) | ({} if is_scaled else {"q": 1.0})
+
+
+ARCHITECTURE = Architecture(
+    model_types={"gpt2": ModelType(body_prefix="transformer", uses_conv1d=True)}
+    | model_types("openai-gpt imagegpt decision_transformer clvp", ModelType(uses_conv1d=True)),
+    layer_kinds={
+        LayerKind.TOKEN_EMBEDDING: r"(^|\.)(wte|tokens_embed)$",
+        LayerKind.EMBEDDING: r"(^|[._])(wte|wpe)$",
+        LayerKind.PERHAPS_CONV1D: r"(^|\.)(q_attn|c_proj)$",
+        LayerKind.WIDENING_CONV1D: r"(^|\.)(c_attn|c_fc)$",
+    },
+    widths=Gpt2Widths,
+)

@@ -1,5 +1,6 @@
 """Lists the layers of HiDream, which has one layout. The table only restores their dots."""
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import CLIP_G, CLIP_L, EncoderKind, TextEncoder, t5
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, unchanged
 from lorafold.architectures.core.traits import Traits, size
@@ -15,22 +16,27 @@ _TOP = """
     p_embedder.pooled_embedder.linear_1 p_embedder.pooled_embedder.linear_2
 """
 _NAMES = [f"{stack}.{{}}.block.{layer}" for stack in _STACKS for layer in _BLOCK] + _TOP.split()
-_NAME_TABLE = NameTable(
-    "HiDream",
-    list(map(unchanged, _NAMES)),
-    traits=Traits({r"\.attn1\.to_": "h h"}, (size(_STACKS, h=2560),), core=("x_embedder.proj",)),
+NAME_TABLE = NameTable(
+    title="HiDream",
+    mappings=list(map(unchanged, _NAMES)),
+    traits=Traits(
+        proportions={r"\.attn1\.to_": "h h"},
+        published=(size(_STACKS, h=2560),),
+        core=("x_embedder.proj",),
+    ),
     encoders=(
         CLIP_L,
         CLIP_G,
         t5("text_encoder_3", "lora_te3_"),
-        TextEncoder(EncoderKind.OTHER, "text_encoder_4", "llama", None, 4096),
+        TextEncoder(
+            kind=EncoderKind.OTHER, folder="text_encoder_4", comfy="llama", kohya=None, width=4096
+        ),
     ),
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(double|single)_stream_blocks_")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=_recognises)

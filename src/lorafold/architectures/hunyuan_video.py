@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 
 from lorafold.architectures import flux
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import EncoderKind, TextEncoder, clip
 from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings
 from lorafold.architectures.core.traits import Traits, size
@@ -59,17 +60,19 @@ def _as_tencent(name: str) -> str:
 
 _TENCENT = [replace(mapping, original=_as_tencent(mapping.original)) for mapping in _COMFY]
 _ONLY_TENCENT = r"_mlp_fc[12]$|_mod(ulation)?_linear$"
-_NAME_TABLE = NameTable(
-    "HunyuanVideo",
-    _COMFY + _TENCENT,
+NAME_TABLE = NameTable(
+    title="HunyuanVideo",
+    mappings=_COMFY + _TENCENT,
     traits=Traits(
-        flux.PROPORTIONS,
-        (size({flux.DOUBLE: 20, flux.SINGLE: 40}, h=3072, a=3072, m=12288),),
+        proportions=flux.PROPORTIONS,
+        published=(size({flux.DOUBLE: 20, flux.SINGLE: 40}, h=3072, a=3072, m=12288),),
         core=("x_embedder.proj", "time_text_embed.text_embedder.linear_1", "proj_out"),
         lookalikes=(flux.OVIS,),
     ),
     encoders=(
-        TextEncoder(EncoderKind.OTHER, "text_encoder", "llama", None, 4096),
+        TextEncoder(
+            kind=EncoderKind.OTHER, folder="text_encoder", comfy="llama", kohya=None, width=4096
+        ),
         clip("clip_l", 768, "text_encoder_2"),
     ),
     cautions={
@@ -85,11 +88,12 @@ _NAME_TABLE = NameTable(
     doubt="FramePack has the same names in diffusers, and keeps them in every dialect",
     kernels={r"^x_embedder\.proj$": (1, 2, 2)},
 )
-_TENCENT_FIRST = replace(_NAME_TABLE, mappings=_TENCENT + _COMFY)
-
-recognises = flux.recognises
+_TENCENT_FIRST = replace(NAME_TABLE, mappings=_TENCENT + _COMFY)
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+def _name_table(shapes: Shapes, is_whole: bool) -> NameTable:
     """Some names are the same in both spellings once flattened, and so follow the others."""
-    return _TENCENT_FIRST if has(shapes, _ONLY_TENCENT) else _NAME_TABLE
+    return _TENCENT_FIRST if has(shapes, _ONLY_TENCENT) else NAME_TABLE
+
+
+ARCHITECTURE = Architecture(name_table=_name_table, recognises=flux.recognises)

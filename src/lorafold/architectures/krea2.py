@@ -1,5 +1,6 @@
 """Maps Krea 2, whose layers are only renamed."""
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.name_tables import (
     DIFFUSERS,
     ORIGINAL,
@@ -45,25 +46,26 @@ _PROPORTIONS = {
     r"\.ff\.(gate|up)$": "m h",
     r"\.ff\.down$": "h m",
 }
-_NAME_TABLE = NameTable(
-    "Krea 2",
-    [mapping for a, b in _STACKS.items() for mapping in mappings(a + ".{}.", b + ".{}.", _BLOCK)]
+NAME_TABLE = NameTable(
+    title="Krea 2",
+    mappings=[
+        mapping for a, b in _STACKS.items() for mapping in mappings(a + ".{}.", b + ".{}.", _BLOCK)
+    ]
     + mappings("", "", _TOP)
     # A block's modulation is one vector in the original layout, and six rows in diffusers'.
     + unpaired(ORIGINAL, ["blocks.{}.mod.lin"])
     + unpaired(DIFFUSERS, ["transformer_blocks.{}.scale_shift_table"]),
     traits=Traits(
-        _PROPORTIONS,
-        (size({"transformer_blocks": 28}, h=6144, a=6144, k=1536, m=16384),),
+        proportions=_PROPORTIONS,
+        published=(size({"transformer_blocks": 28}, h=6144, a=6144, k=1536, m=16384),),
         core=("time_mod_proj", "text_fusion.projector"),
     ),
     comfy_takes_diffusers_layers=True,
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return has(shapes, r"_attn_(w[qkvo]|to_gate)$|_ff_(gate|up|down)$|^(txtfusion|text_fusion)_")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=_recognises)

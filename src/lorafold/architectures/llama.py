@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import ClassVar
 
+from lorafold.architectures.core.architecture import Architecture, ModelType, model_types
+from lorafold.architectures.core.gguf_mappings import GgufMapping
 from lorafold.architectures.core.widths import (
     CalibrationModules,
     IllegalSizeError,
@@ -16,8 +19,8 @@ from lorafold.architectures.core.widths import (
 )
 
 
-class Llama(WidthTable):
-    MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+class LlamaWidths(WidthTable):
+    MODEL_TYPES: ClassVar[tuple[str, ...]] = ("llama", "mistral")
     PREFIX = r"model\.|transformer\."
     TENSORS: ClassVar = {
         "embed_tokens": "- R",
@@ -38,6 +41,9 @@ class Llama(WidthTable):
         "kv_heads": "num_key_value_heads",
         "head_dim": "head_dim",
     }
+    # What transformers assumes where a config leaves them out, by model type.
+    DEFAULT_KV_HEADS: ClassVar[Mapping[str, int]] = {"mistral": 8}
+    DEFAULT_HEAD_DIM: ClassVar[Mapping[str, int]] = {}
     IS_TIED = False
     EPSILON = ("rms_norm_eps", 1e-6)
     LANGUAGE = CalibrationModules(
@@ -46,31 +52,37 @@ class Llama(WidthTable):
         "norm",
         (
             Sublayer(
-                "input_layernorm",
-                "self_attn",
-                {"q_proj": "H", "k_proj": "KV", "v_proj": "KV"},
-                "o_proj",
-                "H",
+                norm="input_layernorm",
+                module="self_attn",
+                readers={"q_proj": "H", "k_proj": "KV", "v_proj": "KV"},
+                writer="o_proj",
+                role="H",
             ),
             Sublayer(
-                "post_attention_layernorm",
-                "mlp",
-                {"gate_proj": "M", "up_proj": "M"},
-                "down_proj",
-                "M",
+                norm="post_attention_layernorm",
+                module="mlp",
+                readers={"gate_proj": "M", "up_proj": "M"},
+                writer="down_proj",
+                role="M",
             ),
         ),
     )
 
     def read_widths(self) -> Widths:
         plain = super().read_widths()
-        usual = {"mistral": 8, "qwen2": 32, "qwen3": 32}.get(self.name, plain.heads)
+        usual = self.DEFAULT_KV_HEADS.get(self.name, plain.heads)
         kv_heads = self.count(
             "num_key_value_heads",
             usual if "num_key_value_heads" not in self.config else plain.heads,
         )
-        head_dim = self.count("head_dim", 128 if self.name == "qwen3" else plain.head_dim)
-        return Widths(plain.hidden, plain.mlp, plain.heads, kv_heads, head_dim)
+        head_dim = self.count("head_dim", self.DEFAULT_HEAD_DIM.get(self.name, plain.head_dim))
+        return Widths(
+            hidden=plain.hidden,
+            mlp=plain.mlp,
+            heads=plain.heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+        )
 
     def narrowed(self, request: WidthRequest) -> Widths:
         """Keeps as many key-value heads as the query heads can share equally."""
@@ -83,7 +95,13 @@ class Llama(WidthTable):
             )
         if self.name == "llama" and hidden % heads:
             raise IllegalSizeError(f"LlamaConfig wants {heads} heads to divide the width {hidden}")
-        return Widths(hidden, request.mlp or old.mlp, heads, kv_heads, old.head_dim)
+        return Widths(
+            hidden=hidden,
+            mlp=request.mlp or old.mlp,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=old.head_dim,
+        )
 
     def slices(self, new: Widths) -> dict[str, KeptIndices]:
         old = self.widths
@@ -92,3 +110,17 @@ class Llama(WidthTable):
             "H": leading_of_each(old.kv_heads, group, new.kv_heads, kept_group),
             "KV": KeptIndices(old.kv_heads * old.head_dim, range(new.kv_heads * old.head_dim)),
         }
+
+
+ARCHITECTURE = Architecture(
+    model_types=model_types(
+        "llama mistral ministral granite smollm3", ModelType(body_prefix="model")
+    ),
+    gguf=(
+        GgufMapping("llama", ("llama", "mistral", "mixtral"), is_interleaved=True),
+        GgufMapping("granite", ("granite",), is_interleaved=True),
+        GgufMapping("smollm3", ("smollm3",), is_interleaved=True),
+    ),
+    mlx_modules=r"lm_head|model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj",
+    widths=LlamaWidths,
+)

@@ -1,5 +1,6 @@
 """Maps LTX-Video, whose blocks have nearly the same names in both layouts."""
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import t5
 from lorafold.architectures.core.name_tables import (
     NameMapping,
@@ -39,12 +40,16 @@ def stream(mode: str) -> list[NameMapping]:
     )
 
 
-_NAME_TABLE = NameTable(
-    "LTX-Video",
-    stream(""),
+NAME_TABLE = NameTable(
+    title="LTX-Video",
+    mappings=stream(""),
+    article="an",
     traits=Traits(
-        ATTENTION | FEED_FORWARD,
-        (size({STACK: 28}, h=2048, a=2048, m=8192), size({STACK: 48}, h=4096, a=4096, m=16384)),
+        proportions=ATTENTION | FEED_FORWARD,
+        published=(
+            size({STACK: 28}, h=2048, a=2048, m=8192),
+            size({STACK: 48}, h=4096, a=4096, m=16384),
+        ),
         core=("proj_in", "time_embed.linear", "proj_out"),
     ),
     encoders=(t5(),),
@@ -55,5 +60,4 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, "^patchify_proj$") or has(shapes, "^proj_in$", "^time_embed_linear$")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=recognises)

@@ -1,6 +1,7 @@
 """Maps LTX-2, which adds a stream for audio to LTX-Video, and attention between the two."""
 
 from lorafold.architectures import ltx
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
 from lorafold.architectures.ltx import BLOCK, STACK
@@ -23,24 +24,24 @@ _BLOCK = {
         for name in ("attn1", "attn2", "audio_attn1", "audio_attn2", *_CROSSING)
     },
 }
-_NAME_TABLE = NameTable(
-    "LTX-2",
-    ltx.stream("")
+NAME_TABLE = NameTable(
+    title="LTX-2",
+    mappings=ltx.stream("")
     + ltx.stream("audio_")
     + [mapping for name in _CROSSING for mapping in ltx.attention(name)]
     + [mapping for names in _MODULATIONS.items() for mapping in ltx.modulation(*names)]
     + mappings(BLOCK, BLOCK, _BLOCK),
+    article="an",
     traits=Traits(
-        {"audio": "* *"} | ATTENTION | FEED_FORWARD,
-        (size({STACK: 48}, h=4096, a=4096, m=16384),),
+        proportions={"audio": "* *"} | ATTENTION | FEED_FORWARD,
+        published=(size({STACK: 48}, h=4096, a=4096, m=16384),),
         core=("proj_in", "audio_proj_in", "time_embed.linear", "proj_out"),
     ),
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return ltx.recognises(shapes) or has(shapes, "_audio_|^audio_(patchify|adaln|time)|^av_")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=_recognises)

@@ -4,6 +4,7 @@ import math
 import re
 from functools import cache
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import language_model
 from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
@@ -28,37 +29,41 @@ _TOP = {
     **embedder("final_layer", "norm_out", ("adaLN_modulation.1", "linear")),
 }
 _TRAITS = Traits(
-    {r"\.to_[kv]$": "k h", r"ward\.linear_[13]$": "m h", r"ward\.linear_2$": "h m"} | ATTENTION,
-    (size({"layers": 26}, h=2304, a=2304, k=768, m=9216),),
+    proportions={r"\.to_[kv]$": "k h", r"ward\.linear_[13]$": "m h", r"ward\.linear_2$": "h m"}
+    | ATTENTION,
+    published=(size({"layers": 26}, h=2304, a=2304, k=768, m=9216),),
     core=("x_embedder", "time_caption_embed.caption_embedder.1", "norm_out.linear_2"),
 )
 _KEYS = re.compile(r"_\d+_(?:attention_(qkv)|attn_to_[kv])$")
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(layers|\w+_refiner)_\d+_(attention_(qkv|out)|attn_to_\w+)$")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+def _name_table(shapes: Shapes, is_whole: bool) -> NameTable:
     """Q has as many rows as the model is wide, and the shapes show how many K and V have."""
     for name, shape in shapes.items():
         if len(shape) == 2 and (found := _KEYS.search(name)):
             rows, width = shape
             if 0 < (keys := (rows - width) // 2 if found[1] else rows) <= width:
                 unit = math.gcd(width, keys)
-                return _naming(width // unit, keys // unit)
-    return _naming(3, 1)
+                return _table_for(width // unit, keys // unit)
+    return _table_for(3, 1)
 
 
 @cache
-def _naming(queries: int, keys: int) -> NameTable:
+def _table_for(queries: int, keys: int) -> NameTable:
     fused = {"attention.qkv": f"attn.to_q*{queries} attn.to_k*{keys} attn.to_v*{keys}"}
     table = [
         mapping for at, own in _STACKS.items() for mapping in mappings(at, at, fused | _BLOCK | own)
     ]
     return NameTable(
-        "Lumina 2",
-        table + mappings("", "", _TOP),
+        title="Lumina 2",
+        mappings=table + mappings("", "", _TOP),
         traits=_TRAITS,
         encoders=(language_model("gemma2_2b", 2304), language_model("gemma3_4b", 2560)),
     )
+
+
+ARCHITECTURE = Architecture(name_table=_name_table, recognises=_recognises)

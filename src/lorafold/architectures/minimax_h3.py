@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 
@@ -29,13 +30,13 @@ _TOP = {
     "final_layer.audio_out": "audio_proj_out",
 }
 _TRAITS = Traits(
-    ATTENTION | {r"\.net\.0\.proj$": "2m h", r"\.net\.2$": "h m"},
-    (size({"transformer_blocks": 50}, h=5376, a=7168, m=14336),),
+    proportions=ATTENTION | {r"\.net\.0\.proj$": "2m h", r"\.net\.2$": "h m"},
+    published=(size({"transformer_blocks": 50}, h=5376, a=7168, m=14336),),
     core=("proj_in", "context_embedder"),
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     """Other models have `qkv_proj` too, but not attention wider than they are, or a gated MLP."""
 
     def first(ending: str) -> tuple[int, ...]:
@@ -47,17 +48,20 @@ def recognises(shapes: Shapes) -> bool:
     return has(shapes, r"_adaln_proj_linear$|_patch_proj$|^token_refiner_")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+def _name_table(shapes: Shapes, is_whole: bool) -> NameTable:
     """A norm of Q shows the size of a head, where there is one."""
     norms = (s[0] for name, s in shapes.items() if name.endswith(("attn_q_norm", "attn_norm_q")))
-    return _naming(next(norms, 0) or _HEAD_ROWS)
+    return _table_for(next(norms, 0) or _HEAD_ROWS)
 
 
 @cache
-def _naming(head_rows: int) -> NameTable:
+def _table_for(head_rows: int) -> NameTable:
     table = mappings("", "", _TOP)
     for original, diffusers in _STACKS.items():
         (fused,) = mappings(original, diffusers, {"attn.qkv_proj": "attn.to_q attn.to_k attn.to_v"})
         table += [replace(fused, head_rows=head_rows), *mappings(original, diffusers, _BLOCK)]
         table += mappings(original, diffusers, {"mlp.fc1": "ff.net.0.proj"}, swapped=True)
-    return NameTable("MiniMax H3", table, traits=_TRAITS, has_alpha_in_header=True)
+    return NameTable(title="MiniMax H3", mappings=table, traits=_TRAITS, has_alpha_in_header=True)
+
+
+ARCHITECTURE = Architecture(name_table=_name_table, recognises=_recognises)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from lorafold.architectures.core.architecture import Architecture, LayerKind
 from lorafold.architectures.core.encoders import t5
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
@@ -44,12 +45,12 @@ _TOP |= {
     for ours, theirs in {"t": "timestep", "csize": "resolution", "ar": "aspect_ratio"}.items()
     for step, number in {0: 1, 2: 2}.items()
 }
-_NAME_TABLE = NameTable(
-    "PixArt",
-    mappings("blocks.{}.", "transformer_blocks.{}.", _BLOCK) + mappings("", "", _TOP),
+NAME_TABLE = NameTable(
+    title="PixArt",
+    mappings=mappings("blocks.{}.", "transformer_blocks.{}.", _BLOCK) + mappings("", "", _TOP),
     traits=Traits(
-        ATTENTION | FEED_FORWARD,
-        (size({"transformer_blocks": 28}, h=1152, a=1152, m=4608),),
+        proportions=ATTENTION | FEED_FORWARD,
+        published=(size({"transformer_blocks": 28}, h=1152, a=1152, m=4608),),
         core=("adaln_single.linear", "pos_embed.proj", "proj_out"),
     ),
     encoders=(t5(),),
@@ -57,21 +58,17 @@ _NAME_TABLE = NameTable(
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return has(shapes, "_cross_attn_(q|kv)_linear$") or has(
         shapes, "^adaln_single_linear$", "^pos_embed_proj$"
     )
-
-
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
 
 
 _EXPANSION = 4
 _GATED = ("geglu", "swiglu")
 
 
-class PixArt(WidthTable):
+class PixArtWidths(WidthTable):
     WEIGHTS_NAME = "diffusion_pytorch_model.safetensors"
     TENSORS: ClassVar = {
         "pos_embed.proj": "R - - -",
@@ -116,14 +113,20 @@ class PixArt(WidthTable):
             self.tensors["transformer_blocks.#.ff.net.0.proj"] = "M+M R*c"
 
     @classmethod
-    def recognises(cls, config: Mapping[str, Any]) -> bool:
+    def _recognises(cls, config: Mapping[str, Any]) -> bool:
         name = config.get("_class_name")
         is_older = name == "Transformer2DModel" and config.get("norm_type") == "ada_norm_single"
         return is_older or name == "PixArtTransformer2DModel"
 
     def read_widths(self) -> Widths:
         heads, head_dim = self.count("num_attention_heads"), self.count("attention_head_dim")
-        return Widths(heads * head_dim, _EXPANSION * heads * head_dim, heads, heads, head_dim)
+        return Widths(
+            hidden=heads * head_dim,
+            mlp=_EXPANSION * heads * head_dim,
+            heads=heads,
+            kv_heads=heads,
+            head_dim=head_dim,
+        )
 
     def narrowed(self, request: WidthRequest) -> Widths:
         new = super().narrowed(request)
@@ -154,3 +157,11 @@ class PixArt(WidthTable):
     def settings(self, new: Widths) -> dict[str, object]:
         caption = {"cross_attention_dim": new.hidden} if self.has_projection else {}
         return super().settings(new) | caption
+
+
+ARCHITECTURE = Architecture(
+    name_table=NAME_TABLE,
+    recognises=_recognises,
+    layer_kinds={LayerKind.BARE_PARAMETER: r"scale_shift_table\w*$"},
+    widths=PixArtWidths,
+)

@@ -1,5 +1,6 @@
 """Qwen-Image has one set of names. The table only restores their dots."""
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import language_model
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
@@ -13,23 +14,22 @@ _TOP = """
     img_in txt_in txt_norm norm_out.linear proj_out time_text_embed.timestep_embedder.linear_1
     time_text_embed.timestep_embedder.linear_2
 """
-_NAME_TABLE = NameTable(
-    "Qwen-Image",
-    mappings("transformer_blocks.{}.", "transformer_blocks.{}.", same(_BLOCK))
+NAME_TABLE = NameTable(
+    title="Qwen-Image",
+    mappings=mappings("transformer_blocks.{}.", "transformer_blocks.{}.", same(_BLOCK))
     + mappings("", "", same(_TOP)),
     traits=Traits(
-        ATTENTION | FEED_FORWARD | {r"_mod\.1$": "6h h"},
-        (size({"transformer_blocks": 60}, h=3072, a=3072, m=12288),),
+        proportions=ATTENTION | FEED_FORWARD | {r"_mod\.1$": "6h h"},
+        published=(size({"transformer_blocks": 60}, h=3072, a=3072, m=12288),),
         core=("img_in", "txt_in", "proj_out"),
     ),
     encoders=(language_model("qwen25_7b", 3584),),
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     """Its blocks go on where those of its neighbours have ended."""
     return has(shapes, r"^transformer_blocks_(\d+_(img|txt)_m(od|lp)_|59_attn_to_)")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=_recognises)

@@ -1,5 +1,6 @@
 """Maps Qwen-Image 2.1, whose gated MLP is fused in ComfyUI's files."""
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 
@@ -11,21 +12,20 @@ _TOP = """
     img_in txt_in.in_layer txt_in.out_layer txt_in.text_norm modulation.1 norm_out.linear proj_out
     time_text_embed.timestep_embedder.linear_1 time_text_embed.timestep_embedder.linear_2
 """
-_NAME_TABLE = NameTable(
-    "Qwen-Image 2.1",
-    mappings("transformer_blocks.{}.", "transformer_blocks.{}.", _BLOCK)
+NAME_TABLE = NameTable(
+    title="Qwen-Image 2.1",
+    mappings=mappings("transformer_blocks.{}.", "transformer_blocks.{}.", _BLOCK)
     + mappings("", "", same(_TOP)),
     traits=Traits(
-        ATTENTION | {r"_mlp\.(gate_layer|proj)$": "m h", r"_mlp\.out$": "h m"},
-        (size({"transformer_blocks": 32}, h=4096, a=4096, m=12288),),
+        proportions=ATTENTION | {r"_mlp\.(gate_layer|proj)$": "m h", r"_mlp\.out$": "h m"},
+        published=(size({"transformer_blocks": 32}, h=4096, a=4096, m=12288),),
         core=("img_in", "modulation.1", "proj_out"),
     ),
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return has(shapes, r"_img_mlp_(gate_up|gate_layer|proj|out)$|^modulation_1$")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=_recognises)

@@ -2,6 +2,7 @@
 
 import re
 
+from lorafold.architectures.core.architecture import Architecture, LayerKind
 from lorafold.architectures.core.encoders import CLIP_G, CLIP_L, t5
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, usual_width
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
@@ -34,18 +35,20 @@ _TOP = {
     "final_layer.linear": "proj_out",
 }
 _TRAITS = Traits(
-    ATTENTION | FEED_FORWARD,
-    tuple(size({"transformer_blocks": n}, h=64 * n, a=64 * n, m=256 * n) for n in (24, 38)),
+    proportions=ATTENTION | FEED_FORWARD,
+    published=tuple(
+        size({"transformer_blocks": n}, h=64 * n, a=64 * n, m=256 * n) for n in (24, 38)
+    ),
     core=("pos_embed.proj", "context_embedder", "proj_out"),
 )
 _CONTEXT_MODULATION = re.compile(r"_(\d+)_(norm1_context_linear|context_block_adaLN_modulation_1)$")
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return has(shapes, "^joint_blocks_") or has(shapes, "^pos_embed_proj$", "_attn_add_k_proj$")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+def _name_table(shapes: Shapes, is_whole: bool) -> NameTable:
     """The last block's context has only a shift and a scale, which diffusers keeps swapped."""
     swapped, width = {"final_layer.adaLN_modulation.1": "norm_out.linear"}, usual_width(shapes)
     for name, shape in shapes.items():
@@ -53,10 +56,19 @@ def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
             ours = f"joint_blocks.{found[1]}.context_block.adaLN_modulation.1"
             swapped[ours] = f"transformer_blocks.{found[1]}.norm1_context.linear"
     return NameTable(
-        "SD3",
-        mappings("", "", swapped, swapped=True)
+        title="SD3",
+        mappings=mappings("", "", swapped, swapped=True)
         + mappings("joint_blocks.{}.", "transformer_blocks.{}.", _BLOCK)
         + mappings("", "", _TOP),
+        article="an",
         traits=_TRAITS,
+        first_clip_has_projection=True,
         encoders=(CLIP_L, CLIP_G, t5("text_encoder_3", "lora_te3_")),
     )
+
+
+ARCHITECTURE = Architecture(
+    name_table=_name_table,
+    recognises=_recognises,
+    layer_kinds={LayerKind.BARE_PARAMETER: r"pos_embed$"},
+)

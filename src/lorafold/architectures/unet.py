@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
+from lorafold.architectures.core.architecture import Architecture, LbwList
+from lorafold.architectures.core.blocks import Block
 from lorafold.architectures.core.encoders import CLIP_G, CLIP_L, LONE_CLIP_H, LONE_CLIP_L
 from lorafold.architectures.core.name_tables import (
     DIFFUSERS,
@@ -51,14 +53,25 @@ _TRAITS = Traits(core=("conv_in", ".*attn2.to_k", "time_embedding.linear_1", "co
 _LDM = r"^((in|out)put_blocks_\d+|middle_block)_\d_(op$|conv$|skip_|proj_|transformer_|\w+_layers)"
 
 
-def recognises(shapes: Shapes) -> bool:
+_DOWN, _MIDDLE, _UP = "input_blocks", Block("middle_block", 0), "output_blocks"
+# LoRA Block Weight's lists, by their length: the model, how many input blocks it has, and the
+# input and output blocks that the list has a number for.
+_LBW = {
+    12: ("SDXL", 9, (4, 5, 7, 8), range(6)),
+    17: ("SD1.5", 12, (1, 2, 4, 5, 7, 8), range(3, 12)),
+    20: ("SDXL", 9, range(9), range(9)),
+    26: ("SD1.5", 12, range(12), range(12)),
+}
+
+
+def _recognises(shapes: Shapes) -> bool:
     return has(shapes, _LDM + r"|^((down|up)_blocks_\d|mid_block)_(resnets|attentions|\w+plers)_")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
+def _name_table(shapes: Shapes, is_whole: bool) -> NameTable:
     """With only some of a UNet's modules, of unusual sizes, the LDM names may stay unknown."""
-    if not recognises(shapes):
-        return _naming("SD UNet", 2, frozenset({0}))
+    if not _recognises(shapes):
+        return _table_for("SD UNet", 2, frozenset({0}))
     title, resnets = _title(shapes), _resnets(shapes, is_whole)
     bare = {0} if title != "SDXL" else {2}  # the levels on the way up that have no attention
     if is_whole and resnets:
@@ -69,21 +82,24 @@ def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
                 shapes, f"^(up_blocks_{level}_attentions|output_blocks_{level * (resnets + 1)}_1)_"
             )
         }
-    return _naming(title, resnets, frozenset(bare))
+    return _table_for(title, resnets, frozenset(bare))
 
 
 @cache
-def _naming(title: str, resnets: int | None, bare: frozenset[int]) -> NameTable:
-    table = list(_links(resnets or _LEVELS, bare))
+def _table_for(title: str, resnets: int | None, bare: frozenset[int]) -> NameTable:
+    table = list(_mappings(resnets or _LEVELS, bare))
     if not resnets:
         originals = (re.sub(r"(?<=put_blocks\.)\d+", "{}", mapping.original) for mapping in table)
         diffusers = unpaired(DIFFUSERS, (mapping.parts[0] for mapping in table))
         table = diffusers + unpaired(ORIGINAL, dict.fromkeys(originals))
     models = _VAGUE_TITLES.get(title, (title,))
     return NameTable(
-        title,
-        table,
+        title=title,
+        mappings=table,
+        article="an",
         component="unet",
+        names_depend_on_sizes=True,
+        depth_name=_depth_name,
         traits=_TRAITS,
         encoders=tuple(encoder for model in models for encoder in _ENCODERS[model]),
         kohya_keeps_diffusers_names=title != "SDXL" or not resnets,
@@ -121,7 +137,7 @@ def _resnets(shapes: Shapes, is_whole: bool) -> int | None:
     return max(numbers(r"input_blocks_(\d+)"), default=2) or 2 if is_whole else None
 
 
-def _links(resnets: int, bare: frozenset[int]) -> Iterator[NameMapping]:
+def _mappings(resnets: int, bare: frozenset[int]) -> Iterator[NameMapping]:
     yield from mappings("", "", _TOP)
     yield from mappings("middle_block.0.", "mid_block.resnets.0.", _RESNET)
     yield from mappings("middle_block.1.", "mid_block.attentions.0.", _ATTENTION)
@@ -139,3 +155,26 @@ def _links(resnets: int, bare: frozenset[int]) -> Iterator[NameMapping]:
         for place in (1, 2) if level in bare else (2, 1):
             upsampler = {f"{first + resnets}.{place}.conv": "upsamplers.0.conv"}
             yield from mappings("output_blocks.", up, upsampler)
+
+
+def _depth_name(diffusers: str, original: str) -> str:
+    """Returns LDM's name for a module in a block, since LDM numbers the blocks in one sequence."""
+    if "block" not in diffusers + original:
+        return diffusers
+    return re.sub(r"^middle_block\.\d", str(_MIDDLE), original)
+
+
+def _lbw_list(length: int, blocks: Sequence[Block], models: Sequence[str] | None) -> LbwList | None:
+    if length not in _LBW or not any(b.stack in (_DOWN, _MIDDLE.stack, _UP) for b in blocks):
+        return None
+    model, count, down, up = _LBW[length]
+    if models is None:
+        inputs = sum(block.stack == _DOWN for block in blocks)
+        is_other = inputs != count and inputs in {entry[1] for entry in _LBW.values()}
+    else:  # an adapter need not have every block, but its shapes may show the model
+        is_other = bool(models) and all((m == "SDXL") != (model == "SDXL") for m in models)
+    listed = [*(Block(_DOWN, n) for n in down), _MIDDLE, *(Block(_UP, n) for n in up)]
+    return LbwList(model, None if is_other else listed)
+
+
+ARCHITECTURE = Architecture(name_table=_name_table, recognises=_recognises, lbw_list=_lbw_list)

@@ -4,13 +4,29 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from lorafold.architectures.core.architecture import Architecture
+from lorafold.architectures.core.rules import renames
 from lorafold.architectures.core.widths import KeptIndices, Widths, WidthTable
+
+# A block's modules by their names in memory, with their names on disk.
+_ATTENTION = {
+    "attention.q_proj": "attention.attention.query",
+    "attention.k_proj": "attention.attention.key",
+    "attention.v_proj": "attention.attention.value",
+    "attention.o_proj": "attention.output.dense",
+}
+_MLP = {"mlp.fc1": "intermediate.dense", "mlp.fc2": "output.dense"}
+_BLOCK_NORMS = {name: name for name in ("layernorm_before", "layernorm_after")}
+_SWIN_ATTENTION = {
+    ours: theirs.replace("attention.attention", "attention.self")
+    for ours, theirs in _ATTENTION.items()
+}
 
 _NORMS = "{layernorm,encoder.layer.#.layernorm_before,encoder.layer.#.layernorm_after"
 _NORMS += ",layers.#.layernorm_before,layers.#.layernorm_after}"
 
 
-class Vit(WidthTable):
+class VitWidths(WidthTable):
     MODEL_TYPES = ("vit",)
     PREFIX = r"vit\."
     REQUIRED = ("embeddings.cls_token", "embeddings.position_embeddings", "layernorm.weight")
@@ -41,3 +57,13 @@ class Vit(WidthTable):
             "head_dim": new.head_dim,
         }
         return super().settings(new) | {k: v for k, v in following.items() if self.config.get(k)}
+
+
+ARCHITECTURE = Architecture(
+    renames=(
+        *renames("layers.{}.", "encoder.layer.{}.", _ATTENTION | _MLP | _BLOCK_NORMS),
+        *renames("encoder.layer.{}.", "encoder.layer.{}.", _ATTENTION),  # DINOv2
+        *renames("blocks.{}.", "blocks.{}.", _SWIN_ATTENTION | _MLP),
+    ),
+    widths=VitWidths,
+)

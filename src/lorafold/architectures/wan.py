@@ -1,5 +1,6 @@
 """Maps Wan 2.1 and 2.2, with VACE. SkyReels V2 and ChronoEdit have the same two layouts."""
 
+from lorafold.architectures.core.architecture import Architecture, LayerKind
 from lorafold.architectures.core.encoders import EncoderKind, TextEncoder
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
@@ -42,15 +43,15 @@ _STACKS = [
     + mappings(f"{block}cross_attn.", f"{block}attn2.", _ATTENTION)
     + mappings(block, block, _BLOCK)
 ]
-_NAME_TABLE = NameTable(
-    "Wan",
-    _STACKS
+NAME_TABLE = NameTable(
+    title="Wan",
+    mappings=_STACKS
     + mappings("vace_blocks.{}.", "vace_blocks.{}.", _VACE)
     + mappings("", "condition_embedder.", _CONDITIONS)
     + mappings("", "", _TOP),
     traits=Traits(
-        {r"^condition_embedder\.": "* *"} | ATTENTION | FEED_FORWARD,
-        (
+        proportions={r"^condition_embedder\.": "* *"} | ATTENTION | FEED_FORWARD,
+        published=(
             size({"blocks": 30}, h=1536, a=1536, m=8960),
             size({"blocks": 30}, h=3072, a=3072, m=14336),
             size({"blocks": 40}, h=5120, a=5120, m=13824),
@@ -62,14 +63,19 @@ _NAME_TABLE = NameTable(
             "scale_shift_table",
         ),
     ),
-    encoders=(TextEncoder(EncoderKind.T5, "text_encoder", "umt5xxl", None),),
+    encoders=(
+        TextEncoder(kind=EncoderKind.T5, folder="text_encoder", comfy="umt5xxl", kohya=None),
+    ),
     kernels={"patch_embedding$": (1, 2, 2)},
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(vace_)?blocks_\d+_((self|cross)_attn_|attn[12]_to_|ffn_net_)")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(
+    name_table=NAME_TABLE,
+    recognises=_recognises,
+    layer_kinds={LayerKind.BARE_PARAMETER: r"(?<!adaln_)modulation$"},
+)

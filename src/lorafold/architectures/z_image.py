@@ -1,5 +1,6 @@
 """Maps Z-Image, which has Lumina's stacks, but keeps most of its original names in diffusers."""
 
+from lorafold.architectures.core.architecture import Architecture, LayerKind
 from lorafold.architectures.core.encoders import language_model
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
@@ -25,13 +26,13 @@ _TOP = {
     **same("t_embedder.mlp.0 t_embedder.mlp.2 cap_embedder.0 cap_embedder.1"),
     **same("x_pad_token cap_pad_token"),
 }
-_NAME_TABLE = NameTable(
-    "Z-Image",
-    [mapping for stack in _STACKS for mapping in mappings(stack, stack, _BLOCK)]
+NAME_TABLE = NameTable(
+    title="Z-Image",
+    mappings=[mapping for stack in _STACKS for mapping in mappings(stack, stack, _BLOCK)]
     + mappings("", "", _TOP),
     traits=Traits(
-        PROPORTIONS,
-        (size({"layers": 30}, h=3840, a=3840, m=10240),),
+        proportions=PROPORTIONS,
+        published=(size({"layers": 30}, h=3840, a=3840, m=10240),),
         core=("all_x_embedder.2-1", "cap_embedder.1"),
     ),
     encoders=(language_model("qwen3_4b", 2560),),
@@ -46,9 +47,12 @@ _NAME_TABLE = NameTable(
 )
 
 
-def recognises(shapes: Shapes) -> bool:
+def _recognises(shapes: Shapes) -> bool:
     return has(shapes, r"_attention_(qkv|out|to_\w+)$|_adaLN_modulation_0$")
 
 
-def name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    return _NAME_TABLE
+ARCHITECTURE = Architecture(
+    name_table=NAME_TABLE,
+    recognises=_recognises,
+    layer_kinds={LayerKind.BARE_PARAMETER: r"_pad_token$"},
+)

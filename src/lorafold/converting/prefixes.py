@@ -158,7 +158,9 @@ class PrefixChooser:
                 return encoder
         else:
             kohya = "lora_te_" if kind is EncoderKind.OTHER else None
-            encoder = TextEncoder(kind, "text_encoder" if name else component, name, kohya)
+            encoder = TextEncoder(
+                kind=kind, folder="text_encoder" if name else component, comfy=name, kohya=kohya
+            )
         if called := {"kohya": encoder.kohya, "comfy": not name and encoder.comfy}.get(
             self.dialect, encoder.folder
         ):

@@ -38,8 +38,8 @@ class Renamer:
     detected: DetectedLayout
     target: OutputDialect
     has_base: bool
-    _given: list[InputName] = field(default_factory=list)
-    _warnings: list[str] = field(default_factory=list)
+    _given: list[InputName] = field(default_factory=list, init=False)
+    _warnings: list[str] = field(default_factory=list, init=False)
 
     def split(self, changes: Sequence[WeightUpdate]) -> list[WeightUpdate]:
         """Gives changes diffusers' names, which fuse nothing, wherever the family settles them."""
@@ -53,7 +53,7 @@ class Renamer:
                     )
                     for dialect, parameter in change.sources
                 ] or [InputName(change.module_path.module, False, is_layer)]
-        self._warnings += self._qkv_doubt(changes)
+        self._warnings += self._qkv_warnings(changes)
         return group_by_weight(part for change in changes for part in self._parts(change))
 
     def spelled(self, changes: Sequence[WeightUpdate]) -> list[WeightUpdate]:
@@ -62,14 +62,14 @@ class Renamer:
         stays = any(table.may_stay for table in tables)
         placed = group_by_weight(self._placed(change, tables, stays) for change in changes)
         if self._given:
-            self._warnings += self._doubts(placed, tables, stays)
+            self._warnings += self._name_warnings(placed, tables, stays)
         prefixes = PrefixChooser(self.label, self.detected, self.target.name, self._warnings)
         return prefixes.added([self._in_own_folder(change) for change in placed])
 
     def warnings(self) -> Iterator[str]:
         yield from self._warnings
 
-    def _qkv_doubt(self, changes: Sequence[WeightUpdate]) -> list[str]:
+    def _qkv_warnings(self, changes: Sequence[WeightUpdate]) -> list[str]:
         """Nothing marks the order of fused rows in the difference of two models."""
         mappings = (
             self.detected.mapping_of(change.module_path) for change in changes if not change.sources
@@ -99,7 +99,7 @@ class Renamer:
             change, module_path=module_path, parameter=change.parameter and module_path.module
         )
 
-    def _link(self, change: WeightUpdate) -> NameMapping | None:
+    def _mapping_of(self, change: WeightUpdate) -> NameMapping | None:
         component, module, _ = change.module_path
         if self.target.name == "peft" and module.startswith("encoder.layers."):
             return None  # CLIP as this release of transformers has it
@@ -112,7 +112,7 @@ class Renamer:
 
     def _parts(self, change: WeightUpdate) -> Iterator[WeightUpdate]:
         module = change.module_path.module
-        if not (mapping := self._link(change)):
+        if not (mapping := self._mapping_of(change)):
             yield change
             return
         unit, rest = divmod(change.matrix[0], sum(mapping.shares))
@@ -126,8 +126,8 @@ class Renamer:
                 "out with --skip"
             )
         for index, part in enumerate(mapping.parts):
-            start, height = unit * mapping.span(index).start, unit * mapping.shares[index]
-            moved = _moved(change, part, height, _moves(mapping, height, start, 0))
+            rows = mapping.to_part(index, change.matrix[0])
+            moved = _moved(change, part, unit * mapping.shares[index], rows)
             if moved.terms:
                 yield replace(moved, is_conv1d=change.is_conv1d and not mapping.transposed)
 
@@ -142,12 +142,12 @@ class Renamer:
             if is_flattened and not self.has_base and self.target.needs_dots:
                 raise base_required(self.label, f"no table restores the name of {module}")
             return change
-        (mapping, index), height = place, change.matrix[0]
-        unit, rest = divmod(height, mapping.shares[index])
+        mapping, index = place
+        unit, rest = divmod(change.matrix[0], mapping.shares[index])
         if rest:
-            raise self._open(f"{module} is {shape_text(change.shape)}, unlike its family's")
-        moves = _moves(mapping, height, 0, unit * mapping.span(index).start)
-        return _moved(change, mapping.original, unit * sum(mapping.shares), moves)
+            raise self._unsettled(f"{module} is {shape_text(change.shape)}, unlike its family's")
+        height = unit * sum(mapping.shares)
+        return _moved(change, mapping.original, height, mapping.to_original(index, height))
 
     def _place(self, module: str, tables: Sequence[OutputNames], stays: bool) -> OutputPlace | None:
         """Finds the one place on which all candidates agree; None if the name is to be kept."""
@@ -165,7 +165,9 @@ class Renamer:
             if is_kept or self.detected.is_known:
                 given = (p for p in places if p and p.mapping.original in self._given_names)
                 return next(given, first)
-        raise self._open(f"its names could be those of {self._titles(tables)}, or of a like model")
+        raise self._unsettled(
+            f"its names could be those of {self._titles(tables)}, or of a like model"
+        )
 
     @cached_property
     def _given_names(self) -> set[str]:
@@ -178,11 +180,13 @@ class Renamer:
 
     def _unmapped(self, module: str, tables: Sequence[OutputNames]) -> UnsupportedError:
         if not self.detected.is_known:
-            return self._open(f"its names could be those of {self._titles(tables)}")
+            return self._unsettled(f"its names could be those of {self._titles(tables)}")
         if not self.has_base and not all(table.name_table.resolve(module) for table in tables):
             remedy = "leave it out with --skip, or pass the model that it is for as --base"
-        elif not self.has_base and (len(tables) > 1 or tables[0].name_table.component == "unet"):
-            return self._open(f"its names do not show what {module} is called in the other layout")
+        elif not self.has_base and (len(tables) > 1 or tables[0].name_table.names_depend_on_sizes):
+            return self._unsettled(
+                f"its names do not show what {module} is called in the other layout"
+            )
         else:
             remedy = "leave it out with --skip"
         return UnsupportedError(
@@ -190,7 +194,7 @@ class Renamer:
             f"layout of --to {self.target.name}; {remedy}"
         )
 
-    def _open(self, cause: str) -> UnsupportedError:
+    def _unsettled(self, cause: str) -> UnsupportedError:
         if not self.has_base:
             return base_required(self.label, cause)
         return UnsupportedError(
@@ -216,7 +220,7 @@ class Renamer:
             change, module_path=change.module_path._replace(component=folder, module=rest)
         )
 
-    def _doubts(
+    def _name_warnings(
         self, changes: Sequence[WeightUpdate], tables: Sequence[OutputNames], stays: bool
     ) -> Iterator[str]:
         if not self.detected.is_known:
@@ -230,14 +234,9 @@ class Renamer:
             yield from name_warnings.of_names(changes, self.detected, self.target)
 
 
-def _moves(mapping: NameMapping, height: int, source: int, target: int) -> list[IndexMap]:
-    half = height // 2
-    if mapping.swapped:
-        return [IndexMap.of(half, 0, half), IndexMap.of(half, half, 0)]
-    return [IndexMap.of(height, source, target)]
-
-
-def _moved(change: WeightUpdate, module: str, height: int, moves: list[IndexMap]) -> WeightUpdate:
+def _moved(
+    change: WeightUpdate, module: str, height: int, moves: Sequence[IndexMap]
+) -> WeightUpdate:
     terms = (term.moved(moves) for term in change.terms)
     return replace(
         change,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from importlib.util import find_spec
 
 from lorafold.adapters.adapter import Adapter
@@ -24,6 +24,7 @@ from lorafold.wording import counted, some
 @dataclass
 class MatchedAdapter:
     adapter: Adapter
+    _: KW_ONLY
     matches: list[MatchedModule] = field(default_factory=list)
     replacements: list[MatchedReplacement] = field(default_factory=list)
     unmatched: list[str] = field(default_factory=list)
@@ -46,15 +47,14 @@ def match_adapters(
     fan_in_fan_out: bool | None = None,
 ) -> tuple[list[MatchedAdapter], Tie | None]:
     """From headers alone. A name that the tie adds to the base's can be a target too."""
-    tie = find_tie(model, _architecture(model, adapters))
+    tie = find_tie(model, _loaded_class(model, adapters))
     absent = dict.fromkeys(tie.names, tie.table) if tie else {}
     if tie:
         absent |= {copy: model.weights[original] for copy, original in tie.biases.items()}
     weight_index = WeightIndex(absent | model.weights, model.label, model)
     matched_adapters = [MatchedAdapter(adapter) for adapter in adapters]
-    for (
-        matched_adapter
-    ) in matched_adapters:  # first, since a module may adapt a head that is itself new
+    # Whole tensors come first, since a module may adapt a head that is itself new.
+    for matched_adapter in matched_adapters:
         _match_replacements(matched_adapter, weight_index, selection)
     orientations = Orientations(model, fan_in_fan_out)
     for matched_adapter in matched_adapters:
@@ -73,16 +73,16 @@ def match_adapters(
         except MismatchError as error:
             if difference := architecture_mismatch(matched_adapter.adapter, model):
                 raise MismatchError(
-                    f"{_of_another_kind(matched_adapter, model, difference)}: {error}"
+                    f"{_wrong_family(matched_adapter, model, difference)}: {error}"
                 ) from None
             raise
-        _refuse_codes(
+        _refuse_quantised(
             (name for match in matched_adapter.matches for name in match.targets), weight_index
         )
     return matched_adapters, tie
 
 
-def _architecture(model: Model, adapters: Sequence[Adapter]) -> str:
+def _loaded_class(model: Model, adapters: Sequence[Adapter]) -> str:
     """The class that the result will be loaded as, as far as ties depend on it."""
     for adapter in adapters:
         if any(LABEL_LAYER.fullmatch(r.parameter) for r in adapter.replacements):
@@ -107,7 +107,7 @@ def _match_replacements(
             matched_adapter.skipped.append(name)
         elif replacements := match_replacement(replacement, matched_adapter.adapter, weight_index):
             if replacement.tensor.dtype.is_float:
-                _refuse_codes(
+                _refuse_quantised(
                     (s.target for s in replacements if s.target in weight_index.specs), weight_index
                 )
             matched_adapter.replacements += replacements
@@ -117,7 +117,7 @@ def _match_replacements(
             matched_adapter.unmatched.append(name)
 
 
-def _refuse_codes(targets: Iterable[str], weight_index: WeightIndex) -> None:
+def _refuse_quantised(targets: Iterable[str], weight_index: WeightIndex) -> None:
     for name in targets:
         if not (dtype := weight_index.specs[name].dtype).holds_weights:
             raise UnsupportedError(
@@ -138,37 +138,34 @@ def require_fit(
         placed = matched_adapter.matches if adapter.modules else matched_adapter.replacements
         # Some names of two families agree, so not even --allow-unmatched lets this pass.
         if unmatched and (difference := architecture_mismatch(adapter, model)):
-            raise MismatchError(_of_another_kind(matched_adapter, model, difference))
+            raise MismatchError(_wrong_family(matched_adapter, model, difference))
         if unmatched and not placed and not matched_adapter.skipped:
             trained_on = adapter.training.base
             raise MismatchError(
                 f"nothing in {adapter.label} fits {model.label}: the adapter has names like "
                 f"{unmatched[-1]}, and the base like {_typical_name(model)}"
                 + (f"; it was trained on {trained_on}" if trained_on else "")
-                + _without_transformers(model)
+                + _transformers_hint(model)
             )
         if unmatched and not allow_unmatched:
             raise MismatchError(
                 f"{adapter.label} has {counted(len(unmatched), 'module')} with no place in "
                 f"{model.label}: {some(unmatched)}; check the base"
                 + (f", or leave them out with {option}" if option else "")
-                + _without_transformers(model)
+                + _transformers_hint(model)
             )
-    if not any(
-        matched_adapter.matches or matched_adapter.replacements
-        for matched_adapter in matched_adapters
-    ):
+    if not any(matched.matches or matched.replacements for matched in matched_adapters):
         names = [name for matched_adapter in matched_adapters for name in matched_adapter.skipped]
         raise MismatchError(f"--only and --skip leave no module that fits; there are {some(names)}")
 
 
-def _without_transformers(model: Model) -> str:
+def _transformers_hint(model: Model) -> str:
     if not model.model_type or loads_as_stored(model) or find_spec("transformers"):
         return ""
     return "; transformers may rename them on loading, which lorafold follows if it is installed"
 
 
-def _of_another_kind(matched_adapter: MatchedAdapter, model: Model, difference: str) -> str:
+def _wrong_family(matched_adapter: MatchedAdapter, model: Model, difference: str) -> str:
     return f"{matched_adapter.adapter.label} does not fit {model.label} ({difference})"
 
 

@@ -21,7 +21,7 @@ from lorafold.architectures.core.components import (
     split_ending,
 )
 from lorafold.architectures.core.detection import DetectedLayout
-from lorafold.architectures.core.name_tables import NameMapping, NameTable, flat
+from lorafold.architectures.core.name_tables import NameMapping, NameTable, RowSpan, flat
 from lorafold.architectures.core.qkv_order import OPEN, divides, unmarked
 from lorafold.errors import MismatchError
 from lorafold.matching.refs import WeightRef
@@ -56,10 +56,14 @@ class ComponentIndex:
     def ref(self, parameter: str) -> WeightRef | None:
         """Finds where an adapter's parameter is in the base; None if it has no place there."""
         parameter, orders = unmarked(parameter)
-        ref = WeightRef((parameter,)) if parameter in self._weights else self._anywhere(parameter)
+        ref = (
+            WeightRef((parameter,))
+            if parameter in self._weights
+            else self._in_any_component(parameter)
+        )
         if not ref and (module := split_ending(parameter)[0]).endswith(".to_out"):
             # Some tools drop the index by which most of diffusers' models have this layer.
-            ref = self._anywhere(f"{module}.0{parameter[len(module) :]}")
+            ref = self._in_any_component(f"{module}.0{parameter[len(module) :]}")
         if not ref or orders.adapter == orders.base:
             return ref
         if orders.base == OPEN:
@@ -76,19 +80,21 @@ class ComponentIndex:
             )
         return replace(ref, orders=orders)
 
-    def _anywhere(self, parameter: str) -> WeightRef | None:
+    def _in_any_component(self, parameter: str) -> WeightRef | None:
         module_path = module_path_of(parameter)
-        if ref := self._ref(
+        if ref := self._in_component(
             module_path._replace(component=module_path.component or DENOISER), parameter
         ):
             return ref
-        others = self._stand_ins_for(module_path.component, parameter)
-        found = {self._ref(module_path._replace(component=c), parameter) for c in others} - {None}
+        others = self._other_components(module_path.component, parameter)
+        found = {
+            self._in_component(module_path._replace(component=c), parameter) for c in others
+        } - {None}
         if len(found) > 1:
-            raise self._doubt(parameter, [ref.targets[0] for ref in found if ref])
+            raise self._ambiguity(parameter, [ref.targets[0] for ref in found if ref])
         return next(iter(found), None)
 
-    def _stand_ins_for(self, component: str, parameter: str) -> list[str]:
+    def _other_components(self, component: str, parameter: str) -> list[str]:
         """Lists the base's components that may be an adapter's component under another name."""
         if component == NO_COMPONENT:
             return [NO_COMPONENT, *self._encoders]
@@ -106,22 +112,24 @@ class ComponentIndex:
             return [NO_COMPONENT]
         return [NO_COMPONENT, *(c for c, is_named in self._encoders.items() if not is_named)]
 
-    def _ref(self, module_path: ModulePath, parameter: str) -> WeightRef | None:
+    def _in_component(self, module_path: ModulePath, parameter: str) -> WeightRef | None:
         names = self._named.get(_key(module_path), [])
         if len(names) > 1:
-            raise self._doubt(parameter, names)
+            raise self._ambiguity(parameter, names)
         if names:
             return WeightRef((names[0],))
         name_tables = self.detected.candidates if module_path.component in DENOISERS else []
         name_tables = (
             [text_encoders.NAME_TABLE] if is_encoder(module_path.component) else name_tables
         )
-        found = {self._through(name_table, module_path) for name_table in name_tables} - {None}
+        found = {self._through_table(name_table, module_path) for name_table in name_tables} - {
+            None
+        }
         if len(found) > 1:
-            raise self._doubt(parameter, [ref.targets[0] for ref in found if ref])
+            raise self._ambiguity(parameter, [ref.targets[0] for ref in found if ref])
         return next(iter(found), None)
 
-    def _through(self, name_table: NameTable, module_path: ModulePath) -> WeightRef | None:
+    def _through_table(self, name_table: NameTable, module_path: ModulePath) -> WeightRef | None:
         if not (mapping := name_table.resolve(module_path.module)):
             return None
         held = self._held(name_table)
@@ -129,16 +137,14 @@ class ComponentIndex:
         if len(holders) < len(mapping.parts):
             return None
         first, targets = holders[0], tuple(dict.fromkeys(holder.name for holder in holders))
-        swapped = mapping.swapped != first.mapping.swapped
-        transposed = mapping.transposed != first.mapping.transposed
-        start, stop = (
-            first.mapping.span(first.part).start,
-            first.mapping.span(holders[-1].part).stop,
+        span = first.mapping.span(first.part, holders[-1].part)
+        if span.stop - span.start < span.total:
+            return WeightRef(targets, part=span)
+        return WeightRef(
+            targets,
+            part=RowSpan(swapped=True) if mapping.swapped != span.swapped else None,
+            transposed=mapping.transposed != first.mapping.transposed,
         )
-        total = sum(first.mapping.shares)
-        if stop - start == total:
-            return WeightRef(targets, swapped=swapped, transposed=transposed)
-        return WeightRef(targets, (start, total), span=stop - start)
 
     def _held(self, name_table: NameTable) -> dict[ModulePath, _Holder]:
         """Gives the base's weights by the diffusers modules that a table finds in them."""
@@ -152,7 +158,7 @@ class ComponentIndex:
                         held[place] = _Holder(name, mapping, index)
         return self._holders[name_table]
 
-    def _doubt(self, parameter: str, names: list[str]) -> MismatchError:
+    def _ambiguity(self, parameter: str, names: list[str]) -> MismatchError:
         return MismatchError(
             f"{parameter} could mean {some(sorted(names))} in {self._label}; merge into the one "
             "component that the adapter was trained on"

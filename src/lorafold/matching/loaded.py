@@ -6,9 +6,10 @@ from contextlib import suppress
 from functools import cached_property
 
 from lorafold.architectures.core.alternative_names import NameIndex
+from lorafold.architectures.core.name_tables import RowSpan
+from lorafold.architectures.registry import model_type_named
 from lorafold.errors import UnsupportedError
 from lorafold.matching.refs import WeightRef
-from lorafold.models.loading.model_types import PLAIN_TYPES
 from lorafold.models.loading.parameters import Parameter
 from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
 from lorafold.models.loading.strips import StoredLayout, Strips, height_of, with_runs
@@ -43,8 +44,10 @@ class LoadedNames:
 
     @cached_property
     def _skeleton(self) -> Skeleton | None:
+        if model_type_named(self._model.model_type).body_prefix is not None:
+            return None
         with suppress(NoSkeletonError):  # the names then stay unmatched, which is an error
-            return None if self._model.model_type in PLAIN_TYPES else Skeleton(self._model)
+            return Skeleton(self._model)
         return None
 
     @cached_property
@@ -80,8 +83,10 @@ class LoadedNames:
         if len(tensors) > 1:
             raise self._unknown(name)
         rows = tuple(run for _, run in with_runs(strips))
-        part, span = (0, heights[0]), height_of(strips)  # each row counts as a part
-        return WeightRef(tensors, part, first.expert, span, transposed=first.transposed, rows=rows)
+        part = RowSpan(0, height_of(strips), heights[0])  # each row counts as a share
+        return WeightRef(
+            tensors, part=part, expert=first.expert, transposed=first.transposed, rows=rows
+        )
 
     def _unknown(self, name: str) -> UnsupportedError:
         return UnsupportedError(

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from lorafold.architectures import registry
 from lorafold.architectures.core.alternative_names import NameIndex, alternative_names
 from lorafold.architectures.core.components import module_path_of
+from lorafold.architectures.core.name_tables import RowSpan
 from lorafold.architectures.core.qkv_order import regrouped
-from lorafold.architectures.core.rules import respell
-from lorafold.architectures.generic import FUSIONS
+from lorafold.architectures.core.rules import renamed
 from lorafold.errors import MismatchError
 from lorafold.matching.components import ComponentIndex
 from lorafold.matching.loaded import LoadedNames
@@ -35,6 +36,7 @@ class WeightIndex:
         self.label, self._model = label, model
         self.specs = dict(weights)
         self._index = NameIndex(weights, label)
+        self._fusions = [fusion for family in registry.ARCHITECTURES for fusion in family.fusions]
         self.tops = self._index.tops
         self.loaded = LoadedNames(model) if model and model.model_type else None
 
@@ -80,21 +82,22 @@ class WeightIndex:
         if name := self.name(parameter):
             return WeightRef((name,))
         return next(
-            (ref for name in alternative_names(parameter) for ref in self._indirect(name)), None
+            (ref for name in alternative_names(parameter) for ref in self._fused_or_stacked(name)),
+            None,
         )
 
-    def _indirect(self, name: str) -> Iterator[WeightRef]:
+    def _fused_or_stacked(self, name: str) -> Iterator[WeightRef]:
         yield from self._in_stack(name)
-        for fusion in FUSIONS:
-            if respell(name, fusion.whole, fusion.whole):
-                parts = [self.name(respell(name, fusion.whole, p) or "") for p in fusion.parts]
+        for fusion in self._fusions:
+            if renamed(name, fusion.original, fusion.original):
+                parts = [self.name(renamed(name, fusion.original, p) or "") for p in fusion.parts]
                 if all(parts):
                     yield WeightRef(tuple(filter(None, parts)))
             for index, part in enumerate(fusion.parts):
-                if whole := respell(name, part, fusion.whole):
+                if whole := renamed(name, part, fusion.original):
                     found = self.name(whole)
                     for ref in [WeightRef((found,))] if found else self._in_stack(whole):
-                        yield replace(ref, part=(index, len(fusion.parts)))
+                        yield replace(ref, part=fusion.span(index))
 
     def _in_stack(self, name: str) -> Iterator[WeightRef]:
         found = _ONE_EXPERT.fullmatch(name)
@@ -113,30 +116,24 @@ def fit_placements(
 ) -> tuple[Placement, ...]:
     """The placements of an (out, in) update; none if it does not fit that way round."""
     outs, ins = shape
-    index, count = ref.part or (0, 1)
+    span = ref.part or RowSpan()
     placements, done, transposed = [], 0, transposed != ref.transposed
     for target in ref.targets:
         spec = weight_index.specs[target]
         stored = matrix_shape(spec, ref.expert)
         height, width = stored[::-1] if transposed else stored
         axes = len(spec.shape) - (ref.expert is not None)
-        if width != ins or height % count or (transposed and axes != 2):
+        if width != ins or height % span.total or (transposed and axes != 2):
             return ()
         if ref.expert is not None and (axes != 2 or ref.expert >= spec.shape[0]):
             return ()
-        length, start = ref.span * height // count, index * height // count
-        rows: tuple[IndexMap, ...] = ref.rows or (IndexMap.of(length, done, start),)
-        if ref.swapped:
-            rows = (
-                IndexMap.of(length // 2, 0, length // 2),
-                IndexMap.of(length // 2, length // 2, 0),
-            )
+        rows = ref.rows or span.index_maps(height, done)
         if ref.orders:
             rows = tuple(regrouped(rows[0], ref.orders, outs, height))
         placements.append(
             Placement(target, stored, rows, (IndexMap.of(ins),), transposed, ref.expert)
         )
-        done += length
+        done += span.length(height)
     return tuple(placements) if done == outs else ()
 
 

@@ -6,18 +6,17 @@ from collections.abc import Container
 from functools import cached_property
 
 from lorafold.adapters.adapter import Module, Orientation
-from lorafold.architectures.core.layer_kinds import is_token_embedding
-from lorafold.architectures.generic import CONV1D_LAYERS, CONV1D_MODELS
+from lorafold.architectures.core.architecture import LayerKind
+from lorafold.architectures.core.layer_kinds import is_kind, is_token_embedding, may_be_embedding
+from lorafold.architectures.registry import model_type_named
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError
 from lorafold.models.model import Model
 from lorafold.storage.tensors import MetaTensor
 
-_WIDENING_LAYERS = ("c_attn", "c_fc")
 
-
-def _layer(name: str) -> str:
-    return name.removesuffix(".weight").rpartition(".")[2]
+def _may_be_conv1d(name: str) -> bool:
+    return is_kind(name.removesuffix(".weight"), LayerKind.PERHAPS_CONV1D)
 
 
 def may_be_table(name: str, weights: Container[str]) -> bool:
@@ -29,6 +28,7 @@ class Orientations:
     def __init__(self, model: Model, declared: bool | None) -> None:
         """`declared` is the user's word on square weights."""
         self.model, self._declared = model, declared
+        self._uses_conv1d = model_type_named(model.model_type).uses_conv1d
 
     def declared(self, target: str) -> bool | None:
         """Returns the user's word, for a weight whose orientation its shape does not settle."""
@@ -46,10 +46,10 @@ class Orientations:
     def is_transposed(self, target: str) -> bool:
         """Of a linear layer, with no factors to go by."""
         declared = self.declared(target)
-        if _layer(target) not in CONV1D_LAYERS:
+        if not _may_be_conv1d(target):
             return bool(declared)
         shown = self._shown_by_base(target) if declared is None else declared
-        return self.model.model_type in CONV1D_MODELS if shown is None else shown
+        return self._uses_conv1d if shown is None else shown
 
     def settle(self, module: Module, target: str, votes: set[bool]) -> bool:
         """For a weight that fits both ways. `votes` are the ways that oblong ones fitted."""
@@ -57,25 +57,28 @@ class Orientations:
             return declared
         if module.orientation is Orientation.DOUBTFUL and is_token_embedding(target):
             return True
-        named_so = "emb" in _layer(target) and may_be_table(target, self.model.weights)
-        if module.orientation is Orientation.DOUBTFUL and named_so:
+        if (
+            module.orientation is Orientation.DOUBTFUL
+            and may_be_embedding(target.removesuffix(".weight"))
+            and may_be_table(target, self.model.weights)
+        ):
             raise unsettled(target, self.model)
         if (shown := self._shown_by_base(target)) is not None:
             return shown
-        if len(votes) == 1 and _layer(target) not in CONV1D_LAYERS:
+        if len(votes) == 1 and not _may_be_conv1d(target):
             return next(iter(votes))
         if self.model.model_type:
-            return self.model.model_type in CONV1D_MODELS and _layer(target) in CONV1D_LAYERS
+            return self._uses_conv1d and _may_be_conv1d(target)
         raise unsettled(target, self.model)
 
     def _by_architecture(self, module: Module, target: str) -> bool | None:
         if module.orientation is Orientation.DOUBTFUL:
             return None
         shown = self._shown_by_base(target)
-        return shown if _layer(target) in CONV1D_LAYERS else bool(shown)
+        return shown if _may_be_conv1d(target) else bool(shown)
 
     def _shown_by_base(self, target: str) -> bool | None:
-        votes = self._votes[_layer(target) in CONV1D_LAYERS]
+        votes = self._votes[_may_be_conv1d(target)]
         return next(iter(votes)) if len(votes) == 1 else None
 
     @cached_property
@@ -85,11 +88,11 @@ class Orientations:
         weights = self.model.weights
         for name, weight in weights.items():
             if len(set(weight.shape)) == len(weight.shape) == 2 and name.endswith(".weight"):
-                group = votes[_layer(name) in CONV1D_LAYERS]
+                group = votes[_may_be_conv1d(name)]
                 bias = weights.get(name.removesuffix("weight") + "bias")
                 if bias and bias.count in weight.shape:
                     group.add(bias.count == weight.shape[1])
-                elif _layer(name) in _WIDENING_LAYERS:
+                elif is_kind(name.removesuffix(".weight"), LayerKind.WIDENING_CONV1D):
                     group.add(weight.shape[1] > weight.shape[0])
         return votes
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter, Replacement
-from lorafold.architectures.core.layer_kinds import is_token_embedding
+from lorafold.architectures.core.architecture import LayerKind
+from lorafold.architectures.core.blocks import is_in_block
+from lorafold.architectures.core.layer_kinds import is_kind, is_token_embedding
 from lorafold.errors import MismatchError
 from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape, shape_mismatch
 from lorafold.matching.packed import is_stack_transposed, stack_refs
@@ -15,10 +16,6 @@ from lorafold.models.heads import LABEL_LAYER
 from lorafold.models.loading.views import expert_of
 from lorafold.placement import IndexMap, Placement
 from lorafold.storage.tensors import TensorSpec
-
-_IN_A_BLOCK = re.compile(r"\.\d+\.\w+\.")
-_HEAD = re.compile(r"classifier|head|pooler|score|summary|^cls$")
-_ROW_PER_TOKEN = re.compile(r"head\b|\bemb\b|embed_out|predictions|vocab_proj|proj_out|^decoder\.")
 
 
 @dataclass(frozen=True)
@@ -90,22 +87,21 @@ def may_resize(name: str) -> bool:
     """Only a vocabulary or a set of labels can change in size."""
     if LABEL_LAYER.fullmatch(name):
         return True
-    return not _IN_A_BLOCK.search(name) and bool(
-        is_token_embedding(name) or _ROW_PER_TOKEN.search(name)
-    )
+    module = name.removesuffix(".weight").removesuffix(".bias")
+    return not is_in_block(name) and is_kind(module, LayerKind.ROW_PER_TOKEN)
 
 
 def _new_name(replacement: Replacement, adapter: Adapter, weight_index: WeightIndex) -> str | None:
     """Only a head can be new. Any other stray tensor is the sign of a wrong base."""
     name = replacement.parameter
     top, _, tail = name.partition(".")
-    if replacement.rows is not None or _IN_A_BLOCK.search(name) or is_token_embedding(name):
+    if replacement.rows is not None or is_in_block(name) or is_token_embedding(name):
         return None
     if tail.startswith("pooler."):
         return name if top in weight_index.tops else tail
     if LABEL_LAYER.fullmatch(name) or is_declared(name, adapter):
         return name
-    return name if top not in weight_index.tops and _HEAD.search(top) else None
+    return name if top not in weight_index.tops and is_kind(top, LayerKind.TASK_HEAD) else None
 
 
 def _rows(replacement: Replacement, ref: WeightRef, weight_index: WeightIndex) -> Placement:

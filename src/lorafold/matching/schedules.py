@@ -11,7 +11,7 @@ from itertools import pairwise
 from lorafold.adapters.adapter import Adapter, Scale
 from lorafold.architectures.core.blocks import Block, BlockOrder
 from lorafold.architectures.core.components import ENCODERS
-from lorafold.architectures.core.depths import block_names, lbw_blocks, main_blocks
+from lorafold.architectures.core.depths import block_names, lbw_list, main_blocks
 from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError, UsageError
@@ -85,7 +85,7 @@ def parse_numbers(values: str | Iterable[float], option: str) -> tuple[float, ..
 _ENCODERS_OWN = Block("", -1)  # stands for the weights of text encoders that are in no block
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ScaledMatch:
     match: MatchedModule
     block: Block | None
@@ -133,7 +133,7 @@ class Schedule:
             return self._has_curve
         length, blocks = len(self.block_weights), BlockOrder(block_names(detected).values()).ordered
         is_listed = any(len(own) == length for own in main_blocks(detected, blocks))
-        return not is_listed and not lbw_blocks(length, blocks, detected)
+        return not is_listed and not lbw_list(length, blocks, detected)
 
     def warnings(self, adapters: Sequence[Adapter]) -> Iterator[str]:
         """An alpha that one adapter needs also goes to the others."""
@@ -185,7 +185,14 @@ class Schedule:
                 raise MismatchError(f"{scale.source}; pass the value used in training as --alpha")
             outside = _ENCODERS_OWN if place(match).startswith(ENCODERS) else None
             total = strength * self.strength.at(depth) * weights.get(block or outside, 1.0)
-            yield ScaledMatch(match, block, depth, scale, scale.value, total)
+            yield ScaledMatch(
+                match=match,
+                block=block,
+                depth=depth,
+                scale=scale,
+                scale_value=scale.value,
+                strength=total,
+            )
 
     def _weights(self, blocks: BlockOrder, detected: DetectedLayout) -> dict[Block | None, float]:
         """A list is for a diffusion model's denoiser, but LBW's first number for its encoders."""
@@ -193,7 +200,7 @@ class Schedule:
             return {}
         encoders = [b for b in blocks.ordered if detected.is_known and b.stack.startswith(ENCODERS)]
         listed = [block for block in blocks.ordered if block not in encoders]
-        model, named = lbw_blocks(len(given), listed, detected) or (None, None)
+        model, named = lbw_list(len(given), listed, detected) or (None, None)
         if named:
             own = [(block, given[0]) for block in [*encoders, _ENCODERS_OWN]]
             return dict([*own, *zip(named, given[1:], strict=True)])

@@ -29,8 +29,8 @@ class LabelledModel:
         config = self.model.config
         if not config.get("tie_word_embeddings", self.architecture.IS_TIED):
             return []
-        is_bare = self.model.architecture == "GPT2Model"  # which is also loaded with a head
-        tie = find_tie(self.model, "" if is_bare else self.model.architecture)
+        gets_head = self.model.architecture in self.architecture.ALSO_LOADED_WITH_HEAD
+        tie = find_tie(self.model, "" if gets_head else self.model.architecture)
         names = tie.members(self.model) if tie else []
         return names if len(names) > 1 or (tie and not tie.splittable) else []
 

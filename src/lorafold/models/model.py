@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -25,8 +25,9 @@ BUFFERS = re.compile(r"\.(position_ids|inv_freq|masked_bias|attn\.bias|num_batch
 class Model:
     checkpoint: Checkpoint
     config: dict[str, Any]  # empty when there is none
+    _: KW_ONLY
     is_assembled: bool = False  # a trainer's recipe has already renamed its weights
-    stored: Model | None = None  # as it is stored, if this is what that stands for
+    stored: Model | None = None  # the model as it is stored, if this one is decoded from that
     is_interleaved: bool = False  # the rows of Q and K are in llama.cpp's order
 
     @property

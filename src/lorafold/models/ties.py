@@ -8,51 +8,29 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from lorafold.architectures.core.architecture import LayerKind
 from lorafold.architectures.core.layer_kinds import (
+    is_kind,
     is_token_embedding,
     may_be_embedding,
 )
+from lorafold.architectures.registry import model_type_named
 from lorafold.models.model import Model
 from lorafold.storage.tensors import LazyTensor, same_values
 
 _USUAL_HEAD = "lm_head"
-_RENAMED_HEAD = re.compile(r"(^|\.)(output|head|unembed|embed_out|ff_out)\.weight$")
-_HEADS = {
-    "proj_out": "whisper moonshine",
-    "embed_out": "gpt_neox gpt_neox_japanese",
-    "output_projection": "biogpt trocr",
-    "cls.predictions.decoder": "bert big_bird ernie megatron-bert nomic_bert deberta deberta-v2 "
-    "fnet roformer layoutlm",
-    "lm_loss": "xlnet",
-    "pred_layer.proj": "xlm flaubert",
-    "head": "rwkv",
-    "output": "git",
-    "lm_head.decoder": "roberta xlm-roberta xlm-roberta-xl camembert mpnet longformer esm",
-    "predictions.decoder": "albert",
-    "vocab_projector": "distilbert",
-    "generator_lm_head": "electra convbert",
-    "decoder": "modernbert modernbert-decoder",
-}
-_HEAD_BY_TYPE = {kind: head for head, kinds in _HEADS.items() for kind in kinds.split()}
 _WITH_USUAL_HEAD = re.compile(r"^$|ForCausalLM$|LMHeadModel$|ForConditionalGeneration$|MTModel$")
 _WITH_ANY_HEAD = re.compile(_WITH_USUAL_HEAD.pattern + r"|ForMaskedLM$|ForPreTraining$")
-# Here a false tie_word_embeddings means "do not scale the decoder's output". These models load
-# stored tables that differ as separate, whatever the flag says.
-_FLAG_MEANS_SCALING = frozenset({"t5", "mt5", "umt5", "longt5", "switch_transformers", "pop2piano"})
-_ONE_TABLE_FOR_BOTH_STACKS = _FLAG_MEANS_SCALING | frozenset(
-    "bart mbart marian pegasus pegasus_x m2m_100 nllb-moe blenderbot blenderbot-small led mvp "
-    "plbart bigbird_pegasus".split()
-)
-_STACK_TABLES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+_SHARED_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tie:
-    table: LazyTensor
+    table: LazyTensor  # the stored token embedding
     names: tuple[str, ...]  # that may be tied to it, its own first
     flagged: bool  # whether tie_word_embeddings has to be false for them to load apart
     splittable: bool  # false when some of the names are unknown
-    biases: dict[str, str] = field(default_factory=dict)  # absent copy to original, tied likewise
+    biases: dict[str, str] = field(default_factory=dict)  # tied too: absent name to stored name
 
     def members(self, model: Model) -> list[str]:
         """Reads values: a name that is stored with other values than the table is not tied."""
@@ -64,7 +42,7 @@ def has_language_head(architecture: str) -> bool:
 
 
 def head_name(model: Model) -> str:
-    head = _HEAD_BY_TYPE.get(model.model_type, _USUAL_HEAD)
+    head = model_type_named(model.model_type).head or _USUAL_HEAD
     towered = any(name.startswith("language_model.model.") for name in model.weights)
     return f"{'language_model.' if towered else ''}{head}.weight"
 
@@ -73,27 +51,31 @@ def find_tie(model: Model, architecture: str) -> Tie | None:
     """From headers alone. `architecture` is the class that the result will be loaded as."""
     if not model.config:
         return _by_storage(model)
-    head = head_name(model)
+    head, model_type = head_name(model), model_type_named(model.model_type)
     # transformers ties a multimodal model's tables if any level of its config says so.
     flags = [config.get("tie_word_embeddings") for config in model.language_configs]
     declared = True if any(flags) else model.setting("tie_word_embeddings")
-    table = _table(model)
+    table = _token_embedding(model)
     if table is None:
         only_head = declared and head in model.weights
-        return Tie(model.weights[head], (head,), True, splittable=False) if only_head else None
+        return (
+            Tie(table=model.weights[head], names=(head,), flagged=True, splittable=False)
+            if only_head
+            else None
+        )
 
     if declared is None and head not in model.weights:  # it may be stored under another name
         others = (name for name, weight in model.weights.items() if weight.shape == table.shape)
-        declared = False if any(map(_RENAMED_HEAD.search, others)) else None
+        declared = False if any(map(_may_be_head, others)) else None
     names = [table.name]
-    if model.model_type in _ONE_TABLE_FOR_BOTH_STACKS:
+    if model_type.shares_embedding:
         prefix = re.sub(r"(shared|(en|de)coder\.embed_tokens)\.weight$", "", table.name)
-        names += [prefix + name for name in _STACK_TABLES]
+        names += [prefix + name for name in _SHARED_EMBEDDINGS]
     splittable, biases = True, {}
     if declared is not False and has_language_head(architecture):
         splittable = (
             head in model.weights
-            or model.model_type in _HEAD_BY_TYPE
+            or model_type.head is not None
             or bool(_WITH_USUAL_HEAD.search(architecture))
         )
         names.append(head)
@@ -103,25 +85,40 @@ def find_tie(model: Model, architecture: str) -> Tie | None:
             biases[copy] = original
     if len(set(names)) == 1:
         return None
-    flagged = model.model_type not in _FLAG_MEANS_SCALING
-    return Tie(table, tuple(dict.fromkeys(names)), flagged, splittable, biases)
+    flagged = not model_type.tie_flag_means_scaling
+    return Tie(
+        table=table,
+        names=tuple(dict.fromkeys(names)),
+        flagged=flagged,
+        splittable=splittable,
+        biases=biases,
+    )
+
+
+def _may_be_head(parameter: str) -> bool:
+    module, _, ending = parameter.rpartition(".")
+    return ending == "weight" and is_kind(module, LayerKind.PERHAPS_LANGUAGE_HEAD)
 
 
 def _by_storage(model: Model) -> Tie | None:
     """A state dict or a torch archive shows a tie as one tensor under several names."""
-    if not (table := _table(model)):
+    if not (table := _token_embedding(model)):
         return None
     names = [name for name, weight in model.weights.items() if weight.identity == table.identity]
     ordered = tuple(dict.fromkeys([table.name, *names]))
-    return Tie(table, ordered, flagged=False, splittable=True) if len(ordered) > 1 else None
+    return (
+        Tie(table=table, names=ordered, flagged=False, splittable=True)
+        if len(ordered) > 1
+        else None
+    )
 
 
-def _table(model: Model) -> LazyTensor | None:
+def _token_embedding(model: Model) -> LazyTensor | None:
     tables = [
         w for name, w in model.weights.items() if len(w.shape) == 2 and is_token_embedding(name)
     ]
     vocabulary = model.setting("vocab_size")
-    if not tables:  # an unlisted name; a head's would say so
+    if not tables:  # it may have a name that no family lists, but not one that a head would have
         per_token = (w for w in model.weights.values() if w.shape[:-1] == (vocabulary,))
         tables = [w for w in per_token if may_be_embedding(w.name.rpartition(".")[0])]
     return max(

@@ -6,8 +6,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.models.auto import modeling_auto
 
 from lorafold.architectures.core.layer_kinds import is_embedding, may_be_embedding
-from lorafold.architectures.generic import CONV1D_MODELS
-from lorafold.models.loading.model_types import PLAIN_TYPES, loads_as_stored
+from lorafold.architectures.registry import ARCHITECTURES, model_type_named
+from lorafold.models.loading.model_types import loads_as_stored
 from lorafold.models.loading.parameters import ParameterKind
 from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
 from lorafold.models.model import Model
@@ -16,6 +16,12 @@ from lorafold.storage.dtypes import FLOAT32
 from lorafold.storage.shards import Shard
 from lorafold.storage.tensors import MetaTensor
 
+PLAIN_TYPES = [
+    name
+    for family in ARCHITECTURES
+    for name, facts in family.model_types.items()
+    if facts.body_prefix is not None
+]
 CLASSES = (
     modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -40,7 +46,8 @@ def test_a_plain_type_loads_as_stored_and_has_only_ordinary_layers(model_type):
     model = described(model_type, skeleton.parameters)
     assert loads_as_stored(model)
     assert not get_model_conversion_mapping(skeleton._network, add_legacy=False)
-    linear = ParameterKind.CONV1D if model_type in CONV1D_MODELS else ParameterKind.LINEAR
+    uses_conv1d = model_type_named(model_type).uses_conv1d
+    linear = ParameterKind.CONV1D if uses_conv1d else ParameterKind.LINEAR
     for name, parameter in skeleton.parameters.items():
         module = name.removesuffix(".weight")
         is_whole = is_embedding(module, parameter.shape) or may_be_embedding(module)

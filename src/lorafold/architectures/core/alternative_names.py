@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 
-from lorafold.architectures.generic import RENAMES, TOWER_WORDS
+from lorafold.architectures import generic, registry
+from lorafold.architectures.core.architecture import Architecture
+from lorafold.architectures.core.rules import Rename
 from lorafold.errors import MismatchError
 from lorafold.wording import some
 
@@ -53,7 +55,7 @@ class NameIndex:
             top, _, tail = name.partition(".")
             if top not in self.tops:
                 yield from self._by_tail.get(name, ())
-                if not any(word in top for word in TOWER_WORDS):
+                if not any(word in top for word in generic.TOWER_WORDS):
                     yield tail
 
 
@@ -63,12 +65,25 @@ def alternative_names(name: str) -> list[str]:
     places = iter(range(len(numbers)))
     # No rule depends on a number's value, so all blocks share one search of the tables.
     pattern = _NUMBER.sub(lambda _: str(next(places)), name)
-    return [_NUMBER.sub(lambda n: numbers[int(n[0])], other) for other in _spellings(pattern)]
+    others = _all_names(registry.ARCHITECTURES, pattern)
+    return [_NUMBER.sub(lambda n: numbers[int(n[0])], other) for other in others]
 
 
 @lru_cache(maxsize=4096)
-def _spellings(name: str) -> tuple[str, ...]:
+def _all_names(architectures: tuple[Architecture, ...], name: str) -> tuple[str, ...]:
     names = [name]
-    for stage in RENAMES:
-        names += [other for known in names for rule in stage for other in rule.spellings(known)]
+    for words, rules in _stages(architectures):
+        touched = [known for known in names if not words.isdisjoint(known.split("."))]
+        names += [other for known in touched for rule in rules for other in rule.other_names(known)]
     return tuple(dict.fromkeys(names))
+
+
+@cache
+def _stages(architectures: tuple[Architecture, ...]) -> list[tuple[set[str], tuple[Rename, ...]]]:
+    """Returns the renames in stages, of each of which at most one applies to a name.
+
+    Each stage comes with its rules' words, by which most names are passed over at once.
+    """
+    in_blocks = tuple(rule for architecture in architectures for rule in architecture.renames)
+    stages = (generic.TOWER_RENAMES, generic.LEVEL_RENAMES, in_blocks, generic.PARAMETER_RENAMES)
+    return [({word for rule in rules for word in rule.words}, rules) for rules in stages]

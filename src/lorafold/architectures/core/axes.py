@@ -1,9 +1,9 @@
-"""Gives each axis of each tensor its role, by the tensor's name in an architecture's table.
+"""Gives each axis of each tensor its role, by the tensor's name in a family's width table.
 
 In a name, `#` is a block's number and `{a,b}` a choice. A module's name stands for its weight, and
 its bias follows one axis of that. Axes are separated by spaces, and the chunks of a fused axis by
 `+`. A chunk is a role, `1` for a single row, or `-` for a whole axis that stays; `*c` or `/c` after
-it scales what is kept by one of the architecture's factors.
+it scales what is kept by one of the table's `factors`.
 """
 
 from __future__ import annotations
@@ -46,15 +46,15 @@ class LabelledTensor:
 
 
 def assign_roles(
-    architecture: WidthTable, tensors: Mapping[str, LazyTensor], label: str
+    table: WidthTable, tensors: Mapping[str, LazyTensor], label: str
 ) -> tuple[dict[str, LabelledTensor], list[str]]:
     """The parts by their stored names, and the names of obsolete buffers."""
     parts, obsolete, unknown = {}, [], []
     for name, tensor in tensors.items():
-        key = architecture.module_name(name)
-        if any(_pattern(old).fullmatch(key) for old in architecture.OBSOLETE):
+        key = table.module_name(name)
+        if any(_pattern(old).fullmatch(key) for old in table.OBSOLETE):
             obsolete.append(name)
-        elif part := _part(architecture, key, tensor):
+        elif part := _labelled(table, key, tensor):
             parts[name] = part
         else:
             unknown.append(name)
@@ -62,29 +62,29 @@ def assign_roles(
         wrapped = re.match(r"(_orig_mod|module)\.", unknown[0])
         remedy = f"save it without the prefix {wrapped[0]}" if wrapped else _NO_GUESS
         raise UnsupportedError(
-            f"{label} has {counted(len(unknown), 'tensor')} with no role in {architecture.name} "
+            f"{label} has {counted(len(unknown), 'tensor')} with no role in {table.name} "
             f"({some(unknown)}); {remedy}"
         )
     blocks = {part.block for part in parts.values()} - {None}
-    if len(blocks) != architecture.layers or blocks != set(range(len(blocks))):
+    if len(blocks) != table.layers or blocks != set(range(len(blocks))):
         raise MismatchError(
-            f"{label} has {counted(len(blocks), 'block')}, but {architecture.label} says "
-            f"{architecture.layers}; is it the whole model, and this its config?"
+            f"{label} has {counted(len(blocks), 'block')}, but {table.label} says "
+            f"{table.layers}; is it the whole model, and this its config?"
         )
-    sizes = architecture.slices(architecture.widths)
+    sizes = table.slices(table.widths)
     for part in parts.values():
-        _check(part, sizes, architecture.label)
+        _check(part, sizes, table.label)
     return parts, obsolete
 
 
-def _part(architecture: WidthTable, key: str, tensor: LazyTensor) -> LabelledTensor | None:
+def _labelled(table: WidthTable, key: str, tensor: LazyTensor) -> LabelledTensor | None:
     module, _, last = key.rpartition(".")
     for name in (key, module) if last in ("weight", "bias") else (key,):
-        for pattern, notation in architecture.tensors.items():
+        for pattern, notation in table.tensors.items():
             if found := _pattern(pattern).fullmatch(name):
                 axes = _axes(notation)
                 if name == module and last == "bias":
-                    axes = (axes[architecture.BIAS_AXIS],)
+                    axes = (axes[table.BIAS_AXIS],)
                 block = next((int(number) for number in found.groups() if number), None)
                 return LabelledTensor(tensor, key, block, axes)
     return None
@@ -92,14 +92,14 @@ def _part(architecture: WidthTable, key: str, tensor: LazyTensor) -> LabelledTen
 
 @cache
 def _pattern(name: str) -> re.Pattern[str]:
-    spellings: dict[str, str | int | None] = {
+    as_regex: dict[str, str | int | None] = {
         ".": r"\.",
         "#": r"(\d+)",
         "{": "(?:",
         ",": "|",
         "}": ")",
     }
-    return re.compile(name.translate(str.maketrans(spellings)))
+    return re.compile(name.translate(str.maketrans(as_regex)))
 
 
 @cache

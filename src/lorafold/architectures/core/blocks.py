@@ -96,3 +96,16 @@ class BlockOrder:
 def _stack_key(stack: str) -> tuple[int, list[tuple[str, int]]]:
     ranks = (rank for rank, words in enumerate(_STACK_ORDER) if words and re.search(words, stack))
     return next(ranks, _STACK_ORDER.index("")), natural(stack)
+
+
+def is_in_block(parameter: str) -> bool:
+    """Says whether a parameter belongs to a layer of a numbered block, as `h.0.mlp.weight` does.
+
+    It is false for `classifier.0.weight`, whose number counts the steps of a head.
+    """
+    return bool(re.search(r"\.\d+\.\w+\.", parameter))
+
+
+def is_numbered(parameter: str) -> bool:
+    """Says whether a parameter lies under any number, be it a block's or a step's in a head."""
+    return bool(re.search(r"\.\d+\.", parameter))

@@ -5,33 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
-from lorafold.architectures import (
-    auraflow,
-    chroma,
-    cosmos,
-    flux,
-    flux2,
-    flux3,
-    framepack,
-    hidream,
-    hunyuan_video,
-    ideogram4,
-    krea2,
-    ltx,
-    ltx2,
-    lumina2,
-    minimax_h3,
-    pixart,
-    qwen_image,
-    qwen_image21,
-    sd3,
-    unet,
-    wan,
-    z_image,
-)
+from lorafold.architectures import registry
 from lorafold.architectures.core import text_encoders
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.components import (
     DENOISERS,
     FIRST_ENCODER,
@@ -45,34 +23,8 @@ from lorafold.architectures.core.components import (
     prefix_of,
 )
 from lorafold.architectures.core.name_tables import NameMapping, NameTable, flat
-from lorafold.architectures.core.recognition import Family, FamilyVerdict, ShapeSample, recognise
+from lorafold.architectures.core.recognition import FamilyVerdict, ShapeSample, recognise
 from lorafold.storage.tensors import TensorSpec
-
-# Where several fit equally and agree on every module, messages name the first.
-FAMILIES: tuple[Family, ...] = (
-    unet,
-    flux,
-    sd3,
-    wan,
-    pixart,
-    qwen_image,
-    chroma,
-    flux2,
-    flux3,
-    hunyuan_video,
-    framepack,
-    auraflow,
-    hidream,
-    qwen_image21,
-    z_image,
-    lumina2,
-    ideogram4,
-    cosmos,
-    krea2,
-    minimax_h3,
-    ltx,
-    ltx2,
-)
 
 _LONE_ENCODERS = {
     FIRST_ENCODER: re.compile(r"(text_model\.)?embeddings\.token_embedding$"),
@@ -96,8 +48,8 @@ class DetectedLayout:
         self.folder = re.split(r"[/\\]", label.rstrip("/\\"))[-1]  # if it is one, of a component
         if is_whole and (encoder := self._lone_encoder(shapes)):
             self.module_paths = {
-                name: a if a.component else a._replace(component=encoder)
-                for name, a in self.module_paths.items()
+                name: path if path.component else path._replace(component=encoder)
+                for name, path in self.module_paths.items()
             }
         self._keep_t5s_apart()
         self.has_prefix = any(a.component in DENOISERS for a in self.module_paths.values())
@@ -116,9 +68,8 @@ class DetectedLayout:
     def of(
         weights: Mapping[str, TensorSpec], label: str = "", is_whole: bool = True
     ) -> DetectedLayout:
-        return DetectedLayout(
-            {name: weight.shape for name, weight in weights.items()}, is_whole, label
-        )
+        shapes = tuple((name, weight.shape) for name, weight in weights.items())
+        return _detected(registry.ARCHITECTURES, shapes, is_whole, label)
 
     @cached_property
     def is_pipeline(self) -> bool:
@@ -135,9 +86,13 @@ class DetectedLayout:
         """Gives the evidence for each family that is not ruled out."""
         has_original_prefix = any(name.startswith(_ORIGINAL_PREFIXES) for name in self.module_paths)
         sample = ShapeSample(
-            self.shapes, self._layers, self.is_whole, self.has_prefix, has_original_prefix
+            shapes=self.shapes,
+            layers=self._layers,
+            is_whole=self.is_whole,
+            has_prefix=self.has_prefix,
+            has_original_prefix=has_original_prefix,
         )
-        return recognise(sample, FAMILIES)
+        return recognise(sample, registry.ARCHITECTURES)
 
     @cached_property
     def candidates(self) -> list[NameTable]:
@@ -161,7 +116,7 @@ class DetectedLayout:
             return None
         first, *others = self.candidates
         for name in self.verdict.likely[0].known:
-            if any(_mapping(other, name) != _mapping(first, name) for other in others):
+            if any(_both_ways(other, name) != _both_ways(first, name) for other in others):
                 return None
         return first
 
@@ -171,6 +126,11 @@ class DetectedLayout:
         return " or ".join(
             n.title for n in ([self.name_table] if self.name_table else self.candidates[:3])
         )
+
+    @property
+    def article(self) -> str:
+        """The word "a" or "an", whichever goes before the title. There must be a candidate."""
+        return self.candidates[0].article
 
     def may_be(self, other: DetectedLayout) -> bool:
         """Says whether one family could have the parameters of both."""
@@ -210,11 +170,22 @@ class DetectedLayout:
                 self.module_paths[name] = self.module_paths[name]._replace(component=folder)
 
 
+@lru_cache(maxsize=2)
+def _detected(
+    architectures: tuple[Architecture, ...],
+    shapes: tuple[tuple[str, tuple[int, ...]], ...],
+    is_whole: bool,
+    label: str,
+) -> DetectedLayout:
+    """Shares one result among the steps of a command, for as long as the families are the same."""
+    return DetectedLayout(dict(shapes), is_whole, label)
+
+
 def _rows(mapping: NameMapping | None) -> object:
     return mapping and (mapping.parts, mapping.shares, mapping.swapped)
 
 
-def _mapping(name_table: NameTable, module: str) -> object:
+def _both_ways(name_table: NameTable, module: str) -> object:
     """Gives what a table makes of a module, in both directions."""
     found = name_table.from_diffusers(module)
     return _rows(name_table.resolve(module)), found and (flat(found[0].original), _rows(found[0]))

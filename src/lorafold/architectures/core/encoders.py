@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
 
 
 class EncoderKind(Enum):
@@ -15,7 +15,8 @@ class EncoderKind(Enum):
     OTHER = "other"  # in today's families, a language model
 
 
-class TextEncoder(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class TextEncoder:
     """This is one text encoder of a family, with its name in each dialect."""
 
     kind: EncoderKind
@@ -29,17 +30,19 @@ def clip(
     name: str, width: int, folder: str = "text_encoder", kohya: str = "lora_te1_"
 ) -> TextEncoder:
     """Describes a CLIP text encoder."""
-    return TextEncoder(EncoderKind.CLIP, folder, name, kohya, width)
+    return TextEncoder(kind=EncoderKind.CLIP, folder=folder, comfy=name, kohya=kohya, width=width)
 
 
 def t5(folder: str = "text_encoder", kohya: str = "lora_te1_") -> TextEncoder:
     """Describes T5-XXL. ComfyUI numbers it 1 in kohya's dialect where it is the only encoder."""
-    return TextEncoder(EncoderKind.T5, folder, "t5xxl", kohya)
+    return TextEncoder(kind=EncoderKind.T5, folder=folder, comfy="t5xxl", kohya=kohya)
 
 
 def language_model(name: str, width: int) -> TextEncoder:
     """Describes a language model that is a family's only text encoder."""
-    return TextEncoder(EncoderKind.OTHER, "text_encoder", name, "lora_te_", width)
+    return TextEncoder(
+        kind=EncoderKind.OTHER, folder="text_encoder", comfy=name, kohya="lora_te_", width=width
+    )
 
 
 CLIP_L, CLIP_G = clip("clip_l", 768), clip("clip_g", 1280, "text_encoder_2", "lora_te2_")

@@ -2,9 +2,10 @@
 
 import re
 
-_SAME_IN_MLX = re.compile(r"lm_head|model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj")
+from lorafold.architectures import registry
 
 
 def has_name_in_mlx(module: str) -> bool:
-    """Says whether mlx-lm's model surely has that name. It ignores any others without a word."""
-    return bool(_SAME_IN_MLX.fullmatch(module))
+    """Says whether mlx-lm's model surely has this name. It silently ignores names that it lacks."""
+    patterns = (architecture.mlx_modules for architecture in registry.ARCHITECTURES)
+    return any(re.fullmatch(pattern, module) for pattern in patterns if pattern)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from lorafold.architectures.core.encoders import TextEncoder
 from lorafold.architectures.core.traits import Traits
+from lorafold.placement import IndexMap
 
 Shapes = Mapping[str, tuple[int, ...]]  # by flattened module name: (out, in), or (out,) for a bias
 
@@ -22,15 +24,41 @@ def flat(name: str) -> str:
     return name.replace(".", "_")
 
 
-@dataclass(frozen=True)
+class RowSpan(NamedTuple):
+    """The rows of a weight that a module takes: shares `start` to `stop`, of `total` equal shares.
+
+    It holds no number of rows, so that it serves a model of any size, stored either way round.
+    """
+
+    start: int = 0
+    stop: int = 1
+    total: int = 1
+    swapped: bool = False  # the weight has the two halves of these rows the other way round
+
+    def length(self, height: int) -> int:
+        """Returns how many rows it takes of a weight with `height` rows."""
+        return (self.stop - self.start) * height // self.total
+
+    def index_maps(self, height: int, first_row: int = 0) -> tuple[IndexMap, ...]:
+        """Maps the module's rows, from `first_row` on, to those of a weight with `height` rows."""
+        length, start = self.length(height), self.start * height // self.total
+        if not self.swapped:
+            return (IndexMap.of(length, first_row, start),)
+        half = length // 2
+        return IndexMap.of(half, first_row, start + half), IndexMap.of(
+            half, first_row + half, start
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class NameMapping:
     """One module of the original layout, and the diffusers modules that hold its rows in order."""
 
     original: str
     parts: tuple[str, ...]
-    shares: tuple[int, ...]  # of the rows
+    shares: tuple[int, ...]  # each part's rows, relative to the others'
     swapped: bool = False  # the two halves of the rows are the other way round
-    transposed: bool = False
+    transposed: bool = False  # so are the two axes
     head_rows: int = 0  # if some files interleave its parts head by head, the rows of one head
     only_in: str | None = None  # the one layout in which its name is known
 
@@ -39,9 +67,19 @@ class NameMapping:
         """Says whether the layouts differ in more than this module's name."""
         return len(self.parts) > 1 or self.swapped or self.transposed
 
-    def span(self, index: int) -> range:
-        """Of one part, in shares."""
-        return range(sum(self.shares[:index]), sum(self.shares[: index + 1]))
+    def span(self, first: int, last: int | None = None) -> RowSpan:
+        """Returns the original weight's rows that a part takes, or the parts up to `last`."""
+        stop = sum(self.shares[: (first if last is None else last) + 1])
+        return RowSpan(sum(self.shares[:first]), stop, sum(self.shares), self.swapped)
+
+    def to_original(self, part: int, height: int) -> tuple[IndexMap, ...]:
+        """Maps the rows of one part to those of the original weight, which has `height` rows."""
+        return self.span(part).index_maps(height)
+
+    def to_part(self, part: int, height: int) -> tuple[IndexMap, ...]:
+        """Maps rows of the original weight, which has `height` rows, to those of one part."""
+        maps = (IndexMap(target, source) for source, target in self.to_original(part, height))
+        return tuple(sorted(maps, key=lambda rows: rows.source.start))
 
 
 def mappings(
@@ -57,7 +95,15 @@ def mappings(
         entries = [entry.partition("*") for entry in theirs.split()]
         parts = tuple(diffusers + name for name, _, _ in entries)
         shares = tuple(int(share or 1) for _, _, share in entries)
-        made.append(NameMapping(original + ours, parts, shares, swapped, transposed))
+        made.append(
+            NameMapping(
+                original=original + ours,
+                parts=parts,
+                shares=shares,
+                swapped=swapped,
+                transposed=transposed,
+            )
+        )
     return made
 
 
@@ -67,7 +113,7 @@ def same(names: str) -> dict[str, str]:
 
 def unchanged(name: str) -> NameMapping:
     """Links a module to itself."""
-    return NameMapping(name, (name,), (1,))
+    return NameMapping(original=name, parts=(name,), shares=(1,))
 
 
 def unpaired(layout: str, names: Iterable[str]) -> list[NameMapping]:
@@ -82,30 +128,31 @@ def embedder(
     return {f"{original}.{step}": f"{diffusers}.linear_{n}" for n, step in enumerate(steps, 1)}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class NameTable:
     """Where several links have one name, the first is the one that is written."""
 
-    title: str
+    title: str  # the family's name in messages
     mappings: list[NameMapping]
-    component: str = "transformer"  # of a pipeline
+    article: str = "a"  # or "an", as the title needs
+    component: str = "transformer"  # the denoiser's folder in a diffusers pipeline
     traits: Traits = field(default_factory=Traits)
     encoders: tuple[TextEncoder, ...] = ()
+    first_clip_has_projection: bool = False  # pipelines load it as `CLIPTextModelWithProjection`
     own_folders: tuple[str, ...] = ()  # parts of the denoiser that a pipeline keeps beside it
-    kohya_keeps_diffusers_names: bool = False
-    kohya_takes_both_layouts: bool = False
-    comfy_takes_diffusers_layers: bool = False
+    names_depend_on_sizes: bool = False  # an adapter alone may not show the other layout's names
+    # From a module's names in diffusers and in the original layout, gives the name whose first
+    # number is its block's. Without it, that is diffusers' name.
+    depth_name: Callable[[str, str], str] | None = None
+    kohya_keeps_diffusers_names: bool = False  # kohya's keys flatten those, and not the original
+    kohya_takes_both_layouts: bool = False  # its loaders read flattened names of either layout
+    comfy_takes_diffusers_layers: bool = False  # ComfyUI reads diffusers' names of layers too
     has_alpha_in_header: bool = False  # its loaders read a header entry `alpha`
     # Warnings, by the dialect that is written and a regex on the flattened names in it.
     cautions: Mapping[tuple[str, str], str] = field(default_factory=dict)
     doubt: str = ""  # a warning for when diffusers' names alone are taken to show this family
     kernels: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by a regex on a part
     models: tuple[str, ...] = ()  # that a vague title stands for, or whose adapters it also takes
-
-    @property
-    def first_clip_has_projection(self) -> bool:
-        """Whether pipelines load the first text encoder as `CLIPTextModelWithProjection`."""
-        return self.title == "SD3"
 
     def may_be(self, other: NameTable) -> bool:
         """Whether one model could have both. Names and shapes may leave several open."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.blocks import split_block
 from lorafold.architectures.core.name_tables import ORIGINAL, NameTable, Shapes, pattern_of
 from lorafold.architectures.core.traits import WIDTH, PublishedSize
@@ -18,17 +18,7 @@ _TEXT_STREAM = re.compile(r"_add_[qkv]_proj$|_ff_context_")
 _DIFFUSERS_WORDS = re.compile(r"transformer_blocks|_to_(q|k|v|out)")
 
 
-class Family(Protocol):
-    """This is what the module of one model family provides."""
-
-    def recognises(self, shapes: Shapes) -> bool:
-        """Says whether any of these names, which its table knows, is rare in other models."""
-
-    def name_table(self, shapes: Shapes, is_whole: bool) -> NameTable:
-        """Gives the family's table, with any details that these shapes settle."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ShapeSample:
     """These are the modules of one denoiser, or those of them that an adapter changes."""
 
@@ -39,7 +29,7 @@ class ShapeSample:
     has_original_prefix: bool  # kohya's or ComfyUI's, after which original names are usual
 
 
-@dataclass
+@dataclass(kw_only=True)
 class FamilyEvidence:
     """This is how well a sample fits one family."""
 
@@ -52,7 +42,7 @@ class FamilyEvidence:
     blocks: dict[str, int] = field(default_factory=dict)  # the least count in each stack
     is_proportioned: bool = True
     has_original_names: bool = False
-    has_telltale: bool = False
+    has_telltale: bool = False  # a name that is rare outside the family
 
     @property
     def width(self) -> int:
@@ -119,21 +109,21 @@ class FamilyVerdict:
 
     likely: Sequence[FamilyEvidence]  # those that fit best
     possible: Sequence[FamilyEvidence]  # those too that only the proportions of a toy speak against
-    resembled: Sequence[
-        NameTable
-    ]  # all that have telltale names in it, though it may be none of them
+    resembled: Sequence[NameTable]  # all with telltale names in it, though it may be none of them
     acquainted: Sequence[NameTable]  # all that know any name in it
 
 
-def recognise(sample: ShapeSample, families: Iterable[Family]) -> FamilyVerdict:
+def recognise(sample: ShapeSample, families: Iterable[Architecture]) -> FamilyVerdict:
     """Asks every family. Their order only decides the order of the result."""
     typical = _typical(sample.shapes)
     patterns = set(map(pattern_of, typical))
-    tables = ((family, family.name_table(sample.shapes, sample.is_whole)) for family in families)
+    tables = (
+        (family, family.name_table_for(sample.shapes, sample.is_whole)) for family in families
+    )
     weighed = [
         _weigh(f, name_table, sample, typical)
         for f, name_table in tables
-        if name_table.may_know(patterns)
+        if name_table and name_table.may_know(patterns)
     ]
     weighed = [evidence for evidence in weighed if evidence.known]
     found = [e for e in weighed if not _is_another_model(e, sample)]
@@ -173,9 +163,9 @@ def _typical(shapes: Shapes) -> Shapes:
 
 
 def _weigh(
-    family: Family, name_table: NameTable, sample: ShapeSample, typical: Shapes
+    family: Architecture, name_table: NameTable, sample: ShapeSample, typical: Shapes
 ) -> FamilyEvidence:
-    evidence = FamilyEvidence(name_table)
+    evidence = FamilyEvidence(name_table=name_table)
     for name, shape in typical.items():
         if not (mapping := name_table.resolve(name)):
             evidence.unknown.append(name)

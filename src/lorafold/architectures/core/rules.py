@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 
-def respell(name: str, old: str, new: str) -> str | None:
+def renamed(name: str, old: str, new: str) -> str | None:
     """Replaces whole segments of a dotted name; a leading `^` ties them to its start."""
     found = _pattern(old).search(name)
     if not found:
@@ -30,18 +30,16 @@ class Rename:
     first: str
     second: str
 
-    def spellings(self, name: str) -> Iterator[str]:
+    @property
+    def words(self) -> set[str]:
+        """A segment of each side. The rule can only apply to a name that has one of them."""
+        sides = (side.lstrip("^").split(".") for side in (self.first, self.second))
+        return {next(word for word in side if "{}" not in word) for side in sides}
+
+    def other_names(self, name: str) -> Iterator[str]:
         for old, new in ((self.first, self.second), (self.second, self.first)):
-            if other := respell(name, old, new):
+            if other := renamed(name, old, new):
                 yield other
-
-
-@dataclass(frozen=True)
-class Fusion:
-    """One weight whose rows are those of several, in order."""
-
-    whole: str
-    parts: tuple[str, ...]
 
 
 def renames(first: str, second: str, pairs: dict[str, str]) -> tuple[Rename, ...]:

@@ -43,8 +43,8 @@ _KINDS = {
 BARE_PROJECTION = "text_projection_matrix"
 
 NAME_TABLE = NameTable(
-    "text encoder",
-    mappings("transformer.resblocks.{}.", _LAYERS, _OPEN_CLIP_BLOCK)
+    title="text encoder",
+    mappings=mappings("transformer.resblocks.{}.", _LAYERS, _OPEN_CLIP_BLOCK)
     + mappings("", "text_model.", _OPEN_CLIP_TOP)
     + mappings("", "", {BARE_PROJECTION: "text_projection"}, transposed=True)
     + mappings("encoder.layers.{}.", _LAYERS, same(" ".join(_OPEN_CLIP_BLOCK.values())))

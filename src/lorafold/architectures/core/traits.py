@@ -22,7 +22,7 @@ def size(blocks: Mapping[str, int], **lengths: int) -> PublishedSize:
     return PublishedSize(lengths, blocks)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Traits:
     """These are the facts about a family, other than its names, that identify it.
 

@@ -1,26 +1,25 @@
-"""One table of axis roles for each architecture."""
+"""Finds the width table of the family that a config describes."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from lorafold.architectures.bert import Bert
+from lorafold.architectures import registry
 from lorafold.architectures.core.widths import WidthTable
-from lorafold.architectures.gpt2 import Gpt2
-from lorafold.architectures.llama import Llama
-from lorafold.architectures.pixart import PixArt
-from lorafold.architectures.vit import Vit
 from lorafold.errors import UnsupportedError
-
-WIDTH_TABLES = (Llama, Gpt2, Bert, Vit, PixArt)
 
 
 def width_table_of(config: Mapping[str, Any], label: str, purpose: str) -> WidthTable:
-    for architecture in WIDTH_TABLES:
-        if architecture.recognises(config):
-            return architecture(config, label)
+    """Returns the width table for a config, and refuses a family that has none.
+
+    `label` names the config in messages, and `purpose` the command or option that needs the table.
+    """
+    tables = [architecture.widths for architecture in registry.ARCHITECTURES if architecture.widths]
+    for table in tables:
+        if table.recognises(config):
+            return table(config, label)
     found = config.get("model_type") or config.get("_class_name")
-    known = [name for a in WIDTH_TABLES for name in a.MODEL_TYPES or [a.__name__]]
+    known = [name for t in tables for name in t.MODEL_TYPES or [t.__name__.removesuffix("Widths")]]
     cause = f"describes a {found}" if found else "has neither a model_type nor a _class_name"
     raise UnsupportedError(f"{label} {cause}; {purpose} knows {', '.join(known)}")

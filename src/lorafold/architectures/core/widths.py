@@ -26,7 +26,7 @@ class WidthRequest:
     heads: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Widths:
     hidden: int
     mlp: int
@@ -42,7 +42,8 @@ class KeptIndices(NamedTuple):
     positions: Sequence[int]
 
 
-class Sublayer(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Sublayer:
     """Adds `writer(module(norm(stream)))` to the stream. Readers and writer lie in `module`."""
 
     norm: str
@@ -55,8 +56,8 @@ class Sublayer(NamedTuple):
 class CalibrationModules(NamedTuple):
     """The modules that calibration runs, as transformers names them."""
 
-    table: str
-    blocks: str
+    table: str  # the token embedding
+    blocks: str  # the list of blocks
     final_norm: str | None = None  # of a model that predicts the next token
     sublayers: tuple[Sublayer, ...] = ()  # of a model that can be rotated
 
@@ -64,22 +65,24 @@ class CalibrationModules(NamedTuple):
 class WidthTable:
     """A family's tables, together with one model's config."""
 
-    MODEL_TYPES: ClassVar[tuple[str, ...]] = ()
-    WEIGHTS_NAME = "model.safetensors"
-    PREFIX = ""  # a regex for what tensors' names have in a model with a head
-    TENSORS: ClassVar[Mapping[str, str]]  # the notation is in `axes.py`
+    MODEL_TYPES: ClassVar[tuple[str, ...]] = ()  # the configs that it is for
+    WEIGHTS_NAME = "model.safetensors"  # the file that its library loads
+    PREFIX = ""  # a regex for the prefix that the body's tensors have in a model with a head
+    TENSORS: ClassVar[Mapping[str, str]]  # each tensor's axes, in the notation of `axes.py`
     OBSOLETE: ClassVar[tuple[str, ...]] = ()  # old buffers that today's loaders do not expect
-    REQUIRED: ClassVar[tuple[str, ...]] = ()  # outside the blocks
+    REQUIRED: ClassVar[tuple[str, ...]] = ()  # tensors outside the blocks that a model must have
+    # The config's key for each field of `Widths` that it states.
     KEYS: ClassVar[Mapping[str, str]] = {
         "hidden": "hidden_size",
         "mlp": "intermediate_size",
         "heads": "num_attention_heads",
     }
-    LAYERS = "num_hidden_layers"
-    EPSILON = ("layer_norm_eps", 1e-12)  # with its default
-    BIAS_AXIS = 0
-    IS_TIED = True  # unless the config says
-    LANGUAGE: ClassVar[CalibrationModules | None] = None
+    LAYERS = "num_hidden_layers"  # the config's key for the number of blocks
+    EPSILON = ("layer_norm_eps", 1e-12)  # the config's key for the norms' epsilon, and its default
+    BIAS_AXIS = 0  # the axis of a weight that its bias follows
+    IS_TIED = True  # the default of `tie_word_embeddings`
+    ALSO_LOADED_WITH_HEAD: ClassVar[tuple[str, ...]] = ()  # headless classes that get a tied head
+    LANGUAGE: ClassVar[CalibrationModules | None] = None  # for a model that text can be run through
 
     def __init__(self, config: Mapping[str, Any], label: str) -> None:
         self.config, self.label = config, label
@@ -109,7 +112,11 @@ class WidthTable:
     def read_widths(self) -> Widths:
         hidden, heads = self.count(self.KEYS["hidden"]), self.count(self.KEYS["heads"])
         return Widths(
-            hidden, self.count(self.KEYS["mlp"], 4 * hidden), heads, heads, hidden // heads
+            hidden=hidden,
+            mlp=self.count(self.KEYS["mlp"], 4 * hidden),
+            heads=heads,
+            kv_heads=heads,
+            head_dim=hidden // heads,
         )
 
     def narrowed(self, request: WidthRequest) -> Widths:

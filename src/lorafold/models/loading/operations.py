@@ -82,8 +82,11 @@ def copied(name: str, shape: Shape) -> StoredLayout:
 
 def _stored(name: str, shape: Shape, is_stack: bool) -> _Tensor:
     if is_stack and len(shape) == 3:
-        return tuple((Strip(name, range(shape[1]), shape[2], e),) for e in range(shape[0]))
-    return ((Strip(name, range(math.prod(shape[:1])), math.prod(shape[1:])),),)
+        return tuple(
+            (Strip(tensor=name, rows=range(shape[1]), width=shape[2], expert=e),)
+            for e in range(shape[0])
+        )
+    return ((Strip(tensor=name, rows=range(math.prod(shape[:1])), width=math.prod(shape[1:])),),)
 
 
 def _has_shape(tensor: _Tensor, shape: Shape, context: _Context) -> bool:

@@ -11,10 +11,9 @@ from importlib import import_module
 from typing import Any
 
 from lorafold.architectures.generic import EXPERT_STACKS
+from lorafold.architectures.registry import model_type_named
 from lorafold.deferred import torch
 
-# PEFT refuses the `out_proj` and `conv1d` of these model types.
-_MAMBA_TYPES = frozenset({"falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h"})
 # Layers, as `ParentClass.attribute`, whose parent reads their weight or stride instead of only
 # calling them. PEFT's wrapper is then bypassed, or fails.
 _BYPASSED = re.compile(
@@ -37,7 +36,7 @@ class ParameterKind(Enum):
     OTHER = auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Parameter:
     """Describes a parameter or buffer of a model in memory."""
 
@@ -71,7 +70,13 @@ def parameters_of(network: Any) -> dict[str, Parameter]:
         is_transposed = kind is ParameterKind.STACK and bool(
             getattr(module, "is_transposed", False)
         )
-        found[name] = Parameter(tuple(tensor.shape), kind, aliases, suits, is_transposed)
+        found[name] = Parameter(
+            shape=tuple(tensor.shape),
+            kind=kind,
+            aliases=aliases,
+            suits_lora=suits,
+            is_transposed=is_transposed,
+        )
     return found
 
 
@@ -109,12 +114,10 @@ def _obstacles(
     module = modules[path]
     parent, _, attribute = path.rpartition(".")
     yield bool(_BYPASSED.search(f"{type(modules[parent]).__name__}.{attribute}"))
-    yield network.config.model_type in _MAMBA_TYPES and attribute in ("out_proj", "conv1d")
-    if (
-        kind is ParameterKind.CONVOLUTION
-    ):  # PEFT's own convolution pads with zeros, and knows no groups
+    yield attribute in model_type_named(network.config.model_type).refused_by_peft
+    # PEFT's own convolution pads with zeros, and knows no groups
+    if kind is ParameterKind.CONVOLUTION:
         yield module.groups > 1 or module.padding_mode != "zeros" or _has_own_forward(module)
-    if (
-        kind is ParameterKind.MATRIX
-    ):  # nothing shows that another module's weight is used in its `forward`
+    # nothing shows that another module's weight is used in its `forward`
+    if kind is ParameterKind.MATRIX:
         yield not isinstance(module, torch.nn.Linear)

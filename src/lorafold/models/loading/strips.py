@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from lorafold.placement import IndexMap
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Strip:
     """Names some rows of a stored tensor, with every axis after the rows flattened."""
 

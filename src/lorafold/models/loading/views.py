@@ -55,7 +55,7 @@ class GatheredTensor(LazyTensor):
 def expert_of(stack: LazyTensor, expert: int) -> LazyTensor:
     """Returns one expert's matrix in a tensor of three axes."""
     _, height, width = stack.shape
-    strips = (Strip(stack.name, range(height), width, expert),)
+    strips = (Strip(tensor=stack.name, rows=range(height), width=width, expert=expert),)
     shape, sources = (height, width), {stack.name: stack}
     return GatheredTensor(stack.dtype, shape, stack.name, stack.origin, strips, sources)
 
