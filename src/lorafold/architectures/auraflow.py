@@ -1,4 +1,4 @@
-"""Maps AuraFlow, in which nothing is fused."""
+"""AuraFlow, whose two layouts fuse nothing."""
 
 from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import EncoderKind, TextEncoder

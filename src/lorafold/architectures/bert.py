@@ -1,4 +1,4 @@
-"""BERT. The pooler and the word head keep the stream's channels, so any classifier fits them."""
+"""BERT, RoBERTa and their relatives, most of which have their own name for the word head."""
 
 from __future__ import annotations
 
@@ -15,6 +15,11 @@ _NORMS = (
 
 
 class BertWidths(WidthTable):
+    """BERT's width table.
+
+    The pooler and the word head keep the stream's channels, so that any classifier fits them.
+    """
+
     MODEL_TYPES = ("bert",)
     PREFIX = r"bert\."
     TENSORS: ClassVar = {

@@ -1,4 +1,4 @@
-"""Maps Chroma, which has FLUX.1's blocks, and one shared network in place of their modulations."""
+"""Chroma, which has FLUX.1's blocks, and one shared network in place of their modulations."""
 
 from lorafold.architectures import flux
 from lorafold.architectures.core.architecture import Architecture

@@ -1,4 +1,4 @@
-"""Maps Cosmos Predict 2, and Anima, which adds a network between text encoder and denoiser."""
+"""Cosmos Predict 2, and Anima, which adds a network between the text encoder and the denoiser."""
 
 from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import language_model, t5

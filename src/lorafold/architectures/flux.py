@@ -1,4 +1,4 @@
-"""FLUX.1, as Black Forest Labs names it."""
+"""FLUX.1, whose original layout is that of Black Forest Labs."""
 
 from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import CLIP_L, t5
@@ -70,6 +70,7 @@ NAME_TABLE = NameTable(
 
 
 def recognises(shapes: Shapes) -> bool:
+    """Says whether any module is in a double or a single block, as in FLUX.1 and its relatives."""
     return has(shapes, r"^(double|single|single_transformer)_blocks_")
 
 

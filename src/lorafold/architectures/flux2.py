@@ -1,4 +1,4 @@
-"""Maps FLUX.2, which has FLUX.1's original names but gated MLPs, and an uncut `linear1`."""
+"""FLUX.2, which has FLUX.1's original names, but gated MLPs and a `linear1` that is never split."""
 
 from lorafold.architectures import flux
 from lorafold.architectures.core.architecture import Architecture

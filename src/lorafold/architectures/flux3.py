@@ -1,4 +1,4 @@
-"""Maps FLUX.3, whose blocks are all of one kind: a stack for each mode, and then a joint one."""
+"""FLUX.3, whose blocks are all of one kind: a stack for each mode, and then a joint one."""
 
 from lorafold.architectures import flux
 from lorafold.architectures.core.architecture import Architecture

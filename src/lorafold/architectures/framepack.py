@@ -1,4 +1,4 @@
-"""Lists the layers of FramePack, whose one layout has diffusers' names for HunyuanVideo."""
+"""FramePack, whose one layout has diffusers' names for HunyuanVideo."""
 
 from dataclasses import replace
 

@@ -1,7 +1,7 @@
-"""The names that transformers gives weights in memory (first), against those on disk (second).
+"""What many families share, and the single facts about models that have no file of their own.
 
-Adapters keep the names that were in memory when they were trained, which differ by release.
-Rules spell out whole paths, since a tail such as `self_attn.q_proj` fits several towers.
+Adapters keep the names that transformers had in memory when they were trained, which differ by
+release and from those on disk. The renames here let such a model merge without a file.
 """
 
 import re

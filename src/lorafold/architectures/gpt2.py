@@ -1,4 +1,4 @@
-"""GPT-2, whose weights are stored (in, out) and whose query, key and value are one tensor."""
+"""GPT-2 and its relatives, whose linear layers store (in, out), and which fuse Q, K and V."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from lorafold.architectures.core.widths import CalibrationModules, Widths, Width
 
 
 class Gpt2Widths(WidthTable):
+    """GPT-2's width table."""
+
     MODEL_TYPES = ("gpt2",)
     PREFIX = r"transformer\."
     TENSORS: ClassVar = {

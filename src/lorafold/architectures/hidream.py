@@ -1,4 +1,4 @@
-"""Lists the layers of HiDream, which has one layout. The table only restores their dots."""
+"""HiDream, which has one layout. Its table only restores the dots of flattened names."""
 
 from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import CLIP_G, CLIP_L, EncoderKind, TextEncoder, t5

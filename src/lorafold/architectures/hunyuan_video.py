@@ -1,4 +1,4 @@
-"""Maps HunyuanVideo, whose original layout has two spellings: Tencent's, and ComfyUI's.
+"""HunyuanVideo, whose original layout has two spellings: Tencent's, and ComfyUI's.
 
 ComfyUI's is like FLUX.1's. It is the one that is written, since ComfyUI reads it in every dialect.
 """
@@ -92,7 +92,10 @@ _TENCENT_FIRST = replace(NAME_TABLE, mappings=_TENCENT + _COMFY)
 
 
 def _name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    """Some names are the same in both spellings once flattened, and so follow the others."""
+    """Returns the table that prefers the spelling which the modules show.
+
+    Some names are the same in both spellings once flattened, so they follow the others.
+    """
     return _TENCENT_FIRST if has(shapes, _ONLY_TENCENT) else NAME_TABLE
 
 

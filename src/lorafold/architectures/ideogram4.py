@@ -1,4 +1,4 @@
-"""Maps Ideogram 4, whose two layouts differ only in attention."""
+"""Ideogram 4, whose two layouts differ only in attention."""
 
 from lorafold.architectures import z_image
 from lorafold.architectures.core.architecture import Architecture

@@ -1,4 +1,4 @@
-"""Maps Krea 2, whose layers are only renamed."""
+"""Krea 2, whose two layouts differ in their names, and in the shape of a block's modulation."""
 
 from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.name_tables import (

@@ -1,4 +1,4 @@
-"""Llama, Mistral, Qwen2 and Qwen3. Heads keep their size, since RoPE pairs channels within them."""
+"""Llama, and the models that have its layers: Mistral, Granite and SmolLM3."""
 
 from __future__ import annotations
 
@@ -20,6 +20,12 @@ from lorafold.architectures.core.widths import (
 
 
 class LlamaWidths(WidthTable):
+    """The width table of Llama and Mistral.
+
+    Heads keep their size, since RoPE pairs the channels within them. The role `KV` is that of the
+    key and value channels, of which there may be fewer than of the queries'.
+    """
+
     MODEL_TYPES: ClassVar[tuple[str, ...]] = ("llama", "mistral")
     PREFIX = r"model\.|transformer\."
     TENSORS: ClassVar = {

@@ -1,4 +1,4 @@
-"""Maps LTX-Video, whose blocks have nearly the same names in both layouts."""
+"""LTX-Video, whose blocks have nearly the same names in both layouts."""
 
 from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import t5
@@ -17,19 +17,19 @@ BLOCK = STACK + ".{}."
 
 
 def attention(name: str) -> list[NameMapping]:
-    """Links one attention of every block."""
+    """Returns the mappings of the attention that has this name in every block."""
     table = same("to_q to_k to_v to_out.0") | {f"{p}_norm": f"norm_{p}" for p in "qk"}
     return mappings(f"{BLOCK}{name}.", f"{BLOCK}{name}.", table)
 
 
 def modulation(original: str, diffusers: str) -> list[NameMapping]:
-    """Links a network that turns the timestep into modulations."""
+    """Returns the mappings of a network that turns the timestep into modulations."""
     layers = same("emb.timestep_embedder.linear_1 emb.timestep_embedder.linear_2 linear")
     return mappings(f"{original}.", f"{diffusers}.", layers)
 
 
 def stream(mode: str) -> list[NameMapping]:
-    """Links the layers for video, or those that have their names after the prefix `mode`."""
+    """Returns the mappings of the layers for video, or of their twins under the prefix `mode`."""
     top = same("caption_projection.linear_1 caption_projection.linear_2 scale_shift_table proj_out")
     return (
         attention(f"{mode}attn1")
@@ -57,6 +57,7 @@ NAME_TABLE = NameTable(
 
 
 def recognises(shapes: Shapes) -> bool:
+    """Says whether the modules include LTX's input projection, in either layout."""
     return has(shapes, "^patchify_proj$") or has(shapes, "^proj_in$", "^time_embed_linear$")
 
 

@@ -1,4 +1,4 @@
-"""Maps LTX-2, which adds a stream for audio to LTX-Video, and attention between the two."""
+"""LTX-2, which adds a stream for audio to LTX-Video, and attention between the two streams."""
 
 from lorafold.architectures import ltx
 from lorafold.architectures.core.architecture import Architecture

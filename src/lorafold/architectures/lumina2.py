@@ -1,4 +1,4 @@
-"""Maps Lumina Image 2.0, whose fused attention has fewer rows for K and V than for Q."""
+"""Lumina Image 2.0, whose fused attention has fewer rows for K and V than for Q."""
 
 import math
 import re
@@ -42,7 +42,10 @@ def _recognises(shapes: Shapes) -> bool:
 
 
 def _name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    """Q has as many rows as the model is wide, and the shapes show how many K and V have."""
+    """Returns the table whose fused attention has the proportions that the shapes show.
+
+    Q has as many rows as the model is wide, and K and V share the rest.
+    """
     for name, shape in shapes.items():
         if len(shape) == 2 and (found := _KEYS.search(name)):
             rows, width = shape

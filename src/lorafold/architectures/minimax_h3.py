@@ -1,4 +1,4 @@
-"""Maps MiniMax H3, whose fused attention is stacked in some files and interleaved in others."""
+"""MiniMax H3, whose fused attention is stacked in some files and interleaved in others."""
 
 from dataclasses import replace
 from functools import cache
@@ -37,7 +37,10 @@ _TRAITS = Traits(
 
 
 def _recognises(shapes: Shapes) -> bool:
-    """Other models have `qkv_proj` too, but not attention wider than they are, or a gated MLP."""
+    """Says whether any name or shape is particular to MiniMax H3.
+
+    Other models have `qkv_proj` too, but not attention wider than they are, or a gated MLP.
+    """
 
     def first(ending: str) -> tuple[int, ...]:
         return next((s for name, s in shapes.items() if name.endswith(ending) and s[1:]), (0, 0))
@@ -49,7 +52,7 @@ def _recognises(shapes: Shapes) -> bool:
 
 
 def _name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    """A norm of Q shows the size of a head, where there is one."""
+    """Returns the table for the size of a head, which a norm of Q shows where there is one."""
     norms = (s[0] for name, s in shapes.items() if name.endswith(("attn_q_norm", "attn_norm_q")))
     return _table_for(next(norms, 0) or _HEAD_ROWS)
 

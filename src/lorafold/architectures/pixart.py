@@ -1,8 +1,4 @@
-"""PixArt-Alpha and Sigma.
-
-Norms have no gain to take `c`, so their readers take it, and the shifts that those readers also
-see are divided by it. Cross-attention reads the stream without a norm.
-"""
+"""PixArt-Alpha and PixArt-Sigma: their names in both layouts, and their width table."""
 
 from __future__ import annotations
 
@@ -69,6 +65,13 @@ _GATED = ("geglu", "swiglu")
 
 
 class PixArtWidths(WidthTable):
+    """PixArt's width table.
+
+    Its norms have no gain to take the factor `c`, so the layers that read them take it, and the
+    shifts that those layers also see are divided by it. Cross-attention reads the stream without a
+    norm. The role `T` is an embedder's inner size, `S` a size condition's, and `C` the caption's.
+    """
+
     WEIGHTS_NAME = "diffusion_pytorch_model.safetensors"
     TENSORS: ClassVar = {
         "pos_embed.proj": "R - - -",

@@ -1,4 +1,4 @@
-"""Qwen-Image has one set of names. The table only restores their dots."""
+"""Qwen-Image, which has one layout. Its table only restores the dots of flattened names."""
 
 from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import language_model
@@ -28,7 +28,7 @@ NAME_TABLE = NameTable(
 
 
 def _recognises(shapes: Shapes) -> bool:
-    """Its blocks go on where those of its neighbours have ended."""
+    """Says whether a module is Qwen-Image's own, or in block 59, which similar models lack."""
     return has(shapes, r"^transformer_blocks_(\d+_(img|txt)_m(od|lp)_|59_attn_to_)")
 
 

@@ -1,4 +1,4 @@
-"""Maps Qwen-Image 2.1, whose gated MLP is fused in ComfyUI's files."""
+"""Qwen-Image 2.1, whose gated MLP is fused in ComfyUI's files."""
 
 from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same

@@ -1,4 +1,4 @@
-"""Stable Diffusion 3 and 3.5, as Stability names them."""
+"""Stable Diffusion 3 and 3.5, whose original layout is Stability's."""
 
 import re
 
@@ -49,7 +49,10 @@ def _recognises(shapes: Shapes) -> bool:
 
 
 def _name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    """The last block's context has only a shift and a scale, which diffusers keeps swapped."""
+    """Returns the table, with the last block's context modulation if the shapes show it.
+
+    That one has only a shift and a scale, which diffusers keeps the other way round.
+    """
     swapped, width = {"final_layer.adaLN_modulation.1": "norm_out.linear"}, usual_width(shapes)
     for name, shape in shapes.items():
         if (found := _CONTEXT_MODULATION.search(name)) and shape[0] == 2 * (*shape, width)[1]:

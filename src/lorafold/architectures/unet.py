@@ -1,4 +1,8 @@
-"""The UNet of SD1.5, SD2 and SDXL. LDM counts its blocks through, and diffusers by level."""
+"""The UNet of SD1.5, SD2 and SDXL.
+
+The original layout (LDM) numbers the blocks in one sequence, and diffusers numbers them by level,
+so the table depends on how many blocks a level has.
+"""
 
 from __future__ import annotations
 
@@ -69,7 +73,10 @@ def _recognises(shapes: Shapes) -> bool:
 
 
 def _name_table(shapes: Shapes, is_whole: bool) -> NameTable:
-    """With only some of a UNet's modules, of unusual sizes, the LDM names may stay unknown."""
+    """Returns the table for the model and the depth that the shapes show.
+
+    With only some of a UNet's modules, of unusual sizes, the LDM names may stay unknown.
+    """
     if not _recognises(shapes):
         return _table_for("SD UNet", 2, frozenset({0}))
     title, resnets = _title(shapes), _resnets(shapes, is_whole)
@@ -87,6 +94,7 @@ def _name_table(shapes: Shapes, is_whole: bool) -> NameTable:
 
 @cache
 def _table_for(title: str, resnets: int | None, bare: frozenset[int]) -> NameTable:
+    """Builds a table. `bare` holds the levels on the way up that have no attention."""
     table = list(_mappings(resnets or _LEVELS, bare))
     if not resnets:
         originals = (re.sub(r"(?<=put_blocks\.)\d+", "{}", mapping.original) for mapping in table)
@@ -119,7 +127,10 @@ def _title(shapes: Shapes) -> str:
 
 
 def _resnets(shapes: Shapes, is_whole: bool) -> int | None:
-    """In each level on the way down. The way up has one more."""
+    """Returns the number of ResNets in a level on the way down, if known.
+
+    The way up has one more.
+    """
 
     def numbers(pattern: str) -> list[int]:
         return [int(found[1]) for name in shapes if (found := re.match(pattern, name))]

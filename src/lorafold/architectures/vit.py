@@ -1,4 +1,4 @@
-"""ViT, under the names in its files and those that transformers gives it in memory."""
+"""ViT, DINOv2 and Swin, whose layers transformers renames on loading."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _NORMS += ",layers.#.layernorm_before,layers.#.layernorm_after}"
 
 
 class VitWidths(WidthTable):
+    """ViT's width table, under the names on disk and those in memory. `P` is the pooler's size."""
+
     MODEL_TYPES = ("vit",)
     PREFIX = r"vit\."
     REQUIRED = ("embeddings.cls_token", "embeddings.position_embeddings", "layernorm.weight")

@@ -1,4 +1,4 @@
-"""Maps Wan 2.1 and 2.2, with VACE. SkyReels V2 and ChronoEdit have the same two layouts."""
+"""Wan 2.1 and 2.2, with VACE. SkyReels V2 and ChronoEdit have the same two layouts."""
 
 from lorafold.architectures.core.architecture import Architecture, LayerKind
 from lorafold.architectures.core.encoders import EncoderKind, TextEncoder

@@ -1,4 +1,4 @@
-"""Maps Z-Image, which has Lumina's stacks, but keeps most of its original names in diffusers."""
+"""Z-Image, which has Lumina's stacks, but keeps most of its original names in diffusers."""
 
 from lorafold.architectures.core.architecture import Architecture, LayerKind
 from lorafold.architectures.core.encoders import language_model

@@ -31,27 +31,30 @@ _OUTPUT_LAYER = re.compile(r"(o_proj|down_proj|fc2|c_proj|[._]w?o)$")  # its row
 
 @dataclass
 class PrefixChooser:
-    """This gives changes their prefixes in one dialect, and collects what the user should know."""
+    """A chooser of each component's prefix in one dialect, which adds its doubts to `warnings`."""
 
     label: str
     detected: DetectedLayout
     dialect: str
     warnings: list[str] = field(default_factory=list)
 
-    def added(self, changes: Sequence[WeightUpdate]) -> list[WeightUpdate]:
-        """Returns the changes in their order. Refuses if two components would share a prefix."""
-        groups = _by_component(changes)
+    def added(self, updates: Sequence[WeightUpdate]) -> list[WeightUpdate]:
+        """Returns the updates in their order, with prefixes.
+
+        Refuses if two components share one.
+        """
+        groups = _by_component(updates)
         has_several = sum(is_encoder(component) for component, _ in groups) > 1
         owners: dict[str, str] = {}
         done: dict[WeightUpdate, WeightUpdate] = {}
         for (component, kind), own in groups.items():
             self._warn_of_second_denoiser(component)
             if self.dialect not in _DIALECTS:
-                return list(changes)
+                return list(updates)
             if kind:
                 named = self._encoder(component, kind, own, has_several)
             else:
-                named = [replace(c, prefix=self._prefix(component, own)) for c in own]
+                named = [replace(update, prefix=self._prefix(component, own)) for update in own]
             if (other := owners.setdefault(named[0].prefix, component)) != component:
                 what = "two text encoders" if kind else "two transformers"
                 raise self._refusal(
@@ -59,22 +62,22 @@ class PrefixChooser:
                     f"write one file with --only '^{other}$', and one with --only '^{component}$'",
                 )
             done |= zip(own, named, strict=True)
-        return [done[change] for change in changes]
+        return [done[update] for update in updates]
 
-    def _prefix(self, component: str, changes: Sequence[WeightUpdate]) -> str:
+    def _prefix(self, component: str, updates: Sequence[WeightUpdate]) -> str:
         if self.dialect in _DENOISER_PREFIXES:
             if component not in DENOISERS:
                 remedy = "use --to diffusers, or leave it out with --skip"
-                raise self._refusal(f"{component}.{changes[0].name}", remedy)
+                raise self._refusal(f"{component}.{updates[0].name}", remedy)
             return _DENOISER_PREFIXES[self.dialect]
         if component != DENOISER:
             return f"{component}."
         if self.detected.is_known:
             return f"{self.detected.candidates[0].component}."
-        given = [source.parameter for source in changes[0].sources] or list(
+        given = [source.parameter for source in updates[0].sources] or list(
             self.detected.module_paths
         )
-        is_unet = _IN_A_UNET.match(changes[0].module_path.module)
+        is_unet = _IN_A_UNET.match(updates[0].module_path.module)
         usual = "unet." if is_unet else "transformer."
         return next((p for p in map(prefix_of, given) if p in _FOLDERS), usual)
 
@@ -96,16 +99,16 @@ class PrefixChooser:
             )
 
     def _encoder(
-        self, component: str, kind: EncoderKind, changes: Sequence[WeightUpdate], has_several: bool
+        self, component: str, kind: EncoderKind, updates: Sequence[WeightUpdate], has_several: bool
     ) -> list[WeightUpdate]:
         if self.dialect == "diffusers" and kind is not EncoderKind.CLIP:
             what = "T5" if kind is EncoderKind.T5 else f"this family's {component}"
             self.warnings.append(f"diffusers' pipelines load no adapter into {what}; `merge` does")
-        if prefix := self._given_prefix(component, changes):
-            return [replace(change, prefix=prefix) for change in changes]
-        encoder = self._identified(component, kind, changes)
+        if prefix := self._given_prefix(component, updates):
+            return [replace(update, prefix=prefix) for update in updates]
+        encoder = self._identified(component, kind, updates)
         if self.dialect == "diffusers":
-            return [replace(change, prefix=f"{encoder.folder}.") for change in changes]
+            return [replace(update, prefix=f"{encoder.folder}.") for update in updates]
         if self.dialect == "comfy" and encoder.comfy:
             prefix, wrapper = f"{NAMED_ENCODER}{encoder.comfy}.transformer.", "model."
         elif self.dialect == "kohya" and encoder.kohya:
@@ -120,25 +123,27 @@ class PrefixChooser:
                 f"{base}use --to {other}, or leave it out with --skip '^{component}$'",
             )
         return [
-            replace(c, prefix=prefix, module_path=c.module_path._replace(module=module))
-            for c in changes
-            for module in [rewrapped(c.module_path.module, wrapper)]
+            replace(update, prefix=prefix, module_path=update.module_path._replace(module=module))
+            for update in updates
+            for module in [rewrapped(update.module_path.module, wrapper)]
         ]
 
-    def _given_prefix(self, component: str, changes: Sequence[WeightUpdate]) -> str | None:
+    def _given_prefix(self, component: str, updates: Sequence[WeightUpdate]) -> str | None:
         """Finds the prefix that an input, or the base, has for this encoder in this dialect."""
-        sources = (source for change in changes for source in change.sources)
+        sources = (source for update in updates for source in update.sources)
         given = [source.parameter for source in sources if source.dialect == self.dialect]
         if given:
             return prefix_of(given[0])
         start = {"comfy": NAMED_ENCODER, "diffusers": r"text_encoder(_\d)?\."}.get(self.dialect)
-        names = (name for name, a in self.detected.module_paths.items() if a.component == component)
+        names = (
+            name for name, path in self.detected.module_paths.items() if path.component == component
+        )
         name = next(names, "") if self.detected.is_whole else ""
         is_as_loaded = self.dialect == "diffusers" or prefix_of(name).endswith(".transformer.")
         return prefix_of(name) if start and re.match(start, name) and is_as_loaded else None
 
     def _identified(
-        self, component: str, kind: EncoderKind, changes: Sequence[WeightUpdate]
+        self, component: str, kind: EncoderKind, updates: Sequence[WeightUpdate]
     ) -> TextEncoder:
         """Takes the encoder from its name or the family, and warns where it has to assume one."""
         known = [e for name_table in self.detected.candidates for e in name_table.encoders]
@@ -147,11 +152,11 @@ class PrefixChooser:
         if name:
             encoder = next((e for e in known if e.comfy == name), None)
         else:
-            encoder = encoders.choose(known, kind, _width(changes), component)
+            encoder = encoders.choose(known, kind, _width(updates), component)
         if encoder:
             return encoder
         if not name and (
-            usual := encoders.choose(encoders.USUAL, kind, _width(changes), component)
+            usual := encoders.choose(encoders.USUAL, kind, _width(updates), component)
         ):
             encoder = usual
             if kind is EncoderKind.CLIP and not self.detected.shapes:
@@ -175,22 +180,25 @@ class PrefixChooser:
 
 
 def _by_component(
-    changes: Sequence[WeightUpdate],
+    updates: Sequence[WeightUpdate],
 ) -> dict[tuple[str, EncoderKind | None], list[WeightUpdate]]:
-    """Groups changes by component, and a text encoder's also by its kind."""
+    """Groups updates by component, and a text encoder's also by its kind."""
     kinds: dict[str, EncoderKind] = {}
-    for component, module, _ in (change.module_path for change in changes):
+    for component, module, _ in (update.module_path for update in updates):
         if is_encoder(component) and (kind := kind_of(module)):
             kinds.setdefault(component, kind)
     groups: dict[tuple[str, EncoderKind | None], list[WeightUpdate]] = defaultdict(list)
-    for change in changes:
-        component, module, _ = change.module_path
+    for update in updates:
+        component, module, _ = update.module_path
         kind = kind_of(module) or kinds.get(component, EncoderKind.OTHER)
-        groups[component, kind if is_encoder(component) else None].append(change)
+        groups[component, kind if is_encoder(component) else None].append(update)
     return groups
 
 
-def _width(changes: Sequence[WeightUpdate]) -> int:
-    layers = (change for change in changes if len(change.shape) == 2)
-    widths = Counter(c.shape[not _OUTPUT_LAYER.search(c.module_path.module)] for c in layers)
+def _width(updates: Sequence[WeightUpdate]) -> int:
+    """Returns the hidden size that most of a text encoder's updates show."""
+    layers = (update for update in updates if len(update.shape) == 2)
+    widths = Counter(
+        update.shape[not _OUTPUT_LAYER.search(update.module_path.module)] for update in layers
+    )
     return max(widths, key=widths.__getitem__, default=0)

@@ -1,4 +1,4 @@
-"""Gives changes the names of a dialect's layout, cutting and fusing their rows on the way."""
+"""Gives updates the names of the output's layout, and splits and fuses their rows on the way."""
 
 from __future__ import annotations
 
@@ -32,7 +32,11 @@ _WRAPPED = re.compile(r"(model\.)?diffusion_model\.|text_encoders\.")
 
 @dataclass
 class Renamer:
-    """This moves changes between layouts: first `split` them, and then have them `spelled`."""
+    """A converter of updates from the inputs' layouts to the output dialect's, in two steps.
+
+    `split` brings all updates to diffusers' names, under which they can be combined. `spelled` then
+    gives them the names of the output.
+    """
 
     label: str
     detected: DetectedLayout
@@ -41,38 +45,39 @@ class Renamer:
     _given: list[InputName] = field(default_factory=list, init=False)
     _warnings: list[str] = field(default_factory=list, init=False)
 
-    def split(self, changes: Sequence[WeightUpdate]) -> list[WeightUpdate]:
-        """Gives changes diffusers' names, which fuse nothing, wherever the family settles them."""
-        changes = [self._unwrapped(change) for change in changes]
-        for change in changes:
-            if change.module_path.component in DENOISERS:
-                is_layer = len(change.shape) > 1 and not change.parameter
+    def split(self, updates: Sequence[WeightUpdate]) -> list[WeightUpdate]:
+        """Returns the updates under diffusers' names, which fuse nothing, where those are known."""
+        updates = [self._unwrapped(update) for update in updates]
+        for update in updates:
+            if update.module_path.component in DENOISERS:
+                is_layer = len(update.shape) > 1 and not update.parameter
                 self._given += [
                     InputName(
                         module_path_of(parameter).module, dialect == self.target.name, is_layer
                     )
-                    for dialect, parameter in change.sources
-                ] or [InputName(change.module_path.module, False, is_layer)]
-        self._warnings += self._qkv_warnings(changes)
-        return group_by_weight(part for change in changes for part in self._parts(change))
+                    for dialect, parameter in update.sources
+                ] or [InputName(update.module_path.module, False, is_layer)]
+        self._warnings += self._qkv_warnings(updates)
+        return group_by_weight(part for update in updates for part in self._parts(update))
 
-    def spelled(self, changes: Sequence[WeightUpdate]) -> list[WeightUpdate]:
-        """Gives changes that are split the names and the prefixes of the target."""
+    def spelled(self, updates: Sequence[WeightUpdate]) -> list[WeightUpdate]:
+        """Returns updates that were split under the names and the prefixes of the output."""
         tables = [OutputNames(n, self.target, self._given) for n in self.detected.candidates]
         stays = any(table.may_stay for table in tables)
-        placed = group_by_weight(self._placed(change, tables, stays) for change in changes)
+        placed = group_by_weight(self._placed(update, tables, stays) for update in updates)
         if self._given:
             self._warnings += self._name_warnings(placed, tables, stays)
         prefixes = PrefixChooser(self.label, self.detected, self.target.name, self._warnings)
-        return prefixes.added([self._in_own_folder(change) for change in placed])
+        return prefixes.added([self._in_own_folder(update) for update in placed])
 
     def warnings(self) -> Iterator[str]:
+        """Yields the warnings that the two steps have collected."""
         yield from self._warnings
 
-    def _qkv_warnings(self, changes: Sequence[WeightUpdate]) -> list[str]:
-        """Nothing marks the order of fused rows in the difference of two models."""
+    def _qkv_warnings(self, updates: Sequence[WeightUpdate]) -> list[str]:
+        """Warns or refuses for extracted QKV updates, whose order of rows nothing marks."""
         mappings = (
-            self.detected.mapping_of(change.module_path) for change in changes if not change.sources
+            self.detected.mapping_of(update.module_path) for update in updates if not update.sources
         )
         if not (
             fused := next((mapping for mapping in mappings if mapping and mapping.head_rows), None)
@@ -89,65 +94,67 @@ class Renamer:
             "single file; the result is wrong if it was made from the makers' shards"
         ]
 
-    def _unwrapped(self, change: WeightUpdate) -> WeightUpdate:
+    def _unwrapped(self, update: WeightUpdate) -> WeightUpdate:
         """Takes a single file's prefix off the name of a model that has no table."""
-        component, module, is_bias = change.module_path
+        component, module, is_bias = update.module_path
         if component != DENOISER or not _WRAPPED.match(module):
-            return change
+            return update
         module_path = module_path_of(f"{module}.weight")._replace(is_bias=is_bias)
         return replace(
-            change, module_path=module_path, parameter=change.parameter and module_path.module
+            update, module_path=module_path, parameter=update.parameter and module_path.module
         )
 
-    def _mapping_of(self, change: WeightUpdate) -> NameMapping | None:
-        component, module, _ = change.module_path
+    def _mapping_of(self, update: WeightUpdate) -> NameMapping | None:
+        component, module, _ = update.module_path
         if self.target.name == "peft" and module.startswith("encoder.layers."):
             return None  # CLIP as this release of transformers has it
-        mapping = self.detected.mapping_of(change.module_path)
+        mapping = self.detected.mapping_of(update.module_path)
         if mapping and is_encoder(component) and self.target.name != "peft":
-            given = {(d, module_path_of(p).module) for d, p in change.sources}
+            given = {(d, module_path_of(p).module) for d, p in update.sources}
             if given == {(self.target.name, module)} and not mapping.changes_rows:
                 return unchanged(mapping.original)
         return mapping
 
-    def _parts(self, change: WeightUpdate) -> Iterator[WeightUpdate]:
-        module = change.module_path.module
-        if not (mapping := self._mapping_of(change)):
-            yield change
+    def _parts(self, update: WeightUpdate) -> Iterator[WeightUpdate]:
+        """Yields an update's rows for each diffusers module that its weight holds."""
+        module = update.module_path.module
+        if not (mapping := self._mapping_of(update)):
+            yield update
             return
-        unit, rest = divmod(change.matrix[0], sum(mapping.shares))
+        unit, rest = divmod(update.matrix[0], sum(mapping.shares))
         width = unit * mapping.shares[0]  # Q is square wherever the parts differ in height
-        is_uneven = len(set(mapping.shares)) > 1 and change.shape[1:] not in ((), (width,))
+        is_uneven = len(set(mapping.shares)) > 1 and update.shape[1:] not in ((), (width,))
         is_odd = mapping.swapped and unit % 2
-        if rest or is_uneven or is_odd or (mapping.transposed and not change.is_conv1d):
+        if rest or is_uneven or is_odd or (mapping.transposed and not update.is_conv1d):
             raise MismatchError(
-                f"{self.label}: {module} is {shape_text(change.shape)}, which is not the shape of "
+                f"{self.label}: {module} is {shape_text(update.shape)}, which is not the shape of "
                 f"{some(mapping.parts, 4)}; lorafold has no table for this variant, so leave it "
                 "out with --skip"
             )
         for index, part in enumerate(mapping.parts):
-            rows = mapping.to_part(index, change.matrix[0])
-            moved = _moved(change, part, unit * mapping.shares[index], rows)
+            rows = mapping.to_part(index, update.matrix[0])
+            moved = _moved(update, part, unit * mapping.shares[index], rows)
             if moved.terms:
-                yield replace(moved, is_conv1d=change.is_conv1d and not mapping.transposed)
+                yield replace(moved, is_conv1d=update.is_conv1d and not mapping.transposed)
 
     def _placed(
-        self, change: WeightUpdate, tables: Sequence[OutputNames], stays: bool
+        self, update: WeightUpdate, tables: Sequence[OutputNames], stays: bool
     ) -> WeightUpdate:
-        component, module, _ = change.module_path
+        """Returns an update at its rows in the output's module, under that module's name."""
+        component, module, _ = update.module_path
         place = self._place(module, tables, stays) if component in DENOISERS else None
         if not place:
             is_flattened = "." not in module and any(map(str.isdigit, module.split("_")))
-            is_flattened &= any(prefix_of(name).endswith("_") for _, name in change.sources)
+            is_flattened &= any(prefix_of(name).endswith("_") for _, name in update.sources)
             if is_flattened and not self.has_base and self.target.needs_dots:
                 raise base_required(self.label, f"no table restores the name of {module}")
-            return change
+            return update
         mapping, index = place
-        unit, rest = divmod(change.matrix[0], mapping.shares[index])
+        unit, rest = divmod(update.matrix[0], mapping.shares[index])
         if rest:
-            raise self._unsettled(f"{module} is {shape_text(change.shape)}, unlike its family's")
+            raise self._unsettled(f"{module} is {shape_text(update.shape)}, unlike its family's")
         height = unit * sum(mapping.shares)
-        return _moved(change, mapping.original, height, mapping.to_original(index, height))
+        return _moved(update, mapping.original, height, mapping.to_original(index, height))
 
     def _place(self, module: str, tables: Sequence[OutputNames], stays: bool) -> OutputPlace | None:
         """Finds the one place on which all candidates agree; None if the name is to be kept."""
@@ -205,43 +212,43 @@ class Renamer:
     def _titles(self, tables: Sequence[OutputNames]) -> str:
         return " or ".join(table.name_table.title for table in tables[:3])
 
-    def _in_own_folder(self, change: WeightUpdate) -> WeightUpdate:
+    def _in_own_folder(self, update: WeightUpdate) -> WeightUpdate:
         """Moves what a pipeline keeps beside the denoiser to a component of its own."""
-        component, module, _ = change.module_path
+        component, module, _ = update.module_path
         folder, _, rest = module.partition(".")
         is_own = any(folder in name_table.own_folders for name_table in self.detected.candidates)
-        other = self.detected.module_paths.get(change.name)
+        other = self.detected.module_paths.get(update.name)
         is_beside = (
             other and self.detected.is_beside_denoiser(other.component) and self.detected.name_table
         )
         if component != DENOISER or not rest or not (is_own or is_beside):
-            return change
+            return update
         return replace(
-            change, module_path=change.module_path._replace(component=folder, module=rest)
+            update, module_path=update.module_path._replace(component=folder, module=rest)
         )
 
     def _name_warnings(
-        self, changes: Sequence[WeightUpdate], tables: Sequence[OutputNames], stays: bool
+        self, updates: Sequence[WeightUpdate], tables: Sequence[OutputNames], stays: bool
     ) -> Iterator[str]:
         if not self.detected.is_known:
             yield from name_warnings.of_unknown_family(
-                self.label, changes, self.target, self.has_base
+                self.label, updates, self.target, self.has_base
             )
             return
         if tables[0].changes_layout(stays):
             yield from name_warnings.of_family(self.label, self.detected, self.has_base)
         if not (self.target.keeps_layout and stays):
-            yield from name_warnings.of_names(changes, self.detected, self.target)
+            yield from name_warnings.of_names(updates, self.detected, self.target)
 
 
 def _moved(
-    change: WeightUpdate, module: str, height: int, moves: Sequence[IndexMap]
+    update: WeightUpdate, module: str, height: int, moves: Sequence[IndexMap]
 ) -> WeightUpdate:
-    terms = (term.moved(moves) for term in change.terms)
+    terms = (term.moved(moves) for term in update.terms)
     return replace(
-        change,
-        module_path=change.module_path._replace(module=module),
-        shape=(height, *change.shape[1:]),
+        update,
+        module_path=update.module_path._replace(module=module),
+        shape=(height, *update.shape[1:]),
         terms=tuple(term for term in terms if term.rows),
-        parameter=change.parameter and module,
+        parameter=update.parameter and module,
     )

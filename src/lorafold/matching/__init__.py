@@ -1,1 +1,1 @@
-"""Which base weight each part of an adapter changes, and where in it."""
+"""Finds the base weight that each part of an adapter changes, and where in it the change lands."""

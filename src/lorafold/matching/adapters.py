@@ -23,6 +23,8 @@ from lorafold.wording import counted, some
 
 @dataclass
 class MatchedAdapter:
+    """An adapter whose parts are sorted into those placed in a base, unmatched, and skipped."""
+
     adapter: Adapter
     _: KW_ONLY
     matches: list[MatchedModule] = field(default_factory=list)
@@ -32,7 +34,10 @@ class MatchedAdapter:
 
 
 def bind_to_base(model: Model, adapters: Sequence[Adapter]) -> tuple[Model, list[Adapter]]:
-    """The base as the adapters' trainers saw it, and the adapters with what the base adds."""
+    """Returns the base as the adapters' trainers saw it, and the adapters completed from it.
+
+    Only a dialect that needs the base, to rename it or to settle an order of rows, changes either.
+    """
     result = []
     for adapter in adapters:
         model, adapter = adapter.bind(model, adapter) if adapter.bind else (model, adapter)
@@ -46,7 +51,11 @@ def match_adapters(
     selection: Selection,
     fan_in_fan_out: bool | None = None,
 ) -> tuple[list[MatchedAdapter], Tie | None]:
-    """From headers alone. A name that the tie adds to the base's can be a target too."""
+    """Finds the place of each adapter's modules and whole tensors in a base, from headers alone.
+
+    It also returns the base's tie, since a tied name can be a target though it is not stored.
+    `fan_in_fan_out` is the user's word on whether square weights are stored (in, out).
+    """
     tie = find_tie(model, _loaded_class(model, adapters))
     absent = dict.fromkeys(tie.names, tie.table) if tie else {}
     if tie:
@@ -83,7 +92,7 @@ def match_adapters(
 
 
 def _loaded_class(model: Model, adapters: Sequence[Adapter]) -> str:
-    """The class that the result will be loaded as, as far as ties depend on it."""
+    """Returns the class that the result will be loaded as, as far as ties depend on it."""
     for adapter in adapters:
         if any(LABEL_LAYER.fullmatch(r.parameter) for r in adapter.replacements):
             return "ForClassification"
@@ -132,7 +141,10 @@ def require_fit(
     allow_unmatched: bool,
     option: str = "--skip",
 ) -> None:
-    """Refuses modules with no place in the base. `option` is the command's way to go on without."""
+    """Refuses adapters that have modules with no place in the base, or nothing left to apply.
+
+    The message suggests `option` as the command's way to go on without those modules.
+    """
     for matched_adapter in matched_adapters:
         adapter, unmatched = matched_adapter.adapter, matched_adapter.unmatched
         placed = matched_adapter.matches if adapter.modules else matched_adapter.replacements

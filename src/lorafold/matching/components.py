@@ -30,7 +30,7 @@ from lorafold.wording import some
 
 
 class _Holder(NamedTuple):
-    """The base's weight that has a diffusers module's rows, as one part of its link."""
+    """The base's weight that holds a diffusers module's rows, as one part of its mapping."""
 
     name: str
     mapping: NameMapping
@@ -38,6 +38,8 @@ class _Holder(NamedTuple):
 
 
 class ComponentIndex:
+    """The weights of a diffusion model, searchable by their names in any dialect and layout."""
+
     def __init__(self, weights: Mapping[str, TensorSpec], label: str) -> None:
         self._weights, self._label = weights, label
         self.detected = detected = DetectedLayout.of(weights, label)
@@ -54,7 +56,7 @@ class ComponentIndex:
                 )
 
     def ref(self, parameter: str) -> WeightRef | None:
-        """Finds where an adapter's parameter is in the base; None if it has no place there."""
+        """Returns where an adapter's parameter is in the base, or None if it has no place there."""
         parameter, orders = unmarked(parameter)
         ref = (
             WeightRef((parameter,))
@@ -147,7 +149,7 @@ class ComponentIndex:
         )
 
     def _held(self, name_table: NameTable) -> dict[ModulePath, _Holder]:
-        """Gives the base's weights by the diffusers modules that a table finds in them."""
+        """Returns the base's weights by the diffusers modules that a table finds in them."""
         if name_table not in self._holders:
             self._holders[name_table] = held = {}
             for name, (component, module, is_bias) in self.detected.module_paths.items():
@@ -166,7 +168,7 @@ class ComponentIndex:
 
 
 def _key(module_path: ModulePath) -> ModulePath:
-    """Spells an address so that flattening, and the class around a text encoder, do not matter."""
+    """Returns a path in which flattening, and the class around a text encoder, do not show."""
     module = flat(module_path.module)
     if is_encoder(module_path.component):
         module = text_encoders.rewrapped(module)

@@ -17,7 +17,10 @@ from lorafold.models.model import Model
 
 
 class LoadedNames:
-    """Answers for names that lorafold's tables lack, and imports transformers only when asked."""
+    """A model's parameters under their in-memory names, for names that lorafold's tables lack.
+
+    It imports transformers only when it is first asked.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model = model

@@ -1,4 +1,4 @@
-"""Turns a site into placements, where the shapes agree."""
+"""Finds the base's weights that a parameter's name stands for, and places an update in them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,11 @@ _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 
 
 class WeightIndex:
-    """The weights that adapters can reach: the base's, and those that replacements bring."""
+    """The weights that adapters can change, searchable by the names that adapters give them.
+
+    `specs` holds the base's weights, and those that adapters add or replace. With a `model`, the
+    search also follows llama.cpp's row order, and asks transformers about unknown names.
+    """
 
     def __init__(
         self, weights: Mapping[str, TensorSpec], label: str, model: Model | None = None
@@ -41,18 +45,21 @@ class WeightIndex:
         self.loaded = LoadedNames(model) if model and model.model_type else None
 
     def put(self, name: str, spec: TensorSpec) -> None:
+        """Records a weight that an adapter adds, or the new shape of one that it replaces."""
         self._index.add(name)
         self.specs[name] = spec
 
     def name(self, parameter: str) -> str | None:
+        """Returns the stored name of a parameter that is at most renamed, or else None."""
         return self._index.find(parameter)
 
     @cached_property
     def components(self) -> ComponentIndex:
+        """The index by diffusion component, which is built on first use."""
         return ComponentIndex(self.specs, self.label)
 
     def ref(self, parameter: str) -> WeightRef | None:
-        """Finds a parameter through the tables, or else by asking transformers."""
+        """Returns where a parameter is stored, by the tables or else by asking transformers."""
         ref, model = self.ref_by_tables(parameter), self._model
         if not model or not self.loaded:
             return ref
@@ -63,7 +70,7 @@ class WeightIndex:
         return self.loaded.ref(parameter) or ref
 
     def ref_by_tables(self, parameter: str) -> WeightRef | None:
-        """Finds a parameter without importing transformers."""
+        """Returns where a parameter is stored, if that is known without importing transformers."""
         ref, model = self._ref(parameter), self._model
         if not ref or not model or not model.is_interleaved:
             return ref
@@ -106,7 +113,7 @@ class WeightIndex:
 
 
 def matrix_shape(spec: TensorSpec, expert: int | None = None) -> tuple[int, int]:
-    """Of a weight, or one expert in it, with every axis after the first flattened."""
+    """Returns the shape of a weight, or of one expert in it, as (first axis, all other axes)."""
     shape = spec.shape if expert is None else spec.shape[1:]
     return math.prod(shape[:1]), math.prod(shape[1:])
 
@@ -114,7 +121,10 @@ def matrix_shape(spec: TensorSpec, expert: int | None = None) -> tuple[int, int]
 def fit_placements(
     ref: WeightRef, shape: tuple[int, int], transposed: bool, weight_index: WeightIndex
 ) -> tuple[Placement, ...]:
-    """The placements of an (out, in) update; none if it does not fit that way round."""
+    """Returns where an update of shape (out, in) lands, or () if the shapes do not agree.
+
+    `transposed` says that the weights are to be taken as stored (in, out).
+    """
     outs, ins = shape
     span = ref.part or RowSpan()
     placements, done, transposed = [], 0, transposed != ref.transposed
@@ -140,6 +150,7 @@ def fit_placements(
 def shape_mismatch(
     origin: str, name: str, shape: tuple[int, ...], ref: WeightRef, weight_index: WeightIndex
 ) -> MismatchError:
+    """Returns the error for an adapter's tensor whose shape does not fit the base's weights."""
     targets = [f"{name} ({shape_text(weight_index.specs[name].shape)})" for name in ref.targets]
     rows, columns = matrix_shape(weight_index.specs[ref.targets[0]])
     widens = len(shape) == 2 and shape[0] == rows and shape[1] > columns

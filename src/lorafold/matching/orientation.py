@@ -1,4 +1,4 @@
-"""Whether a layer stores (out, in) or (in, out). A square weight's shape does not tell."""
+"""Tells whether a layer stores (out, in) or (in, out), which a square weight's shape does not."""
 
 from __future__ import annotations
 
@@ -20,31 +20,36 @@ def _may_be_conv1d(name: str) -> bool:
 
 
 def may_be_table(name: str, weights: Container[str]) -> bool:
-    """An embedding is stored transposed whatever the linear layers are, and has no bias."""
+    """Says whether a weight could be an embedding's, which it cannot be if it has a bias.
+
+    An embedding is stored (in, out), whichever way the model's linear layers are.
+    """
     return name.removesuffix("weight") + "bias" not in weights
 
 
 class Orientations:
+    """The evidence on which way round a model stores each weight. "Transposed" is (in, out)."""
+
     def __init__(self, model: Model, declared: bool | None) -> None:
-        """`declared` is the user's word on square weights."""
+        """Takes as `declared` what the user said of square weights, with --fan-in-fan-out."""
         self.model, self._declared = model, declared
         self._uses_conv1d = model_type_named(model.model_type).uses_conv1d
 
     def declared(self, target: str) -> bool | None:
-        """Returns the user's word, for a weight whose orientation its shape does not settle."""
+        """Returns what the user said, for a weight whose shape leaves its orientation open."""
         if not isinstance(self.model.weights.get(target), MetaTensor):  # or else there is no base
             took_effect("fan_in_fan_out")
         return self._declared
 
     def options(self, module: Module, target: str) -> tuple[bool, ...]:
-        """The values of `transposed` that may be right, the likelier first."""
+        """Returns the values of `transposed` that may be right for a module, the likelier first."""
         if module.orientation in (Orientation.PLAIN, Orientation.TRANSPOSED):
             return (module.orientation is Orientation.TRANSPOSED,)
         known = self._by_architecture(module, target)
         return (False, True) if known is not False or self._declared else (False,)
 
     def is_transposed(self, target: str) -> bool:
-        """Of a linear layer, with no factors to go by."""
+        """Says whether a linear layer is stored (in, out), where there are no factors to go by."""
         declared = self.declared(target)
         if not _may_be_conv1d(target):
             return bool(declared)
@@ -52,7 +57,10 @@ class Orientations:
         return self._uses_conv1d if shown is None else shown
 
     def settle(self, module: Module, target: str, votes: set[bool]) -> bool:
-        """For a weight that fits both ways. `votes` are the ways that oblong ones fitted."""
+        """Says whether a weight that fits both ways is stored (in, out), and refuses if unsure.
+
+        `votes` are the values of `transposed` with which the adapter's oblong modules fitted.
+        """
         if (declared := self.declared(target)) is not None:
             return declared
         if module.orientation is Orientation.DOUBTFUL and is_token_embedding(target):
@@ -83,7 +91,7 @@ class Orientations:
 
     @cached_property
     def _votes(self) -> dict[bool, set[bool]]:
-        """How oblong layers are stored, for those that are named like Conv1D and the others."""
+        """The ways that oblong layers are stored, by whether they are named like a Conv1D."""
         votes: dict[bool, set[bool]] = {False: set(), True: set()}
         weights = self.model.weights
         for name, weight in weights.items():
@@ -98,6 +106,7 @@ class Orientations:
 
 
 def unsettled(target: str, model: Model) -> MismatchError:
+    """Returns the error for a square weight whose orientation nothing shows."""
     return MismatchError(
         f"{target} is square, and nothing in {model.label} shows which way round it is stored; "
         "pass --fan-in-fan-out if it is (in, out), as in GPT-2, or else --no-fan-in-fan-out"

@@ -1,4 +1,4 @@
-"""What a name stands for in a base."""
+"""The record of where a base stores the parameter that an adapter names."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from lorafold.placement import IndexMap
 
 @dataclass(frozen=True)
 class WeightRef:
+    """The stored weights that hold one parameter of an adapter's model, and its place in them."""
+
     targets: tuple[str, ...]  # several when the name is that of their fusion, in row order
     _: KW_ONLY
     part: RowSpan | None = None  # the rows that it takes of a fused or swapped target

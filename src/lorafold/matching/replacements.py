@@ -1,4 +1,4 @@
-"""Where an adapter's whole tensors go: over the base's, or beside them as a new head."""
+"""Places an adapter's whole tensors: over the base's, or beside them as a new head."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from lorafold.storage.tensors import TensorSpec
 
 @dataclass(frozen=True)
 class MatchedReplacement:
+    """An adapter's whole tensor, with the base weight that it overwrites or adds."""
+
     replacement: Replacement
     target: str
     spec: TensorSpec  # of the target afterwards
@@ -29,7 +31,7 @@ class MatchedReplacement:
 def match_replacement(
     replacement: Replacement, adapter: Adapter, weight_index: WeightIndex
 ) -> list[MatchedReplacement]:
-    """None when it has no place in the base."""
+    """Returns a match for each weight that a whole tensor goes to, or [] if it has no place."""
     tensor = replacement.tensor
     ref = weight_index.ref(replacement.parameter)
     if ref is None and (replacements := _by_expert(replacement, weight_index)):
@@ -75,7 +77,7 @@ def _by_expert(replacement: Replacement, weight_index: WeightIndex) -> list[Matc
 
 
 def is_declared(parameter: str, adapter: Adapter) -> bool:
-    """Whether the adapter's config lists it as part of a module that was trained whole."""
+    """Says whether the adapter's config lists a parameter's module as trained whole."""
     return any(f"{saved}." in parameter for saved in adapter.training.saved_modules)
 
 
@@ -84,7 +86,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def may_resize(name: str) -> bool:
-    """Only a vocabulary or a set of labels can change in size."""
+    """Says whether a parameter may change its number of rows, which are then tokens or labels."""
     if LABEL_LAYER.fullmatch(name):
         return True
     module = name.removesuffix(".weight").removesuffix(".bias")
@@ -92,7 +94,10 @@ def may_resize(name: str) -> bool:
 
 
 def _new_name(replacement: Replacement, adapter: Adapter, weight_index: WeightIndex) -> str | None:
-    """Only a head can be new. Any other stray tensor is the sign of a wrong base."""
+    """Returns the name under which a tensor that the base lacks is added, if it is a head's.
+
+    Any other stray tensor is the sign of a wrong base.
+    """
     name = replacement.parameter
     top, _, tail = name.partition(".")
     if replacement.rows is not None or is_in_block(name) or is_token_embedding(name):
@@ -105,6 +110,7 @@ def _new_name(replacement: Replacement, adapter: Adapter, weight_index: WeightIn
 
 
 def _rows(replacement: Replacement, ref: WeightRef, weight_index: WeightIndex) -> Placement:
+    """Returns the placement of the single tokens' rows that an adapter trained."""
     tensor, rows, target = replacement.tensor, replacement.rows or (), ref.targets[0]
     height, width = matrix_shape(weight_index.specs[target])
     if ref != WeightRef((target,)) or matrix_shape(tensor)[1] != width:

@@ -1,4 +1,4 @@
-"""How strongly each module is applied, given its depth in the base."""
+"""Works out the scale and the strength of each module, which may depend on its depth."""
 
 from __future__ import annotations
 
@@ -23,11 +23,16 @@ from lorafold.wording import counted
 
 @dataclass(frozen=True)
 class Curve:
+    """A value that varies with depth, along straight lines between some points."""
+
     points: tuple[tuple[float, float], ...]  # (depth, value), by rising depth
 
     @staticmethod
     def parse(curve: float | str, option: str) -> Curve:
-        """`0.8` is constant, `1..0.5` linear, and `0:1,0.5:2,1:0` a polyline in any order."""
+        """Reads a curve, which `option` names in errors.
+
+        `0.8` is constant, `1..0.5` is linear, and `0:1,0.5:2,1:0` lists points in any order.
+        """
         text = str(curve)
         try:
             if ":" in text:
@@ -54,10 +59,11 @@ class Curve:
 
     @property
     def varies(self) -> bool:
+        """Whether the value differs between depths."""
         return len({value for _, value in self.points}) > 1
 
     def at(self, depth: float) -> float:
-        """Flat beyond its ends."""
+        """Returns the value at a depth. Beyond the first and the last point, the curve is flat."""
         after = bisect_right(self.points, (depth, math.inf))
         if after in (0, len(self.points)):
             return self.points[max(after - 1, 0)][1]
@@ -66,7 +72,7 @@ class Curve:
 
 
 def parse_number(value: object) -> float:
-    """Raises ValueError unless it is finite in float32."""
+    """Returns a value as a float, and raises ValueError unless it is safely finite in float32."""
     parsed = float(str(value))
     if not abs(parsed) < 1e30:
         raise ValueError(value)
@@ -74,7 +80,7 @@ def parse_number(value: object) -> float:
 
 
 def parse_numbers(values: str | Iterable[float], option: str) -> tuple[float, ...]:
-    """From a sequence, or from text such as `1,0,0.5` or `[1, 0, 0.5]`."""
+    """Reads numbers from a sequence, or from text such as `1,0,0.5` or `[1, 0, 0.5]`."""
     try:
         items = values.strip().strip("[]").split(",") if isinstance(values, str) else values
         return tuple(parse_number(int(item) if isinstance(item, bool) else item) for item in items)
@@ -87,19 +93,23 @@ _ENCODERS_OWN = Block("", -1)  # stands for the weights of text encoders that ar
 
 @dataclass(frozen=True, kw_only=True)
 class ScaledMatch:
+    """A matched module with the scale and strength that it is merged at, given its depth."""
+
     match: MatchedModule
     block: Block | None
     depth: float
     scale: Scale
     scale_value: float
-    strength: float
+    strength: float  # the product of the adapter's strength, the curve and the block's weight
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The options that set each module's strength and alpha: curves, and weights of blocks."""
+
     strength: Curve
     alpha: Curve | None
-    by_tensor: bool
+    by_tensor: bool  # depth counts the adapted layers, and not the blocks
     block_weights: tuple[float, ...] | None
 
     @staticmethod
@@ -109,6 +119,7 @@ class Schedule:
         depth_by: str,
         block_weights: str | Iterable[float] | None,
     ) -> Schedule:
+        """Reads the values of --strength, --alpha, --depth-by and --block-weights."""
         if depth_by not in ("block", "tensor"):
             raise UsageError(f"--depth-by is block or tensor, not {depth_by!r}")
         return Schedule(
@@ -120,6 +131,7 @@ class Schedule:
 
     @property
     def varies(self) -> bool:
+        """Whether modules at different depths may be treated differently."""
         return bool(self.block_weights) or self._has_curve
 
     @property
@@ -136,7 +148,7 @@ class Schedule:
         return not is_listed and not lbw_list(length, blocks, detected)
 
     def warnings(self, adapters: Sequence[Adapter]) -> Iterator[str]:
-        """An alpha that one adapter needs also goes to the others."""
+        """Warns where an --alpha that one adapter needs also overrides another adapter's own."""
         scales = {a: [m.scale for m in a.modules if m.scale.divisor] for a in adapters}
         if self.alpha and any(s.alpha is None for own in scales.values() for s in own):
             given = {value for _, value in self.alpha.points}
@@ -154,7 +166,10 @@ class Schedule:
         base: Mapping[str, TensorSpec],
         detected: DetectedLayout | None = None,
     ) -> Iterator[ScaledMatch]:
-        """By rising depth. `strength` is the adapter's own, and `detected` that of `base`."""
+        """Yields each module of one adapter with its scale and strength, by rising depth.
+
+        `strength` is the adapter's own, and `detected` the layout of `base` if it is already known.
+        """
         require_apart(matches)
         if any(curve and curve.varies for curve in (self.strength, self.alpha)):
             took_effect("depth_by")
@@ -195,7 +210,10 @@ class Schedule:
             )
 
     def _weights(self, blocks: BlockOrder, detected: DetectedLayout) -> dict[Block | None, float]:
-        """A list is for a diffusion model's denoiser, but LBW's first number for its encoders."""
+        """Returns the factor that --block-weights gives each block.
+
+        A list is for a diffusion model's denoiser, but LBW's first number is for its text encoders.
+        """
         if (given := self.block_weights) is None:
             return {}
         encoders = [b for b in blocks.ordered if detected.is_known and b.stack.startswith(ENCODERS)]
@@ -220,5 +238,5 @@ class Schedule:
 
 
 def _layer(match: MatchedModule) -> str:
-    """A layer's bias has the depth of its weight."""
+    """Returns the layer that a module changes, so that a bias has the depth of its weight."""
     return match.targets[0].removesuffix(".weight").removesuffix(".bias")

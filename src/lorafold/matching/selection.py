@@ -1,4 +1,4 @@
-"""Which modules a command uses."""
+"""Chooses the modules that a command uses, by --only and --skip."""
 
 from __future__ import annotations
 
@@ -18,13 +18,14 @@ def _compiled(patterns: Patterns, option: str) -> dict[str, Pattern]:
 
 
 class Selection:
-    """--only and --skip, searched for in a module's name and in the names of its targets."""
+    """The patterns of --only and --skip, with a record of those that have matched nothing yet."""
 
     def __init__(self, only: Patterns = None, skip: Patterns = None) -> None:
         self._only, self._skip = _compiled(only, "--only"), _compiled(skip, "--skip")
         self._unmatched = dict.fromkeys([*self._only, *self._skip])
 
     def takes(self, *names: str) -> bool:
+        """Says whether a module is used, given its own name and the names of its targets."""
         is_chosen, is_skipped = self._finds(self._only, names), self._finds(self._skip, names)
         return (is_chosen or not self._only) and not is_skipped
 
@@ -35,7 +36,10 @@ class Selection:
         return bool(found)
 
     def component_of(self, parameter: str) -> list[str]:
-        """So that `denoiser` and `text_encoder` mean the same under every trainer's prefixes."""
+        """Returns a parameter's component as one more name to search, or [] if none is needed.
+
+        That makes `denoiser` and `text_encoder` mean the same under every trainer's prefixes.
+        """
         is_used = self._only or self._skip
         return list(filter(None, [module_path_of(parameter).component])) if is_used else []
 

@@ -1,1 +1,1 @@
-"""Logical weights over stored tensors: rounding, ties, and what `config.json` says."""
+"""Opens a checkpoint as a model: its weights, config, tied embeddings, heads and tokenizer."""

@@ -24,7 +24,10 @@ _TASK_BY_LAYER = {"score": "SEQ_CLS", "qa_outputs": "QUESTION_ANS", "pre_classif
 
 
 def task_class(model: Model, task: str | None, layers: list[str]) -> str | None:
-    """The base's class for a task. With no task given, some heads' names tell it."""
+    """Returns the name of the base's class for one of PEFT's tasks, or None if it is not known.
+
+    With no task given, the names of some heads among `layers` tell it.
+    """
     tasks = [task] if task else [_TASK_BY_LAYER.get(name.partition(".")[0]) for name in layers]
     ending = next((_ENDING_BY_TASK[task] for task in tasks if task in _ENDING_BY_TASK), None)
     if not ending or not model.architecture:
@@ -33,6 +36,7 @@ def task_class(model: Model, task: str | None, layers: list[str]) -> str | None:
 
 
 def label_count(layers: Mapping[str, TensorSpec]) -> int | None:
+    """Returns the number of labels that a task head among these tensors has, if there is one."""
     last = max((name for name in layers if LABEL_LAYER.fullmatch(name)), default=None)
     if last is None or not layers[last].shape:
         return None
@@ -40,7 +44,11 @@ def label_count(layers: Mapping[str, TensorSpec]) -> int | None:
 
 
 def label_settings(model: Model, count: int, trained: Mapping[str, Any]) -> dict[str, object]:
-    """Names from the config that was saved in training, else the base's, else placeholders."""
+    """Returns the changes that give a model's config `count` labels.
+
+    Their names come from the config that was saved in training, else from the base's, and else they
+    are placeholders.
+    """
     for config in (trained, model.config):
         names = config.get("id2label")
         if isinstance(names, dict) and len(names) == count:

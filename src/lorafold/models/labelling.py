@@ -1,4 +1,4 @@
-"""A model with the role of each of its tensors, checked to be whole."""
+"""Gives each tensor of a model its roles in the width table, and checks that the model is whole."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from lorafold.wording import some
 
 @dataclass(frozen=True)
 class LabelledModel:
+    """A whole model with its width table, its labelled tensors and its obsolete buffers' names."""
+
     model: Model
     architecture: WidthTable
     parts: dict[str, LabelledTensor]
@@ -25,7 +27,10 @@ class LabelledModel:
 
     @cached_property
     def tied(self) -> list[str]:
-        """The names, stored or not, of a token table that is also the head."""
+        """The names, stored or not, of a token embedding that is also the head.
+
+        It may read values.
+        """
         config = self.model.config
         if not config.get("tie_word_embeddings", self.architecture.IS_TIED):
             return []
@@ -36,6 +41,10 @@ class LabelledModel:
 
 
 def label_model(model: Model, config_label: str, purpose: str) -> LabelledModel:
+    """Labels every tensor of a model, and refuses one that is quantised or incomplete.
+
+    In messages, `config_label` names the config, and `purpose` what the labels are needed for.
+    """
     architecture = width_table_of(model.config, config_label, purpose)
     if scheme := quantisation(model):
         raise UnsupportedError(
@@ -53,7 +62,7 @@ def label_model(model: Model, config_label: str, purpose: str) -> LabelledModel:
 
 
 def _missing(labelled: LabelledModel) -> list[str]:
-    """What one block has, every block needs."""
+    """Lists the tensors that the model needs and lacks. What one block has, every block needs."""
     architecture, keys = labelled.architecture, {part.key for part in labelled.parts.values()}
     inner = {
         re.sub(r"\d+", "{}", p.key, count=1) for p in labelled.parts.values() if p.block is not None

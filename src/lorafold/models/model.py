@@ -23,6 +23,8 @@ BUFFERS = re.compile(r"\.(position_ids|inv_freq|masked_bias|attn\.bias|num_batch
 
 @dataclass(frozen=True)
 class Model:
+    """A checkpoint together with the config that says what its tensors mean."""
+
     checkpoint: Checkpoint
     config: dict[str, Any]  # empty when there is none
     _: KW_ONLY
@@ -32,22 +34,27 @@ class Model:
 
     @property
     def label(self) -> str:
+        """The model's name in messages."""
         return self.checkpoint.label
 
     @property
     def weights(self) -> dict[str, LazyTensor]:
+        """The tensors by name, none of which is read until it is asked for."""
         return self.checkpoint.tensors
 
     @property
     def is_pipeline(self) -> bool:
+        """Whether it is a whole diffusers pipeline, with a folder for each component."""
         return isinstance(self.checkpoint, WholePipeline)
 
     @property
     def model_type(self) -> str:
+        """The config's `model_type`, or "" if there is none."""
         return str(self.config.get("model_type") or "")
 
     @property
     def architecture(self) -> str:
+        """The class that the config names first, such as `LlamaForCausalLM`, or ""."""
         match self.config.get("architectures"):
             case [str(name), *_]:
                 return name
@@ -55,6 +62,7 @@ class Model:
 
     @cached_property
     def main_dtype(self) -> DType:
+        """The floating-point type that most of the values have, or float32 if none has one."""
         sizes = Counter[DType]()
         for weight in self.weights.values():
             if weight.dtype.holds_weights:
@@ -63,7 +71,7 @@ class Model:
 
     @cached_property
     def language_configs(self) -> list[dict[str, Any]]:
-        """Returns the config, and then each sub-config on the way down to its language model."""
+        """The config, and then each sub-config on the way down to its language model."""
         configs = [self.config]
         while key := _language_part(configs[-1]):
             configs.append(configs[-1][key])
@@ -92,6 +100,7 @@ def _language_part(config: Mapping[str, Any]) -> str | None:
 
 
 def model_of(checkpoint: Checkpoint) -> Model:
+    """Returns a checkpoint as a model, with the `config.json` beside it if that is its own."""
     # A lone file owns the config beside it only under a name that loaders look for.
     owned = checkpoint.is_folder or checkpoint.shards[0].name in WEIGHTS_NAMES
     # litgpt keeps the config of the files that it converted, which is not that of its own.
@@ -104,7 +113,11 @@ def model_of(checkpoint: Checkpoint) -> Model:
 def updated(
     config: dict[str, Any], changes: dict[str, Any], keeps_removals: bool = False
 ) -> dict[str, Any]:
-    """`config` with `changes`, in which a sub-config lists only what changes in it."""
+    """Returns a copy of a config with `changes`, in which a sub-config lists only what changes.
+
+    A `quantization_config` of None removes that entry. With `keeps_removals` the None stays, so
+    that two sets of changes can be combined.
+    """
     result = dict(config)
     for key, value in changes.items():
         nested = key.endswith("_config") and isinstance(value, dict) and result.get(key)
@@ -115,7 +128,10 @@ def updated(
 
 
 def dtype_settings(config: Mapping[str, Any], dtype: DType) -> dict[str, object]:
-    """Loaders cast to the type that the config names, in sub-configs too."""
+    """Returns the changes that make a config and its sub-configs name `dtype`.
+
+    Loaders cast the weights to the type that the config names.
+    """
     changes: dict[str, object] = {}
     for key, value in config.items():
         if key in ("dtype", "torch_dtype") and value not in (None, dtype.name):

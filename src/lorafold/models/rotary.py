@@ -1,4 +1,8 @@
-"""RoPE pairs a head's channels: transformers the two halves, and llama.cpp often neighbours."""
+"""Maps the rows of Q and K between transformers' order and llama.cpp's.
+
+RoPE rotates a head's channels in pairs. transformers pairs the head's two halves, and llama.cpp
+often pairs neighbours.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from lorafold.placement import IndexMap
 
 
 def interleaving(name: str, height: int, model: Model) -> tuple[IndexMap, ...] | None:
-    """From transformers' rows to llama.cpp's. None unless a tensor has rows of Q or K."""
+    """Returns the maps from transformers' rows to llama.cpp's, or None unless it is Q or K."""
     if not height or not (key := heads_key(name)):
         return None
     heads = model.setting(key) or model.setting("num_attention_heads")

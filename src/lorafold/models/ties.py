@@ -1,6 +1,6 @@
-"""The names under which a language model uses one table of token vectors.
+"""Finds the names under which a language model uses one token embedding, as a tied head does.
 
-A tied checkpoint usually stores the table once, so most of these names are absent from it.
+A tied checkpoint usually stores the embedding once, so most of these names are absent from it.
 """
 
 from __future__ import annotations
@@ -26,29 +26,39 @@ _SHARED_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.e
 
 @dataclass(frozen=True, kw_only=True)
 class Tie:
+    """A token embedding, and the names under which a loader may use that same tensor."""
+
     table: LazyTensor  # the stored token embedding
-    names: tuple[str, ...]  # that may be tied to it, its own first
+    names: tuple[str, ...]  # its own name, and then those that may be tied to it
     flagged: bool  # whether tie_word_embeddings has to be false for them to load apart
     splittable: bool  # false when some of the names are unknown
     biases: dict[str, str] = field(default_factory=dict)  # tied too: absent name to stored name
 
     def members(self, model: Model) -> list[str]:
-        """Reads values: a name that is stored with other values than the table is not tied."""
+        """Returns the names that really are tied, which are all but those stored with other values.
+
+        It reads and compares the values of each name that is stored.
+        """
         return [n for n in self.names if same_values(model.weights.get(n, self.table), self.table)]
 
 
 def has_language_head(architecture: str) -> bool:
+    """Says whether a class of transformers predicts tokens. An unknown class, "", may do so."""
     return bool(_WITH_ANY_HEAD.search(architecture))
 
 
 def head_name(model: Model) -> str:
+    """Returns the name of the weight that predicts tokens, whether or not the model stores it."""
     head = model_type_named(model.model_type).head or _USUAL_HEAD
     towered = any(name.startswith("language_model.model.") for name in model.weights)
     return f"{'language_model.' if towered else ''}{head}.weight"
 
 
 def find_tie(model: Model, architecture: str) -> Tie | None:
-    """From headers alone. `architecture` is the class that the result will be loaded as."""
+    """Returns the model's tied token embedding, if it has one, without reading any values.
+
+    `architecture` is the class that the result will be loaded as.
+    """
     if not model.config:
         return _by_storage(model)
     head, model_type = head_name(model), model_type_named(model.model_type)
@@ -101,7 +111,7 @@ def _may_be_head(parameter: str) -> bool:
 
 
 def _by_storage(model: Model) -> Tie | None:
-    """A state dict or a torch archive shows a tie as one tensor under several names."""
+    """Finds a tie as a state dict or a torch archive shows it: one tensor under several names."""
     if not (table := _token_embedding(model)):
         return None
     names = [name for name, weight in model.weights.items() if weight.identity == table.identity]

@@ -26,7 +26,7 @@ _SETTINGS = "tokenizer_config.json"
 
 
 def is_tokenizer_file(name: str) -> bool:
-    """Whether a file of that name in a model's folder holds its tokenizer or chat template."""
+    """Says whether a file of this name in a model's folder holds its tokenizer or chat template."""
     return bool(TOKENIZER.fullmatch(name) or TEMPLATE.fullmatch(name))
 
 
@@ -48,7 +48,7 @@ def with_tokenizer(files: Mapping[str, File], own: Mapping[str, File]) -> dict[s
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """What a tokenizer's files say, read without the library that runs it."""
+    """The special tokens and chat templates in a tokenizer's files, read without any library."""
 
     files: Mapping[str, File]
 

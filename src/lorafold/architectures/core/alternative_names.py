@@ -1,4 +1,4 @@
-"""Looks up a tensor under the other names that the tables of transformers' renames give it."""
+"""Looks up a tensor under the other names that the families' renames give it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class NameIndex:
-    """Holds the tensor names of one model, and finds the one that an adapter's name means."""
+    """The tensor names of one model, searchable by the name that an adapter uses for each.
+
+    `tops` holds the first segments of the names that it was built with.
+    """
 
     def __init__(self, names: Iterable[str], label: str) -> None:
         self._label = label
@@ -50,7 +53,10 @@ class NameIndex:
         return found[0] if found else None
 
     def _reprefixed(self, names: Iterable[str]) -> Iterator[str]:
-        """A head puts the body under a prefix. One is added or dropped, but never exchanged."""
+        """Yields the names with a first segment added or dropped, but never exchanged.
+
+        A class with a head puts the model's body under such a prefix.
+        """
         for name in names:
             top, _, tail = name.partition(".")
             if top not in self.tops:
@@ -60,7 +66,7 @@ class NameIndex:
 
 
 def alternative_names(name: str) -> list[str]:
-    """Returns the name, and every other that the naming tables give it."""
+    """Returns the name itself, and then every other name that the renames give it."""
     numbers = _NUMBER.findall(name)
     places = iter(range(len(numbers)))
     # No rule depends on a number's value, so all blocks share one search of the tables.

@@ -24,6 +24,8 @@ _NO_GUESS = "shrink does not guess from sizes how to cut a tensor"
 
 
 class AxisChunk(NamedTuple):
+    """A stretch of an axis with one role, which `shrink` scales by `factor` to the `power`."""
+
     role: str
     factor: str
     power: int
@@ -34,7 +36,7 @@ Axis = tuple[AxisChunk, ...]
 
 @dataclass(frozen=True)
 class LabelledTensor:
-    """A tensor with its roles."""
+    """A tensor with its block's number, and the role of each chunk of each of its axes."""
 
     tensor: LazyTensor
     key: str  # its name in the model without a head
@@ -42,20 +44,25 @@ class LabelledTensor:
     axes: tuple[Axis, ...]
 
     def roles(self, axis: int) -> list[str]:
+        """Returns the roles of the chunks along one axis, in order."""
         return [chunk.role for chunk in self.axes[axis]]
 
 
 def assign_roles(
     table: WidthTable, tensors: Mapping[str, LazyTensor], label: str
 ) -> tuple[dict[str, LabelledTensor], list[str]]:
-    """The parts by their stored names, and the names of obsolete buffers."""
-    parts, obsolete, unknown = {}, [], []
+    """Returns the labelled tensors by their stored names, and the names of obsolete buffers.
+
+    Refuses a tensor that the table lacks, and a number of blocks or a shape that is not the
+    config's.
+    """
+    labelled, obsolete, unknown = {}, [], []
     for name, tensor in tensors.items():
         key = table.module_name(name)
         if any(_pattern(old).fullmatch(key) for old in table.OBSOLETE):
             obsolete.append(name)
         elif part := _labelled(table, key, tensor):
-            parts[name] = part
+            labelled[name] = part
         else:
             unknown.append(name)
     if unknown:
@@ -65,16 +72,16 @@ def assign_roles(
             f"{label} has {counted(len(unknown), 'tensor')} with no role in {table.name} "
             f"({some(unknown)}); {remedy}"
         )
-    blocks = {part.block for part in parts.values()} - {None}
+    blocks = {part.block for part in labelled.values()} - {None}
     if len(blocks) != table.layers or blocks != set(range(len(blocks))):
         raise MismatchError(
             f"{label} has {counted(len(blocks), 'block')}, but {table.label} says "
             f"{table.layers}; is it the whole model, and this its config?"
         )
     sizes = table.slices(table.widths)
-    for part in parts.values():
+    for part in labelled.values():
         _check(part, sizes, table.label)
-    return parts, obsolete
+    return labelled, obsolete
 
 
 def _labelled(table: WidthTable, key: str, tensor: LazyTensor) -> LabelledTensor | None:
@@ -112,6 +119,7 @@ def _axes(notation: str) -> tuple[Axis, ...]:
 
 
 def _check(part: LabelledTensor, sizes: Mapping[str, KeptIndices], config: str) -> None:
+    """Refuses a tensor that is quantised, or whose shape is not the one that its roles give it."""
     tensor = part.tensor
     if not tensor.dtype.holds_weights:
         raise UnsupportedError(

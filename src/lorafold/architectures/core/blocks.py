@@ -1,4 +1,12 @@
-"""The numbered blocks that a model repeats, in the order in which data passes through them."""
+"""Finds the numbered blocks that a model repeats, and the order in which data passes through them.
+
+Two parsers read block numbers, because they answer different questions. `split_block` takes the
+first number of a dotted name, whatever the stack is called: strengths by depth need one sequence of
+blocks in any model, and get a base's dotted names. `block_and_role` takes the innermost level that
+is named like a block, in flattened names too: `inspect` groups an adapter's own keys, and wants
+modules of one role side by side. So `down_blocks.0.attentions.1.proj_in` is in `down_blocks.0` for
+the first, and in `down_blocks.0.attentions.1` for the second.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +21,10 @@ _NUMBER = re.compile(r"(?<=[._])\d+(?![^._])")
 
 
 def block_and_role(name: str) -> tuple[str, str]:
-    """The block is empty for a module outside any. All experts of a layer have one role."""
+    """Splits a module's name, dotted or flattened, into its innermost block and the rest.
+
+    The block is empty for a module outside any. All experts of a layer get the same role.
+    """
     sublayer = _SUBLAYER.search(name)
     levels = _LEVEL.finditer(name, 0, sublayer.end() if sublayer else len(name))
     end = max((level.end() for level in levels), default=-1)
@@ -21,6 +32,7 @@ def block_and_role(name: str) -> tuple[str, str]:
 
 
 def stack_of(block: str) -> str:
+    """Returns a block's name with `*` for each number, which all blocks of its stack share."""
     return _NUMBER.sub("*", block)
 
 
@@ -40,6 +52,8 @@ _AT_THE_INPUT = re.compile(r"emb(?!ed_out)|wte|wpe|shared|stem|patch|_in\b|\bcon
 
 
 class Block(NamedTuple):
+    """One numbered block, such as number 3 of the stack `model.layers`."""
+
     stack: str
     number: int
 
@@ -48,22 +62,24 @@ class Block(NamedTuple):
 
 
 def split_block(name: str) -> tuple[Block, str] | None:
-    """The first numbered level of a dotted name, and the rest of the name."""
+    """Splits a dotted name into its first numbered level and the rest. None if it has none."""
     found = _NUMBERED.fullmatch(name)
     return (Block(found[1] or "", int(found[2])), found[3]) if found else None
 
 
 def natural(name: str) -> list[tuple[str, int]]:
-    """A sort key under which block 10 follows block 9."""
+    """Returns a sort key under which block 10 follows block 9."""
     return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d{0,18})", name)]
 
 
 def is_at_the_input(name: str) -> bool:
-    """For a weight outside any block: whether it comes before the blocks rather than after."""
+    """Says whether a weight outside any block comes before the blocks, rather than after them."""
     return bool(_AT_THE_INPUT.search(name))
 
 
 class BlockOrder:
+    """The blocks that some weights' names show, in the order in which data passes through them."""
+
     def __init__(self, names: Iterable[str]) -> None:
         numbers: dict[str, set[int]] = defaultdict(set)
         real: set[str] = set()
@@ -77,17 +93,23 @@ class BlockOrder:
         self.positions = {block: position for position, block in enumerate(self.ordered)}
 
     def of(self, name: str) -> Block | None:
+        """Returns the block that a weight is in, or None if it is outside any."""
         found = split_block(name)
         return found[0] if found and found[0] in self.positions else None
 
     def depth(self, name: str) -> float:
-        """From 0 to 1 within its stack. A lone block is in the middle."""
+        """Returns a weight's depth within its stack, from 0 to 1.
+
+        A lone block is at 0.5. A weight outside any block is at 0 if it comes before them, else at
+        1.
+        """
         if not (block := self.of(name)):
             return 0.0 if is_at_the_input(name) else 1.0
         first, last = self._stacks[block.stack][0], self._stacks[block.stack][-1]
         return (block.number - first) / (last - first) if last > first else 0.5
 
     def position(self, name: str) -> int:
+        """Returns the index of a weight's block, or an index just before or after all blocks."""
         if block := self.of(name):
             return self.positions[block]
         return -1 if is_at_the_input(name) else len(self.ordered)

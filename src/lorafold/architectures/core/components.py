@@ -1,4 +1,4 @@
-"""Which part of a diffusion model a name is in, be it a checkpoint's name or an adapter's."""
+"""Tells from a key's prefix which component of a diffusion model the key is in."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ SECOND_DENOISERS = {
 }
 DENOISERS = (DENOISER, *SECOND_DENOISERS)
 
-_ITS_OWN = "its_own"  # a component that is called by its prefix
+_BY_PREFIX = "by_prefix"  # a component that is called by its prefix
 _PREFIXES = {
     DENOISER: r"(model\.)?diffusion_model\.|(unet|(conditional_)?transformer|prior)\."
     r"|lora_(unet__?|transformer_)|lora_prior_(?!te_)(unet_)?"
@@ -32,7 +32,7 @@ _PREFIXES = {
     FIRST_ENCODER: r"cond_stage_model\.(transformer|model)\.|text_encoder\.|lora_te1?_"
     r"|conditioner\.embedders\.0\.transformer\.|text_encoders\.(clip_[lh]\.(transformer\.)?"
     r"|transformer\.)",
-    _ITS_OWN: rf"({'|'.join(SECOND_DENOISERS)}|text_encoder_\d)\.|lora_te\d_"
+    _BY_PREFIX: rf"({'|'.join(SECOND_DENOISERS)}|text_encoder_\d)\.|lora_te\d_"
     r"|text_encoders\.\w+\.(transformer\.)?",
     OTHER: r"(first_stage_model|vae|model_ema|safety_checker|image_encoder|controlnet"
     r"|connectors|audio_vae)\.",
@@ -46,6 +46,8 @@ _ENDING = re.compile(r"(?:\.|(?<=in_proj)_)(weight|bias|scale)$")
 
 
 class ModulePath(NamedTuple):
+    """A parameter's name without any trainer's prefix: its component, and its module in that."""
+
     component: str
     module: str  # dotted or flattened, as it was given
     is_bias: bool = False
@@ -57,14 +59,17 @@ def is_encoder(component: str) -> bool:
 
 
 def split_ending(path: str) -> tuple[str, bool]:
-    """A norm's `scale`, and a parameter with no ending, count as the weight of a module."""
+    """Returns the module that a parameter belongs to, and whether the parameter is its bias.
+
+    A norm's `scale`, and a parameter with no ending, count as the weight of a module.
+    """
     if found := _ENDING.search(path):
         return path[: found.start()], found[1] == "bias"
     return BARE_PROJECTION if path == "text_projection" else path, False
 
 
 def prefix_of(parameter: str) -> str:
-    """Gives the part of a parameter's name that comes before its module."""
+    """Returns the part of a parameter's name that comes before its module."""
     found = _PREFIX.match(parameter)
     assert found
     return found[0]
@@ -72,12 +77,15 @@ def prefix_of(parameter: str) -> str:
 
 @lru_cache(maxsize=8192)
 def module_path_of(parameter: str) -> ModulePath:
-    """T5 is known by its layers, since trainers and pipelines number it differently."""
+    """Splits a parameter's name into its component and its module.
+
+    T5 is known by the names of its layers, since trainers and pipelines number it differently.
+    """
     parameter = unmarked(parameter)[0]
     found = _PREFIX.match(parameter)
     assert found
     component, path = (found.lastgroup or "").removesuffix("none"), parameter[found.end() :]
-    if component == _ITS_OWN:
+    if component == _BY_PREFIX:
         component = found[0][:-1].removesuffix(".transformer").replace("lora_te", "text_encoder_")
     elif component in ENCODERS and _IN_T5.match(path):
         component = T5

@@ -1,4 +1,4 @@
-"""A diffusion model's blocks, the same in every layout, and kohya's lists of their weights."""
+"""Finds a diffusion model's blocks in a way that is the same in every layout."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from lorafold.architectures.core.detection import DetectedLayout
 
 
 def block_names(detected: DetectedLayout) -> dict[str, str]:
-    """A name for each weight whose first number is its block's. None of the VAE has a block."""
+    """Returns, for each weight, a name whose first number is that of its block.
+
+    The weights of the VAE, and of other components that are never adapted, get no block.
+    """
     names = {}
     for name, module_path in detected.module_paths.items():
         name_table, module = detected.name_table_of(module_path), module_path.module
@@ -40,7 +43,7 @@ def lbw_list(length: int, blocks: Sequence[Block], detected: DetectedLayout) -> 
 
 
 def main_blocks(detected: DetectedLayout, blocks: Sequence[Block]) -> list[list[Block]]:
-    """Lists what the blocks of the family's main stacks may be, which leaves out any refiners.
+    """Lists the possible sequences of blocks in the family's main stacks, without any refiners.
 
     For a base they are among its own `blocks`. For an adapter they are those of each published
     model that it could be for, so that a block keeps its place whichever others are adapted.

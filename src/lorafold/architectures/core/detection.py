@@ -1,4 +1,4 @@
-"""Lists the diffusion families, and surveys a model or an adapter to tell which one it is for."""
+"""Detects the diffusion family and the components of a model or an adapter."""
 
 from __future__ import annotations
 
@@ -35,9 +35,11 @@ _ORIGINAL_PREFIXES = ("lora_unet_", "diffusion_model.")
 
 
 class DetectedLayout:
-    """This holds the family and the components that parameter names and shapes show.
+    """The model family and components that are detected from parameter names and shapes.
 
     `is_whole` is true for a full model, and false for the parameters that an adapter changes.
+    `module_paths` gives each parameter's component and module, and `shapes` the denoiser's modules
+    as matrices, by flattened name.
     """
 
     def __init__(
@@ -68,22 +70,23 @@ class DetectedLayout:
     def of(
         weights: Mapping[str, TensorSpec], label: str = "", is_whole: bool = True
     ) -> DetectedLayout:
+        """Returns the layout of some weights. Callers share the result, so none may change it."""
         shapes = tuple((name, weight.shape) for name, weight in weights.items())
         return _detected(registry.ARCHITECTURES, shapes, is_whole, label)
 
     @cached_property
     def is_pipeline(self) -> bool:
-        """Says whether the keys tell which of a pipeline's transformers each is in."""
+        """Whether the keys tell which of a pipeline's transformers each is in."""
         folders = tuple(f"{name}." for name in ("transformer", *SECOND_DENOISERS))
         return any(name.startswith(folders) for name in self.module_paths)
 
     def is_beside_denoiser(self, component: str) -> bool:
-        """Says whether it is an unnamed part of a model whose denoiser has a prefix of its own."""
+        """Says whether a component is an unnamed part of a model whose denoiser has a prefix."""
         return self.is_whole and self.has_prefix and component == NO_COMPONENT
 
     @cached_property
     def verdict(self) -> FamilyVerdict:
-        """Gives the evidence for each family that is not ruled out."""
+        """The evidence for each family that is not ruled out."""
         has_original_prefix = any(name.startswith(_ORIGINAL_PREFIXES) for name in self.module_paths)
         sample = ShapeSample(
             shapes=self.shapes,
@@ -96,22 +99,22 @@ class DetectedLayout:
 
     @cached_property
     def candidates(self) -> list[NameTable]:
-        """Lists the tables of the families that fit best."""
+        """The name tables of the families that fit best."""
         return [evidence.name_table for evidence in self.verdict.likely]
 
     @cached_property
     def is_known(self) -> bool:
-        """Says whether it is one of the candidates, and not merely named like many other models."""
+        """Whether it is surely one of the candidates, and not just named like many other models."""
         return any(evidence.is_convincing for evidence in self.verdict.likely)
 
     @cached_property
     def is_published(self) -> bool:
-        """Says whether it is known, and has the sizes of a published model."""
+        """Whether the family is known, and the sizes are those of a published model."""
         return self.is_known and bool(self.verdict.likely[0].published)
 
     @cached_property
     def name_table(self) -> NameTable | None:
-        """Gives the table to follow: None unless all candidates map every module here alike."""
+        """The table to follow, which is None unless all candidates map every module here alike."""
         if not self.is_known:
             return None
         first, *others = self.candidates
@@ -122,7 +125,7 @@ class DetectedLayout:
 
     @property
     def title(self) -> str:
-        """Names the family for a message, or the first few that it could be."""
+        """The family's name for a message, or the first few families that it could be."""
         return " or ".join(
             n.title for n in ([self.name_table] if self.name_table else self.candidates[:3])
         )
@@ -138,13 +141,13 @@ class DetectedLayout:
         return any(a.name_table.may_be(b.name_table) for a in ours for b in theirs)
 
     def name_table_of(self, module_path: ModulePath) -> NameTable | None:
-        """Gives the table for the component that an address is in."""
+        """Returns the name table for the component that a module is in, if one is known."""
         if is_encoder(module_path.component):
             return text_encoders.NAME_TABLE
         return self.name_table if module_path.component in (*DENOISERS, NO_COMPONENT) else None
 
     def mapping_of(self, module_path: ModulePath) -> NameMapping | None:
-        """Gives the diffusers modules that a module holds, if all candidates agree on them."""
+        """Returns the diffusers modules that a module holds, if all candidates agree on them."""
         if name_table := self.name_table_of(module_path):
             return name_table.resolve(module_path.module)
         if not self.is_known or module_path.component not in (*DENOISERS, NO_COMPONENT):
@@ -153,6 +156,7 @@ class DetectedLayout:
         return first if all(_rows(mapping) == _rows(first) for mapping in others) else None
 
     def _lone_encoder(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+        """Returns the component that the model is, if it is a text encoder without a prefix."""
         for name, (component, module, _) in self.module_paths.items():
             for encoder, pattern in _LONE_ENCODERS.items() if not component else ():
                 if pattern.match(module):
@@ -162,7 +166,7 @@ class DetectedLayout:
         return None
 
     def _keep_t5s_apart(self) -> None:
-        """Where a pipeline has several T5s, each goes by its folder."""
+        """Names each T5 after its folder, where a pipeline has several."""
         prefixes = {n: prefix_of(n) for n, a in self.module_paths.items() if a.component == T5}
         folders = {n: p[:-1] for n, p in prefixes.items() if re.match(r"text_encoder[._]", p)}
         if len(set(folders.values())) > 1:
@@ -186,6 +190,6 @@ def _rows(mapping: NameMapping | None) -> object:
 
 
 def _both_ways(name_table: NameTable, module: str) -> object:
-    """Gives what a table makes of a module, in both directions."""
+    """Returns what a table makes of a module in each direction, for comparing two tables."""
     found = name_table.from_diffusers(module)
     return _rows(name_table.resolve(module)), found and (flat(found[0].original), _rows(found[0]))

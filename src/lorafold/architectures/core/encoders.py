@@ -8,7 +8,7 @@ from enum import Enum
 
 
 class EncoderKind(Enum):
-    """This is the kind of a text encoder, as the names of its layers show it."""
+    """The kind of a text encoder, as the names of its layers show it."""
 
     CLIP = "CLIP"
     T5 = "T5"
@@ -17,12 +17,12 @@ class EncoderKind(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class TextEncoder:
-    """This is one text encoder of a family, with its name in each dialect."""
+    """One text encoder of a family, with its name in each dialect."""
 
     kind: EncoderKind
     folder: str  # in a diffusers pipeline
-    comfy: str  # after `text_encoders.`
-    kohya: str | None  # the prefix; None where no loader has one
+    comfy: str  # ComfyUI's name, after `text_encoders.`
+    kohya: str | None  # kohya's prefix; None where no loader has one
     width: int = 0  # of the published model, where that tells it from another
 
 

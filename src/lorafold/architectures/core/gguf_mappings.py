@@ -1,7 +1,4 @@
-"""How llama.cpp names a language model's weights, and which of them it reorders.
-
-Its converter changes more than names for many architectures, so only those listed are mapped.
-"""
+"""The record that pairs llama.cpp's names for a language model's weights with transformers'."""
 
 from __future__ import annotations
 
@@ -33,6 +30,8 @@ NORMS = {
 
 @dataclass(frozen=True)
 class GgufMapping:
+    """The names and the row order of one of llama.cpp's architectures. The defaults are Llama's."""
+
     name: str  # as in the field `general.architecture`
     model_types: tuple[str, ...]  # transformers' names for it, the usual one first
     is_interleaved: bool = False  # RoPE's pairs are neighbours in the rows of Q and K
@@ -43,12 +42,14 @@ class GgufMapping:
         return _TOP | ({"output_norm": "model.norm"} if "attn_norm" in self.block else {})
 
     def in_transformers(self, name: str) -> str | None:
+        """Returns transformers' name for a tensor of a GGUF file, or None if it is not mapped."""
         found = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)(\.weight|\.bias)", name)
         if not found or not (module := (self.block if found[1] else self._top).get(found[2])):
             return None
         return (f"model.layers.{found[1]}." if found[1] else "") + module + found[3]
 
     def in_gguf(self, name: str) -> str | None:
+        """Returns llama.cpp's name for a parameter of transformers, or None if it is not mapped."""
         found = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+)(\.weight|\.bias)", name)
         table = self.block if found and found[1] else self._top
         if not found or not (own := [key for key, value in table.items() if value == found[2]]):
@@ -56,6 +57,7 @@ class GgufMapping:
         return (f"blk.{found[1]}." if found[1] else "") + own[0] + found[3]
 
     def config(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Returns those entries of a transformers config that merging needs, from a GGUF file."""
         heads = checkpoint.gguf_field(f"{self.name}.attention.head_count")
         return {
             "model_type": self.model_types[0],

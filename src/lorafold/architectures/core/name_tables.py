@@ -1,4 +1,7 @@
-"""What a naming table says. Names are those of modules, and `{}` in them stands for a number."""
+"""Name tables, which pair the modules of a model's original layout with those of diffusers.
+
+The names are those of modules, without `.weight`, and `{}` in them stands for a number.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,7 @@ _NUMBER = re.compile(r"(?<![^_])(?:\d+|\{\})(?![^_])")
 
 
 def flat(name: str) -> str:
+    """Returns a name with underscores for its dots, as kohya's keys have it."""
     return name.replace(".", "_")
 
 
@@ -64,7 +68,7 @@ class NameMapping:
 
     @property
     def changes_rows(self) -> bool:
-        """Says whether the layouts differ in more than this module's name."""
+        """Whether the layouts differ in more than this module's name."""
         return len(self.parts) > 1 or self.swapped or self.transposed
 
     def span(self, first: int, last: int | None = None) -> RowSpan:
@@ -89,7 +93,11 @@ def mappings(
     swapped: bool = False,
     transposed: bool = False,
 ) -> list[NameMapping]:
-    """Under two prefixes. `a b*4` are fused parts, of which `b` has four times the rows."""
+    """Builds the mappings of a table whose names lie under two prefixes.
+
+    Each key is a module under `original`, and its value lists the modules under `diffusers` that
+    hold its rows. `a b*4` are two fused parts, of which `b` has four times the rows.
+    """
     made = []
     for ours, theirs in table.items():
         entries = [entry.partition("*") for entry in theirs.split()]
@@ -108,29 +116,33 @@ def mappings(
 
 
 def same(names: str) -> dict[str, str]:
+    """Returns a table for `mappings` in which some names, separated by spaces, do not change."""
     return {name: name for name in names.split()}
 
 
 def unchanged(name: str) -> NameMapping:
-    """Links a module to itself."""
+    """Returns the mapping of a module to itself."""
     return NameMapping(original=name, parts=(name,), shares=(1,))
 
 
 def unpaired(layout: str, names: Iterable[str]) -> list[NameMapping]:
-    """Lists modules that a family has in one layout, and that cannot be moved to the other."""
+    """Returns mappings for modules that exist in one layout, and cannot be moved to the other."""
     return [replace(unchanged(name), only_in=layout) for name in names]
 
 
 def embedder(
     original: str, diffusers: str, steps: tuple[str, str] = ("in_layer", "out_layer")
 ) -> dict[str, str]:
-    """Links the two layers of an MLP that diffusers calls `linear_1` and `linear_2`."""
+    """Returns a table for the two layers of an MLP, diffusers' `linear_1` and `linear_2`."""
     return {f"{original}.{step}": f"{diffusers}.linear_{n}" for n, step in enumerate(steps, 1)}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NameTable:
-    """Where several links have one name, the first is the one that is written."""
+    """A diffusion family's module names in both layouts, and how its loaders treat them.
+
+    Where several mappings have one name, the first is the one that is written.
+    """
 
     title: str  # the family's name in messages
     mappings: list[NameMapping]
@@ -155,22 +167,26 @@ class NameTable:
     models: tuple[str, ...] = ()  # that a vague title stands for, or whose adapters it also takes
 
     def may_be(self, other: NameTable) -> bool:
-        """Whether one model could have both. Names and shapes may leave several open."""
+        """Says whether one model could have both tables, since a title may stand for several."""
         ours, theirs = (n.models or (n.title,) for n in (self, other))
         return not set(ours).isdisjoint(theirs)
 
     def from_original(self, module: str) -> NameMapping | None:
+        """Returns the mapping of an original name, dotted or flattened, with its numbers in it."""
         found = [mapping for mapping, _ in _find(self, ORIGINAL, module)]
         return next(
             (mapping for mapping in found if mapping.original == module), next(iter(found), None)
         )
 
     def from_diffusers(self, module: str) -> tuple[NameMapping, int] | None:
-        """The link that it is a part of, and which part."""
+        """Returns the mapping that has a diffusers module among its parts, and the part's index."""
         return next(iter(_find(self, DIFFUSERS, module)), None)
 
     def resolve(self, module: str) -> NameMapping | None:
-        """A module under either name, dotted or flattened, as the diffusers modules it holds."""
+        """Returns a mapping whose parts are the diffusers modules that a module holds.
+
+        The module may have its name in either layout, dotted or flattened.
+        """
         if mapping := self.from_original(module):
             return mapping
         if found := self.from_diffusers(module):
@@ -178,7 +194,7 @@ class NameTable:
         return None
 
     def layout_of(self, module: str) -> str | None:
-        """Gives the layout that a name belongs to; None if it is in both, or in neither."""
+        """Returns the layout that a name belongs to, or None if it is in both or in neither."""
         if mapping := self.from_original(module):
             is_shared = mapping.parts == (mapping.original,) and not mapping.swapped
             return mapping.only_in or (None if is_shared else ORIGINAL)
@@ -189,6 +205,7 @@ class NameTable:
         return not (patterns.isdisjoint(self._originals) and patterns.isdisjoint(self._parts))
 
     def kernel(self, part: str) -> tuple[int, ...]:
+        """Returns the kernel size of a module under diffusers' name, or () for a linear layer."""
         return next((size for name, size in self.kernels.items() if re.search(name, part)), ())
 
     @cached_property
@@ -207,7 +224,7 @@ _Index = Mapping[str, list[tuple[tuple[str, ...], NameMapping, int]]]
 
 @lru_cache(maxsize=16384)
 def _find(name_table: NameTable, layout: str, module: str) -> tuple[tuple[NameMapping, int], ...]:
-    """Finds the links that have this name in a layout, with its numbers filled in."""
+    """Finds the mappings that have this name in a layout, and fills in their numbers."""
     pattern, numbers = _split(flat(module))
     index, found = name_table._originals if layout == ORIGINAL else name_table._parts, []
     for wanted, mapping, part in index.get(pattern, ()):
@@ -224,7 +241,7 @@ def _find(name_table: NameTable, layout: str, module: str) -> tuple[tuple[NameMa
 
 
 def pattern_of(name: str) -> str:
-    """Gives a flattened name without its numbers."""
+    """Returns a flattened name with `#` in place of each number."""
     return _split(name)[0]
 
 
@@ -235,7 +252,7 @@ def _split(name: str) -> tuple[str, tuple[str, ...]]:
 
 
 def _index(entries: Iterable[tuple[str, NameMapping, int]]) -> _Index:
-    """By the name without its numbers."""
+    """Groups mappings by the pattern of a name, each with that name's numbers and its part."""
     index = defaultdict(list)
     for name, mapping, part in entries:
         pattern, numbers = _split(flat(name))
@@ -244,10 +261,11 @@ def _index(entries: Iterable[tuple[str, NameMapping, int]]) -> _Index:
 
 
 def has(shapes: Shapes, *patterns: str) -> bool:
-    """Whether each of the regexes is found in some name."""
+    """Says whether each of the regexes is found in some flattened module name."""
     return all(any(map(re.compile(pattern).search, shapes)) for pattern in patterns)
 
 
 def usual_width(shapes: Shapes) -> int:
+    """Returns the commonest number of inputs among the layers, or 0 if there is no layer."""
     widths = [shape[1] for shape in shapes.values() if len(shape) > 1 and shape[1] > 1]
     return max(set(widths), key=widths.count, default=0)

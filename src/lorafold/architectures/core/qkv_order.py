@@ -19,7 +19,11 @@ OPEN = -1
 
 
 class QkvOrders(NamedTuple):
-    """These are the rows of a head on each side: 0 if it is stacked, and `OPEN` if not known."""
+    """The order of a fused QKV weight's rows, in the adapter and in the base.
+
+    Each is the number of rows in a head if Q, K and V are interleaved head by head, 0 if they are
+    stacked, and `OPEN` if the order is not known.
+    """
 
     adapter: int = 0
     base: int = 0
@@ -40,7 +44,7 @@ def unmarked(parameter: str) -> tuple[str, QkvOrders]:
 
 
 def is_single_file(name: str) -> bool:
-    """Says whether a file's name is that of a whole model, all published ones being stacked."""
+    """Says whether a file is named like a whole model. All such published files are stacked."""
     return name.endswith(_ENDINGS) and not _SHARD.search(name)
 
 
@@ -52,7 +56,7 @@ def divides(rows: int, head_rows: int) -> bool:
 def regrouped(
     run: IndexMap, orders: QkvOrders, source_rows: int, target_rows: int
 ) -> Iterator[IndexMap]:
-    """Turns a run between two stacked weights into the runs between them as they are stored."""
+    """Turns an index map between two stacked weights into the maps between them as stored."""
     step = max(orders)
     for offset in range(0, len(run.source), step):
         source = _stored_row(run.source[offset], source_rows, orders.adapter)

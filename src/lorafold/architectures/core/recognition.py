@@ -20,7 +20,7 @@ _DIFFUSERS_WORDS = re.compile(r"transformer_blocks|_to_(q|k|v|out)")
 
 @dataclass(frozen=True, kw_only=True)
 class ShapeSample:
-    """These are the modules of one denoiser, or those of them that an adapter changes."""
+    """The modules of one denoiser, or those of them that an adapter changes."""
 
     shapes: Shapes
     layers: Collection[str]  # those that are linear layers or convolutions of the denoiser
@@ -31,7 +31,7 @@ class ShapeSample:
 
 @dataclass(kw_only=True)
 class FamilyEvidence:
-    """This is how well a sample fits one family."""
+    """The findings on how well a sample fits one family's name table and traits."""
 
     name_table: NameTable
     known: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -46,17 +46,17 @@ class FamilyEvidence:
 
     @property
     def width(self) -> int:
-        """Gives the hidden size, or 0 if no layer shows it."""
+        """The hidden size, or 0 if no layer shows it."""
         return self.lengths.get(WIDTH, 0)
 
     @property
     def has_core(self) -> bool:
-        """Says whether the sample has every layer that marks a model as one of the family."""
+        """Whether the sample has every layer that marks a model as one of the family."""
         return all(any(re.fullmatch(c, p) for p in self.parts) for c in self.name_table.traits.core)
 
     @property
     def published(self) -> list[PublishedSize]:
-        """Lists the family's published models that the sample could be a part of."""
+        """The family's published models that the sample could be a part of."""
         return [
             size
             for size in self.name_table.traits.published
@@ -74,7 +74,7 @@ class FamilyEvidence:
 
     @property
     def is_scaled_copy(self) -> bool:
-        """Says whether all lengths relate to the width as they do in a published model."""
+        """Whether all lengths relate to the width as they do in a published model."""
         return any(
             all(
                 size.lengths[letter] * self.width == length * size.lengths[WIDTH]
@@ -86,7 +86,7 @@ class FamilyEvidence:
 
     @property
     def may_be_lookalike(self) -> bool:
-        """Says whether a model that only shares the family's diffusers names fits as well."""
+        """Whether a model that only shares the family's diffusers names fits as well."""
         return not self.has_original_names and any(
             size.lengths[WIDTH] == self.width and (self.ends_with(size) or not self.published)
             for size in self.name_table.traits.lookalikes
@@ -94,18 +94,18 @@ class FamilyEvidence:
 
     @property
     def is_convincing(self) -> bool:
-        """Says whether names or sizes set the family apart from models that have no table."""
+        """Whether names or sizes set the family apart from models that have no table."""
         return (self.has_telltale or bool(self.published)) and not self.may_be_lookalike
 
     @property
     def is_of_unpublished_size(self) -> bool:
-        """Says whether the sample is too wide for a toy, but like no published model."""
+        """Whether the sample is too wide for a toy, but like no published model."""
         return self.width >= _FULL_SIZE and not self.published
 
 
 @dataclass(frozen=True)
 class FamilyVerdict:
-    """These are the families that a sample may belong to."""
+    """The families that a sample may belong to, from the likeliest to the least likely."""
 
     likely: Sequence[FamilyEvidence]  # those that fit best
     possible: Sequence[FamilyEvidence]  # those too that only the proportions of a toy speak against
@@ -114,7 +114,7 @@ class FamilyVerdict:
 
 
 def recognise(sample: ShapeSample, families: Iterable[Architecture]) -> FamilyVerdict:
-    """Asks every family. Their order only decides the order of the result."""
+    """Weighs a sample against every family. Their order only decides the order of the result."""
     typical = _typical(sample.shapes)
     patterns = set(map(pattern_of, typical))
     tables = (
@@ -148,6 +148,7 @@ def recognise(sample: ShapeSample, families: Iterable[Architecture]) -> FamilyVe
 def _preferring(
     found: list[FamilyEvidence], test: Callable[[FamilyEvidence], bool]
 ) -> list[FamilyEvidence]:
+    """Returns those that pass a test, or all of them if none does."""
     return list(filter(test, found)) or found
 
 
@@ -207,7 +208,10 @@ def _is_another_model(evidence: FamilyEvidence, sample: ShapeSample) -> bool:
 
 
 def _has_fitting_size(evidence: FamilyEvidence, is_alone: bool) -> bool:
-    """A full-size model is a published one, or one that was narrowed from it."""
+    """Says whether the sizes suit the family.
+
+    A full-size model must be a published one, or one that was narrowed from it.
+    """
     published = evidence.name_table.traits.published
     if evidence.width < _FULL_SIZE or not published:
         is_distinct = evidence.has_telltale and (evidence.has_original_names or is_alone)

@@ -1,4 +1,4 @@
-"""The two things that a naming table can say. In both, `{}` stands for a number."""
+"""Rules that rename a part of a dotted name. In them, `{}` is a segment that is a number."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from functools import cache
 
 
 def renamed(name: str, old: str, new: str) -> str | None:
-    """Replaces whole segments of a dotted name; a leading `^` ties them to its start."""
+    """Returns a name with the whole segments `old` replaced by `new`, or None if it lacks them.
+
+    A leading `^` ties the segments to the start of the name.
+    """
     found = _pattern(old).search(name)
     if not found:
         return None
@@ -25,7 +28,7 @@ def _pattern(template: str) -> re.Pattern[str]:
 
 @dataclass(frozen=True)
 class Rename:
-    """Two names for one thing."""
+    """Two names for one module or parameter, each of which may be replaced by the other."""
 
     first: str
     second: str
@@ -37,11 +40,12 @@ class Rename:
         return {next(word for word in side if "{}" not in word) for side in sides}
 
     def other_names(self, name: str) -> Iterator[str]:
+        """Yields what the rule makes of a name, in each direction in which it applies."""
         for old, new in ((self.first, self.second), (self.second, self.first)):
             if other := renamed(name, old, new):
                 yield other
 
 
 def renames(first: str, second: str, pairs: dict[str, str]) -> tuple[Rename, ...]:
-    """Renames that share a pair of prefixes."""
+    """Builds a rename for each pair of names, under the prefixes `first` and `second`."""
     return tuple(Rename(first + ours, second + theirs) for ours, theirs in pairs.items())

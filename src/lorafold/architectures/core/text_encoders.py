@@ -61,10 +61,10 @@ NAME_TABLE = NameTable(
 
 
 def kind_of(module: str) -> EncoderKind | None:
-    """Gives the kind of encoder that has a module of this name; None if the name does not tell."""
+    """Returns the kind of encoder that has a module of this name, if the name tells."""
     return next((kind for kind, pattern in _KINDS.items() if pattern.match(flat(module))), None)
 
 
 def rewrapped(module: str, wrapper: str = "") -> str:
-    """Puts a language model's module under another wrapper. Other names stay as they are."""
+    """Returns a language model's module under another prefix. Other names stay as they are."""
     return _WRAPPER.sub(wrapper, module)

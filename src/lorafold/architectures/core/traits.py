@@ -11,7 +11,7 @@ WIDTH = "h"  # the letter of the hidden size
 
 
 class PublishedSize(NamedTuple):
-    """This is the size of one published model."""
+    """The lengths and the numbers of blocks of one published model."""
 
     lengths: Mapping[str, int]  # by the letters of `Traits.proportions`
     blocks: Mapping[str, int]  # how many each main stack has, by diffusers' name, in order
@@ -24,7 +24,7 @@ def size(blocks: Mapping[str, int], **lengths: int) -> PublishedSize:
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """These are the facts about a family, other than its names, that identify it.
+    """The facts about a family, other than its names, that identify it.
 
     `proportions` maps a regex on a layer's name in diffusers to its rows and columns. Each is a
     multiple of a letter, as in "4h h", or `*` for any length. A letter stands for one length

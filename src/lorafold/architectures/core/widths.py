@@ -1,6 +1,7 @@
-"""What shrink needs to know about an architecture.
+"""Width tables, which tell `shrink` and calibration how a family's tensors depend on its sizes.
 
-The defaults suit a transformer whose heads split its width evenly, so such a one is only tables.
+The defaults suit a transformer whose heads split its width evenly, so such a family needs only
+class attributes.
 """
 
 from __future__ import annotations
@@ -16,11 +17,13 @@ from lorafold.errors import InputError
 
 
 class IllegalSizeError(Exception):
-    """Says which of an architecture's rules a size breaks."""
+    """An error that says which of a family's rules a requested size breaks."""
 
 
 @dataclass(frozen=True)
 class WidthRequest:
+    """The sizes that the user asks `shrink` for. None leaves a size to the family's rules."""
+
     hidden: int | None = None
     mlp: int | None = None
     heads: int | None = None
@@ -28,6 +31,8 @@ class WidthRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class Widths:
+    """A transformer's hidden size, its MLP's inner size, and the number and size of its heads."""
+
     hidden: int
     mlp: int
     heads: int
@@ -44,7 +49,11 @@ class KeptIndices(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Sublayer:
-    """Adds `writer(module(norm(stream)))` to the stream. Readers and writer lie in `module`."""
+    """An attention or an MLP, which adds `module(norm(stream))` to the residual stream.
+
+    The `readers` are the layers in `module` that take its input, and the `writer` is the one that
+    gives its output.
+    """
 
     norm: str
     module: str
@@ -63,7 +72,10 @@ class CalibrationModules(NamedTuple):
 
 
 class WidthTable:
-    """A family's tables, together with one model's config."""
+    """The roles of a family's axes and its rules for sizes, applied to one model's config.
+
+    A family subclasses it. `widths` and `layers` are the model's present sizes.
+    """
 
     MODEL_TYPES: ClassVar[tuple[str, ...]] = ()  # the configs that it is for
     WEIGHTS_NAME = "model.safetensors"  # the file that its library loads
@@ -101,15 +113,18 @@ class WidthTable:
 
     @classmethod
     def recognises(cls, config: Mapping[str, Any]) -> bool:
+        """Says whether a config describes a model of this family."""
         return config.get("model_type") in cls.MODEL_TYPES
 
     def count(self, key: str, default: int | None = None) -> int:
+        """Returns a config entry, or its default, and refuses all but a positive whole number."""
         value = default if self.config.get(key) is None else self.config[key]
         if type(value) is not int or value < 1:
             raise InputError(f"{self.label}: {key} should be a whole number, not {value!r}")
         return value
 
     def read_widths(self) -> Widths:
+        """Reads the model's present sizes from its config."""
         hidden, heads = self.count(self.KEYS["hidden"]), self.count(self.KEYS["heads"])
         return Widths(
             hidden=hidden,
@@ -120,7 +135,10 @@ class WidthTable:
         )
 
     def narrowed(self, request: WidthRequest) -> Widths:
-        """Fewer heads alone drop whole heads. A width alone keeps their number, if it can."""
+        """Returns the sizes that a request leads to, or raises `IllegalSizeError`.
+
+        Fewer heads alone drop whole heads. A hidden size alone keeps their number, if it can.
+        """
         old = self.widths
         hidden = request.hidden or (request.heads or old.heads) * old.head_dim
         whole = hidden % old.heads and not hidden % old.head_dim
@@ -135,7 +153,7 @@ class WidthTable:
         )
 
     def slices(self, new: Widths) -> dict[str, KeptIndices]:
-        """What each role keeps when no data says better."""
+        """Returns the indices that each role keeps when no calibration data chooses them."""
         old = self.widths
         heads = leading_of_each(old.heads, old.head_dim, new.heads, new.head_dim)
         return {
@@ -146,7 +164,10 @@ class WidthTable:
         }
 
     def factors(self, new: Widths) -> dict[str, float]:
-        """`c` makes up for a norm's smaller divisor, and `q` for that of attention scores."""
+        """Returns the factors by which kept values are scaled, by their letters in `TENSORS`.
+
+        `c` makes up for a norm's smaller divisor, and `q` for that of the attention scores.
+        """
         old = self.widths
         return {
             "c": math.sqrt(old.hidden / new.hidden),
@@ -154,18 +175,19 @@ class WidthTable:
         }
 
     def settings(self, new: Widths) -> dict[str, object]:
-        """What the narrowed model's config must say."""
+        """Returns the entries that the narrowed model's config must have."""
         settings: dict[str, object] = {key: getattr(new, w) for w, key in self.KEYS.items()}
         if new.hidden != self.widths.hidden:
             settings[self.EPSILON[0]] = self.epsilon * self.widths.hidden / new.hidden
         return settings
 
     def module_name(self, name: str) -> str:
-        """A stored tensor's name in the library's model without a head."""
+        """Returns a stored tensor's name in the library's model without a head."""
         stem, dot, last = re.sub(f"^({self.PREFIX})", "", name).rpartition(".")
         return stem + dot + {"gamma": "weight", "beta": "bias"}.get(last, last)
 
 
 def leading_of_each(groups: int, size: int, kept_groups: int, kept_size: int) -> KeptIndices:
+    """Returns the first `kept_size` indices of each of the first `kept_groups` equal groups."""
     positions = [group * size + i for group in range(kept_groups) for i in range(kept_size)]
     return KeptIndices(groups * size, positions)

@@ -1,7 +1,4 @@
-"""Lists the model types whose loading is known without importing transformers.
-
-A test compares the list with the installed transformers.
-"""
+"""Tells, without importing transformers, whether it loads a checkpoint just as that is stored."""
 
 from __future__ import annotations
 

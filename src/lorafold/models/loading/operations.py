@@ -18,12 +18,12 @@ _Tensor = tuple[Strips, ...]  # a matrix for each expert, or else just one
 
 
 class _UnknownOperationError(Exception):
-    """Signals a conversion that strips of rows cannot describe."""
+    """An error for a conversion that strips of rows cannot describe."""
 
 
 @dataclass(frozen=True)
 class _Context:
-    """Holds what an operation needs to know besides its input."""
+    """What an operation needs to know besides its input: the results' shapes, and the config."""
 
     targets: Sequence[Shape]
     is_stack: bool

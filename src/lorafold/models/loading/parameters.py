@@ -25,7 +25,7 @@ _ORDINARY_SUBCLASSES = frozenset({"FalconLinear"})  # with their own `forward`, 
 
 
 class ParameterKind(Enum):
-    """Lists what a parameter can be to PEFT."""
+    """The kinds of parameter that PEFT treats differently."""
 
     LINEAR = auto()
     CONV1D = auto()  # GPT-2's linear layer, which stores (in, out)
@@ -38,7 +38,7 @@ class ParameterKind(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Parameter:
-    """Describes a parameter or buffer of a model in memory."""
+    """A parameter or buffer of a model in memory, with what PEFT can do to it."""
 
     shape: tuple[int, ...]
     kind: ParameterKind
@@ -111,6 +111,7 @@ def _kind(module: Any, path: str, attribute: str, tensor: torch.Tensor) -> Param
 def _obstacles(
     network: Any, modules: dict[str, Any], path: str, kind: ParameterKind
 ) -> Iterator[bool]:
+    """Tests each reason for which a LoRA may not act as a change of the weight would."""
     module = modules[path]
     parent, _, attribute = path.rpartition(".")
     yield bool(_BYPASSED.search(f"{type(modules[parent]).__name__}.{attribute}"))

@@ -30,11 +30,11 @@ _QUIET = threading.Lock()
 
 
 class NoSkeletonError(Exception):
-    """Gives the reason why transformers cannot describe a model, as a clause for a message."""
+    """An error whose text is a clause that says why transformers cannot describe a model."""
 
 
 class Skeleton:
-    """Describes one of transformers' model classes, from a copy that holds no weights."""
+    """One of transformers' models built without weights, to show its parameters and loading."""
 
     def __init__(self, model: Model, architecture: str | None = None) -> None:
         """Builds `architecture`, by default the config's own class. Raises `NoSkeletonError`."""
@@ -44,7 +44,7 @@ class Skeleton:
 
     @cached_property
     def modules(self) -> list[str]:
-        """Lists the path of every module, those without parameters too."""
+        """The path of every module, including those without parameters."""
         return [name for name, _ in self._network.named_modules(remove_duplicate=False)]
 
     def layouts(self, weights: Mapping[str, TensorSpec]) -> dict[str, StoredLayout]:

@@ -11,7 +11,7 @@ from lorafold.placement import IndexMap
 
 @dataclass(frozen=True, kw_only=True)
 class Strip:
-    """Names some rows of a stored tensor, with every axis after the rows flattened."""
+    """Some rows of a stored tensor, with every axis after the rows flattened."""
 
     tensor: str
     rows: range
@@ -25,7 +25,7 @@ Strips = tuple[Strip, ...]  # one matrix, from top to bottom
 
 @dataclass(frozen=True)
 class StoredLayout:
-    """Says how transformers makes one parameter out of stored tensors."""
+    """The stored rows out of which transformers makes one parameter."""
 
     sources: tuple[str, ...]
     matrices: tuple[Strips, ...] = ()  # one for each expert of a stack; none if unknown
@@ -39,7 +39,7 @@ def height_of(strips: Strips) -> int:
 
 
 def with_runs(strips: Strips) -> Iterator[tuple[Strip, IndexMap]]:
-    """Pairs each strip with a run from its rows in the parameter to its stored rows."""
+    """Yields each strip with the map from its rows in the parameter to its stored rows."""
     start = 0
     for strip in strips:
         yield strip, IndexMap(range(start, start + len(strip.rows)), strip.rows)
@@ -47,7 +47,7 @@ def with_runs(strips: Strips) -> Iterator[tuple[Strip, IndexMap]]:
 
 
 def take_rows(strips: Strips, rows: range) -> Strips:
-    """Returns those rows of a matrix, which must be in rising order."""
+    """Returns the strips that hold some rows of a matrix. The rows must be in rising order."""
     taken = []
     for strip, (own, _) in with_runs(strips):
         if inside := rows[bisect_left(rows, own.start) : bisect_left(rows, own.stop)]:

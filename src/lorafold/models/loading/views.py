@@ -14,7 +14,7 @@ from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor
 
 @dataclass(frozen=True, eq=False)
 class GatheredTensor(LazyTensor):
-    """Presents strips of stored tensors as one tensor, and holds one strip at a time."""
+    """A tensor that is read from strips of stored tensors, one strip at a time."""
 
     strips: Strips
     sources: Mapping[str, LazyTensor]
