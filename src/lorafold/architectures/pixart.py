@@ -116,7 +116,7 @@ class PixArtWidths(WidthTable):
             self.tensors["transformer_blocks.#.ff.net.0.proj"] = "M+M R*c"
 
     @classmethod
-    def _recognises(cls, config: Mapping[str, Any]) -> bool:
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
         name = config.get("_class_name")
         is_older = name == "Transformer2DModel" and config.get("norm_type") == "ada_norm_single"
         return is_older or name == "PixArtTransformer2DModel"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from lorafold.architectures.core import text_encoders
@@ -167,6 +168,7 @@ class ComponentIndex:
         )
 
 
+@lru_cache(maxsize=8192)
 def _key(module_path: ModulePath) -> ModulePath:
     """Returns a path in which flattening, and the class around a text encoder, do not show."""
     module = flat(module_path.module)

@@ -13,7 +13,7 @@ from lorafold.architectures.core.alternative_names import NameIndex, alternative
 from lorafold.architectures.core.components import module_path_of
 from lorafold.architectures.core.name_tables import RowSpan
 from lorafold.architectures.core.qkv_order import regrouped
-from lorafold.architectures.core.rules import renamed
+from lorafold.architectures.core.rules import keyword_of, renamed
 from lorafold.errors import MismatchError
 from lorafold.matching.components import ComponentIndex
 from lorafold.matching.loaded import LoadedNames
@@ -41,6 +41,11 @@ class WeightIndex:
         self.specs = dict(weights)
         self._index = NameIndex(weights, label)
         self._fusions = [fusion for family in registry.ARCHITECTURES for fusion in family.fusions]
+        self._fusion_words = {
+            keyword_of(name)
+            for fusion in self._fusions
+            for name in (fusion.original, *fusion.parts)
+        }
         self.tops = self._index.tops
         self.loaded = LoadedNames(model) if model and model.model_type else None
 
@@ -95,6 +100,8 @@ class WeightIndex:
 
     def _fused_or_stacked(self, name: str) -> Iterator[WeightRef]:
         yield from self._in_stack(name)
+        if self._fusion_words.isdisjoint(name.split(".")):
+            return
         for fusion in self._fusions:
             if renamed(name, fusion.original, fusion.original):
                 parts = [self.name(renamed(name, fusion.original, p) or "") for p in fusion.parts]

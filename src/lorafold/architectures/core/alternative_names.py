@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 
 from lorafold.architectures import generic, registry
 from lorafold.architectures.core.architecture import Architecture
-from lorafold.architectures.core.rules import Rename
+from lorafold.architectures.core.rules import Rename, keyword_of
 from lorafold.errors import MismatchError
 from lorafold.wording import some
 
@@ -67,7 +67,8 @@ class NameIndex:
 
 def alternative_names(name: str) -> list[str]:
     """Returns the name itself, and then every other name that the renames give it."""
-    numbers = _NUMBER.findall(name)
+    if not (numbers := _NUMBER.findall(name)):
+        return list(_all_names(registry.ARCHITECTURES, name))
     places = iter(range(len(numbers)))
     # No rule depends on a number's value, so all blocks share one search of the tables.
     pattern = _NUMBER.sub(lambda _: str(next(places)), name)
@@ -88,8 +89,11 @@ def _all_names(architectures: tuple[Architecture, ...], name: str) -> tuple[str,
 def _stages(architectures: tuple[Architecture, ...]) -> list[tuple[set[str], tuple[Rename, ...]]]:
     """Returns the renames in stages, of each of which at most one applies to a name.
 
-    Each stage comes with its rules' words, by which most names are passed over at once.
+    Each stage comes with its rules' keywords, by which most names are passed over at once.
     """
     in_blocks = tuple(rule for architecture in architectures for rule in architecture.renames)
     stages = (generic.TOWER_RENAMES, generic.LEVEL_RENAMES, in_blocks, generic.PARAMETER_RENAMES)
-    return [({word for rule in rules for word in rule.words}, rules) for rules in stages]
+    return [
+        ({keyword_of(side) for rule in rules for side in (rule.first, rule.second)}, rules)
+        for rules in stages
+    ]

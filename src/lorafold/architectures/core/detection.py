@@ -70,9 +70,16 @@ class DetectedLayout:
     def of(
         weights: Mapping[str, TensorSpec], label: str = "", is_whole: bool = True
     ) -> DetectedLayout:
-        """Returns the layout of some weights. Callers share the result, so none may change it."""
-        shapes = tuple((name, weight.shape) for name, weight in weights.items())
-        return _detected(registry.ARCHITECTURES, shapes, is_whole, label)
+        """Returns the layout of some weights, as `of_shapes` does."""
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        return DetectedLayout.of_shapes(shapes, is_whole, label)
+
+    @staticmethod
+    def of_shapes(
+        shapes: Mapping[str, tuple[int, ...]], is_whole: bool, label: str = ""
+    ) -> DetectedLayout:
+        """Returns the layout of some shapes. Callers share the result, so none may change it."""
+        return _detected(registry.ARCHITECTURES, tuple(shapes.items()), is_whole, label)
 
     @cached_property
     def is_pipeline(self) -> bool:
@@ -174,7 +181,7 @@ class DetectedLayout:
                 self.module_paths[name] = self.module_paths[name]._replace(component=folder)
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _detected(
     architectures: tuple[Architecture, ...],
     shapes: tuple[tuple[str, tuple[int, ...]], ...],

@@ -19,6 +19,11 @@ def renamed(name: str, old: str, new: str) -> str | None:
     return name[: found.start()] + new.lstrip("^").format(*found.groups()) + name[found.end() :]
 
 
+def keyword_of(segments: str) -> str:
+    """Returns a segment that every name has to which a rule about `segments` applies."""
+    return next(word for word in segments.lstrip("^").split(".") if "{}" not in word)
+
+
 @cache
 def _pattern(template: str) -> re.Pattern[str]:
     start = "^" if template.startswith("^") else r"(?<![^.])"
@@ -32,12 +37,6 @@ class Rename:
 
     first: str
     second: str
-
-    @property
-    def words(self) -> set[str]:
-        """A segment of each side. The rule can only apply to a name that has one of them."""
-        sides = (side.lstrip("^").split(".") for side in (self.first, self.second))
-        return {next(word for word in side if "{}" not in word) for side in sides}
 
     def other_names(self, name: str) -> Iterator[str]:
         """Yields what the rule makes of a name, in each direction in which it applies."""
