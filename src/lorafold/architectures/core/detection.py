@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from lorafold.architectures import registry
 from lorafold.architectures.core import text_encoders
-from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.components import (
     DENOISERS,
     FIRST_ENCODER,
@@ -70,16 +69,9 @@ class DetectedLayout:
     def of(
         weights: Mapping[str, TensorSpec], label: str = "", is_whole: bool = True
     ) -> DetectedLayout:
-        """Returns the layout of some weights, as `of_shapes` does."""
+        """Returns the layout that the names and shapes of some weights show."""
         shapes = {name: weight.shape for name, weight in weights.items()}
-        return DetectedLayout.of_shapes(shapes, is_whole, label)
-
-    @staticmethod
-    def of_shapes(
-        shapes: Mapping[str, tuple[int, ...]], is_whole: bool, label: str = ""
-    ) -> DetectedLayout:
-        """Returns the layout of some shapes. Callers share the result, so none may change it."""
-        return _detected(registry.ARCHITECTURES, tuple(shapes.items()), is_whole, label)
+        return DetectedLayout(shapes, is_whole, label)
 
     @cached_property
     def is_pipeline(self) -> bool:
@@ -97,7 +89,7 @@ class DetectedLayout:
         has_original_prefix = any(name.startswith(_ORIGINAL_PREFIXES) for name in self.module_paths)
         sample = ShapeSample(
             shapes=self.shapes,
-            layers=self._layers,
+            layers=frozenset(self._layers),
             is_whole=self.is_whole,
             has_prefix=self.has_prefix,
             has_original_prefix=has_original_prefix,
@@ -179,17 +171,6 @@ class DetectedLayout:
         if len(set(folders.values())) > 1:
             for name, folder in folders.items():
                 self.module_paths[name] = self.module_paths[name]._replace(component=folder)
-
-
-@lru_cache(maxsize=4)
-def _detected(
-    architectures: tuple[Architecture, ...],
-    shapes: tuple[tuple[str, tuple[int, ...]], ...],
-    is_whole: bool,
-    label: str,
-) -> DetectedLayout:
-    """Shares one result among the steps of a command, for as long as the families are the same."""
-    return DetectedLayout(dict(shapes), is_whole, label)
 
 
 def _rows(mapping: NameMapping | None) -> object:

@@ -174,9 +174,9 @@ class NameTable:
     def from_original(self, module: str) -> NameMapping | None:
         """Returns the mapping of an original name, dotted or flattened, with its numbers in it."""
         found = [mapping for mapping, _ in _find(self, ORIGINAL, module)]
-        return next(
-            (mapping for mapping in found if mapping.original == module), next(iter(found), None)
-        )
+        if len(found) < 2:
+            return found[0] if found else None
+        return next((mapping for mapping in found if mapping.original == module), found[0])
 
     def from_diffusers(self, module: str) -> tuple[NameMapping, int] | None:
         """Returns the mapping that has a diffusers module among its parts, and the part's index."""

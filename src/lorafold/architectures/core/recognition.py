@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.blocks import split_block
@@ -22,8 +23,8 @@ _DIFFUSERS_WORDS = re.compile(r"transformer_blocks|_to_(q|k|v|out)")
 class ShapeSample:
     """The modules of one denoiser, or those of them that an adapter changes."""
 
-    shapes: Shapes
-    layers: Collection[str]  # those that are linear layers or convolutions of the denoiser
+    shapes: Shapes = field(hash=False)
+    layers: frozenset[str]  # those that are linear layers or convolutions of the denoiser
     is_whole: bool
     has_prefix: bool  # the keys say that they are a denoiser's
     has_original_prefix: bool  # kohya's or ComfyUI's, after which original names are usual
@@ -113,8 +114,12 @@ class FamilyVerdict:
     acquainted: Sequence[NameTable]  # all that know any name in it
 
 
-def recognise(sample: ShapeSample, families: Iterable[Architecture]) -> FamilyVerdict:
-    """Weighs a sample against every family. Their order only decides the order of the result."""
+@lru_cache(maxsize=4)
+def recognise(sample: ShapeSample, families: tuple[Architecture, ...]) -> FamilyVerdict:
+    """Weighs a sample against every family. Their order only decides the order of the result.
+
+    Several steps of a command ask about one model, and share the result, so none may change it.
+    """
     typical = _typical(sample.shapes)
     patterns = set(map(pattern_of, typical))
     tables = (
