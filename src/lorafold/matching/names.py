@@ -1,4 +1,4 @@
-"""Turns a site into placements, where the shapes agree."""
+"""Finds the base's weights that a parameter's name stands for, and places an update in them."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
+from lorafold.architectures import registry
 from lorafold.architectures.core.alternative_names import NameIndex, alternative_names
 from lorafold.architectures.core.components import module_path_of
+from lorafold.architectures.core.name_tables import RowSpan
 from lorafold.architectures.core.qkv_order import regrouped
-from lorafold.architectures.core.rules import respell
-from lorafold.architectures.generic import FUSIONS
+from lorafold.architectures.core.rules import keyword_of, renamed
 from lorafold.errors import MismatchError
 from lorafold.matching.components import ComponentIndex
 from lorafold.matching.loaded import LoadedNames
@@ -27,7 +28,11 @@ _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 
 
 class WeightIndex:
-    """The weights that adapters can reach: the base's, and those that replacements bring."""
+    """The weights that adapters can change, searchable by the names that adapters give them.
+
+    `specs` holds the base's weights, and those that adapters add or replace. With a `model`, the
+    search also follows llama.cpp's row order, and asks transformers about unknown names.
+    """
 
     def __init__(
         self, weights: Mapping[str, TensorSpec], label: str, model: Model | None = None
@@ -35,22 +40,31 @@ class WeightIndex:
         self.label, self._model = label, model
         self.specs = dict(weights)
         self._index = NameIndex(weights, label)
+        self._fusions = [fusion for family in registry.ARCHITECTURES for fusion in family.fusions]
+        self._fusion_words = {
+            keyword_of(name)
+            for fusion in self._fusions
+            for name in (fusion.original, *fusion.parts)
+        }
         self.tops = self._index.tops
         self.loaded = LoadedNames(model) if model and model.model_type else None
 
     def put(self, name: str, spec: TensorSpec) -> None:
+        """Records a weight that an adapter adds, or the new shape of one that it replaces."""
         self._index.add(name)
         self.specs[name] = spec
 
     def name(self, parameter: str) -> str | None:
+        """Returns the stored name of a parameter that is at most renamed, or else None."""
         return self._index.find(parameter)
 
     @cached_property
     def components(self) -> ComponentIndex:
+        """The index by diffusion component, which is built on first use."""
         return ComponentIndex(self.specs, self.label)
 
     def ref(self, parameter: str) -> WeightRef | None:
-        """Finds a parameter through the tables, or else by asking transformers."""
+        """Returns where a parameter is stored, by the tables or else by asking transformers."""
         ref, model = self.ref_by_tables(parameter), self._model
         if not model or not self.loaded:
             return ref
@@ -61,7 +75,7 @@ class WeightIndex:
         return self.loaded.ref(parameter) or ref
 
     def ref_by_tables(self, parameter: str) -> WeightRef | None:
-        """Finds a parameter without importing transformers."""
+        """Returns where a parameter is stored, if that is known without importing transformers."""
         ref, model = self._ref(parameter), self._model
         if not ref or not model or not model.is_interleaved:
             return ref
@@ -80,21 +94,24 @@ class WeightIndex:
         if name := self.name(parameter):
             return WeightRef((name,))
         return next(
-            (ref for name in alternative_names(parameter) for ref in self._indirect(name)), None
+            (ref for name in alternative_names(parameter) for ref in self._fused_or_stacked(name)),
+            None,
         )
 
-    def _indirect(self, name: str) -> Iterator[WeightRef]:
+    def _fused_or_stacked(self, name: str) -> Iterator[WeightRef]:
         yield from self._in_stack(name)
-        for fusion in FUSIONS:
-            if respell(name, fusion.whole, fusion.whole):
-                parts = [self.name(respell(name, fusion.whole, p) or "") for p in fusion.parts]
+        if self._fusion_words.isdisjoint(name.split(".")):
+            return
+        for fusion in self._fusions:
+            if renamed(name, fusion.original, fusion.original):
+                parts = [self.name(renamed(name, fusion.original, p) or "") for p in fusion.parts]
                 if all(parts):
                     yield WeightRef(tuple(filter(None, parts)))
             for index, part in enumerate(fusion.parts):
-                if whole := respell(name, part, fusion.whole):
+                if whole := renamed(name, part, fusion.original):
                     found = self.name(whole)
                     for ref in [WeightRef((found,))] if found else self._in_stack(whole):
-                        yield replace(ref, part=(index, len(fusion.parts)))
+                        yield replace(ref, part=fusion.span(index))
 
     def _in_stack(self, name: str) -> Iterator[WeightRef]:
         found = _ONE_EXPERT.fullmatch(name)
@@ -103,7 +120,7 @@ class WeightIndex:
 
 
 def matrix_shape(spec: TensorSpec, expert: int | None = None) -> tuple[int, int]:
-    """Of a weight, or one expert in it, with every axis after the first flattened."""
+    """Returns the shape of a weight, or of one expert in it, as (first axis, all other axes)."""
     shape = spec.shape if expert is None else spec.shape[1:]
     return math.prod(shape[:1]), math.prod(shape[1:])
 
@@ -111,38 +128,36 @@ def matrix_shape(spec: TensorSpec, expert: int | None = None) -> tuple[int, int]
 def fit_placements(
     ref: WeightRef, shape: tuple[int, int], transposed: bool, weight_index: WeightIndex
 ) -> tuple[Placement, ...]:
-    """The placements of an (out, in) update; none if it does not fit that way round."""
+    """Returns where an update of shape (out, in) lands, or () if the shapes do not agree.
+
+    `transposed` says that the weights are to be taken as stored (in, out).
+    """
     outs, ins = shape
-    index, count = ref.part or (0, 1)
+    span = ref.part or RowSpan()
     placements, done, transposed = [], 0, transposed != ref.transposed
     for target in ref.targets:
         spec = weight_index.specs[target]
         stored = matrix_shape(spec, ref.expert)
         height, width = stored[::-1] if transposed else stored
         axes = len(spec.shape) - (ref.expert is not None)
-        if width != ins or height % count or (transposed and axes != 2):
+        if width != ins or height % span.total or (transposed and axes != 2):
             return ()
         if ref.expert is not None and (axes != 2 or ref.expert >= spec.shape[0]):
             return ()
-        length, start = ref.span * height // count, index * height // count
-        rows: tuple[IndexMap, ...] = ref.rows or (IndexMap.of(length, done, start),)
-        if ref.swapped:
-            rows = (
-                IndexMap.of(length // 2, 0, length // 2),
-                IndexMap.of(length // 2, length // 2, 0),
-            )
+        rows = ref.rows or span.index_maps(height, done)
         if ref.orders:
             rows = tuple(regrouped(rows[0], ref.orders, outs, height))
         placements.append(
             Placement(target, stored, rows, (IndexMap.of(ins),), transposed, ref.expert)
         )
-        done += length
+        done += span.length(height)
     return tuple(placements) if done == outs else ()
 
 
 def shape_mismatch(
     origin: str, name: str, shape: tuple[int, ...], ref: WeightRef, weight_index: WeightIndex
 ) -> MismatchError:
+    """Returns the error for an adapter's tensor whose shape does not fit the base's weights."""
     targets = [f"{name} ({shape_text(weight_index.specs[name].shape)})" for name in ref.targets]
     rows, columns = matrix_shape(weight_index.specs[ref.targets[0]])
     widens = len(shape) == 2 and shape[0] == rows and shape[1] > columns

@@ -1,12 +1,13 @@
-"""Where an adapter's whole tensors go: over the base's, or beside them as a new head."""
+"""Places an adapter's whole tensors: over the base's, or beside them as a new head."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter, Replacement
-from lorafold.architectures.core.layer_kinds import is_token_embedding
+from lorafold.architectures.core.architecture import LayerKind
+from lorafold.architectures.core.blocks import is_in_block
+from lorafold.architectures.core.layer_kinds import is_kind, is_token_embedding
 from lorafold.errors import MismatchError
 from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape, shape_mismatch
 from lorafold.matching.packed import is_stack_transposed, stack_refs
@@ -16,13 +17,11 @@ from lorafold.models.loading.views import expert_of
 from lorafold.placement import IndexMap, Placement
 from lorafold.storage.tensors import TensorSpec
 
-_IN_A_BLOCK = re.compile(r"\.\d+\.\w+\.")
-_HEAD = re.compile(r"classifier|head|pooler|score|summary|^cls$")
-_ROW_PER_TOKEN = re.compile(r"head\b|\bemb\b|embed_out|predictions|vocab_proj|proj_out|^decoder\.")
-
 
 @dataclass(frozen=True)
 class MatchedReplacement:
+    """An adapter's whole tensor, with the base weight that it overwrites or adds."""
+
     replacement: Replacement
     target: str
     spec: TensorSpec  # of the target afterwards
@@ -32,7 +31,7 @@ class MatchedReplacement:
 def match_replacement(
     replacement: Replacement, adapter: Adapter, weight_index: WeightIndex
 ) -> list[MatchedReplacement]:
-    """None when it has no place in the base."""
+    """Returns a match for each weight that a whole tensor goes to, or [] if it has no place."""
     tensor = replacement.tensor
     ref = weight_index.ref(replacement.parameter)
     if ref is None and (replacements := _by_expert(replacement, weight_index)):
@@ -78,7 +77,7 @@ def _by_expert(replacement: Replacement, weight_index: WeightIndex) -> list[Matc
 
 
 def is_declared(parameter: str, adapter: Adapter) -> bool:
-    """Whether the adapter's config lists it as part of a module that was trained whole."""
+    """Says whether the adapter's config lists a parameter's module as trained whole."""
     return any(f"{saved}." in parameter for saved in adapter.training.saved_modules)
 
 
@@ -87,28 +86,31 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def may_resize(name: str) -> bool:
-    """Only a vocabulary or a set of labels can change in size."""
+    """Says whether a parameter may change its number of rows, which are then tokens or labels."""
     if LABEL_LAYER.fullmatch(name):
         return True
-    return not _IN_A_BLOCK.search(name) and bool(
-        is_token_embedding(name) or _ROW_PER_TOKEN.search(name)
-    )
+    module = name.removesuffix(".weight").removesuffix(".bias")
+    return not is_in_block(name) and is_kind(module, LayerKind.ROW_PER_TOKEN)
 
 
 def _new_name(replacement: Replacement, adapter: Adapter, weight_index: WeightIndex) -> str | None:
-    """Only a head can be new. Any other stray tensor is the sign of a wrong base."""
+    """Returns the name under which a tensor that the base lacks is added, if it is a head's.
+
+    Any other stray tensor is the sign of a wrong base.
+    """
     name = replacement.parameter
     top, _, tail = name.partition(".")
-    if replacement.rows is not None or _IN_A_BLOCK.search(name) or is_token_embedding(name):
+    if replacement.rows is not None or is_in_block(name) or is_token_embedding(name):
         return None
     if tail.startswith("pooler."):
         return name if top in weight_index.tops else tail
     if LABEL_LAYER.fullmatch(name) or is_declared(name, adapter):
         return name
-    return name if top not in weight_index.tops and _HEAD.search(top) else None
+    return name if top not in weight_index.tops and is_kind(top, LayerKind.TASK_HEAD) else None
 
 
 def _rows(replacement: Replacement, ref: WeightRef, weight_index: WeightIndex) -> Placement:
+    """Returns the placement of the single tokens' rows that an adapter trained."""
     tensor, rows, target = replacement.tensor, replacement.rows or (), ref.targets[0]
     height, width = matrix_shape(weight_index.specs[target])
     if ref != WeightRef((target,)) or matrix_shape(tensor)[1] != width:

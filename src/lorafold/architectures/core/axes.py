@@ -1,9 +1,9 @@
-"""Gives each axis of each tensor its role, by the tensor's name in an architecture's table.
+"""Gives each axis of each tensor its role, by the tensor's name in a family's width table.
 
 In a name, `#` is a block's number and `{a,b}` a choice. A module's name stands for its weight, and
 its bias follows one axis of that. Axes are separated by spaces, and the chunks of a fused axis by
 `+`. A chunk is a role, `1` for a single row, or `-` for a whole axis that stays; `*c` or `/c` after
-it scales what is kept by one of the architecture's factors.
+it scales what is kept by one of the table's `factors`.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ _NO_GUESS = "shrink does not guess from sizes how to cut a tensor"
 
 
 class AxisChunk(NamedTuple):
+    """A stretch of an axis with one role, which `shrink` scales by `factor` to the `power`."""
+
     role: str
     factor: str
     power: int
@@ -34,7 +36,7 @@ Axis = tuple[AxisChunk, ...]
 
 @dataclass(frozen=True)
 class LabelledTensor:
-    """A tensor with its roles."""
+    """A tensor with its block's number, and the role of each chunk of each of its axes."""
 
     tensor: LazyTensor
     key: str  # its name in the model without a head
@@ -42,49 +44,54 @@ class LabelledTensor:
     axes: tuple[Axis, ...]
 
     def roles(self, axis: int) -> list[str]:
+        """Returns the roles of the chunks along one axis, in order."""
         return [chunk.role for chunk in self.axes[axis]]
 
 
 def assign_roles(
-    architecture: WidthTable, tensors: Mapping[str, LazyTensor], label: str
+    table: WidthTable, tensors: Mapping[str, LazyTensor], label: str
 ) -> tuple[dict[str, LabelledTensor], list[str]]:
-    """The parts by their stored names, and the names of obsolete buffers."""
-    parts, obsolete, unknown = {}, [], []
+    """Returns the labelled tensors by their stored names, and the names of obsolete buffers.
+
+    Refuses a tensor that the table lacks, and a number of blocks or a shape that is not the
+    config's.
+    """
+    labelled, obsolete, unknown = {}, [], []
     for name, tensor in tensors.items():
-        key = architecture.module_name(name)
-        if any(_pattern(old).fullmatch(key) for old in architecture.OBSOLETE):
+        key = table.module_name(name)
+        if any(_pattern(old).fullmatch(key) for old in table.OBSOLETE):
             obsolete.append(name)
-        elif part := _part(architecture, key, tensor):
-            parts[name] = part
+        elif part := _labelled(table, key, tensor):
+            labelled[name] = part
         else:
             unknown.append(name)
     if unknown:
         wrapped = re.match(r"(_orig_mod|module)\.", unknown[0])
         remedy = f"save it without the prefix {wrapped[0]}" if wrapped else _NO_GUESS
         raise UnsupportedError(
-            f"{label} has {counted(len(unknown), 'tensor')} with no role in {architecture.name} "
+            f"{label} has {counted(len(unknown), 'tensor')} with no role in {table.name} "
             f"({some(unknown)}); {remedy}"
         )
-    blocks = {part.block for part in parts.values()} - {None}
-    if len(blocks) != architecture.layers or blocks != set(range(len(blocks))):
+    blocks = {part.block for part in labelled.values()} - {None}
+    if len(blocks) != table.layers or blocks != set(range(len(blocks))):
         raise MismatchError(
-            f"{label} has {counted(len(blocks), 'block')}, but {architecture.label} says "
-            f"{architecture.layers}; is it the whole model, and this its config?"
+            f"{label} has {counted(len(blocks), 'block')}, but {table.label} says "
+            f"{table.layers}; is it the whole model, and this its config?"
         )
-    sizes = architecture.slices(architecture.widths)
-    for part in parts.values():
-        _check(part, sizes, architecture.label)
-    return parts, obsolete
+    sizes = table.slices(table.widths)
+    for part in labelled.values():
+        _check(part, sizes, table.label)
+    return labelled, obsolete
 
 
-def _part(architecture: WidthTable, key: str, tensor: LazyTensor) -> LabelledTensor | None:
+def _labelled(table: WidthTable, key: str, tensor: LazyTensor) -> LabelledTensor | None:
     module, _, last = key.rpartition(".")
     for name in (key, module) if last in ("weight", "bias") else (key,):
-        for pattern, notation in architecture.tensors.items():
+        for pattern, notation in table.tensors.items():
             if found := _pattern(pattern).fullmatch(name):
                 axes = _axes(notation)
                 if name == module and last == "bias":
-                    axes = (axes[architecture.BIAS_AXIS],)
+                    axes = (axes[table.BIAS_AXIS],)
                 block = next((int(number) for number in found.groups() if number), None)
                 return LabelledTensor(tensor, key, block, axes)
     return None
@@ -92,14 +99,14 @@ def _part(architecture: WidthTable, key: str, tensor: LazyTensor) -> LabelledTen
 
 @cache
 def _pattern(name: str) -> re.Pattern[str]:
-    spellings: dict[str, str | int | None] = {
+    as_regex: dict[str, str | int | None] = {
         ".": r"\.",
         "#": r"(\d+)",
         "{": "(?:",
         ",": "|",
         "}": ")",
     }
-    return re.compile(name.translate(str.maketrans(spellings)))
+    return re.compile(name.translate(str.maketrans(as_regex)))
 
 
 @cache
@@ -112,6 +119,7 @@ def _axes(notation: str) -> tuple[Axis, ...]:
 
 
 def _check(part: LabelledTensor, sizes: Mapping[str, KeptIndices], config: str) -> None:
+    """Refuses a tensor that is quantised, or whose shape is not the one that its roles give it."""
     tensor = part.tensor
     if not tensor.dtype.holds_weights:
         raise UnsupportedError(

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
 
 
 class EncoderKind(Enum):
-    """This is the kind of a text encoder, as the names of its layers show it."""
+    """The kind of a text encoder, as the names of its layers show it."""
 
     CLIP = "CLIP"
     T5 = "T5"
     OTHER = "other"  # in today's families, a language model
 
 
-class TextEncoder(NamedTuple):
-    """This is one text encoder of a family, with its name in each dialect."""
+@dataclass(frozen=True, kw_only=True)
+class TextEncoder:
+    """One text encoder of a family, with its name in each dialect."""
 
     kind: EncoderKind
     folder: str  # in a diffusers pipeline
-    comfy: str  # after `text_encoders.`
-    kohya: str | None  # the prefix; None where no loader has one
+    comfy: str  # ComfyUI's name, after `text_encoders.`
+    kohya: str | None  # kohya's prefix; None where no loader has one
     width: int = 0  # of the published model, where that tells it from another
 
 
@@ -29,17 +30,19 @@ def clip(
     name: str, width: int, folder: str = "text_encoder", kohya: str = "lora_te1_"
 ) -> TextEncoder:
     """Describes a CLIP text encoder."""
-    return TextEncoder(EncoderKind.CLIP, folder, name, kohya, width)
+    return TextEncoder(kind=EncoderKind.CLIP, folder=folder, comfy=name, kohya=kohya, width=width)
 
 
 def t5(folder: str = "text_encoder", kohya: str = "lora_te1_") -> TextEncoder:
     """Describes T5-XXL. ComfyUI numbers it 1 in kohya's dialect where it is the only encoder."""
-    return TextEncoder(EncoderKind.T5, folder, "t5xxl", kohya)
+    return TextEncoder(kind=EncoderKind.T5, folder=folder, comfy="t5xxl", kohya=kohya)
 
 
 def language_model(name: str, width: int) -> TextEncoder:
     """Describes a language model that is a family's only text encoder."""
-    return TextEncoder(EncoderKind.OTHER, "text_encoder", name, "lora_te_", width)
+    return TextEncoder(
+        kind=EncoderKind.OTHER, folder="text_encoder", comfy=name, kohya="lora_te_", width=width
+    )
 
 
 CLIP_L, CLIP_G = clip("clip_l", 768), clip("clip_g", 1280, "text_encoder_2", "lora_te2_")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import lru_cache
 
+from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.blocks import split_block
 from lorafold.architectures.core.name_tables import ORIGINAL, NameTable, Shapes, pattern_of
 from lorafold.architectures.core.traits import WIDTH, PublishedSize
@@ -18,30 +19,20 @@ _TEXT_STREAM = re.compile(r"_add_[qkv]_proj$|_ff_context_")
 _DIFFUSERS_WORDS = re.compile(r"transformer_blocks|_to_(q|k|v|out)")
 
 
-class Family(Protocol):
-    """This is what the module of one model family provides."""
-
-    def recognises(self, shapes: Shapes) -> bool:
-        """Says whether any of these names, which its table knows, is rare in other models."""
-
-    def name_table(self, shapes: Shapes, is_whole: bool) -> NameTable:
-        """Gives the family's table, with any details that these shapes settle."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ShapeSample:
-    """These are the modules of one denoiser, or those of them that an adapter changes."""
+    """The modules of one denoiser, or those of them that an adapter changes."""
 
-    shapes: Shapes
-    layers: Collection[str]  # those that are linear layers or convolutions of the denoiser
+    shapes: Shapes = field(hash=False)
+    layers: frozenset[str]  # those that are linear layers or convolutions of the denoiser
     is_whole: bool
     has_prefix: bool  # the keys say that they are a denoiser's
     has_original_prefix: bool  # kohya's or ComfyUI's, after which original names are usual
 
 
-@dataclass
+@dataclass(kw_only=True)
 class FamilyEvidence:
-    """This is how well a sample fits one family."""
+    """The findings on how well a sample fits one family's name table and traits."""
 
     name_table: NameTable
     known: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -52,21 +43,21 @@ class FamilyEvidence:
     blocks: dict[str, int] = field(default_factory=dict)  # the least count in each stack
     is_proportioned: bool = True
     has_original_names: bool = False
-    has_telltale: bool = False
+    has_telltale: bool = False  # a name that is rare outside the family
 
     @property
     def width(self) -> int:
-        """Gives the hidden size, or 0 if no layer shows it."""
+        """The hidden size, or 0 if no layer shows it."""
         return self.lengths.get(WIDTH, 0)
 
     @property
     def has_core(self) -> bool:
-        """Says whether the sample has every layer that marks a model as one of the family."""
+        """Whether the sample has every layer that marks a model as one of the family."""
         return all(any(re.fullmatch(c, p) for p in self.parts) for c in self.name_table.traits.core)
 
     @property
     def published(self) -> list[PublishedSize]:
-        """Lists the family's published models that the sample could be a part of."""
+        """The family's published models that the sample could be a part of."""
         return [
             size
             for size in self.name_table.traits.published
@@ -84,7 +75,7 @@ class FamilyEvidence:
 
     @property
     def is_scaled_copy(self) -> bool:
-        """Says whether all lengths relate to the width as they do in a published model."""
+        """Whether all lengths relate to the width as they do in a published model."""
         return any(
             all(
                 size.lengths[letter] * self.width == length * size.lengths[WIDTH]
@@ -96,7 +87,7 @@ class FamilyEvidence:
 
     @property
     def may_be_lookalike(self) -> bool:
-        """Says whether a model that only shares the family's diffusers names fits as well."""
+        """Whether a model that only shares the family's diffusers names fits as well."""
         return not self.has_original_names and any(
             size.lengths[WIDTH] == self.width and (self.ends_with(size) or not self.published)
             for size in self.name_table.traits.lookalikes
@@ -104,36 +95,40 @@ class FamilyEvidence:
 
     @property
     def is_convincing(self) -> bool:
-        """Says whether names or sizes set the family apart from models that have no table."""
+        """Whether names or sizes set the family apart from models that have no table."""
         return (self.has_telltale or bool(self.published)) and not self.may_be_lookalike
 
     @property
     def is_of_unpublished_size(self) -> bool:
-        """Says whether the sample is too wide for a toy, but like no published model."""
+        """Whether the sample is too wide for a toy, but like no published model."""
         return self.width >= _FULL_SIZE and not self.published
 
 
 @dataclass(frozen=True)
 class FamilyVerdict:
-    """These are the families that a sample may belong to."""
+    """The families that a sample may belong to, from the likeliest to the least likely."""
 
     likely: Sequence[FamilyEvidence]  # those that fit best
     possible: Sequence[FamilyEvidence]  # those too that only the proportions of a toy speak against
-    resembled: Sequence[
-        NameTable
-    ]  # all that have telltale names in it, though it may be none of them
+    resembled: Sequence[NameTable]  # all with telltale names in it, though it may be none of them
     acquainted: Sequence[NameTable]  # all that know any name in it
 
 
-def recognise(sample: ShapeSample, families: Iterable[Family]) -> FamilyVerdict:
-    """Asks every family. Their order only decides the order of the result."""
+@lru_cache(maxsize=4)
+def recognise(sample: ShapeSample, families: tuple[Architecture, ...]) -> FamilyVerdict:
+    """Weighs a sample against every family. Their order only decides the order of the result.
+
+    Several steps of a command ask about one model, and share the result, so none may change it.
+    """
     typical = _typical(sample.shapes)
     patterns = set(map(pattern_of, typical))
-    tables = ((family, family.name_table(sample.shapes, sample.is_whole)) for family in families)
+    tables = (
+        (family, family.name_table_for(sample.shapes, sample.is_whole)) for family in families
+    )
     weighed = [
         _weigh(f, name_table, sample, typical)
         for f, name_table in tables
-        if name_table.may_know(patterns)
+        if name_table and name_table.may_know(patterns)
     ]
     weighed = [evidence for evidence in weighed if evidence.known]
     found = [e for e in weighed if not _is_another_model(e, sample)]
@@ -158,6 +153,7 @@ def recognise(sample: ShapeSample, families: Iterable[Family]) -> FamilyVerdict:
 def _preferring(
     found: list[FamilyEvidence], test: Callable[[FamilyEvidence], bool]
 ) -> list[FamilyEvidence]:
+    """Returns those that pass a test, or all of them if none does."""
     return list(filter(test, found)) or found
 
 
@@ -173,9 +169,9 @@ def _typical(shapes: Shapes) -> Shapes:
 
 
 def _weigh(
-    family: Family, name_table: NameTable, sample: ShapeSample, typical: Shapes
+    family: Architecture, name_table: NameTable, sample: ShapeSample, typical: Shapes
 ) -> FamilyEvidence:
-    evidence = FamilyEvidence(name_table)
+    evidence = FamilyEvidence(name_table=name_table)
     for name, shape in typical.items():
         if not (mapping := name_table.resolve(name)):
             evidence.unknown.append(name)
@@ -217,7 +213,10 @@ def _is_another_model(evidence: FamilyEvidence, sample: ShapeSample) -> bool:
 
 
 def _has_fitting_size(evidence: FamilyEvidence, is_alone: bool) -> bool:
-    """A full-size model is a published one, or one that was narrowed from it."""
+    """Says whether the sizes suit the family.
+
+    A full-size model must be a published one, or one that was narrowed from it.
+    """
     published = evidence.name_table.traits.published
     if evidence.width < _FULL_SIZE or not published:
         is_distinct = evidence.has_telltale and (evidence.has_original_names or is_alone)

@@ -1,4 +1,4 @@
-"""The two things that a naming table can say. In both, `{}` stands for a number."""
+"""Rules that rename a part of a dotted name. In them, `{}` is a segment that is a number."""
 
 from __future__ import annotations
 
@@ -8,12 +8,20 @@ from dataclasses import dataclass
 from functools import cache
 
 
-def respell(name: str, old: str, new: str) -> str | None:
-    """Replaces whole segments of a dotted name; a leading `^` ties them to its start."""
+def renamed(name: str, old: str, new: str) -> str | None:
+    """Returns a name with the whole segments `old` replaced by `new`, or None if it lacks them.
+
+    A leading `^` ties the segments to the start of the name.
+    """
     found = _pattern(old).search(name)
     if not found:
         return None
     return name[: found.start()] + new.lstrip("^").format(*found.groups()) + name[found.end() :]
+
+
+def keyword_of(segments: str) -> str:
+    """Returns a segment that every name has to which a rule about `segments` applies."""
+    return next(word for word in segments.lstrip("^").split(".") if "{}" not in word)
 
 
 @cache
@@ -25,25 +33,18 @@ def _pattern(template: str) -> re.Pattern[str]:
 
 @dataclass(frozen=True)
 class Rename:
-    """Two names for one thing."""
+    """Two names for one module or parameter, each of which may be replaced by the other."""
 
     first: str
     second: str
 
-    def spellings(self, name: str) -> Iterator[str]:
+    def other_names(self, name: str) -> Iterator[str]:
+        """Yields what the rule makes of a name, in each direction in which it applies."""
         for old, new in ((self.first, self.second), (self.second, self.first)):
-            if other := respell(name, old, new):
+            if other := renamed(name, old, new):
                 yield other
 
 
-@dataclass(frozen=True)
-class Fusion:
-    """One weight whose rows are those of several, in order."""
-
-    whole: str
-    parts: tuple[str, ...]
-
-
 def renames(first: str, second: str, pairs: dict[str, str]) -> tuple[Rename, ...]:
-    """Renames that share a pair of prefixes."""
+    """Builds a rename for each pair of names, under the prefixes `first` and `second`."""
     return tuple(Rename(first + ours, second + theirs) for ours, theirs in pairs.items())
