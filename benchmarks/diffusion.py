@@ -128,7 +128,7 @@ def write_flux(folder: Path) -> None:
         state = FluxTransformer2DModel(guidance_embeds=True).state_dict()
     shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
     write_adapter(folder, {"lora_transformer_": shapes}, "locon")
-    tensors = original(flux.name_table({}, True), shapes, "")
+    tensors = original(flux.NAME_TABLE, shapes, "")
     plan = safetensors.plan(
         Contents({n: TensorSpec(DTYPES["bfloat16"], t.shape) for n, t in tensors.items()})
     )

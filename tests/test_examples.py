@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 import types
 from pathlib import Path
 
@@ -13,9 +14,11 @@ import typer
 from safetensors.torch import save_file
 
 import lorafold
-from lorafold.architectures.core import detection, width_lookup
+from lorafold.architectures import registry
 from lorafold.cli import app
 from lorafold.dialects import reading
+from lorafold.methods import registry as methods
+from lorafold.quantisation import codecs
 from tests.support import examples, plain
 
 ROOT = Path(__file__).parents[1]
@@ -74,36 +77,82 @@ def test_an_example_in_the_help_runs(line, shell):
     shell(line)
 
 
+def example(words):
+    """The block of extending.md that has those words, run as a module."""
+    blocks = _BLOCK.findall(PAGES["extending.md"].read_text())
+    (code,) = (code for _, code in blocks if words in code)
+    sys.modules["extension"] = module = types.ModuleType("extension")  # dataclasses look it up
+    exec(code, vars(module))
+    return module
+
+
+def test_the_example_method_changes_weight_and_bias(monkeypatch):
+    monkeypatch.setattr(methods, "METHODS", (*methods.METHODS, example("class RowGain").METHOD))
+    base = {"a.weight": plain.noise(4, 6), "a.bias": plain.noise(4, seed=1)}
+    adapter = {"a.row_gain": (gains := plain.noise(4, seed=2))}
+    half = (1 + gains.double()) / 2
+    merged = lorafold.merge(base, (adapter, 0.5)).tensors
+    plain.assert_same(
+        merged, {"a.weight": half[:, None] * base["a.weight"], "a.bias": half * base["a.bias"]}
+    )
+    assert lorafold.verify(merged, base, (adapter, 0.5)).faithful
+    lora = lorafold.convert(adapter, to="comfy", base=base, rank=4).tensors
+    plain.assert_same(lorafold.merge(base, (lora, 0.5)).tensors, merged)
+
+
+def test_the_example_codec_keeps_its_format(monkeypatch, tmp_path):
+    monkeypatch.setattr(codecs, "CODECS", (example("class NibbleWeight"), *codecs.CODECS))
+    nibbles = torch.randint(256, (6, 32), dtype=torch.uint8, generator=torch.manual_seed(0))
+    stored = {"a.nibbles": nibbles, "a.steps": (1 + plain.noise(6, 2).abs()).half()}
+    settings = {"quant_method": "nibbles"}
+    base = plain.save_model(tmp_path / "base", stored, quantization_config=settings)
+    adapter = plain.save_peft(tmp_path / "adapter", pairs := plain.factors(["a"], (6, 64)))
+
+    def decode(tensors):
+        codes = torch.stack([tensors["a.nibbles"] % 16, tensors["a.nibbles"] // 16], 2).flatten(1)
+        steps = tensors["a.steps"].double().repeat_interleave(32, 1)
+        return (codes.double() - 8) * steps, steps
+
+    expected = plain.merged({"a.weight": decode(stored)[0]}, pairs)
+    plain.assert_same(lorafold.merge(base, adapter, dtype="float32").tensors, expected)
+    plain.assert_same(lorafold.merge(base, (adapter, 0)).tensors, stored, 0)
+    values, steps = decode(lorafold.merge(base, adapter).tensors)
+    assert ((values - expected["a.weight"]).abs() <= 0.501 * steps).all()
+
+
 @pytest.fixture
-def extensions(monkeypatch):
-    modules = []
-    for _, code in _BLOCK.findall(PAGES["extending.md"].read_text()):
-        modules.append(types.ModuleType("extension"))
-        exec(code, vars(modules[-1]))
-    dialect, layout, table = modules
-    monkeypatch.setattr(reading, "DIALECTS", (dialect, *reading.DIALECTS))
-    monkeypatch.setattr(detection, "FAMILIES", (*detection.FAMILIES, layout))
-    monkeypatch.setattr(width_lookup, "WIDTH_TABLES", (table.Mine,))
+def tiny_family(monkeypatch):
+    tiny = example("ARCHITECTURE = ").ARCHITECTURE
+    monkeypatch.setattr(registry, "ARCHITECTURES", (*registry.ARCHITECTURES, tiny))
 
 
-def test_the_example_dialect_merges_through_the_example_layout(extensions, tmp_path):
-    up, down, name = plain.noise(2, 3), plain.noise(3, 5), "tiny_blocks.0.mixer.to_k"
-    path = tmp_path / "a.safetensors"
-    save_file({f"{name}.left": up, f"{name}.right": down}, path, {"alpha": "6"})
-    small = lorafold.resize(path, tmp_path / "b.safetensors", rank=2).output
-    for adapter in (path, small):
-        (found,) = lorafold.merge(
-            {"stages.0.mix.qkv.weight": torch.zeros(8, 5)}, adapter
-        ).tensors.values()
-        torch.testing.assert_close(found, torch.nn.functional.pad(2 * up @ down, (0, 0, 4, 2)))
+def test_the_example_family_merges_and_converts_across_its_layouts(tiny_family):
+    up, down, name = plain.noise(4, 3), plain.noise(3, 4), "transformer.tiny_blocks.0.mixer.to_k"
+    adapter = {f"{name}.lora_B.weight": up, f"{name}.lora_A.weight": down}
+    converted = lorafold.convert(adapter, to="comfy").tensors
+    assert all(key.startswith("diffusion_model.stages.0.mix.qkv.") for key in converted)
+    for source in (adapter, converted):
+        base = {"stages.0.mix.qkv.weight": torch.zeros(12, 4)}
+        (found,) = lorafold.merge(base, source).tensors.values()
+        torch.testing.assert_close(found, torch.nn.functional.pad(up @ down, (0, 0, 4, 4)))
 
 
-def test_the_example_architecture_is_narrowed(extensions):
-    tensors = {"blocks.0.up.weight": plain.noise(6, 4), "blocks.0.down.weight": plain.noise(4, 6)}
+def test_the_example_family_is_narrowed(tiny_family):
+    up, down = plain.noise(6, 4), plain.noise(4, 6)
+    tensors = {"tiny_blocks.0.ff.up.weight": up, "tiny_blocks.0.ff.down.weight": down}
     sizes = {"hidden_size": 4, "intermediate_size": 6, "num_attention_heads": 1}
-    config = {"model_type": "mine", "num_hidden_layers": 1, **sizes}
-    up, down = lorafold.shrink(tensors, config=config, mlp=5).tensors.values()
-    assert torch.equal(up, plain.noise(6, 4)[:5]) and torch.equal(down, plain.noise(4, 6)[:, :5])
+    config = {"model_type": "tiny", "num_hidden_layers": 1, **sizes}
+    narrowed = lorafold.shrink(tensors, config=config, mlp=5).tensors
+    plain.assert_same(narrowed, dict(zip(tensors, (up[:5], down[:, :5]), strict=True)), 0)
+
+
+def test_the_example_dialect_is_merged_and_resized(monkeypatch, tmp_path):
+    monkeypatch.setattr(reading, "DIALECTS", (example('"sides"'), *reading.DIALECTS))
+    up, down = plain.noise(2, 3), plain.noise(3, 5)
+    save_file({"a.left": up, "a.right": down}, path := tmp_path / "a.safetensors", {"alpha": "6"})
+    for adapter in (path, lorafold.resize(path, tmp_path / "b.safetensors", rank=2).output):
+        (found,) = lorafold.merge({"a.weight": torch.zeros(2, 5)}, adapter).tensors.values()
+        torch.testing.assert_close(found, 2 * up @ down)
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
 from lorafold.deferred import torch
@@ -35,6 +35,7 @@ class Placement:
 
     target: str  # the name of the stored tensor
     shape: tuple[int, int]  # of the target, or of one expert in it, as a stored matrix
+    _: KW_ONLY
     rows: tuple[IndexMap, ...]  # along the update's output axis
     columns: tuple[IndexMap, ...]  # along its input axis
     transposed: bool = False  # the target is stored (in, out)

@@ -35,7 +35,7 @@ LEAST_SCALE = 1e-30  # a smaller one might round to an alpha of 0
 _BUNDLE = "bundle_emb.safetensors"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class AdapterBuilder:
     """The tensors and settings of a new adapter, as a dialect's writer collects them.
 
@@ -170,7 +170,7 @@ class AdapterBuilder:
                 f"write a folder, which gets a {_BUNDLE}, or pass --skip bundle_emb",
             )
         shards += [Shard(_BUNDLE, dict(self.bundled))] if self.bundled else []
-        adapter = read(AdapterFiles(Checkpoint(self.label, tuple(shards[:1])), config))
+        adapter = read(AdapterFiles(Checkpoint(self.label, tuple(shards[:1])), config=config))
         modules = tuple(
             replace(m, update=self._updates[m.tensors["up"].name], transform=ADDITION)
             if isinstance(m.tensors.get("up"), MetaTensor)

@@ -21,8 +21,7 @@ def detect_layout(adapter: Adapter) -> DetectedLayout:
 
 def family_difference(own: DetectedLayout, base: str) -> str:
     """Returns the clause that says an adapter is for one family, and its base of another."""
-    article = "an" if own.title.startswith(("SD", "LTX", "A", "I")) else "a"
-    return f"it is {article} {own.title} adapter; the base is {base}"
+    return f"it is {own.article} {own.title} adapter; the base is {base}"
 
 
 def require_same_family(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from lorafold.call_log import took_effect
@@ -43,6 +43,7 @@ class AdapterFiles:
     """An adapter's opened weights with the user's hints, as a dialect's reader is given them."""
 
     checkpoint: Checkpoint
+    _: KW_ONLY
     config: File | None = None
     fused_parts: tuple[bool, ...] | None = None
     initial: Checkpoint | None = None

@@ -38,7 +38,7 @@ class BertWidths(WidthTable):
     }
     REQUIRED = ("embeddings.position_embeddings.weight", "embeddings.LayerNorm.weight")
     OBSOLETE = ("embeddings.position_ids",)
-    LANGUAGE = CalibrationModules("embeddings.word_embeddings", "encoder.layer")
+    CALIBRATION = CalibrationModules("embeddings.word_embeddings", "encoder.layer")
 
 
 ARCHITECTURE = Architecture(

@@ -80,7 +80,7 @@ TOWER_WORDS = ("encoder", "decoder", "vis", "text", "audio", "language", "layer"
 EXPERT_STACKS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 # The model types whose experts are stacked as (experts, in, out).
-TRANSPOSED_EXPERTS = frozenset({"gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter"})
+_TRANSPOSED_EXPERTS = frozenset({"gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter"})
 
 _MODEL_TYPES = {
     **model_types(
@@ -94,7 +94,7 @@ _MODEL_TYPES = {
     **model_types("xlm flaubert", ModelType(head="pred_layer.proj")),
     "xlnet": ModelType(head="lm_loss"),
     "git": ModelType(head="output"),
-    **dict.fromkeys(TRANSPOSED_EXPERTS, ModelType(has_transposed_experts=True)),
+    **dict.fromkeys(_TRANSPOSED_EXPERTS, ModelType(has_transposed_experts=True)),
     **model_types(
         "falcon_h1 mamba mamba2 falcon_mamba nemotron_h",
         ModelType(refused_by_peft=("out_proj", "conv1d")),

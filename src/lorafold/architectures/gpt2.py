@@ -31,7 +31,7 @@ class Gpt2Widths(WidthTable):
     EPSILON = ("layer_norm_epsilon", 1e-5)
     BIAS_AXIS = -1
     ALSO_LOADED_WITH_HEAD = ("GPT2Model",)
-    LANGUAGE = CalibrationModules("wte", "h", "ln_f")
+    CALIBRATION = CalibrationModules("wte", "h", "ln_f")
 
     def factors(self, new: Widths) -> dict[str, float]:
         is_scaled = self.config.get("scale_attn_weights", True)

@@ -52,7 +52,7 @@ class LlamaWidths(WidthTable):
     DEFAULT_HEAD_DIM: ClassVar[Mapping[str, int]] = {}
     IS_TIED = False
     EPSILON = ("rms_norm_eps", 1e-6)
-    LANGUAGE = CalibrationModules(
+    CALIBRATION = CalibrationModules(
         "embed_tokens",
         "layers",
         "norm",

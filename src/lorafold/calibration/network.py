@@ -54,7 +54,7 @@ class Network:
         self.tensors, self.language, self.device = tensors, language, device
         self._advance = advance
         self.model = _without_weights(config).eval()
-        self.table = self.stored(f"{language.table}.weight")
+        self.embedding = self.stored(f"{language.embedding}.weight")
         self.blocks = list(self.model.get_submodule(language.blocks))
 
     @property
@@ -86,15 +86,15 @@ class Network:
         hands to each block. Only the rows of the embedding that the tokens use are kept in memory.
         """
         used, indices = torch.cat([b.flatten() for b in batches]).unique(return_inverse=True)
-        if used[-1] >= self.table.shape[0]:
+        if used[-1] >= self.embedding.shape[0]:
             raise MismatchError(
                 f"the tokenizer gives token {int(used[-1])}, but the model has only "
-                f"{self.table.shape[0]}; is it this model's tokenizer?"
+                f"{self.embedding.shape[0]}; is it this model's tokenizer?"
             )
         vectors = torch.cat(
             [
                 tile[used[(used >= start) & (used < start + len(tile))] - start]
-                for start, tile in self.tiles(self.table)
+                for start, tile in self.tiles(self.embedding)
             ]
         )
         started: list[Batch] = []
@@ -108,7 +108,7 @@ class Network:
                 raise _PastTheBlocksError
             return stream
 
-        skipped = (f"{self.language.blocks}.", f"{self.language.table}.", "pooler.")
+        skipped = (f"{self.language.blocks}.", f"{self.language.embedding}.", "pooler.")
         self._load(self.model, "", skipped)
         for block in self.blocks:
             block.forward = partial(record_call, block)

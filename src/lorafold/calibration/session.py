@@ -109,19 +109,17 @@ class CalibrationSession:
     ) -> Network:
         """Returns a network with these tensors and this config, by default the model's own."""
         labelled = self._labelled
-        architecture, tensors = labelled.architecture, tensors or labelled.model.weights
-        language = architecture.LANGUAGE
+        width_table, tensors = labelled.width_table, tensors or labelled.model.weights
+        language = width_table.CALIBRATION
         assert language
-        by_module_name = {
-            architecture.module_name(name): tensor for name, tensor in tensors.items()
-        }
+        by_module_name = {width_table.module_name(name): tensor for name, tensor in tensors.items()}
         if table := next((tensors[name] for name in labelled.tied if name in tensors), None):
             by_module_name = (
-                dict.fromkeys([f"{language.table}.weight", "lm_head.weight"], table)
+                dict.fromkeys([f"{language.embedding}.weight", "lm_head.weight"], table)
                 | by_module_name
             )
         return Network(
-            config or architecture.config,
+            config or width_table.config,
             by_module_name,
             language,
             self._options.device,
@@ -130,7 +128,7 @@ class CalibrationSession:
 
     def _read_texts(self, tokenizer: Any) -> None:
         """Tokenises the texts. The calibration files get equal shares of the windows."""
-        options, config = self._options, self._labelled.architecture.config
+        options, config = self._options, self._labelled.width_table.config
         took_effect("tokenizer", "window_tokens", "device", *["windows"] * bool(options.calibrate))
         longest = config.get("n_positions") or config.get("max_position_embeddings")
         length = min(options.window_tokens, longest if isinstance(longest, int) else 2**62)

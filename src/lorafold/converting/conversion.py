@@ -26,7 +26,7 @@ from lorafold.storage.hub import HubAccess
 from lorafold.storage.tensors import LazyTensor, same_values
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ConvertedAdapter:
     """An adapter that is about to be written, and what its report says of how it came about."""
 
@@ -57,23 +57,25 @@ def convert_adapters(
         with suppress(InputError):  # the writer then asks for --base
             model = open_named_base(first, HubAccess(first.needs_base))
     located = locate_updates(weighted, model, replace(options, keeps_ties=target.replaces))
-    names = Renamer(label, located.detected, target, has_base=model is not None)
+    names = Renamer(
+        label=label, detected=located.detected, target=target, has_base=model is not None
+    )
     bundled = _bundled(adapters)
     owner = next((adapter for adapter in adapters if adapter.replacements), first)  # of any head
     saved = [name for adapter in adapters for name in adapter.training.saved_modules]
     builder = AdapterBuilder(
-        label,
-        target.name,
-        located.detected.name_table,
-        options.reduces,
-        replace(owner.training, saved_modules=tuple(dict.fromkeys(saved))),
-        _notes(adapters, options.reduces),
-        {key: tensor for key, tensor in bundled.items() if options.selection.takes(key)},
-        options.is_one_file,
-        model,
+        label=label,
+        target=target.name,
+        name_table=located.detected.name_table,
+        reduces=options.reduces,
+        training=replace(owner.training, saved_modules=tuple(dict.fromkeys(saved))),
+        metadata=_notes(adapters, options.reduces),
+        bundled={key: tensor for key, tensor in bundled.items() if options.selection.takes(key)},
+        is_one_file=options.is_one_file,
+        base=model,
     )
     skipped = [*located.skipped, *(key for key in bundled if key not in builder.bundled)]
-    adapter = target.write(names.spelled([mix(c) for c in names.split(located.changes)]), builder)
+    adapter = target.write(names.renamed([mix(c) for c in names.split(located.changes)]), builder)
 
     warnings = [warning for adapter in adapters for warning in adapter.warnings]
     warnings += filter(None, (other_base_warning(a, model) for a in adapters if model))
@@ -85,7 +87,7 @@ def convert_adapters(
     beside += [name for a in adapters for name in a.checkpoint.side_files()[0]]
     left_out = [n for n in beside if n not in (*files, *applied, PEFT_CONFIG, "README.md")]
     return ConvertedAdapter(
-        adapter,
+        adapter=adapter,
         warnings=[*warnings, *names.warnings(), *located.warnings],
         skipped=skipped,
         left_out=list(dict.fromkeys(left_out)),

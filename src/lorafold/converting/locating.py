@@ -55,7 +55,7 @@ from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import TensorSpec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ConvertOptions:
     """The options of `convert` and `combine` that decide which updates the output gets."""
 
@@ -202,7 +202,7 @@ class _UpdateLocator:
     @cached_property
     def _specs(self) -> dict[str, TensorSpec]:
         """The type and shape of every weight that the adapter can reach."""
-        tied = dict.fromkeys(self.tie.names, self.tie.table) if self.tie else {}
+        tied = dict.fromkeys(self.tie.names, self.tie.embedding) if self.tie else {}
         replaced = {own.target: own.spec for own in self.matched_adapter.replacements}
         return {**tied, **self.model.weights, **replaced}
 

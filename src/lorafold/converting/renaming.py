@@ -30,11 +30,11 @@ from lorafold.wording import shape_text, some
 _WRAPPED = re.compile(r"(model\.)?diffusion_model\.|text_encoders\.")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Renamer:
     """A converter of updates from the inputs' layouts to the output dialect's, in two steps.
 
-    `split` brings all updates to diffusers' names, under which they can be combined. `spelled` then
+    `split` brings all updates to diffusers' names, under which they can be combined. `renamed` then
     gives them the names of the output.
     """
 
@@ -60,7 +60,7 @@ class Renamer:
         self._warnings += self._qkv_warnings(updates)
         return group_by_weight(part for update in updates for part in self._parts(update))
 
-    def spelled(self, updates: Sequence[WeightUpdate]) -> list[WeightUpdate]:
+    def renamed(self, updates: Sequence[WeightUpdate]) -> list[WeightUpdate]:
         """Returns updates that were split under the names and the prefixes of the output."""
         tables = [OutputNames(n, self.target, self._given) for n in self.detected.candidates]
         stays = any(table.may_stay for table in tables)

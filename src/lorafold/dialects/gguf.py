@@ -17,6 +17,7 @@ from lorafold.adapters.sums import sum_of
 from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.architectures.core import llama_cpp
 from lorafold.errors import InputError, MismatchError, UnsupportedError
+from lorafold.limits import LARGEST_NUMBER
 from lorafold.methods.keys import group_by_module, require_roles, shape_error
 from lorafold.methods.lora import Lora
 from lorafold.methods.matrices import LazyMatrix
@@ -49,7 +50,7 @@ def read(files: AdapterFiles) -> Adapter:
             f"{files.label} holds more than low-rank pairs ({some(groups.others)}), which "
             "llama.cpp does not apply; use the adapter that it was converted from"
         )
-    if not isinstance(alpha, int | float) or not abs(alpha) < 1e30:
+    if not isinstance(alpha, int | float) or not abs(alpha) < LARGEST_NUMBER:
         raise InputError(f"{files.label}: {_ALPHA} should be a finite number, not {alpha!r}")
     architecture = llama_cpp.gguf_mapping_named(checkpoint.gguf_field(_ARCHITECTURE))
     power = 0.5 if checkpoint.gguf_field("adapter.lora.use_rslora") else 1.0

@@ -15,6 +15,7 @@ from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.architectures.core.mlx_names import has_name_in_mlx
 from lorafold.errors import UnsupportedError
+from lorafold.limits import LARGEST_NUMBER
 from lorafold.methods.dora import Dora
 from lorafold.methods.keys import group_by_module, require_roles, shape_error
 from lorafold.methods.lora import Lora
@@ -44,7 +45,7 @@ def read(files: AdapterFiles) -> Adapter:
     scale: float | None
     match config.get("lora_parameters"):
         case {"scale": int(scale) | float(scale), **rest} if (
-            abs(scale) < 1e30 and "alpha" not in rest
+            abs(scale) < LARGEST_NUMBER and "alpha" not in rest
         ):
             pass
         case _:  # early releases multiplied it by alpha / rank, or ignored alpha

@@ -73,7 +73,12 @@ def read_adapter(checkpoint: Checkpoint, access: HubAccess, hints: AdapterHints)
     config = _config_file(hints.config, access)
     base_weights = tuple(_base_weights(checkpoint, access))
     files = AdapterFiles(
-        checkpoint, config, hints.fused_parts, initial, hints.qkv_order, base_weights
+        checkpoint,
+        config=config,
+        fused_parts=hints.fused_parts,
+        initial=initial,
+        qkv_order=hints.qkv_order,
+        base_weights=base_weights,
     )
     dialect = next((dialect for dialect in DIALECTS if dialect.recognises(files)), None)
     if not dialect:

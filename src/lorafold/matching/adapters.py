@@ -57,7 +57,7 @@ def match_adapters(
     `fan_in_fan_out` is the user's word on whether square weights are stored (in, out).
     """
     tie = find_tie(model, _loaded_class(model, adapters))
-    absent = dict.fromkeys(tie.names, tie.table) if tie else {}
+    absent = dict.fromkeys(tie.names, tie.embedding) if tie else {}
     if tie:
         absent |= {copy: model.weights[original] for copy, original in tie.biases.items()}
     weight_index = WeightIndex(absent | model.weights, model.label, model)

@@ -12,7 +12,7 @@ from lorafold.errors import UnsupportedError
 from lorafold.matching.refs import WeightRef
 from lorafold.models.loading.parameters import Parameter
 from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
-from lorafold.models.loading.strips import StoredLayout, Strips, height_of, with_runs
+from lorafold.models.loading.strips import StoredLayout, Strips, height_of, with_index_maps
 from lorafold.models.model import Model
 
 
@@ -85,7 +85,7 @@ class LoadedNames:
             return WeightRef(tensors, expert=first.expert, transposed=first.transposed)
         if len(tensors) > 1:
             raise self._unknown(name)
-        rows = tuple(run for _, run in with_runs(strips))
+        rows = tuple(run for _, run in with_index_maps(strips))
         part = RowSpan(0, height_of(strips), heights[0])  # each row counts as a share
         return WeightRef(
             tensors, part=part, expert=first.expert, transposed=first.transposed, rows=rows

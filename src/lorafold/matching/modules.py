@@ -9,10 +9,11 @@ from functools import cached_property
 from lorafold.adapters.adapter import Module
 from lorafold.adapters.packings import ExpertPacking, FusedPacking, KernelPacking
 from lorafold.adapters.sums import LowRankSum, Term
-from lorafold.architectures.generic import TRANSPOSED_EXPERTS
+from lorafold.architectures.core.name_tables import RowSpan
+from lorafold.architectures.registry import model_type_named
 from lorafold.errors import MismatchError, UnsupportedError
 from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape, shape_mismatch
-from lorafold.matching.orientation import Orientations, may_be_table
+from lorafold.matching.orientation import Orientations, lacks_bias
 from lorafold.matching.packed import (
     as_kernel,
     expert_refs,
@@ -71,7 +72,7 @@ def place_modules(
         for module, found in ways.items()
         if len(found) == 1
         and len(orientations.options(module, found[0][0].target)) > 1
-        and not (found[0][0].transposed and may_be_table(found[0][0].target, weight_index.specs))
+        and not (found[0][0].transposed and lacks_bias(found[0][0].target, weight_index.specs))
     }
     owners: dict[WeightRef, Module] = {}
     for module, refs in located.items():
@@ -122,10 +123,10 @@ def _shape_on(
     """Returns an update's (out, in), with the base's size for any that the adapter leaves open."""
     if not isinstance(update, NoUpdate):
         return update.shape
-    step, parts = -1 if transposed != ref.transposed else 1, ref.part[1] if ref.part else 1
+    step, span = -1 if transposed != ref.transposed else 1, ref.part or RowSpan()
     shapes = [matrix_shape(weight_index.specs[name], ref.expert)[::step] for name in ref.targets]
     outs, ins = update.shape
-    return outs or sum(ref.span * shape[0] // parts for shape in shapes), ins or shapes[0][1]
+    return outs or sum(span.length(shape[0]) for shape in shapes), ins or shapes[0][1]
 
 
 def _in_halves(module: Module, model: Model) -> Update:
@@ -148,7 +149,7 @@ def _ways(
         return [(as_kernel(module, ref, weight_index),)]
     if ref.expert is None:
         options = orientations.options(module, target)
-    elif ref.part and orientations.model.model_type in TRANSPOSED_EXPERTS:
+    elif ref.part and model_type_named(orientations.model.model_type).has_transposed_experts:
         raise UnsupportedError(f"{module.origin}: {module.name} has no rows of its own in {target}")
     else:
         options = (is_stack_transposed(ref, weight_index),)

@@ -148,7 +148,14 @@ def fit_placements(
         if ref.orders:
             rows = tuple(regrouped(rows[0], ref.orders, outs, height))
         placements.append(
-            Placement(target, stored, rows, (IndexMap.of(ins),), transposed, ref.expert)
+            Placement(
+                target,
+                stored,
+                rows=rows,
+                columns=(IndexMap.of(ins),),
+                transposed=transposed,
+                expert=ref.expert,
+            )
         )
         done += span.length(height)
     return tuple(placements) if done == outs else ()

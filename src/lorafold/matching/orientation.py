@@ -19,7 +19,7 @@ def _may_be_conv1d(name: str) -> bool:
     return is_kind(name.removesuffix(".weight"), LayerKind.PERHAPS_CONV1D)
 
 
-def may_be_table(name: str, weights: Container[str]) -> bool:
+def lacks_bias(name: str, weights: Container[str]) -> bool:
     """Says whether a weight could be an embedding's, which it cannot be if it has a bias.
 
     An embedding is stored (in, out), whichever way the model's linear layers are.
@@ -68,7 +68,7 @@ class Orientations:
         if (
             module.orientation is Orientation.DOUBTFUL
             and may_be_embedding(target.removesuffix(".weight"))
-            and may_be_table(target, self.model.weights)
+            and lacks_bias(target, self.model.weights)
         ):
             raise unsettled(target, self.model)
         if (shown := self._shown_by_base(target)) is not None:

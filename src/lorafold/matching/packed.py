@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Module, Orientation
 from lorafold.adapters.packings import FusedPacking, KernelPacking
-from lorafold.architectures.generic import TRANSPOSED_EXPERTS
+from lorafold.architectures.registry import model_type_named
 from lorafold.errors import MismatchError, UnsupportedError
 from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape, shape_mismatch
 from lorafold.matching.orientation import Orientations, unsettled
@@ -62,7 +62,7 @@ def _is_flipped(
     """Says whether a square expert's factors give the transpose of its stored update."""
     if (declared := orientations.declared(ref.targets[0])) is not None:
         return declared
-    transposed = orientations.model.model_type in TRANSPOSED_EXPERTS
+    transposed = model_type_named(orientations.model.model_type).has_transposed_experts
     if not transposed and is_stack_transposed(ref, weight_index):
         if not (stack := weight_index.loaded and weight_index.loaded.parameter(module.parameter)):
             raise unsettled(ref.targets[0], orientations.model)
@@ -110,7 +110,14 @@ def unfuse(
     for part, pair in enumerate(packing.split_on_disk(update)):
         in_place = IndexMap.of(packing.shares[part], 0, sum(packing.shares[:part]))
         runs = packing.runs[part] if packing.runs else (in_place,)
-        yield pair, (Placement(target, stored, runs, (IndexMap.of(width),), transposed),)
+        yield (
+            pair,
+            (
+                Placement(
+                    target, stored, rows=runs, columns=(IndexMap.of(width),), transposed=transposed
+                ),
+            ),
+        )
 
 
 def with_layer_type(module: Module, ref: WeightRef, weight_index: WeightIndex) -> Module:
@@ -139,7 +146,9 @@ def as_kernel(module: Module, ref: WeightRef, weight_index: WeightIndex) -> Plac
     (rows, columns), spec = module.update.shape, weight_index.specs[ref.targets[0]]
     if rows * columns != spec.count or columns % (spec.shape[1] * spec.shape[2]):
         raise shape_mismatch(module.origin, module.name, (rows, columns), ref, weight_index)
-    return Placement(ref.targets[0], (rows, columns), (IndexMap.of(rows),), (IndexMap.of(columns),))
+    return Placement(
+        ref.targets[0], (rows, columns), rows=(IndexMap.of(rows),), columns=(IndexMap.of(columns),)
+    )
 
 
 def may_be_convolution(module: Module) -> bool:

@@ -124,4 +124,4 @@ def _rows(replacement: Replacement, ref: WeightRef, weight_index: WeightIndex) -
     for index, row in enumerate(rows):
         length = len(runs.pop().source) if runs and runs[-1].target.stop == row else 0
         runs.append(IndexMap.of(length + 1, index - length, row - length))
-    return Placement(target, (height, width), tuple(runs), (IndexMap.of(width),))
+    return Placement(target, (height, width), rows=tuple(runs), columns=(IndexMap.of(width),))

@@ -15,6 +15,7 @@ from lorafold.architectures.core.depths import block_names, lbw_list, main_block
 from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError, UsageError
+from lorafold.limits import LARGEST_NUMBER
 from lorafold.matching.modules import MatchedModule
 from lorafold.matching.separation import require_apart
 from lorafold.storage.tensors import TensorSpec
@@ -74,7 +75,7 @@ class Curve:
 def parse_number(value: object) -> float:
     """Returns a value as a float, and raises ValueError unless it is safely finite in float32."""
     parsed = float(str(value))
-    if not abs(parsed) < 1e30:
+    if not abs(parsed) < LARGEST_NUMBER:
         raise ValueError(value)
     return parsed
 

@@ -28,7 +28,7 @@ def base_recipes(model: Model, tie: Tie | None) -> dict[str, Recipe]:
     """
     sources = dict(model.weights)
     if tie:
-        sources |= {name: tie.table for name in tie.names if name not in sources}
+        sources |= {name: tie.embedding for name in tie.names if name not in sources}
         sources |= {copy: sources[original] for copy, original in tie.biases.items()}
     return {name: Recipe(tensor, tensor) for name, tensor in sources.items()}
 

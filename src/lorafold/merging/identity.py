@@ -25,13 +25,12 @@ def described(plan: MergePlan, arrangement: OutputLayout) -> Iterator[object]:
     They describe the plan rather than the options, so it does not matter how those were spelled.
     The caller adds the `Rounding` and the device.
     """
-    for application in plan.applications:
-        for scaled in application.scaled_matches:
+    for applied in plan.applied_adapters:
+        for scaled in applied.scaled_matches:
             module, placements = scaled.match.module, [p for _, p in scaled.match.pieces]
             yield module.name, module.kind, scaled.scale_value, scaled.strength, placements
         yield [
-            (matched.target, matched.placement)
-            for matched in application.matched_adapter.replacements
+            (matched.target, matched.placement) for matched in applied.matched_adapter.replacements
         ]
     for name, recipe in plan.recipes.items():
         yield name, recipe.source.name, recipe.stored.dtype.name, recipe.stored.shape

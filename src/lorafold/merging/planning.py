@@ -35,12 +35,12 @@ class AppliedAdapter:
     scaled_matches: tuple[ScaledMatch, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MergePlan:
     """The recipe of every output tensor, with the changes to the config and the warnings."""
 
     model: Model
-    applications: tuple[AppliedAdapter, ...]
+    applied_adapters: tuple[AppliedAdapter, ...]
     recipes: dict[str, Recipe]
     config_changes: dict[str, object]
     warnings: tuple[str, ...]
@@ -56,10 +56,10 @@ class MergePlan:
     @property
     def adapters(self) -> list[Adapter]:
         """The adapters that are merged, in their order."""
-        return [application.matched_adapter.adapter for application in self.applications]
+        return [applied.matched_adapter.adapter for applied in self.applied_adapters]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MergeOptions:
     """The options of `merge` and `verify` that decide which weights the result has."""
 
@@ -94,7 +94,7 @@ def plan_merge(
         model, adapters, options.selection, options.fan_in_fan_out
     )
     require_fit(matched_adapters, model, options.allow_unmatched, "--allow-unmatched")
-    applications = tuple(
+    applied_adapters = tuple(
         AppliedAdapter(
             m, strength, tuple(options.schedule.scaled_matches(m.matches, strength, model.weights))
         )
@@ -105,13 +105,13 @@ def plan_merge(
     tied = tie.members(model) if tie else []
     recipes = base_recipes(model, tie)
     apply_replacements(recipes, matched_adapters, model, tied)
-    for application in applications:
-        for scaled in application.scaled_matches:
+    for applied in applied_adapters:
+        for scaled in applied.scaled_matches:
             apply_module(recipes, scaled)
-        refuse_merged_state_dict(application.matched_adapter, recipes, model)
+        refuse_merged_state_dict(applied.matched_adapter, recipes, model)
 
     changes = settings.vocabulary_settings(model, recipes)
-    warnings = [*_warnings(model, applications), *options.selection.warnings()]
+    warnings = [*_warnings(model, applied_adapters), *options.selection.warnings()]
     if tie and settle_tie(recipes, tie, tied, model):
         if tie.flagged:
             untied = model.with_setting("tie_word_embeddings", False, everywhere=True)
@@ -134,7 +134,13 @@ def plan_merge(
         changes = updated(changes, dtype_settings(model.config, options.dtype))
     added = [name for name, r in recipes.items() if r.is_replaced and name not in model.weights]
     warnings += settings.head_warnings(model, adapters, changes, added)
-    return MergePlan(model, applications, recipes, changes if model.config else {}, tuple(warnings))
+    return MergePlan(
+        model=model,
+        applied_adapters=applied_adapters,
+        recipes=recipes,
+        config_changes=changes if model.config else {},
+        warnings=tuple(warnings),
+    )
 
 
 def _touches(matched_adapters: Sequence[MatchedAdapter], tie: Tie) -> bool:
@@ -153,7 +159,7 @@ def _cast(recipes: dict[str, Recipe], dtype: DType) -> dict[str, Recipe]:
     return {name: cast.get(recipe, recipe) for name, recipe in recipes.items()}
 
 
-def _warnings(model: Model, applications: Sequence[AppliedAdapter]) -> Iterator[str]:
+def _warnings(model: Model, applied_adapters: Sequence[AppliedAdapter]) -> Iterator[str]:
     if held := [name for name in model.weights if re.search(r"\.lora_[AB]$", name)]:
         yield (
             f"{model.label} itself holds factors, such as {held[0]}; if it was saved after eval(), "
@@ -161,8 +167,8 @@ def _warnings(model: Model, applications: Sequence[AppliedAdapter]) -> Iterator[
         )
     if any(name.startswith("model_ema.") for name in model.weights):
         yield f"{model.label} also has model_ema weights, which no adapter changes; do not use them"
-    for application in applications:
-        matched_adapter = application.matched_adapter
+    for applied in applied_adapters:
+        matched_adapter = applied.matched_adapter
         adapter = matched_adapter.adapter
         if adapter.bundled:
             yield (
@@ -181,9 +187,7 @@ def _warnings(model: Model, applications: Sequence[AppliedAdapter]) -> Iterator[
         yield from adapter.warnings
         if warning := other_base_warning(adapter, model):
             yield warning
-        strengths = {scaled.strength for scaled in application.scaled_matches} or {
-            application.strength
-        }
+        strengths = {scaled.strength for scaled in applied.scaled_matches} or {applied.strength}
         if matched_adapter.replacements and strengths != {1}:
             count = counted(len(matched_adapter.replacements), "tensor")
             yield (

@@ -52,7 +52,7 @@ class RoundingStats:
         return RoundingStats.from_numbers(map(operator.add, astuple(self), astuple(other)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RoundingLoss:
     """What rounding cost a merge, from the update that was meant, D, and the stored change, S."""
 
@@ -70,7 +70,9 @@ def rounding_loss(results: list[Measured], rounding: Rounding) -> RoundingLoss |
         return None
     error = math.sqrt(total.missed / total.meant)
     kept, unchanged = total.shown / total.meant, total.stuck / total.moved
-    return RoundingLoss(rounding.mode, kept, error, unchanged, int(total.sampled))
+    return RoundingLoss(
+        mode=rounding.mode, kept=kept, error=error, unchanged=unchanged, sampled=int(total.sampled)
+    )
 
 
 def rounding_warnings(loss: RoundingLoss | None, plan: MergePlan, ran: bool) -> Iterator[str]:

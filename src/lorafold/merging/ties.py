@@ -58,12 +58,12 @@ def settle_tie(recipes: dict[str, Recipe], tie: Tie, tied: Sequence[str], model:
         apart = apart or not _same_result(recipes[copy], recipes[original])
     if not tie.splittable and (apart or len(tied) == 1):
         raise UnsupportedError(
-            f"the adapter changes one use of the tied table {tie.table.name}, but the name that "
+            f"the adapter changes one use of the tied table {tie.embedding.name}, but the name that "
             f"{model.architecture or model.label} has for the other is unknown; save the base "
             "untied, with both tables, and merge into that"
         )
     if not apart:
-        recipes.update(dict.fromkeys(tied, recipes[tie.table.name]))
+        recipes.update(dict.fromkeys(tied, recipes[tie.embedding.name]))
         for name in (*tie.names, *tie.biases):
             if name not in model.weights:
                 del recipes[name]

@@ -21,7 +21,7 @@ class LabelledModel:
     """A whole model with its width table, its labelled tensors and its obsolete buffers' names."""
 
     model: Model
-    architecture: WidthTable
+    width_table: WidthTable
     parts: dict[str, LabelledTensor]
     obsolete: list[str]
 
@@ -32,9 +32,9 @@ class LabelledModel:
         It may read values.
         """
         config = self.model.config
-        if not config.get("tie_word_embeddings", self.architecture.IS_TIED):
+        if not config.get("tie_word_embeddings", self.width_table.IS_TIED):
             return []
-        gets_head = self.model.architecture in self.architecture.ALSO_LOADED_WITH_HEAD
+        gets_head = self.model.architecture in self.width_table.ALSO_LOADED_WITH_HEAD
         tie = find_tie(self.model, "" if gets_head else self.model.architecture)
         names = tie.members(self.model) if tie else []
         return names if len(names) > 1 or (tie and not tie.splittable) else []
@@ -45,13 +45,13 @@ def label_model(model: Model, config_label: str, purpose: str) -> LabelledModel:
 
     In messages, `config_label` names the config, and `purpose` what the labels are needed for.
     """
-    architecture = width_table_of(model.config, config_label, purpose)
+    width_table = width_table_of(model.config, config_label, purpose)
     if scheme := quantisation(model):
         raise UnsupportedError(
             f"{model.label} is quantised ({scheme}); {purpose} needs the 16-bit original"
         )
     labelled = LabelledModel(
-        model, architecture, *assign_roles(architecture, model.weights, model.label)
+        model, width_table, *assign_roles(width_table, model.weights, model.label)
     )
     if missing := _missing(labelled):
         raise MismatchError(
@@ -63,14 +63,14 @@ def label_model(model: Model, config_label: str, purpose: str) -> LabelledModel:
 
 def _missing(labelled: LabelledModel) -> list[str]:
     """Lists the tensors that the model needs and lacks. What one block has, every block needs."""
-    architecture, keys = labelled.architecture, {part.key for part in labelled.parts.values()}
+    width_table, keys = labelled.width_table, {part.key for part in labelled.parts.values()}
     inner = {
         re.sub(r"\d+", "{}", p.key, count=1) for p in labelled.parts.values() if p.block is not None
     }
-    wanted = [key.format(n) for key in sorted(inner) for n in range(architecture.layers)]
-    wanted += architecture.REQUIRED
-    if architecture.LANGUAGE and not labelled.tied:
-        wanted.append(f"{architecture.LANGUAGE.table}.weight")
+    wanted = [key.format(n) for key in sorted(inner) for n in range(width_table.layers)]
+    wanted += width_table.REQUIRED
+    if width_table.CALIBRATION and not labelled.tied:
+        wanted.append(f"{width_table.CALIBRATION.embedding}.weight")
         wanted += ["lm_head.weight"] * labelled.model.architecture.endswith(
             ("CausalLM", "LMHeadModel")
         )

@@ -122,7 +122,7 @@ def updated(
     for key, value in changes.items():
         nested = key.endswith("_config") and isinstance(value, dict) and result.get(key)
         result[key] = updated(result[key], value, keeps_removals) if nested else value
-        if key == QUANTISATION and value is None and not keeps_removals:
+        if key in (QUANTISATION, "quantization") and value is None and not keeps_removals:
             del result[key]
     return result
 

@@ -28,7 +28,7 @@ _SHARED_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.e
 class Tie:
     """A token embedding, and the names under which a loader may use that same tensor."""
 
-    table: LazyTensor  # the stored token embedding
+    embedding: LazyTensor  # the stored token embedding
     names: tuple[str, ...]  # its own name, and then those that may be tied to it
     flagged: bool  # whether tie_word_embeddings has to be false for them to load apart
     splittable: bool  # false when some of the names are unknown
@@ -39,7 +39,11 @@ class Tie:
 
         It reads and compares the values of each name that is stored.
         """
-        return [n for n in self.names if same_values(model.weights.get(n, self.table), self.table)]
+        return [
+            n
+            for n in self.names
+            if same_values(model.weights.get(n, self.embedding), self.embedding)
+        ]
 
 
 def has_language_head(architecture: str) -> bool:
@@ -69,7 +73,7 @@ def find_tie(model: Model, architecture: str) -> Tie | None:
     if table is None:
         only_head = declared and head in model.weights
         return (
-            Tie(table=model.weights[head], names=(head,), flagged=True, splittable=False)
+            Tie(embedding=model.weights[head], names=(head,), flagged=True, splittable=False)
             if only_head
             else None
         )
@@ -97,7 +101,7 @@ def find_tie(model: Model, architecture: str) -> Tie | None:
         return None
     flagged = not model_type.tie_flag_means_scaling
     return Tie(
-        table=table,
+        embedding=table,
         names=tuple(dict.fromkeys(names)),
         flagged=flagged,
         splittable=splittable,
@@ -117,7 +121,7 @@ def _by_storage(model: Model) -> Tie | None:
     names = [name for name, weight in model.weights.items() if weight.identity == table.identity]
     ordered = tuple(dict.fromkeys([table.name, *names]))
     return (
-        Tie(table=table, names=ordered, flagged=False, splittable=True)
+        Tie(embedding=table, names=ordered, flagged=False, splittable=True)
         if len(ordered) > 1
         else None
     )

@@ -164,7 +164,7 @@ def _report(
     request: OutputRequest,
 ) -> MergeReport:
     plan = merged.plan
-    matched = [applied.matched_adapter for applied in plan.applications]
+    matched = [applied.matched_adapter for applied in plan.applied_adapters]
     replaced = [name for name, r in plan.recipes.items() if r.is_replaced or r.overwrites]
     return MergeReport(
         base=base.label,
@@ -192,7 +192,7 @@ def _report(
 
 
 def _merged_modules(plan: MergePlan) -> Iterator[MergedModule]:
-    for index, applied in enumerate(plan.applications):
+    for index, applied in enumerate(plan.applied_adapters):
         for scaled in applied.scaled_matches:
             module = scaled.match.module
             yield MergedModule(

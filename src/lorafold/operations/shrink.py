@@ -133,7 +133,7 @@ def _checked_output(
     """Lays out the output, if there is one. Refuses it if it costs an input, or lacks room."""
     if not request.destination:
         return None
-    changes_output = plan.widths.hidden < source.architecture.widths.hidden or plan.rotates_stream
+    changes_output = plan.widths.hidden < source.width_table.widths.hidden or plan.rotates_stream
     store = ShrinkOutput(source, request.destination, _new_config(source, plan), changes_output)
     store.check(texts.paths)
     if not request.dry_run:
@@ -184,13 +184,13 @@ def _report(
     counted = parts.keys() - [name for name in source.tied if name in parts][1:]  # a tie, once
     return ShrinkReport(
         model=source.pipeline.label if source.pipeline else source.model.label,
-        architecture=source.architecture.name,
+        architecture=source.width_table.name,
         method=plan.method,
         refit=plan.refits,
         output=request.label,
         config_file=config_file.label if config_file else None,
         dry_run=request.dry_run,
-        widths_before=source.architecture.widths,
+        widths_before=source.width_table.widths,
         widths=plan.widths,
         parameters_before=sum(parts[name].tensor.count for name in counted),
         parameters=sum(plan.specs[name].count for name in counted),

@@ -14,7 +14,7 @@ from lorafold.resizing.sizing import RankTarget
 from lorafold.wording import counted, some
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ResizedModule:
     """One module in the report of a command that writes an adapter, with its ranks and error."""
 
@@ -37,13 +37,13 @@ def resized_modules(result: ResizedAdapter, best: ResizedAdapter) -> Iterator[Re
     plain = {resizable.module: reduction for resizable, reduction in best.reductions.items()}
     for resizable, reduction in result.reductions.items():
         yield ResizedModule(
-            resizable.module.name,
-            "dense" if isinstance(resizable.update, FullRankUpdate) else resizable.module.kind,
-            resizable.module.rank or 0,
-            result.plan.module_plans[resizable].rank,
-            math.sqrt(reduction.squared_norm),
-            relative_error(reduction),
-            relative_error(plain[resizable.module]),
+            name=resizable.module.name,
+            kind="dense" if isinstance(resizable.update, FullRankUpdate) else resizable.module.kind,
+            rank_before=resizable.module.rank or 0,
+            rank=result.plan.module_plans[resizable].rank,
+            norm=math.sqrt(reduction.squared_norm),
+            error=relative_error(reduction),
+            svd_error=relative_error(plain[resizable.module]),
         )
 
 

@@ -18,7 +18,7 @@ from lorafold.storage.tensors import TensorSpec
 KeptRanks = Mapping[ResizeModule, int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModulePlan:
     """The rank, the rescaling and the stored tensors that one module gets in the output."""
 
@@ -72,7 +72,7 @@ class OutputOptions:
         same_form = resizable.is_self_contained and module not in scale_settings.keys
         if kept == rank == module.rank and gain == 1 and same_types and same_form:
             specs = {}
-        return ModulePlan(kept, rank, gain, self.dtype, specs)
+        return ModulePlan(kept=kept, rank=rank, gain=gain, dtype=self.dtype, specs=specs)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate
 
 from lorafold.errors import OutputError, UsageError
@@ -83,6 +83,7 @@ class RankTarget:
     """How small the user wants an adapter: a cap on ranks, and at most one size, error or rule."""
 
     rank: int | None = None
+    _: KW_ONLY
     conv_rank: int | None = None
     max_size_bytes: int | None = None
     max_error: float | None = None
@@ -107,7 +108,9 @@ class RankTarget:
         conv_rank = None if conv_rank is None else parse_count(conv_rank, "--conv-rank")
         size_bytes = None if max_size is None else parse_size(max_size)
         least = None if rule is None else RankRule.parse(rule)
-        return RankTarget(rank, conv_rank, size_bytes, max_error, least)
+        return RankTarget(
+            rank, conv_rank=conv_rank, max_size_bytes=size_bytes, max_error=max_error, rule=least
+        )
 
     @property
     def needs_spectra(self) -> bool:

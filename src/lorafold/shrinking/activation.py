@@ -25,11 +25,11 @@ def mask_by_activation(
     model. The scale factors and all other roles are those of `sliced`, the mask of the `slice`
     method.
     """
-    network, architecture, parts = session.network(), labelled.architecture, labelled.parts.values()
+    network, width_table, parts = session.network(), labelled.width_table, labelled.parts.values()
     modules = dict(network.model.named_modules())
     weights = {p.key.removesuffix(".weight"): p for p in parts if p.key.endswith(".weight")}
     weights = {name: part for name, part in weights.items() if name in modules}
-    scores = _ActivationScores(weights, modules, architecture.BIAS_AXIS)
+    scores = _ActivationScores(weights, modules, width_table.BIAS_AXIS)
     with watching({name: modules[name] for name in weights}, scores.observe):
         batches = network.start(session.windows)
         for number, _ in network.each_block("Calibrating"):
@@ -37,9 +37,9 @@ def mask_by_activation(
         for batch in batches if network.language.final_norm else ():
             network.final_norm()(batch.stream)
 
-    old = architecture.widths
+    old = width_table.widths
     in_block: dict[tuple[str, int | None], KeptIndices] = {}
-    for block in range(architecture.layers):
+    for block in range(width_table.layers):
         query_key_scores = scores.query_key_scores(block)
         kept = best_heads(scores.units["H", block], old, new, query_key_scores)
         kept["M"] = KeptIndices(old.mlp, top_indices(scores.units["M", block], new.mlp))

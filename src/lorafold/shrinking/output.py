@@ -117,7 +117,7 @@ class ShrinkOutput:
         """Returns the checkpoint renamed as loaders expect, if bare weights become a folder."""
         if checkpoint.is_folder or self.destination.is_file:
             return checkpoint
-        name = self.source.architecture.WEIGHTS_NAME
+        name = self.source.width_table.WEIGHTS_NAME
         return replace(
             checkpoint, shards=(replace(checkpoint.shards[0], name=name, file=None, envelope=None),)
         )

@@ -62,19 +62,19 @@ class ShrinkPlan:
 
     def warnings(self) -> Iterator[str]:
         """Yields what the user should know about the result of this plan."""
-        architecture = self.labelled.architecture
-        if self.widths == architecture.widths:
+        width_table = self.labelled.width_table
+        if self.widths == width_table.widths:
             yield "these are the sizes that the model has, so nothing is narrowed"
         elif self.method == "slice":
-            better = "; --calibrate TEXT keeps far more" if architecture.LANGUAGE else ""
+            better = "; --calibrate TEXT keeps far more" if width_table.CALIBRATION else ""
             yield (
                 "slice looks at no data, so the result is a starting point for training and not "
                 f"a finished model{better}"
             )
-        if architecture.config.get("auto_map"):
+        if width_table.config.get("auto_map"):
             yield (
-                f"{architecture.label} names code of its own (auto_map); the model was narrowed as "
-                f"a stock {architecture.name}"
+                f"{width_table.label} names code of its own (auto_map); the model was narrowed as "
+                f"a stock {width_table.name}"
             )
 
 
@@ -91,14 +91,14 @@ def plan_shrink(
     A `method` of None is the best that the inputs allow, and a `dtype` of None keeps each tensor's
     type.
     """
-    architecture, config = labelled.architecture, labelled.model.config
-    widths = legal_widths(architecture, request)
-    method = _choose_method(method, architecture, settings, refit)
-    sliced = PruningMask(architecture.slices(widths), architecture.factors(widths))
+    width_table, config = labelled.width_table, labelled.model.config
+    widths = legal_widths(width_table, request)
+    method = _choose_method(method, width_table, settings, refit)
+    sliced = PruningMask(width_table.slices(widths), width_table.factors(widths))
     specs = {
         n: TensorSpec(dtype or p.tensor.dtype, sliced.shape(p)) for n, p in labelled.parts.items()
     }
-    changes = {k: v for k, v in architecture.settings(widths).items() if config.get(k) != v}
+    changes = {k: v for k, v in width_table.settings(widths).items() if config.get(k) != v}
     changes |= dtype_settings(config, dtype) if dtype else {}
     rotates = method == "rotate"
     rotates_stream = rotates and request.hidden is not None
@@ -115,12 +115,12 @@ def plan_shrink(
 
 
 def _choose_method(
-    asked: str | None, architecture: WidthTable, settings: CalibrationOptions, refit: bool
+    asked: str | None, width_table: WidthTable, settings: CalibrationOptions, refit: bool
 ) -> str:
     """Returns the method that was asked for, or else the best that the inputs allow."""
     if asked not in (None, *METHODS):
         raise UsageError(f"--method is one of {', '.join(METHODS)}, not {asked!r}")
-    language, name = architecture.LANGUAGE, architecture.name
+    language, name = width_table.CALIBRATION, width_table.name
     possible = METHODS[: 1 + bool(language) + bool(language and language.sublayers)]
     method = asked or (possible[-1] if settings.calibrate else "slice")
     if method not in possible:

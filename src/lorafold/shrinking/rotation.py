@@ -58,7 +58,7 @@ def rotate_model(
     Without `rotates_stream` the stream keeps its basis, and only heads and MLP units are dropped.
     The tensors read from the session's scratch folder, so they are valid only until it ends.
     """
-    architecture, network, windows = labelled.architecture, session.network(), session.windows
+    width_table, network, windows = labelled.width_table, session.network(), session.windows
     computed: dict[str, LazyTensor] = {}
 
     def save(key: str, values: torch.Tensor) -> None:
@@ -71,9 +71,9 @@ def rotate_model(
 
     basis = None
     if rotates_stream:
-        basis = _principal_directions(network, windows, architecture.epsilon, new.hidden)
+        basis = _principal_directions(network, windows, width_table.epsilon, new.hidden)
     narrower = _BlockNarrower(
-        network=network, architecture=architecture, new=new, basis=basis, refit=refit, save=save
+        network=network, width_table=width_table, new=new, basis=basis, refit=refit, save=save
     )
     narrower.run(windows)
     bases = _final_bases(narrower, labelled) if rotates_stream else {}
@@ -93,7 +93,7 @@ def _principal_directions(
     The sum is over the stream x of every token at every norm. Each x is normalised first, so that
     no token with a huge stream outweighs the rest.
     """
-    squares = torch.zeros((network.table.shape[1],) * 2, dtype=torch.float64)
+    squares = torch.zeros((network.embedding.shape[1],) * 2, dtype=torch.float64)
     sublayers, batches = network.language.sublayers, network.start(windows)
 
     def add(stream: torch.Tensor, weight: float = 1.0) -> None:
@@ -117,7 +117,7 @@ class _BlockNarrower:
     """
 
     network: Network
-    architecture: WidthTable
+    width_table: WidthTable
     new: Widths
     basis: torch.Tensor | None  # Q: (old hidden, new hidden); None leaves the stream as it is
     refit: bool
@@ -134,11 +134,11 @@ class _BlockNarrower:
     @property
     def norm_factor(self) -> float:
         """c = √(old hidden / new hidden), which makes up for a norm's mean over fewer channels."""
-        return math.sqrt(self.architecture.widths.hidden / self.new.hidden)
+        return math.sqrt(self.width_table.widths.hidden / self.new.hidden)
 
     def normalised(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Returns the wide and the narrow stream, as an RMS norm without gains gives them."""
-        epsilon = self.architecture.epsilon
+        epsilon = self.width_table.epsilon
         narrow_epsilon = epsilon * self.norm_factor**2
         return (
             [batch.stream * _inverse_rms(batch.stream, epsilon) for batch in self.batches],
@@ -160,7 +160,7 @@ class _BlockNarrower:
 
     def _narrow(self, number: int, block: Any, sublayer: Sublayer) -> None:
         """Narrows one attention or MLP, saves what changed, and moves both streams past it."""
-        take, old, new = self.network.take, self.architecture.widths, self.new
+        take, old, new = self.network.take, self.width_table.widths, self.new
         gain = block.get_submodule(sublayer.norm).weight
         module = block.get_submodule(sublayer.module)
         writer = module.get_submodule(sublayer.writer)
@@ -217,7 +217,7 @@ class _BlockNarrower:
         self, weight: torch.Tensor, units: list[torch.Tensor], sublayer: Sublayer
     ) -> dict[str, KeptIndices]:
         """Returns the MLP units or the heads to keep, by role, judged by the writer's output."""
-        old, weight = self.architecture.widths, weight.cpu().double()
+        old, weight = self.width_table.widths, weight.cpu().double()
         squares = _total(map(_gram, units))
         if sublayer.role == "M":
             if not self.refit:  # no unit will make up for another, so correlations do not count
@@ -235,7 +235,7 @@ class _BlockNarrower:
         With the units z, the narrow stream x before the writer and the wide stream y after it, D is
         the ridge regression for Σ ‖Qᵀ·y - x - (W + D)·z - bias‖² / rms(y)² over the tokens.
         """
-        sizes = [_inverse_rms(batch.stream, self.architecture.epsilon) for batch in self.batches]
+        sizes = [_inverse_rms(batch.stream, self.width_table.epsilon) for batch in self.batches]
         squares = _total(_gram(values * size) for values, size in zip(units, sizes, strict=True))
         errors = _total(
             _gram((self._rotated(batch.stream) - x - _linear(z, weight, bias)) * size**2, z)
@@ -265,7 +265,7 @@ def _final_bases(narrower: _BlockNarrower, labelled: LabelledModel) -> dict[str,
     """
     basis, network, parts = narrower.basis, narrower.network, labelled.parts.values()
     assert basis is not None
-    embedding = f"{network.language.table}.weight"
+    embedding = f"{network.language.embedding}.weight"
     outside = [p.key for p in parts if p.block is None and len(p.axes) == 2]
     if labelled.tied or outside == [embedding]:
         gains, rotation = _tied_final_norm(narrower, network.head)

@@ -73,7 +73,7 @@ def open_shrink_source(
     found = label_model(model, label, "shrink")
     return ShrinkSource(
         model=model,
-        architecture=found.architecture,
+        width_table=found.width_table,
         parts=found.parts,
         obsolete=found.obsolete,
         pipeline=pipeline,

@@ -65,7 +65,7 @@ class Sublayer:
 class CalibrationModules(NamedTuple):
     """The modules that calibration runs, as transformers names them."""
 
-    table: str  # the token embedding
+    embedding: str  # the token embedding
     blocks: str  # the list of blocks
     final_norm: str | None = None  # of a model that predicts the next token
     sublayers: tuple[Sublayer, ...] = ()  # of a model that can be rotated
@@ -94,7 +94,9 @@ class WidthTable:
     BIAS_AXIS = 0  # the axis of a weight that its bias follows
     IS_TIED = True  # the default of `tie_word_embeddings`
     ALSO_LOADED_WITH_HEAD: ClassVar[tuple[str, ...]] = ()  # headless classes that get a tied head
-    LANGUAGE: ClassVar[CalibrationModules | None] = None  # for a model that text can be run through
+    CALIBRATION: ClassVar[CalibrationModules | None] = (
+        None  # for a model that text can be run through
+    )
 
     def __init__(self, config: Mapping[str, Any], label: str) -> None:
         self.config, self.label = config, label

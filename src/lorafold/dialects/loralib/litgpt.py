@@ -19,6 +19,7 @@ from lorafold.deferred import yaml
 from lorafold.dialects.loralib.pairs import LoralibTrainer, in_blocks, part_count, stems
 from lorafold.dialects.open_alpha import keep_alpha
 from lorafold.errors import InputError, MismatchError
+from lorafold.limits import LARGEST_NUMBER
 from lorafold.models.model import Model
 from lorafold.placement import IndexMap
 from lorafold.storage.checkpoints import Checkpoint
@@ -67,7 +68,7 @@ def _mask(settings: Mapping[str, Any], file: File) -> Mask:
 
 def _scale(module: Module, settings: Mapping[str, Any], file: File) -> Scale:
     alpha, rank = settings.get("lora_alpha"), settings.get("lora_r", module.rank)
-    if type(alpha) not in (int, float) or not abs(alpha or 0) < 1e30:
+    if type(alpha) not in (int, float) or not abs(alpha or 0) < LARGEST_NUMBER:
         return Scale(f"{file.label} gives no number as lora_alpha", None, module.rank)
     if rank != module.rank:
         doubt = f"{file.label} gives rank {rank}, but {module.name} has rank {module.rank}"

@@ -12,6 +12,7 @@ from lorafold.adapters.adapter import Scale, TrainingInfo
 from lorafold.adapters.patterns import Pattern, PatternOverrides
 from lorafold.adapters.wrappers import unwrapped
 from lorafold.errors import InputError, UnsupportedError
+from lorafold.limits import LARGEST_NUMBER
 from lorafold.methods import adalora
 from lorafold.methods.pissa import BASE_INITS, BaseInit
 from lorafold.methods.registry import method_with_peft_type
@@ -111,7 +112,11 @@ class PeftConfig:
         return (value,) if isinstance(value, str) else tuple(map(str, self.get(key, list, [])))
 
     def _number(self, key: str, value: object) -> float:
-        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e30:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not abs(value) < LARGEST_NUMBER
+        ):
             raise InputError(f"{self.label}: {key} should be a finite number, not {value!r}")
         return value
 

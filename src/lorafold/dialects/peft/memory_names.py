@@ -20,7 +20,7 @@ from lorafold.methods.updates import LowRankUpdate
 from lorafold.models.loading.model_types import loads_as_stored
 from lorafold.models.loading.parameters import Parameter, ParameterKind
 from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton, other_classes
-from lorafold.models.loading.strips import StoredLayout, Strip, with_runs
+from lorafold.models.loading.strips import StoredLayout, Strip, with_index_maps
 from lorafold.models.model import Model
 from lorafold.placement import IndexMap
 from lorafold.storage.dtypes import FLOAT32
@@ -116,7 +116,7 @@ class MemoryRenamer:
         self._uses: dict[str, list[tuple[str, int, Strip, IndexMap]]] = {}
         for name, layout in self._layouts.items():
             for expert, matrix in enumerate(layout.matrices):
-                for strip, run in with_runs(matrix):
+                for strip, run in with_index_maps(matrix):
                     self._uses.setdefault(strip.tensor, []).append((name, expert, strip, run))
 
     def renamed(self, changes: Sequence[WeightUpdate]) -> list[WeightUpdate]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from lorafold.adapters.adapter import Orientation
 from lorafold.architectures.generic import EXPERT_STACKS
@@ -22,6 +22,7 @@ class PeftTarget:
     name: str  # that rank and alpha patterns are matched against
     parameter: str
     orientation: Orientation
+    _: KW_ONLY
     experts: int = 0
     boost: int = 1  # by which PEFT multiplies the update as it loads the file
 
@@ -41,7 +42,11 @@ def target_of(
     if stem.endswith(f"{_INNER}.out_proj"):
         boost = 2 if config.version < (0, 22, 0) else 1  # those releases applied it twice
         return PeftTarget(
-            name.removesuffix(".out_proj"), f"{name}.weight", Orientation.PLAIN, 0, boost
+            name.removesuffix(".out_proj"),
+            f"{name}.weight",
+            Orientation.PLAIN,
+            experts=0,
+            boost=boost,
         )
     flagged = config.get("fan_in_fan_out", bool, False)
     return PeftTarget(
@@ -88,4 +93,4 @@ def _bare_target(
         orientation = Orientation.TRANSPOSED
     else:
         orientation = Orientation.REVERSED if config.version == (0, 19, 0) else Orientation.BY_LAYER
-    return PeftTarget(name, name, orientation, update.rank // rank)
+    return PeftTarget(name, name, orientation, experts=update.rank // rank)

@@ -38,7 +38,7 @@ def height_of(strips: Strips) -> int:
     return sum(len(strip.rows) for strip in strips)
 
 
-def with_runs(strips: Strips) -> Iterator[tuple[Strip, IndexMap]]:
+def with_index_maps(strips: Strips) -> Iterator[tuple[Strip, IndexMap]]:
     """Yields each strip with the map from its rows in the parameter to its stored rows."""
     start = 0
     for strip in strips:
@@ -49,7 +49,7 @@ def with_runs(strips: Strips) -> Iterator[tuple[Strip, IndexMap]]:
 def take_rows(strips: Strips, rows: range) -> Strips:
     """Returns the strips that hold some rows of a matrix. The rows must be in rising order."""
     taken = []
-    for strip, (own, _) in with_runs(strips):
+    for strip, (own, _) in with_index_maps(strips):
         if inside := rows[bisect_left(rows, own.start) : bisect_left(rows, own.stop)]:
             cut = slice(inside[0] - own.start, inside[-1] - own.start + 1, inside.step)
             taken.append(replace(strip, rows=strip.rows[cut]))

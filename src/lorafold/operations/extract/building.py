@@ -20,12 +20,17 @@ def build_adapter(classifier: DifferenceClassifier) -> tuple[Adapter, list[str]]
     models, target, label = classifier.models, classifier.target, classifier.tuned.label
     training = _training(models.base, models.tuned, classifier.saved_modules)
     builder = AdapterBuilder(
-        label, target.name, classifier.detected.name_table, True, training, base=models.base
+        label=label,
+        target=target.name,
+        name_table=classifier.detected.name_table,
+        reduces=True,
+        training=training,
+        base=models.base,
     )
     if models.skeleton:
         return write_named(classifier.changes, builder, models.skeleton), []
-    renamer = Renamer(label, classifier.detected, target, has_base=True)
-    changes = renamer.spelled(renamer.split(classifier.changes))
+    renamer = Renamer(label=label, detected=classifier.detected, target=target, has_base=True)
+    changes = renamer.renamed(renamer.split(classifier.changes))
     warnings = list(renamer.warnings())
     if target.name != "peft":
         return target.write(changes, builder), warnings

@@ -103,7 +103,7 @@ class DifferenceClassifier:
         if not (tie := self._tie):
             return []
         tied = [copy for copy, original in tie.biases.items() if original == name]
-        tied += tie.names if name == tie.table.name else ()
+        tied += tie.names if name == tie.embedding.name else ()
         return [other for other in tied if other not in self.tuned.weights]
 
     def _save_modules(self) -> None:
@@ -158,7 +158,7 @@ class DifferenceClassifier:
             if parameter.kind is ParameterKind.STACK:
                 return difference.base is not None and difference.base.shape == shape
         has_bias = name.removesuffix("weight") + "bias" in self.tuned.weights
-        may_be_table = len(shape) == 2 and may_be_embedding(module) and not has_bias
+        lacks_bias = len(shape) == 2 and may_be_embedding(module) and not has_bias
         is_head = name in (head_name(self.tuned), "lm_head.weight") or (
             LABEL_LAYER.fullmatch(name) and not self.detected.name_table
         )
@@ -167,7 +167,7 @@ class DifferenceClassifier:
             or not name.endswith("weight")
             or min(difference.shape) == 1
             or is_embedding(module, shape)
-            or may_be_table
+            or lacks_bias
             or is_head
             or _ROUTER.search(module)
         )

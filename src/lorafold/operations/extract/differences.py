@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from lorafold.architectures.core.blocks import is_numbered
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError
 from lorafold.linalg.precision import Precision
@@ -26,7 +27,6 @@ from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor, same_values
 from lorafold.wording import counted, shape_text, some
 
 _NEW_HEAD = re.compile(r"(^|\.)(pooler|pre_classifier|classifier)\.")
-_IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,9 +143,7 @@ def differences(
     missing = [n for n, t in unused.items() if t.count and t.dtype.is_float and n not in ignored]
     missing = [n for n in missing if not BUFFERS.search(n) and (not tie or n not in tie.names)]
     blocks = (
-        []
-        if weight_index.components.detected.name_table
-        else list(filter(_IN_A_BLOCK.search, missing))
+        [] if weight_index.components.detected.name_table else list(filter(is_numbered, missing))
     )
     for names, owner, other in ((strays, tuned, base), (blocks, base, tuned)):
         if names:

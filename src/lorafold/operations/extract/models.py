@@ -83,7 +83,7 @@ def _with_ties(models: ModelPair) -> ModelPair:
     twins = tie.members(tuned)[1:]
     weights = {n: t for n, t in tuned.weights.items() if n not in twins or n not in shared}
     apart = [name for name in twins if name in base.weights and name not in shared]
-    weights |= {name: replace(tie.table, name=name) for name in apart}
+    weights |= {name: replace(tie.embedding, name=name) for name in apart}
     if weights.keys() != tuned.weights.keys():
         tuned = _with_tensors(tuned, weights)
     return replace(models, tuned=tuned, tie=None if apart else tie)

@@ -166,7 +166,7 @@ def _fit(adapter: Adapter, model: Model, fan_in_fan_out: bool | None) -> tuple[F
     matched_adapter = MatchedAdapter(adapter=adapter)
     try:
         merged = plan_merged_model(model, [(adapter, 1.0)], options)
-        matched_adapter = merged.plan.applications[0].matched_adapter
+        matched_adapter = merged.plan.applied_adapters[0].matched_adapter
         warnings = merged.plan.warnings
         merged.files.require_loadable()
     except LorafoldError as error:

@@ -63,12 +63,12 @@ class Calibration:
         progress: Progress | None,
     ) -> None:
         labelled = label_model(model, f"{model.label}/{CONFIG}", "calibration")
-        language = labelled.architecture.LANGUAGE
+        language = labelled.width_table.CALIBRATION
         if not language or (texts.evaluate and not language.final_norm):
             need = "predicts the next token" if language else "reads text"
             raise UnsupportedError(f"{model.label} is no model that {need}, so it cannot be run")
         self.texts = texts
-        self._model, self._architecture = model, labelled.architecture
+        self._model, self._width_table = model, labelled.width_table
         self._options = MergeOptions(
             schedule=Schedule.parse(1, None, "block", None),
             selection=Selection(),
@@ -87,11 +87,11 @@ class Calibration:
         """
         if any(isinstance(resizable, FullRankModule) for resizable in resizables):
             raise UnsupportedError("--calibrate needs plain LoRA; resize to a high rank first")
-        network, (applied,) = self._network(self._plan), self._plan.applications
+        network, (applied,) = self._network(self._plan), self._plan.applied_adapters
         targets = {
             scaled.match.module.name: scaled.match.targets[0] for scaled in applied.scaled_matches
         }
-        names = {s: self._architecture.module_name(targets[s.module.name]) for s in resizables}
+        names = {s: self._width_table.module_name(targets[s.module.name]) for s in resizables}
         by_layer = {name.removesuffix(".weight"): resizable for resizable, name in names.items()}
         covariances: dict[ResizeModule, torch.Tensor] = {}
         downs: dict[ResizeModule, torch.Tensor] = {}
@@ -114,8 +114,8 @@ class Calibration:
         layers = {n: m for n, m in network.model.named_modules() if n in by_layer}
         with watching(layers, accumulate):
             batches = network.start(self.session.windows)
-            for batch in batches if network.language.table in by_layer else ():
-                accumulate(network.language.table, batch.tokens, batch.stream)
+            for batch in batches if network.language.embedding in by_layer else ():
+                accumulate(network.language.embedding, batch.tokens, batch.stream)
             for number, _ in network.each_block("Calibrating"):
                 network.run(number, batches)
                 downs.clear()

@@ -215,7 +215,7 @@ def _modules(plan: MergePlan, sums: Mapping[str, Any]) -> Iterator[tuple[Verifie
         for edit, finding in zip(recipe.updates, own, strict=True):
             assert isinstance(edit, ApplyModule)  # as every method is
             found[id(edit.operands.update)].append(finding)
-    for index, applied in enumerate(plan.applications):
+    for index, applied in enumerate(plan.applied_adapters):
         for scaled in applied.scaled_matches:
             finding = judging.pooled([f for u, _ in scaled.match.pieces for f in found[id(u)]])
             module = VerifiedModule(

@@ -26,10 +26,10 @@ def pair_up(plan: MergePlan, merged: Model) -> Pairing:
     """Pairs the plan's tensors with the checkpoint's. A tied head counts, stored or not."""
     recipes, stored = dict(plan.recipes), dict(merged.weights)
     if tie := find_tie(merged, merged.architecture or plan.model.architecture):
-        stored = dict.fromkeys(tie.names, tie.table) | stored
+        stored = dict.fromkeys(tie.names, tie.embedding) | stored
     implied: dict[str, Recipe] = {}
-    if (tie := find_tie(plan.model, plan.model.architecture)) and tie.table.name in recipes:
-        implied = {name: recipes[tie.table.name] for name in tie.names if name not in recipes}
+    if (tie := find_tie(plan.model, plan.model.architecture)) and tie.embedding.name in recipes:
+        implied = {name: recipes[tie.embedding.name] for name in tie.names if name not in recipes}
     weight_index = WeightIndex(stored, merged.label)
     pairing, unused = Pairing(), dict(merged.weights)
     for name, recipe in (recipes | implied).items():
