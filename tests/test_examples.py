@@ -155,6 +155,13 @@ def test_the_example_dialect_is_merged_and_resized(monkeypatch, tmp_path):
         torch.testing.assert_close(found, 2 * up @ down)
 
 
+@pytest.mark.parametrize("name", ["architecture.md", "extending.md"])
+def test_the_files_that_a_page_names_exist(name):
+    named = set(re.findall(r"`(\w+/[\w/]+\.py)`", PAGES[name].read_text()))
+    missing = {Path(path).stem for path in named if not (ROOT / "src/lorafold" / path).is_file()}
+    assert named and missing <= {"row_gain", "nibbles", "tiny", "sides"}  # the examples' own
+
+
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_to_a_page_and_a_heading(name):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
