@@ -103,7 +103,10 @@ class Window:
 
 
 class Patch(NamedTuple):
-    """The part of a tile that a window covers. Changing `values` changes the tile."""
+    """A view of the part of a tile that an update changes, within one `Window` of the weight.
+
+    Changing `values` changes the tile.
+    """
 
     values: torch.Tensor  # a view of the tile, oriented (out, in)
     outs: slice  # which of the window's `outs` its rows are

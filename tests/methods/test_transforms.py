@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 import lorafold
 from lorafold.methods import registry
+from lorafold.methods.adalora import AdaLora
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.method import AdapterMethod
 from lorafold.methods.transforms import WeightFunction
@@ -162,3 +163,47 @@ def test_a_peft_folder_of_another_method_is_reduced_and_not_copied(tmp_path):
 def test_a_size_that_the_method_knows_has_to_fit():
     with pytest.raises(lorafold.LorafoldError, match="does not fit"):
         lorafold.merge(plain.base_tensors(), {f"{NAME}.ia3_l": plain.noise(OUT + 1, 1)})
+
+
+def read_gated(tensors, settings):
+    return AdaLora.of(tensors["up"], tensors["down"], tensors["bias"])
+
+
+@pytest.fixture
+def gated(monkeypatch):
+    """A variant with LoRA's own keys and roles, and a gate under a role that others use too."""
+    endings = {"up": r"\.lora_B\.weight", "down": r"\.lora_A\.weight", "bias": r"\.gate"}
+    method = AdapterMethod(
+        name="Gated LoRA",
+        read=read_gated,
+        endings=endings,
+        peft_type="GATED",
+        peft_endings=endings,
+        peft_alpha="gate_alpha",
+    )
+    monkeypatch.setattr(registry, "METHODS", (*registry.METHODS, method))
+    (up, down), gate = plain.factors([NAME])[NAME], plain.noise(plain.RANK, 1)
+    return {NAME: (up, down)}, {f"{NAME}.gate": gate}, {NAME: (up, gate * down)}
+
+
+def test_a_method_may_share_roles_and_endings_with_lora(gated):
+    (pairs, gates, meant), base = gated, plain.base_tensors()
+    (up, down), alpha = pairs[NAME], {f"{NAME}.alpha": torch.tensor(plain.ALPHA)}
+    lora = {f"{NAME}.lora_B.weight": up, f"{NAME}.lora_A.weight": down} | alpha
+    plain.assert_same(lorafold.merge(base, lora).tensors, plain.merged(base, pairs))
+    resized = lorafold.resize(lora | gates, rank=plain.RANK).tensors
+    assert resized.keys().isdisjoint(gates)
+    for adapter in (lora | gates, resized):
+        plain.assert_same(lorafold.merge(base, adapter).tensors, plain.merged(base, meant), 1e-4)
+
+
+def test_in_a_peft_folder_a_method_has_its_own_alpha_and_none_of_loras(gated, tmp_path):
+    (pairs, gates, meant), base = gated, plain.base_tensors()
+    own = plain.save_peft(tmp_path / "own", pairs, gates, peft_type="GATED", gate_alpha=12)
+    plain.assert_same(lorafold.merge(base, own).tensors, plain.merged(base, meant, 12 / plain.RANK))
+    with pytest.raises(lorafold.LorafoldError, match=r"has no gate_alpha.*--alpha"):
+        lorafold.merge(base, plain.save_peft(tmp_path / "open", pairs, gates, peft_type="GATED"))
+    with pytest.raises(lorafold.LorafoldError, match="config is not Gated LoRA's"):
+        lorafold.merge(base, plain.save_peft(tmp_path / "lora", pairs, gates))
+    lora = plain.save_peft(tmp_path / "plain", pairs)
+    plain.assert_same(lorafold.merge(base, lora).tensors, plain.merged(base, pairs))

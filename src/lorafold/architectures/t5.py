@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lorafold.architectures.core.architecture import Architecture, LayerKind, ModelType, model_types
 
-_T5 = ModelType(shares_embedding=True, tie_flag_means_scaling=True)
+_T5 = ModelType(encoder_and_decoder_share_embedding=True, tie_flag_means_scaling=True)
 
 ARCHITECTURE = Architecture(
     model_types=model_types("t5 mt5 umt5", replace(_T5, body_prefix=""))

@@ -40,7 +40,7 @@ from lorafold.matching.names import matrix_shape
 from lorafold.matching.replacements import MatchedReplacement
 from lorafold.matching.schedules import ScaledMatch, Schedule
 from lorafold.matching.selection import Selection
-from lorafold.merging.applying import with_followers
+from lorafold.merging.applying import repeated_for_tied_names
 from lorafold.merging.base_weights import weight_loaders
 from lorafold.methods.dense import DenseUpdate
 from lorafold.methods.matrices import LazyMatrix
@@ -196,7 +196,7 @@ class _UpdateLocator:
             yield from self._of_module(scaled, loaders.get(scaled.match.module), options.keeps_dora)
         replacements = matched.replacements
         if replacements and self.tie and not options.keeps_ties:
-            replacements = with_followers(matched, model, self.tie.members(model))
+            replacements = repeated_for_tied_names(matched, model, self.tie.members(model))
         yield from (self._of_replacement(own) for own in replacements if not own.replacement.frozen)
 
     @cached_property

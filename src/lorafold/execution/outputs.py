@@ -11,7 +11,7 @@ from lorafold.call_log import call_log
 from lorafold.deferred import torch
 from lorafold.errors import OutputError
 from lorafold.execution.journal import LAID_OUT, Journal, JournalRecord, flush
-from lorafold.execution.runner import JournalCodec, Runner
+from lorafold.execution.runner import JournalFormat, Runner
 from lorafold.execution.sinks import FileOffset, FileSink, MemorySink, WrittenRange, checksums
 from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import Measured, Task, copies, needs_torch
@@ -87,7 +87,9 @@ def write_files(
             placed,
             lambda item: item.task.size_bytes,
             lambda item: needs_torch(item.task),
-            memo=JournalCodec([str(index) for index in range(len(placed))], _dump, _load),
+            journal_format=JournalFormat(
+                [str(index) for index in range(len(placed))], _dump, _load
+            ),
             lanes=_lanes(placed) if runner.cluster else None,
         )
         _write_headers_and_texts(root, layout, results)

@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class JournalCodec(Generic[_Result]):
+class JournalFormat(Generic[_Result]):
     """The keys of a stage's results in a journal, and the functions that store and restore them."""
 
     keys: Sequence[str]  # one for each item
@@ -46,30 +46,31 @@ class Runner:
         size_bytes: Callable[[_Item], int],
         needs_torch: Callable[[_Item], bool] = lambda _: True,
         *,
-        memo: JournalCodec[_Result] | None = None,
+        journal_format: JournalFormat[_Result] | None = None,
         lanes: Sequence[Hashable] | None = None,
         keep: Callable[[_Result], _Result] = lambda result: result,
     ) -> list[_Result]:
         """Applies `work` to the items in parallel, and returns the results in the items' order.
 
         `size_bytes` weighs an item, for progress and batching. Items for which `needs_torch` is
-        false start while torch is being imported. With `memo` and a journal, results are recorded,
-        and recorded ones are not computed again. On a cluster, items with the same entry in `lanes`
-        never run on two nodes at once. Each result passes through `keep`, on this thread.
+        false start while torch is being imported. With a journal and a `journal_format`, results
+        are recorded, and recorded ones are not computed again. On a cluster, items with the same
+        entry in `lanes` never run on two nodes at once. Each result passes through `keep`, on this
+        thread.
         """
         sizes, results, journal = list(map(size_bytes, items)), dict[int, _Result](), self.journal
-        for index, key in enumerate(memo.keys) if memo and journal else ():
-            if memo and journal and (record := journal.get(key)):
+        for index, key in enumerate(journal_format.keys) if journal_format and journal else ():
+            if journal_format and journal and (record := journal.get(key)):
                 with suppress(TypeError, ValueError):  # a damaged record is done again
-                    results[index] = keep(memo.load(record))
+                    results[index] = keep(journal_format.load(record))
         pending = [index for index in range(len(items)) if index not in results]
         total, done = sum(sizes), sum(sizes[index] for index in results)
 
         def finished(place: int, result: _Result) -> None:
             nonlocal done
             index = pending[place]
-            if memo and journal:
-                journal.add(memo.keys[index], memo.dump(result))
+            if journal_format and journal:
+                journal.add(journal_format.keys[index], journal_format.dump(result))
             results[index], done = keep(result), done + sizes[index]
             if self.progress:
                 self.progress(self.stage, done, total)

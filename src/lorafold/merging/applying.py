@@ -47,7 +47,7 @@ def apply_replacements(
     wholes: dict[str, LazyTensor] = {}
     parts: dict[str, list[MatchedReplacement]] = {}
     for matched_adapter in matched_adapters:
-        for matched in with_followers(matched_adapter, model, tied):
+        for matched in repeated_for_tied_names(matched_adapter, model, tied):
             if matched.replacement.frozen:
                 _refuse_merged(matched, model)
             elif matched.placement:
@@ -74,7 +74,7 @@ def apply_replacements(
         recipes[target] = replace(recipes[target], overwrites=tuple(edits))
 
 
-def with_followers(
+def repeated_for_tied_names(
     matched_adapter: MatchedAdapter, model: Model, tied: Sequence[str]
 ) -> list[MatchedReplacement]:
     """Returns an adapter's replacements, repeated for the names that are tied to them.
@@ -98,6 +98,7 @@ def with_followers(
 
 
 def _refuse_merged(matched: MatchedReplacement, model: Model) -> None:
+    """Refuses a copy of an adapted weight that differs from the base's, as after `eval()`."""
     tensor, base = matched.replacement.tensor, model.weights.get(matched.target)
     if not base or not same_values(tensor, base):
         raise MismatchError(
@@ -122,6 +123,8 @@ def _takes_over(
 
 
 def _refuse_overlap(matched: MatchedReplacement, earlier: Iterable[MatchedReplacement]) -> None:
+    """Refuses two replacements that give the same rows different values."""
+
     def rows(matched: MatchedReplacement) -> set[tuple[int | None, int]]:
         assert matched.placement
         return {

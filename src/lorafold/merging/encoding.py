@@ -129,7 +129,7 @@ def _packed_recipes(key: str, recipe: Recipe, weight: PackableWeight) -> dict[st
     if recipe.spec.shape != weight.shape:
         raise UnsupportedError(f"the adapter resizes {key}, which is {weight.scheme}; pass --dtype")
     recipes = {
-        own: Recipe(part, spec, follows=keys[0])
+        own: Recipe(part, spec, written_by=keys[0])
         for own, part, spec in zip(keys, parts, weight.output_specs(), strict=True)
     }
     return recipes | {keys[0]: replace(recipe, packed=weight, outputs=tuple(keys))}

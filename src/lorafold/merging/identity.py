@@ -13,13 +13,13 @@ from lorafold.quantisation.base import PackableWeight
 from lorafold.storage.arrangement import OutputLayout
 
 
-def other_inputs(arrangement: OutputLayout, hints: AdapterHints) -> Iterator[Path]:
+def other_inputs(layout: OutputLayout, hints: AdapterHints) -> Iterator[Path]:
     """Yields the local files that a merge reads besides the base's and the adapters' weights."""
     yield from filter(os.path.isfile, hints.paths)
-    yield from (file.path for file in arrangement.copies.values() if file.path)
+    yield from (file.path for file in layout.copies.values() if file.path)
 
 
-def described(plan: MergePlan, arrangement: OutputLayout) -> Iterator[object]:
+def described(plan: MergePlan, layout: OutputLayout) -> Iterator[object]:
     """Yields plain values that describe the plan, whose reprs go into the journal's identity.
 
     They describe the plan rather than the options, so it does not matter how those were spelled.
@@ -36,8 +36,8 @@ def described(plan: MergePlan, arrangement: OutputLayout) -> Iterator[object]:
         yield name, recipe.source.name, recipe.stored.dtype.name, recipe.stored.shape
         if recipe.packed:
             yield recipe.outputs, _format_of(recipe.packed)
-    yield [(name, own.size_bytes, own.offsets) for name, own in arrangement.plans.items()]
-    yield arrangement.texts, list(arrangement.copies)
+    yield [(name, own.size_bytes, own.offsets) for name, own in layout.plans.items()]
+    yield layout.texts, list(layout.copies)
 
 
 def _format_of(weight: PackableWeight) -> object:

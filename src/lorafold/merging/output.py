@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -25,7 +25,7 @@ _MODELOPT_CONFIG = "hf_quant_config.json"  # with it, vLLM would take decoded we
 class MergeOutput:
     """The files that a merge writes, planned before any value is computed.
 
-    `arrangement` has every file and each tensor's offset in it. `left_out` names the files and
+    `layout` has every file and each tensor's offset in it. `left_out` names the files and
     archive entries of the base that the output does not get.
     """
 
@@ -43,11 +43,9 @@ class MergeOutput:
             return
         tensors = _output_tensors(plan.recipes, plan.model.weights)
         changes = {} if checkpoint.is_gguf else plan.config_changes
-        self.arrangement = self._model_layout(
-            plan.model, tensors, changes, merged.files.merged, dtype
-        )
+        self.layout = self._model_layout(plan.model, tensors, changes, merged.files.merged, dtype)
         left_out = checkpoint.left_out(destination.path)
-        self.left_out = [name for name in left_out if name not in self.arrangement.copies]
+        self.left_out = [name for name in left_out if name not in self.layout.copies]
 
     def _model_layout(
         self,
@@ -59,18 +57,20 @@ class MergeOutput:
     ) -> OutputLayout:
         """Returns the files of one model: its weights, its config with `changes`, and `copies`."""
         destination = self._destination
-        arrangement = arrange(model.checkpoint, tensors, destination.path, self._max_shard_bytes)
+        layout = arrange(model.checkpoint, tensors, destination.path, self._max_shard_bytes)
         if destination.is_file:
-            return arrangement
+            return layout
         edited = {
             name: file.read() for name, file in copies.items() if isinstance(file, MemoryFile)
         }
-        texts = arrangement.texts | edited
+        texts = layout.texts | edited
         if changes or (model.config and CONFIG not in copies):
             texts[CONFIG] = json_bytes(updated(model.config, changes))
-        stale = {*texts, *arrangement.plans, *[_MODELOPT_CONFIG] * bool(dtype)}
+        stale = {*texts, *layout.plans}
+        if dtype:
+            stale.add(_MODELOPT_CONFIG)
         copies = {name: file for name, file in copies.items() if name not in stale}
-        return replace(arrangement, texts=texts, copies=copies)
+        return replace(layout, texts=texts, copies=copies)
 
     def _lay_out_pipeline(self, plan: MergePlan, whole: WholePipeline, dtype: DType | None) -> None:
         """Lays out a pipeline, component by component.
@@ -94,7 +94,7 @@ class MergeOutput:
                 changed[component] = self._model_layout(model, tensors, changes, copies, dtype)
                 names = checkpoint.left_out(self._destination.path)
                 self.left_out += [f"{component}/{name}" for name in names]
-        self.arrangement = whole.pipeline.layout_with(changed)
+        self.layout = whole.pipeline.layout_with(changed)
         self.left_out += whole.pipeline.other_files(changed)[1]
 
 
@@ -113,8 +113,11 @@ def _output_tensors(
     return OutputTensors(
         {name: recipe.stored for name, recipe in recipes.items()},
         {name for name, r in recipes.items() if r.is_copy and r.source is before.get(name)},
-        {
-            name: (r.source.identity, r.spec.dtype, r.edits, r.follows, r.outputs[1:])
-            for name, r in recipes.items()
-        },
+        {name: _alias_key(recipe) for name, recipe in recipes.items()},
     )
+
+
+def _alias_key(recipe: Recipe) -> Hashable:
+    """Returns a value that is equal for two recipes only if they give the very same tensor."""
+    computation = recipe.source.identity, recipe.spec.dtype, recipe.edits
+    return *computation, recipe.written_by, recipe.outputs[1:]

@@ -58,7 +58,7 @@ class Recipe:
 
     `spec` is the result's shape and float type. A weight that stays quantised has `packed` too,
     and its recipe writes every key in `outputs`. Each of those but the first has a recipe that
-    only holds its place, with `follows`.
+    only holds its place, with `written_by`.
     """
 
     source: LazyTensor
@@ -69,7 +69,7 @@ class Recipe:
     updates: tuple[Edit, ...] = ()
     packed: PackableWeight | None = None  # the base's weight, whose format the result takes
     outputs: tuple[str, ...] = ()  # the keys of that weight's parts in the output
-    follows: str | None = None  # the key of the codes whose recipe writes this tensor
+    written_by: str | None = None  # the key of the codes whose recipe writes this tensor
 
     @property
     def stored(self) -> TensorSpec:
@@ -83,9 +83,12 @@ class Recipe:
 
     @property
     def is_copy(self) -> bool:
-        """Whether the output is the source's bytes. Floats from an adapter are checked instead."""
+        """Whether the output is the source's bytes.
+
+        A float tensor from an adapter is never just copied, so that NaNs in it are caught.
+        """
         is_unchecked = self.is_replaced and self.source.dtype.is_float
-        is_computed = self.edits or self.packed or self.follows or is_unchecked
+        is_computed = self.edits or self.packed or self.written_by or is_unchecked
         return self.source.dtype == self.spec.dtype and not is_computed
 
     @property

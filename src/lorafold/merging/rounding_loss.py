@@ -104,7 +104,7 @@ def stochastic_warnings(rounding: Rounding, plan: MergePlan) -> Iterator[str]:
     """Names the types that are rounded to nearest although stochastic rounding was asked for."""
     if rounding.mode != "stochastic":
         return
-    computed = [r for r in plan.recipes.values() if not r.is_copy and not r.follows]
+    computed = [r for r in plan.recipes.values() if not r.is_copy and not r.written_by]
     if any(map(_can_round_stochastically, computed)):
         took_effect("rounding", "seed")
     if types := {_type_name(r) for r in computed if r.packed and not _can_round_stochastically(r)}:

@@ -12,11 +12,11 @@ from lorafold.storage.tensors import TensorSpec, bytes_of
 
 
 class SliceWriter:
-    """A writer of consecutive slices of one output tensor, which stays open as long as `stack`.
+    """A writer of consecutive slices of one output tensor, which the given `ExitStack` closes.
 
     Slices that are one run of bytes are written at once. Others, such as the columns of a
-    transposed tensor, are held until `finish` and joined, so that their many runs are long ones.
-    A slice that does not fit is a codec's mistake, and raises `ValueError`.
+    transposed tensor, are held until `finish` and joined, so that their many runs are long ones. A
+    slice that does not fit is a codec's mistake, and raises `ValueError`.
     """
 
     def __init__(self, sink: Sink, stack: ExitStack, key: str, spec: TensorSpec) -> None:

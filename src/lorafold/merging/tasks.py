@@ -31,7 +31,7 @@ _MEASURED_ELEMENTS = 2**25  # in a larger merge, rounding is measured on a sampl
 
 
 class MergeTasks:
-    """The maker of a merge's tasks. Called with an output tensor's key, it returns that one's."""
+    """The maker of a merge's tasks, which for an output tensor's key returns those that write it."""
 
     def __init__(self, recipes: Mapping[str, Recipe], rounding: Rounding, device: str) -> None:
         self._recipes, self._rounding, self._device = recipes, rounding, device
@@ -40,7 +40,7 @@ class MergeTasks:
 
     def __call__(self, name: str) -> list[Task]:
         recipe = self._recipes[name]
-        if recipe.follows:
+        if recipe.written_by:
             return []
         if recipe.is_copy:
             return copies(name, recipe.source)
@@ -88,7 +88,7 @@ class MergeTask:
     def run(self, sink: Sink) -> Measured:
         """Writes the range, and returns the fields of its `RoundingStats`."""
         grown = None
-        while True:  # a scale for a whole tensor seldom has to grow, so it is tried as it is
+        while True:  # try the old scale of the whole tensor, and start again if it is too small
             try:
                 return astuple(self._write(sink, grown))
             except _TensorScaleGrewError as error:

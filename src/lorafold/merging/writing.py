@@ -60,7 +60,7 @@ def write_merged_model(
     tensors = None
     if destination:
         output = MergeOutput(merged, destination, request.max_shard_bytes, request.dtype)
-        layout = output.arrangement
+        layout = output.layout
         size_bytes, left_out = layout.size_bytes, output.left_out
         if not request.dry_run:
             inputs = [plan.model.checkpoint, *(own for a in plan.adapters for own in a.checkpoints)]

@@ -56,4 +56,5 @@ METHOD = AdapterMethod(
     peft_type="ADALORA",
     peft_endings={**lora.METHOD.peft_endings, "gains": r"\.lora_E"},
     peft_alpha="lora_alpha",
+    has_lora_factors=True,
 )

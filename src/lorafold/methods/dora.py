@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from lorafold.deferred import torch
+from lorafold.errors import UnsupportedError
 from lorafold.linalg.factored import Factors
 from lorafold.linalg.precision import Precision
 from lorafold.methods.matrices import LazyMatrix
@@ -15,11 +16,13 @@ from lorafold.methods.transforms import (
     Operands,
     PatchStep,
     Transform,
+    WeightFunction,
     WeightLoader,
     WindowLoader,
 )
 from lorafold.methods.updates import Update
 from lorafold.placement import Patch, Window, as_slice
+from lorafold.storage.tensors import LazyTensor
 
 _TILE_ELEMENTS = 2**19
 
@@ -103,6 +106,15 @@ class Dora(Transform):
 
     def _slices_in(self, window: Window, patch: Patch) -> slice:
         return as_slice(window.ins[patch.ins] if self.axis else window.outs[patch.outs])
+
+
+def refuse_on_weight_function(magnitudes: LazyTensor, inner: Transform) -> None:
+    """Refuses DoRA's magnitudes on a module that adds no update to its weight."""
+    if isinstance(inner, WeightFunction):
+        raise UnsupportedError(
+            f"{magnitudes.origin} has DoRA's {magnitudes.name} on a module of {inner.kind}, which "
+            "lorafold does not apply; use its trainer's own tools"
+        )
 
 
 @dataclass(frozen=True)

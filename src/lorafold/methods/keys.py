@@ -28,7 +28,8 @@ def group_by_module(tensors: Mapping[str, LazyTensor], roles: Mapping[str, str])
     `roles` maps each role to a regex for the endings of its keys. What precedes the ending is the
     module's name.
     """
-    endings = "|".join(f"(?P<{role}>{ending})" for role, ending in roles.items())
+    role_of = {f"role{number}": role for number, role in enumerate(roles)}
+    endings = "|".join(f"(?P<{group}>{roles[role]})" for group, role in role_of.items())
     pattern = re.compile(f"(?:{endings})$")
     groups = KeyGroups({}, {})
     for key, tensor in tensors.items():
@@ -37,13 +38,13 @@ def group_by_module(tensors: Mapping[str, LazyTensor], roles: Mapping[str, str])
             groups.others[key] = tensor
             continue
         module = groups.modules.setdefault(key[: found.start()], {})
-        first = module.setdefault(found.lastgroup, tensor)
+        first = module.setdefault(role := role_of[found.lastgroup], tensor)
         if first is not tensor:
             raise InputError(
                 f"{tensor.origin} holds both {first.name} and {tensor.name}; "
                 "save each adapter in a file of its own"
             )
-        if not tensor.dtype.is_float and found.lastgroup != "alpha":
+        if not tensor.dtype.is_float and role != "alpha":
             raise UnsupportedError(f"{tensor.origin}: {key} is {tensor.dtype.name}, not a float")
     return groups
 

@@ -88,4 +88,5 @@ METHOD = AdapterMethod(
         "up": r"\.lora_(?:embedding_)?B(?:\.weight)?",
     },
     peft_alpha="lora_alpha",
+    has_lora_factors=True,
 )

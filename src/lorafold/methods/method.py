@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from lorafold.methods.transforms import ADDITION, Transform, WeightFunction
 from lorafold.methods.updates import NoUpdate, Update
 from lorafold.storage.tensors import LazyTensor
 
+_Value = TypeVar("_Value")
 ModuleTensors = Mapping[str, LazyTensor]  # the tensors of one module, by their roles
 MethodSettings = Mapping[str, Any]  # the fields of the PEFT config, or none if there is no config
 # The roles that a module of any method may have: its alpha, and DoRA's two spellings.
@@ -21,7 +22,7 @@ class AdapterMethod:
     """One way of adapting a weight, such as LoRA or LoHa: its keys, and the reader of its tensors.
 
     `endings` and `peft_endings` map each role to a regex for the ending of its key, after the
-    module's name. No two methods may use one role's name for different things.
+    module's name. Roles and endings may be the same as another method's.
     """
 
     name: str  # as its authors spell it
@@ -32,15 +33,30 @@ class AdapterMethod:
     copied_endings: Mapping[str, str] = field(default_factory=dict)
     peft_type: str | None = None  # as `adapter_config.json` names it, if PEFT's folders are read
     peft_endings: Mapping[str, str] = field(default_factory=dict)
-    peft_fields: tuple[str, ...] = ()  # the config's fields that it has heeded, besides LoRA's
-    peft_alpha: str = "alpha"  # the config's field for alpha, if the update has a rank
+    peft_fields: tuple[str, ...] = ()  # the config's fields that `read` takes into account
+    peft_alpha: str | None = None  # the config's field for alpha; with none the scale is 1
+    # Its `up` and `down` are LoRA's, so that `resize` can put new factors under their keys.
+    has_lora_factors: bool = False
+
+    def qualified(self, by_role: Mapping[str, _Value]) -> dict[str, _Value]:
+        """Returns a table under the names that this method's roles have in a `Module`.
+
+        Those begin with the method's name, so that no other code takes them for LoRA's.
+        """
+        return {self._prefix + role: value for role, value in by_role.items()}
 
     def update_and_transform(
         self, tensors: ModuleTensors, settings: MethodSettings
     ) -> tuple[Update, Transform]:
-        """Reads one module's tensors into the two parts that a `Module` has."""
-        effect = self.read(tensors, settings)
+        """Reads one module's tensors, by qualified role, into the two parts of a `Module`."""
+        shared = {role: tensors[role] for role in SHARED_ROLES if role in tensors}
+        own = {r.removeprefix(self._prefix): t for r, t in tensors.items() if r not in shared}
+        effect = self.read(own | {r: t for r, t in shared.items() if r not in own}, settings)
         if isinstance(effect, Update):
             return effect, ADDITION
         outs, ins = effect.shape
         return NoUpdate((outs or 0, ins or 0)), effect
+
+    @property
+    def _prefix(self) -> str:
+        return "" if self.has_lora_factors else f"{self.name} "

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
+from itertools import chain
+
 from lorafold.methods import adalora, loha, lokr, lora
 from lorafold.methods.keys import two_forms_error
 from lorafold.methods.method import SHARED_ROLES, AdapterMethod, ModuleTensors
+from lorafold.storage.tensors import LazyTensor
 
+# Where the keys of a module in a single file fit several methods, the first of them reads it.
 METHODS: tuple[AdapterMethod, ...] = (
     lora.METHOD,
     adalora.METHOD,
@@ -15,18 +21,13 @@ METHODS: tuple[AdapterMethod, ...] = (
 
 
 def single_file_endings() -> dict[str, str]:
-    """Returns the key ending of every method's roles in kohya's, ComfyUI's and like files."""
-    return {role: ending for method in METHODS for role, ending in method.endings.items()}
+    """Returns the key ending of every method's qualified roles, in kohya's and like files."""
+    return dict(chain.from_iterable(m.qualified(m.endings).items() for m in METHODS))
 
 
 def copied_endings() -> dict[str, str]:
-    """Returns the key ending of each role that is copied to kohya's and ComfyUI's dialect."""
-    return {role: ending for method in METHODS for role, ending in method.copied_endings.items()}
-
-
-def peft_endings() -> dict[str, str]:
-    """Returns the key ending of every method's roles in a PEFT folder."""
-    return {role: ending for method in METHODS for role, ending in method.peft_endings.items()}
+    """Returns the key ending of each qualified role that is copied to kohya and ComfyUI."""
+    return dict(chain.from_iterable(m.qualified(m.copied_endings).items() for m in METHODS))
 
 
 def method_with_peft_type(peft_type: str) -> AdapterMethod | None:
@@ -34,18 +35,30 @@ def method_with_peft_type(peft_type: str) -> AdapterMethod | None:
     return next((method for method in METHODS if method.peft_type == peft_type), None)
 
 
-def method_with_peft_role(role: str) -> AdapterMethod:
-    """Returns the first method that has a tensor of that role in a PEFT folder."""
-    return next(method for method in METHODS if role in method.peft_endings)
+def method_with_peft_ending(ending: str) -> AdapterMethod | None:
+    """Returns the first method whose keys in a PEFT folder may have that ending, if any."""
+    return next((method for method in METHODS if _role_of(ending, method.peft_endings)), None)
 
 
-def method_in_single_file(tensors: ModuleTensors) -> AdapterMethod:
-    """Returns the method that one module's tensors belong to, and refuses a mixture of two."""
-    found = {
-        next(method.name for method in METHODS if role in method.endings): tensor
-        for role, tensor in tensors.items()
-        if role not in SHARED_ROLES
-    }
-    if len(found) > 1:
-        raise two_forms_error(*found.values())
-    return next((method for method in METHODS if method.name in found), lora.METHOD)
+def method_in_single_file(
+    module: str, tensors: ModuleTensors
+) -> tuple[AdapterMethod, dict[str, LazyTensor]]:
+    """Returns the first method that has all of a module's keys, and the tensors by its roles.
+
+    `tensors` are by the first role of any method that fits each key. A mixture of two methods is
+    refused.
+    """
+    own = {role: tensor for role, tensor in tensors.items() if role not in SHARED_ROLES}
+    for method in METHODS:
+        endings = method.qualified(method.endings)
+        if own.keys() <= endings.keys():
+            return method, dict(tensors)
+        roles = {old: _role_of(t.name.removeprefix(module), endings) for old, t in own.items()}
+        if all(roles.values()):
+            return method, {roles.get(role) or role: tensor for role, tensor in tensors.items()}
+    by_method = {role.rpartition(" ")[0]: tensor for role, tensor in own.items()}
+    raise two_forms_error(*by_method.values())
+
+
+def _role_of(ending: str, endings: Mapping[str, str]) -> str | None:
+    return next((role for role, pattern in endings.items() if re.fullmatch(pattern, ending)), None)

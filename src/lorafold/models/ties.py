@@ -82,7 +82,7 @@ def find_tie(model: Model, architecture: str) -> Tie | None:
         others = (name for name, weight in model.weights.items() if weight.shape == table.shape)
         declared = False if any(map(_may_be_head, others)) else None
     names = [table.name]
-    if model_type.shares_embedding:
+    if model_type.encoder_and_decoder_share_embedding:
         prefix = re.sub(r"(shared|(en|de)coder\.embed_tokens)\.weight$", "", table.name)
         names += [prefix + name for name in _SHARED_EMBEDDINGS]
     splittable, biases = True, {}

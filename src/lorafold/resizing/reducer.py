@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from lorafold.deferred import torch
 from lorafold.execution.journal import JournalRecord
-from lorafold.execution.runner import JournalCodec, Runner
+from lorafold.execution.runner import JournalFormat, Runner
 from lorafold.execution.threads import worker_count
 from lorafold.resizing.methods import ResizedFactors, ResizeMethod, reduce
 from lorafold.resizing.modules import ResizeModule
@@ -46,10 +46,12 @@ class RankReducer:
 
     def spectra(self) -> Spectra:
         """Returns the singular values of every module."""
-        memo = JournalCodec(
+        journal_format = JournalFormat(
             [f"spectrum {s.module.name}" for s in self.resizables], JournalRecord, _value
         )
-        found = self._runner("Analysing").map(_spectrum, self.resizables, _size, memo=memo)
+        found = self._runner("Analysing").map(
+            _spectrum, self.resizables, _size, journal_format=journal_format
+        )
         return dict(zip(self.resizables, found, strict=True))
 
     def at(
@@ -78,7 +80,7 @@ class RankReducer:
             _reduce,
             jobs,
             lambda job: _size(job[0]),
-            memo=JournalCodec(keys, _dump, _load),
+            journal_format=JournalFormat(keys, _dump, _load),
             keep=keep,
         )
         return ResizedAdapter(plan, dict(zip(self.resizables, found, strict=True)))

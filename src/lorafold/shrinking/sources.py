@@ -23,7 +23,7 @@ COMPONENT = "transformer"
 
 @dataclass(frozen=True, kw_only=True)
 class ShrinkSource(LabelledModel):
-    """The model to narrow, with the role of every axis and the places that it came from."""
+    """The model to narrow, with the role of each tensor's axes and the paths of its files."""
 
     pipeline: Pipeline | None  # whose transformer the model is, if it has one
     config_location: Location | None  # None if the config was given as a dict

@@ -120,7 +120,9 @@ class HubFile(File):
         repository = self._repository
         progress, stage = repository.access.progress, f"Downloading {self._name}"
 
-        class ProgressBar(huggingface_hub.utils.tqdm):  # type: ignore[name-defined, misc]
+        class DownloadProgress(huggingface_hub.utils.tqdm):  # type: ignore[name-defined, misc]
+            """A silent progress bar that passes the download's progress to the callback."""
+
             def __init__(self, *args: Any, **options: Any) -> None:
                 super().__init__(*args, **{**options, "disable": False, "file": io.StringIO()})
 
@@ -130,7 +132,7 @@ class HubFile(File):
 
         with _as_input_error(self.label):
             path = huggingface_hub.hf_hub_download(
-                repository.name, self._name, revision=repository.commit, tqdm_class=ProgressBar
+                repository.name, self._name, revision=repository.commit, tqdm_class=DownloadProgress
             )
         _record_revision(repository, Path(path), self._name)
         return Path(path)

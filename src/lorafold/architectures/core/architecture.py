@@ -37,7 +37,7 @@ class ModelType:
     # layers, since lorafold then never imports transformers to ask. A test checks each such type.
     body_prefix: str | None = None
     head: str | None = None  # the module that predicts tokens, if it is not `lm_head`
-    shares_embedding: bool = False  # the encoder and the decoder use one token embedding
+    encoder_and_decoder_share_embedding: bool = False
     # A false `tie_word_embeddings` means "do not scale the decoder's output". Such models load
     # stored embeddings that differ as separate, whatever the flag says.
     tie_flag_means_scaling: bool = False

@@ -32,7 +32,7 @@ class ShapeSample:
 
 @dataclass(kw_only=True)
 class FamilyEvidence:
-    """The findings on how well a sample fits one family's name table and traits."""
+    """How well the module names and shapes of a model or an adapter fit one family."""
 
     name_table: NameTable
     known: dict[str, tuple[int, ...]] = field(default_factory=dict)

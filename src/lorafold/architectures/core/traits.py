@@ -11,7 +11,7 @@ WIDTH = "h"  # the letter of the hidden size
 
 
 class PublishedSize(NamedTuple):
-    """The lengths and the numbers of blocks of one published model."""
+    """The widths, such as the hidden size, and the numbers of blocks of one released model."""
 
     lengths: Mapping[str, int]  # by the letters of `Traits.proportions`
     blocks: Mapping[str, int]  # how many each main stack has, by diffusers' name, in order

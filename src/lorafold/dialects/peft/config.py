@@ -33,7 +33,7 @@ _UNMERGEABLE_FIELDS = {
     "copied, remove this field and merge into that",
     "enable_lora": "it comes from a PEFT release with fused factors; merge it with that release",
 }
-_UNMERGEABLE_STARTS = {
+_UNMERGEABLE_INITS = {
     "corda": f"CorDA removed a part of the base that depends on data; {_AS_PLAIN_LORA}",
     "astra": f"Astra removed a part of the base that depends on data; {_AS_PLAIN_LORA}",
     "lora_ga": f"LoRA-GA removed a part of the base that depends on data; {_AS_PLAIN_LORA}",
@@ -41,9 +41,7 @@ _UNMERGEABLE_STARTS = {
     "loftq": "LoftQ belongs on a quantised and restored base; merge into the base saved then, "
     "with init_lora_weights set to true",
 }
-_PLAIN_STARTS = frozenset(
-    {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
-)
+_PLAIN_INITS = frozenset({"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"})
 _KNOWN_FIELDS = frozenset(_UNMERGEABLE_FIELDS) | frozenset(
     """task_type peft_type auto_mapping peft_version base_model_name_or_path revision inference_mode
     r target_modules exclude_modules lora_alpha lora_dropout fan_in_fan_out bias use_rslora
@@ -86,7 +84,7 @@ class PeftConfig:
             raise UnsupportedError(f"{label}: {peft_type} is not a LoRA method; {remedy}")
         self.method, self.is_adalora = method, method is adalora.METHOD
         self.rslora = self.get("use_rslora", bool, False)
-        self._start = str(fields.get("init_lora_weights")).lower()
+        self._init = str(fields.get("init_lora_weights")).lower()
         # AdaLoRA keeps its pruning masks in rank_pattern.
         self._ranks = self._overrides("rank_pattern" if not self.is_adalora else "")
         self._alphas = self._overrides("alpha_pattern" if not self.is_adalora else "")
@@ -135,7 +133,7 @@ class PeftConfig:
     @property
     def base_init(self) -> BaseInit | None:
         """The initialisation that took a part out of the base, such as PiSSA, if any."""
-        return BASE_INITS.get(self._start)
+        return BASE_INITS.get(self._init)
 
     @property
     def training(self) -> TrainingInfo:
@@ -168,21 +166,24 @@ class PeftConfig:
                     f"{self.label} sets {key}, an unknown field that may change the weights; "
                     "remove it if it does not"
                 )
-        if self._start in _PLAIN_STARTS or self._start in BASE_INITS:
+        if self._init in _PLAIN_INITS or self._init in BASE_INITS:
             return None
-        causes = (
-            why for start, why in _UNMERGEABLE_STARTS.items() if self._start.startswith(start)
-        )
+        causes = (why for start, why in _UNMERGEABLE_INITS.items() if self._init.startswith(start))
         cause = next(causes, f"its effect on the base is unknown; {_IN_PEFT}")
-        return f"{self.label} has init_lora_weights={self._start!r}: {cause}"
+        return f"{self.label} has init_lora_weights={self._init!r}: {cause}"
 
     def rank_of(self, name: str) -> int:
         """Returns the rank that the config gives a module."""
         return int(self._number("r", self._ranks.get(name, self.fields.get("r", 8))))
 
     def scale_of(self, name: str, rank: int) -> Scale:
-        """Returns a module's scale, which is open if the config disagrees with its `rank`."""
-        field = self.method.peft_alpha
+        """Returns a module's scale. Its alpha is unknown if the config gives another `rank`."""
+        field = self.method.peft_alpha or ""
+        if not self.method.has_lora_factors:  # LoRA's defaults need not be this method's
+            if field not in self.fields:
+                return Scale(f"{self.label} has no {field}", None, rank or 1)
+            alpha = self._number(field, self._alphas.get(name, self.fields[field]))
+            return Scale(self._source, alpha, rank or 1)
         alpha = self._number(field, self._alphas.get(name, self.fields.get(field, 8)))
         if self.is_adalora:
             first_rank = abs(self._number("init_r", self.fields.get("init_r", 12)))

@@ -20,12 +20,11 @@ from lorafold.dialects.peft.parameters import target_of
 from lorafold.dialects.peft.resizing import plan_resized
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.methods.dense import DenseUpdate
-from lorafold.methods.dora import Dora
-from lorafold.methods.keys import group_by_module, require_roles, shape_error
+from lorafold.methods.dora import Dora, refuse_on_weight_function
+from lorafold.methods.keys import KeyGroups, group_by_module, require_roles, shape_error
 from lorafold.methods.matrices import LazyMatrix
-from lorafold.methods.method import AdapterMethod
 from lorafold.methods.pissa import BaseInit
-from lorafold.methods.registry import method_with_peft_role, peft_endings
+from lorafold.methods.registry import method_with_peft_ending
 from lorafold.methods.transforms import ADDITION
 from lorafold.models.heads import LABEL_LAYER
 from lorafold.storage.checkpoints import Checkpoint
@@ -66,7 +65,9 @@ def read(files: AdapterFiles) -> Adapter:
     fields = without_wrappers(file.read_json()) if file else {}
     config = PeftConfig(fields, file.label if file else files.label, CONFIG)
     checkpoint = keys.as_saved(files.checkpoint)
-    groups = group_by_module(_by_name(checkpoint), peft_endings() | _SHARED_ROLES)
+    endings = config.method.qualified(config.method.peft_endings) | _SHARED_ROLES
+    groups = group_by_module(_by_name(checkpoint), endings)
+    _refuse_other_listed_method(groups)
     if strange := [key for key in groups.others if _OTHER_METHODS.search(key)]:
         raise UnsupportedError(
             config.unsupported_reason
@@ -154,21 +155,21 @@ def _modules(
     stem: str, tensors: dict[str, LazyTensor], stems: Mapping[str, object], config: PeftConfig
 ) -> Iterator[Module]:
     """Yields the module for one layer's weight, and another for its trained bias if it has one."""
-    _require_roles_of_method(tensors, config.method)
     update, transform = config.method.update_and_transform(tensors, config.fields)
     target = target_of(stem, update, stems, config)
     is_embedding = any(".lora_embedding_" in tensor.name for tensor in tensors.values())
     scale = NO_ALPHA
-    if update.rank is not None:
+    if update.rank is not None and config.method.peft_alpha:
         scale = config.scale_of(target.name, update.rank // (target.experts or 1))
     if scale.alpha is not None:
         scale = replace(scale, alpha=scale.alpha * target.boost)
     if config.base_init and not is_embedding:
         transform = config.base_init
     if config.get("use_dora", bool, False) or "magnitude" in tensors:
-        up, norms = require_roles(tensors, "up", "magnitude")
+        (norms,) = require_roles(tensors, "magnitude")
+        refuse_on_weight_function(norms, transform)
         if norms.count != update.shape[0]:
-            raise shape_error(up, norms)
+            raise shape_error(tensors.get("up") or next(iter(tensors.values())), norms)
         transform = Dora(LazyMatrix.of(norms, 1), axis=0, inner=transform)
     yield Module(
         target.name,
@@ -187,12 +188,14 @@ def _modules(
         )
 
 
-def _require_roles_of_method(tensors: Mapping[str, LazyTensor], method: AdapterMethod) -> None:
-    for role, tensor in tensors.items():
-        if role not in method.peft_endings and role not in _SHARED_ROLES:
-            other = method_with_peft_role(role).name
+def _refuse_other_listed_method(groups: KeyGroups) -> None:
+    """Names the method of a tensor that lies beside factors, but is not of the config's method."""
+    for key, tensor in groups.others.items():
+        stem = key.removesuffix(".weight").rpartition(".")[0]
+        is_in_module = stem in groups.modules or not groups.modules
+        if is_in_module and (other := method_with_peft_ending(key.removeprefix(stem))):
             raise InputError(
-                f"{tensor.origin} holds {other} factors, but its config is not {other}'s"
+                f"{tensor.origin} holds {other.name} factors, but its config is not {other.name}'s"
             )
 
 

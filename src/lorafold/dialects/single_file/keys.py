@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from lorafold.adapters.wrappers import unwrapped
+from lorafold.methods import lora
 from lorafold.methods.keys import ADAPTER_NAME
 from lorafold.methods.registry import single_file_endings
 
@@ -53,7 +54,8 @@ def endings() -> dict[str, str]:
 
 def has_adapter_key(keys: Iterable[str]) -> bool:
     """Says whether any of the keys is one that only an adapter has."""
-    own = (ending for role, ending in single_file_endings().items() if role not in ("up", "down"))
+    everyones = set(single_file_endings().values())
+    own = sorted(everyones - {lora.METHOD.endings["up"], lora.METHOD.endings["down"]})
     return any(map(re.compile(rf"{_TELLTALE.pattern}|(?:{'|'.join(own)})$").search, keys))
 
 

@@ -24,7 +24,7 @@ from lorafold.dialects.single_file.keys import (
 )
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.methods.dense import DenseUpdate
-from lorafold.methods.dora import Dora
+from lorafold.methods.dora import Dora, refuse_on_weight_function
 from lorafold.methods.keys import KeyGroups, group_by_module, shape_error
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.registry import method_in_single_file
@@ -157,8 +157,8 @@ def _modules(
     scale = NO_ALPHA
     if own and (own.keys() != {"alpha"} or len(tensors) == 1):
         config, _ = resizing.config_of(stem, configs)
-        method, settings = method_in_single_file(own), config.fields if config else {}
-        update, transform = method.update_and_transform(own, settings)
+        method, own = method_in_single_file(stem, own)
+        update, transform = method.update_and_transform(own, config.fields if config else {})
         scale = _scale(stem, update, alpha, configs)
         if config and config.base_init and transform is ADDITION:
             transform = config.base_init
@@ -203,11 +203,7 @@ def _with_dora(inner: Transform, tensors: Mapping[str, LazyTensor], update: Upda
     norms = tensors.get("dora_scale") or tensors.get("magnitude")
     if not norms:
         return inner
-    if isinstance(inner, WeightFunction):
-        raise UnsupportedError(
-            f"{norms.origin} has DoRA's {norms.name} on a module of {inner.kind}, which lorafold "
-            "does not apply; use its trainer's own tools"
-        )
+    refuse_on_weight_function(norms, inner)
     axis = int("dora_scale" in tensors and norms.count > 1 and norms.shape[0] == 1)
     group = 1
     if axis:  # LoHa and LoKr may keep a kernel flattened, so that only this count shows it

@@ -17,7 +17,7 @@ from lorafold.dialects.writing import output_dialect_named
 from lorafold.errors import MismatchError, OutputError, UnsupportedError, UsageError
 from lorafold.execution.journal import JournalRecord
 from lorafold.execution.options import OutputRequest, RunOptions
-from lorafold.execution.runner import JournalCodec, Runner
+from lorafold.execution.runner import JournalFormat, Runner
 from lorafold.matching.selection import Patterns, Selection
 from lorafold.models.model import Model
 from lorafold.models.opening import open_model
@@ -187,8 +187,10 @@ def _measure(
 ) -> list[_Value]:
     """Applies `measure` to each difference in parallel, or takes its result from the journal."""
     keys = [f"{measure.__name__} {item.name}" for item in items]
-    codec = JournalCodec[_Value](keys, JournalRecord, lambda record: record.value)
-    return runner.at("Comparing").map(measure, items, lambda d: d.tuned.size_bytes, memo=codec)
+    saved_as = JournalFormat[_Value](keys, JournalRecord, lambda record: record.value)
+    return runner.at("Comparing").map(
+        measure, items, lambda d: d.tuned.size_bytes, journal_format=saved_as
+    )
 
 
 def _require_within_size(adapter: Adapter, writer: AdapterWriter) -> None:

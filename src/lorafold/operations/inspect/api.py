@@ -19,6 +19,7 @@ from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Selection
 from lorafold.merging.merged_model import plan_merged_model
 from lorafold.merging.planning import MergeOptions
+from lorafold.methods.updates import NoUpdate
 from lorafold.models.decoding import decoded
 from lorafold.models.model import Model, model_of
 from lorafold.operations.calls import operation
@@ -148,9 +149,11 @@ def _warnings(adapter: Adapter, spectrum: bool) -> Iterator[str]:
     if adapter.unsupported_reason:
         yield adapter.unsupported_reason
     if spectrum and adapter.needs_base:
+        has_no_factors = any(isinstance(module.update, NoUpdate) for module in adapter.modules)
+        command = "convert --dry-run --base --rank" if has_no_factors else "resize --dry-run --base"
         yield (
             "the spectrum is that of the stored factors, but this adapter's effect also depends on "
-            "the base; `resize --dry-run --base` gives the error of the whole effect"
+            f"the base; `{command}` gives the error of the whole effect"
         )
 
 

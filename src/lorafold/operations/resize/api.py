@@ -243,8 +243,9 @@ def _require_resizable(adapter: Adapter, has_base: bool) -> None:
     others = as_lora_pairs(adapter, dict.fromkeys(adapter.modules, ())).modules
     if other := next((module for module in others if module.is_of_other_method), None):
         raise UnsupportedError(
-            f"{adapter.label} is {other.kind}, which has no rank to lower; `lorafold convert` with "
-            "--base and --rank turns it into plain LoRA"
+            f"{adapter.label} is {other.kind}, which resize cannot write in its own dialect; "
+            f"`lorafold convert` with {'--base and ' * other.needs_base}--rank turns it into "
+            "plain LoRA"
         )
     dependent = next((module for module in adapter.modules if module.needs_base), None)
     if dependent and not has_base:

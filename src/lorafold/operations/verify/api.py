@@ -23,7 +23,7 @@ from lorafold.operations.calls import operation
 from lorafold.operations.inputs import Adapters, open_inputs, parse_hints
 from lorafold.operations.reports import Report, UsedAdapter
 from lorafold.operations.verify import judging
-from lorafold.operations.verify.comparing import CompareTask, FitStats
+from lorafold.operations.verify.comparing import CompareTask, LeastSquaresSums
 from lorafold.operations.verify.judging import Finding
 from lorafold.operations.verify.pairing import Pairing, pair_up
 from lorafold.quantisation.rounding import LOW_SHARE_KEPT
@@ -127,7 +127,7 @@ def _open_comparable(merged: Source, base: Model, access: HubAccess) -> Model:
 def _compare(plan: MergePlan, actual: Model, pairing: Pairing, run: RunOptions) -> dict[str, Any]:
     """Compares each paired tensor with what the plan makes of it, and returns the sums by name.
 
-    A tensor that the plan edits gets `FitStats`, and any other the count of elements that differ.
+    An edited tensor gets `LeastSquaresSums`, and any other the number of elements that differ.
     """
     took_effect("device")
     roundings = 1 + len(plan.adapters) // 2
@@ -147,7 +147,7 @@ def _compare(plan: MergePlan, actual: Model, pairing: Pairing, run: RunOptions) 
         results = runner.at("Verifying").map(CompareTask.run, tasks, lambda task: task.size_bytes)
     sums: dict[str, Any] = {}
     for (name, _), result in zip(named, results, strict=True):
-        found = result if isinstance(result, int) else FitStats.of(result)
+        found = result if isinstance(result, int) else LeastSquaresSums.of(result)
         sums[name] = sums[name] + found if name in sums else found
     return sums
 
@@ -237,7 +237,7 @@ def _wrong_tensors(
     """
     names = list(pairing.reshaped)
     for name, result in sums.items():
-        outliers = result.outliers if isinstance(result, FitStats) else result
+        outliers = result.outliers if isinstance(result, LeastSquaresSums) else result
         names += [name] if outliers and not pairing.pairs[name][0].updates else []
     recipes = plan.recipes
     replaced = [

@@ -16,7 +16,7 @@ SLACK = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitStats:
+class LeastSquaresSums:
     """The sums over a weight's elements from which the applied share of each update is fitted.
 
     S is the change from the base that the checkpoint shows, and D_i are the expected updates.
@@ -32,7 +32,7 @@ class FitStats:
     variance: torch.Tensor  # of `shown`, after a merge that rounds stochastically
 
     @classmethod
-    def of(cls, numbers: list[Any]) -> FitStats:
+    def of(cls, numbers: list[Any]) -> LeastSquaresSums:
         """Returns the statistics that `numbers` made a list of."""
         totals = zip(fields(cls), numbers, strict=True)
         return cls(**{f.name: torch.tensor(total, dtype=torch.float64) for f, total in totals})
@@ -44,7 +44,7 @@ class FitStats:
         """
         return [getattr(self, f.name).tolist() for f in fields(self)]
 
-    def as_one(self) -> FitStats:
+    def as_one(self) -> LeastSquaresSums:
         """Returns the statistics with the sum of the updates taken as a single update."""
         return replace(
             self,
@@ -54,8 +54,10 @@ class FitStats:
             variance=self.variance.sqrt().sum().square().view(1),
         )
 
-    def __add__(self, other: FitStats) -> FitStats:
-        return FitStats(**{name: own + getattr(other, name) for name, own in vars(self).items()})
+    def __add__(self, other: LeastSquaresSums) -> LeastSquaresSums:
+        return LeastSquaresSums(
+            **{name: own + getattr(other, name) for name, own in vars(self).items()}
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,7 @@ class CompareTask:
         return len(self.elements) * self.actual.dtype.size_bytes
 
     def run(self) -> list[Any] | int:
-        """Returns `FitStats.numbers`, or if the recipe has no edits how many elements differ."""
+        """Returns `LeastSquaresSums.numbers`, or with no edits how many elements differ."""
         recipe, actual = self.recipe, self.actual
         if not recipe.edits:
             chunks = zip(
@@ -98,7 +100,7 @@ class CompareTask:
 
     def _tile_stats(
         self, before: torch.Tensor, exact: torch.Tensor, stored: torch.Tensor, updates: torch.Tensor
-    ) -> FitStats:
+    ) -> LeastSquaresSums:
         """Returns the sums of one flat tile, given the base's, the exact and the stored values.
 
         `updates` is (updates, elements).
@@ -124,7 +126,7 @@ class CompareTask:
             "nearest": updates @ nearest,
             "variance": updates.square() @ torch.minimum(change, step / 4).mul_(step),
         }
-        return FitStats(**{name: total.cpu().double() for name, total in sums.items()})
+        return LeastSquaresSums(**{name: total.cpu().double() for name, total in sums.items()})
 
 
 def _count_differing(actual: torch.Tensor, expected: torch.Tensor, recipe: Recipe) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
-from lorafold.operations.verify.comparing import SLACK, FitStats
+from lorafold.operations.verify.comparing import SLACK, LeastSquaresSums
 
 MERGED, NOT_MERGED, TWICE, RESCALED = "merged", "not merged", "merged twice", "another scale"
 ALTERED, INVISIBLE = "altered", "too small to tell"
@@ -26,7 +26,7 @@ class Finding:
     weight: float  # the update's squared norm
 
 
-def findings(stats: FitStats) -> list[Finding]:
+def findings(stats: LeastSquaresSums) -> list[Finding]:
     """Returns a finding for each update of one weight.
 
     Their shares are fitted together by least squares, since the updates may overlap.
@@ -67,12 +67,12 @@ def findings(stats: FitStats) -> list[Finding]:
     return found
 
 
-def share_kept(results: Iterable[FitStats | int]) -> float | None:
+def share_kept(results: Iterable[LeastSquaresSums | int]) -> float | None:
     """Returns the share of the updates that survived rounding, or None if they are all zero.
 
     It is the figure of a merge's report, but measured over all weights.
     """
-    sums = [result.as_one() for result in results if isinstance(result, FitStats)]
+    sums = [result.as_one() for result in results if isinstance(result, LeastSquaresSums)]
     meant = sum(stats.gram.item() for stats in sums)
     return sum(stats.shown.item() for stats in sums) / meant if meant else None
 
