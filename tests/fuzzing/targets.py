@@ -15,11 +15,12 @@ import torch
 import yaml
 
 import lorafold
-from lorafold.dialects.single_file.keys import ROLES
+from lorafold.dialects.single_file.keys import endings
 from tests.fuzzing import mutations as mutate
 from tests.support import native, plain, quantised, single_files
 
 WIDTHS = {"F64": 8, "I64": 8, "F32": 4, "F16": 2, "BF16": 2}
+ROLES = [role.rpartition(" ")[2] for role in endings()]
 ENDINGS = [*ROLES, "lora_A", "lora_B", "lora_E", "lora_mid", "bias", "absmax", "SCB", "experts"]
 ENDINGS += ["weight_scale", "lm_head", "embed_tokens", "base_layer", "lora_magnitude_vector"]
 

@@ -31,7 +31,7 @@ _MEASURED_ELEMENTS = 2**25  # in a larger merge, rounding is measured on a sampl
 
 
 class MergeTasks:
-    """The maker of a merge's tasks, which for an output tensor's key returns those that write it."""
+    """The maker of a merge's tasks, which returns those for an output tensor given its key."""
 
     def __init__(self, recipes: Mapping[str, Recipe], rounding: Rounding, device: str) -> None:
         self._recipes, self._rounding, self._device = recipes, rounding, device
