@@ -67,6 +67,9 @@ def read_product(tensors: ModuleTensors, up: str, down: str, core: str) -> LowRa
 
 
 def _read(tensors: ModuleTensors, settings: MethodSettings) -> LowRankUpdate:
+    if "mid" not in tensors:
+        # PEFT also adapts layers with no rows, such as MobileBERT's head may have.
+        return Lora.of(*require_roles(tensors, "up", "down"))
     return read_product(tensors, "up", "down", "mid")
 
 

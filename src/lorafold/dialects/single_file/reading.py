@@ -26,6 +26,7 @@ from lorafold.errors import InputError, UnsupportedError
 from lorafold.methods.dense import DenseUpdate
 from lorafold.methods.dora import Dora, refuse_on_weight_function
 from lorafold.methods.keys import KeyGroups, group_by_module, shape_error
+from lorafold.methods.lora import Lora
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.registry import method_in_single_file
 from lorafold.methods.transforms import ADDITION, Transform, WeightFunction
@@ -159,6 +160,8 @@ def _modules(
         config, _ = resizing.config_of(stem, configs)
         method, own = method_in_single_file(stem, own)
         update, transform = method.update_and_transform(own, config.fields if config else {})
+        if isinstance(update, Lora) and not (all(update.shape) and update.rank):
+            raise shape_error(update.up.stored, update.down.stored)
         scale = _scale(stem, update, alpha, configs)
         if config and config.base_init and transform is ADDITION:
             transform = config.base_init
