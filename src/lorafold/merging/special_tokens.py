@@ -29,11 +29,12 @@ def with_trained_tokens(plan: MergePlan, files: SideFiles) -> tuple[MergePlan, S
     files = _with_bases_token_ids(files, plan)
     if not any(map(is_tokenizer_file, files.from_adapters)):
         return plan, files
-    numbers, warnings = _changed_tokens(Tokenizer(files.merged), Tokenizer(files.of_base), plan)
-    warnings += _missing_row_warnings(Tokenizer(files.merged), Tokenizer(files.of_base), plan)
+    new, old = Tokenizer(files.merged), Tokenizer(files.of_base)
+    numbers, warnings = _changed_tokens(new, old, plan)
+    warnings += _missing_row_warnings(new, old, plan)
     plan = replace(plan, warnings=(*plan.warnings, *warnings))
     if plan.model.checkpoint.is_gguf:
-        return _in_gguf(plan, Tokenizer(files.merged), numbers), files
+        return _in_gguf(plan, new, numbers), files
     changes = plan.config_changes
     stated = {key: plan.model.setting(key) for key in (f"{role}_token_id" for role in numbers)}
     for key, value in _settings(stated, numbers, keeps_old_end=False).items():
