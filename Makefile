@@ -2,7 +2,7 @@ PYTHON ?= python3
 # What pip installs as torch, with any options: make test TORCH="torch==2.13.0"
 TORCH ?= torch
 
-.PHONY: demo test lint
+.PHONY: demo test sweep lint
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/tiny_model.py build/demo
@@ -10,6 +10,9 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	.venv/bin/pytest
+
+sweep: .venv/ready
+	.venv/bin/pytest -m sweep
 
 lint: .venv/ready
 	.venv/bin/ruff check .
