@@ -1,4 +1,4 @@
-"""Finds in a checkpoint what the installed transformers loads under an in-memory name."""
+"""Finds in a checkpoint what transformers loads under an in-memory name."""
 
 from __future__ import annotations
 
@@ -11,24 +11,42 @@ from lorafold.architectures.registry import model_type_named
 from lorafold.errors import UnsupportedError
 from lorafold.matching.refs import WeightRef
 from lorafold.models.loading.parameters import Parameter
-from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
+from lorafold.models.loading.recorded import recorded_layouts
+from lorafold.models.loading.skeleton import INSTALL, NoSkeletonError, Skeleton
 from lorafold.models.loading.strips import StoredLayout, Strips, height_of, with_index_maps
 from lorafold.models.model import Model
 
 
-class LoadedNames:
-    """A model's parameters under their in-memory names, for names that lorafold's tables lack.
+class _Layouts:
+    """The stored rows of a model's parameters, searchable by any of their names."""
 
-    It imports transformers only when it is first asked.
+    def __init__(self, layouts: dict[str, StoredLayout], label: str) -> None:
+        self.by_name, self.index = layouts, NameIndex(layouts, label)
+
+    def find(self, name: str) -> StoredLayout | None:
+        return self.by_name.get(self.index.find(name) or "")
+
+
+class LoadedNames:
+    """A model's parameters under their in-memory names, by transformers' conversion mapping.
+
+    The record of that mapping is asked first. The installed transformers, which may be newer and
+    takes seconds to import, is asked only about names that the record does not settle.
     """
 
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._is_plain = model_type_named(model.model_type).body_prefix is not None
 
     def parameter(self, name: str) -> Parameter | None:
-        """Describes the parameter of that name, if transformers knows it."""
-        found, skeleton = self._index.find(name), self._skeleton
+        """Describes the parameter of that name, if the installed transformers knows it."""
+        found, skeleton = self._installed.index.find(name), self._skeleton
         return skeleton.parameters[found] if found and skeleton else None
+
+    def is_recorded(self, name: str) -> bool:
+        """Tells whether the record has exactly this name, and knows its stored rows."""
+        layout = self._recorded.by_name.get(name)
+        return bool(layout and layout.matrices and not layout.is_stack)
 
     def ref(self, name: str) -> WeightRef | None:
         """Returns where a parameter is stored, unless it is a stack that is put together."""
@@ -46,17 +64,20 @@ class LoadedNames:
         return [self._ref(name, m) for m in layout.matrices] if layout and layout.is_stack else []
 
     @cached_property
+    def _recorded(self) -> _Layouts:
+        is_needed = not self._is_plain and not self._model.checkpoint.is_gguf
+        return _Layouts(recorded_layouts(self._model) if is_needed else {}, self._model.label)
+
+    @cached_property
     def _skeleton(self) -> Skeleton | None:
-        if model_type_named(self._model.model_type).body_prefix is not None:
-            return None
         with suppress(NoSkeletonError):  # the names then stay unmatched, which is an error
-            return Skeleton(self._model)
+            return None if self._is_plain else Skeleton(self._model)
         return None
 
     @cached_property
-    def _layouts(self) -> dict[str, StoredLayout]:
+    def _installed(self) -> _Layouts:
         if not (skeleton := self._skeleton):
-            return {}
+            return _Layouts({}, self._model.label)
         stored = skeleton.layouts(self._model.weights)
         tied = {
             alias: layout
@@ -64,18 +85,15 @@ class LoadedNames:
             for alias in skeleton.parameters[name].aliases
             if _leaf(alias) == _leaf(name)  # one layer in several places, and not a tied head
         }
-        return tied | stored
-
-    @cached_property
-    def _index(self) -> NameIndex:
-        return NameIndex(self._layouts, self._model.label)
+        return _Layouts(tied | stored, self._model.label)
 
     def _layout(self, name: str) -> StoredLayout | None:
-        if not (found := self._index.find(name)):
-            return None
-        if not self._layouts[found].matrices:
+        layout = self._recorded.find(name)
+        if not layout or not layout.matrices:
+            layout = self._installed.find(name) or layout
+        if layout and not layout.matrices:
             raise self._unknown(name)
-        return self._layouts[found]
+        return layout
 
     def _ref(self, name: str, strips: Strips) -> WeightRef:
         first, tensors = strips[0], tuple(dict.fromkeys(strip.tensor for strip in strips))
@@ -92,9 +110,10 @@ class LoadedNames:
         )
 
     def _unknown(self, name: str) -> UnsupportedError:
+        first = "" if self._skeleton else f"install a transformers that has it ({INSTALL}), or "
         return UnsupportedError(
             f"transformers computes {name} from the tensors of {self._model.label} in a way that "
-            "lorafold cannot follow; merge the adapter in PEFT, with merge_and_unload()"
+            f"lorafold cannot follow; {first}merge the adapter in PEFT, with merge_and_unload()"
         )
 
 

@@ -31,7 +31,7 @@ class WeightIndex:
     """The weights that adapters can change, searchable by the names that adapters give them.
 
     `specs` holds the base's weights, and those that adapters add or replace. With a `model`, the
-    search also follows llama.cpp's row order, and asks transformers about unknown names.
+    search also follows llama.cpp's row order, and transformers' conversion mapping.
     """
 
     def __init__(
@@ -64,10 +64,13 @@ class WeightIndex:
         return ComponentIndex(self.specs, self.label)
 
     def ref(self, parameter: str) -> WeightRef | None:
-        """Returns where a parameter is stored, by the tables or else by asking transformers."""
+        """Returns where a parameter is stored, by the tables or by transformers' mapping."""
         ref, model = self.ref_by_tables(parameter), self._model
         if not model or not self.loaded:
             return ref
+        # The tables guess at prefixes, so a name that transformers is known to give goes first.
+        if parameter not in self.specs and self.loaded.is_recorded(parameter):
+            return self.loaded.ref(parameter)
         # A head that is only presumed to be tied may be stored under a name that no table has.
         is_presumed = ref and ref.targets[0] not in model.weights
         if ref and not (is_presumed and model.setting("tie_word_embeddings") is None):
@@ -75,7 +78,7 @@ class WeightIndex:
         return self.loaded.ref(parameter) or ref
 
     def ref_by_tables(self, parameter: str) -> WeightRef | None:
-        """Returns where a parameter is stored, if that is known without importing transformers."""
+        """Returns where a parameter is stored, as far as the families' own tables show."""
         ref, model = self._ref(parameter), self._model
         if not ref or not model or not model.is_interleaved:
             return ref

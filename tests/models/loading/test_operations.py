@@ -8,10 +8,11 @@ from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
 from lorafold.models.loading import operations
+from lorafold.models.loading.conversions import Operation
 from lorafold.models.loading.views import as_loaded
 from lorafold.storage.sources import in_memory
 
-CONFIG = SimpleNamespace(num_attention_heads=2)
+CONFIG = {"num_attention_heads": 2}
 EXPERTS = {f"{role}.{e}.w": (4, 5) for role in "ab" for e in range(3)}
 QKV = dict.fromkeys(["q_proj", "k_proj", "v_proj"], (8, 5))
 # Name: the operations, the stored shapes, and the shapes in memory.
@@ -22,6 +23,11 @@ CASES = {
     "kernels": ([loading.Concatenate(0)], {"a": (3, 1, 4), "b": (2, 1, 4)}, {"x": (5, 1, 4)}),
     "joined stacks": ([loading.Concatenate(1)], {"a": (3, 4, 5), "b": (3, 4, 5)}, {"x": (3, 8, 5)}),
     "experts": ([loading.MergeModulelist(0), loading.Concatenate(1)], EXPERTS, {"x": (3, 8, 5)}),
+    "dealt experts": (
+        [loading.ErnieFuseAndSplitTextVisionExperts()],
+        {f"{role}.{e}.w": (4 if e < 2 else 3, 5) for role in "ab" for e in range(4)},
+        {"x": (2, 8, 5), "y": (2, 6, 5)},
+    ),
     "square transpose": ([loading.Transpose(0, 1)], {"a": (4, 4)}, {"x": (4, 4)}),
     "transposed stack": ([loading.Transpose(1, 2, True)], {"a": (3, 4, 5)}, {"x": (3, 5, 4)}),
     "stack as it is": ([loading.Transpose(1, 2, True)], {"a": (3, 5, 4)}, {"x": (3, 5, 4)}),
@@ -49,8 +55,9 @@ def test_a_converted_parameter_reads_as_transformers_loads_it(case):
     for name, tensor in stored.items():
         converter.add_tensor(first, name, patterns[name], tensor)
     model = SimpleNamespace(get_parameter=lambda name: torch.empty(targets[name]))
-    expected = converter.convert(first, model=model, config=CONFIG)
+    expected = converter.convert(first, model=model, config=SimpleNamespace(**CONFIG))
 
+    steps = [Operation.of(step) for step in steps]
     layouts = operations.converted(steps, shapes, targets, len(groups), CONFIG)
     skeleton = SimpleNamespace(parameters={n: SimpleNamespace(shape=s) for n, s in targets.items()})
     loaded = as_loaded({n: in_memory(n, t) for n, t in stored.items()}, layouts, skeleton)
@@ -63,7 +70,9 @@ def test_a_converted_parameter_reads_as_transformers_loads_it(case):
 
 def test_a_cut_across_columns_is_not_taken_for_one_across_rows():
     targets = {"x": (4, 2), "y": (4, 2)}
-    layouts = operations.converted([loading.Chunk(1)], {"a": (4, 4)}, targets, 1, CONFIG)
+    layouts = operations.converted(
+        [Operation(name="Chunk", dim=1)], {"a": (4, 4)}, targets, 1, CONFIG
+    )
     assert not any(layout.matrices for layout in layouts.values())
 
 
@@ -74,8 +83,4 @@ def test_the_operations_that_cannot_be_followed_are_the_documented_ones():
         for rule in rules
         for operation in getattr(rule, "operations", ())
     }
-    assert used - {*operations._OPERATIONS, "MergeModulelist"} <= {
-        "ErnieFuseAndSplitTextVisionExperts",
-        "Inkling2LoopDequantizeExperts",
-        "Inkling2LoopMergeMessageQueries",
-    }
+    assert used - operations._OPERATIONS.keys() <= {"Inkling2LoopMergeMessageQueries"}

@@ -3,6 +3,7 @@
 import pytest
 
 import lorafold
+from lorafold.models.loading import recorded
 from tests.support import loading, models
 from tests.support.models import PREFIX, assert_merged, lora, rename_tensors, train
 
@@ -153,10 +154,26 @@ def test_old_bert_norms_are_replaced_as_gamma_and_beta(tmp_path, options, suffix
 
 @pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
 @pytest.mark.parametrize("family", ["gte", "molmo2_text"])
-def test_names_that_no_table_has_are_asked_of_transformers(tmp_path, family, dora, monkeypatch):
+def test_names_that_no_table_has_follow_transformers_even_without_it(
+    tmp_path, family, dora, monkeypatch
+):
     model = loading.save_base(tmp_path / "base", family)
     wrapped = models.attach(model, lora("all-linear", use_dora=dora))
     wrapped.save_pretrained(tmp_path / "adapter")
+    with monkeypatch.context() as patch:
+        loading.hide_transformers(patch)
+        lorafold.merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "out")
+    merged = type(model).from_pretrained(tmp_path / "out")
+    loading.assert_same_weights(merged, wrapped.merge_and_unload())
+
+
+def test_a_model_newer_than_the_record_is_asked_of_the_installed_transformers(
+    tmp_path, monkeypatch
+):
+    model = loading.save_base(tmp_path / "base", "gte")
+    wrapped = models.attach(model, lora("all-linear"))
+    wrapped.save_pretrained(tmp_path / "adapter")
+    monkeypatch.delitem(recorded.record()["rules"], "gte")
     lorafold.merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "out")
     merged = type(model).from_pretrained(tmp_path / "out")
     loading.assert_same_weights(merged, wrapped.merge_and_unload())

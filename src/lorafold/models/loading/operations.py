@@ -11,10 +11,13 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import Any
 
+from lorafold.models.loading.conversions import Operation
 from lorafold.models.loading.strips import StoredLayout, Strip, Strips, height_of, take_rows
 
 Shape = tuple[int, ...]
 _Tensor = tuple[Strips, ...]  # a matrix for each expert, or else just one
+# The operations that begin by stacking each list of stored experts.
+STACKING = ("MergeModulelist", "ErnieFuseAndSplitTextVisionExperts")
 
 
 class _UnknownOperationError(Exception):
@@ -27,7 +30,7 @@ class _Context:
 
     targets: Sequence[Shape]
     is_stack: bool
-    config: Any
+    config: Mapping[str, Any]
 
     @property
     def row_axis(self) -> int:
@@ -35,11 +38,11 @@ class _Context:
 
 
 def converted(
-    operations: Sequence[Any],
+    operations: Sequence[Operation],
     sources: Mapping[str, Shape],
     targets: Mapping[str, Shape],
     groups: int,
-    config: Any,
+    config: Mapping[str, Any],
 ) -> dict[str, StoredLayout]:
     """Returns the layout of each target of one of transformers' weight converters.
 
@@ -47,24 +50,19 @@ def converted(
     A layout has no matrices where an operation is unknown, or the shapes do not work out.
     """
     shapes = list(targets.values())
-    acts_on_experts = any(
-        type(op).__name__ == "MergeModulelist" or 1 in (getattr(op, a, 0) for a in ("dim", "dim0"))
-        for op in operations
+    acts_on_experts = any(op.name in STACKING or 1 in (op.dim, op.dim0) for op in operations) or (
+        operations[0].name == "Inkling2LoopDequantizeExperts"
     )
     context = _Context(shapes, acts_on_experts and all(len(s) == 3 for s in shapes), config)
-    steps = list(operations)
-    if type(steps[0]).__name__ == "MergeModulelist" and steps[0].dim == 0:
+    if operations[0].name in STACKING:
         matrices = [_stored(name, shape, False)[0] for name, shape in sources.items()]
         count = len(matrices) // groups
         tensors = [tuple(matrices[i * count : (i + 1) * count]) for i in range(groups)]
-        steps = steps[1:]
     else:
         tensors = [_stored(name, shape, context.is_stack) for name, shape in sources.items()]
     try:
-        for operation in steps:
-            tensors = _OPERATIONS.get(type(operation).__name__, _unknown)(
-                operation, tensors, context
-            )
+        for operation in operations:
+            tensors = _OPERATIONS.get(operation.name, _unknown)(operation, tensors, context)
         _require(len(tensors) == len(shapes))
         _require(all(_has_shape(t, s, context) for t, s in zip(tensors, shapes, strict=True)))
     except _UnknownOperationError:
@@ -102,7 +100,7 @@ def _require(condition: bool) -> None:
         raise _UnknownOperationError
 
 
-def _unknown(operation: Any, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
+def _unknown(operation: Operation, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
     raise _UnknownOperationError
 
 
@@ -110,12 +108,31 @@ def _picked(tensor: _Tensor, ranges: Sequence[range]) -> _Tensor:
     return tuple(tuple(chain(*(take_rows(matrix, rows) for rows in ranges))) for matrix in tensor)
 
 
-def _concatenate(operation: Any, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
+def _stacked(operation: Operation, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
+    _require(operation.dim == 0 and context.is_stack)
+    return tensors
+
+
+def _unquantised(operation: Operation, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
+    """Passes on a weight that has no scales beside it, since nothing is then decoded."""
+    _require(len(tensors) == 1)
+    return tensors
+
+
+def _deal_experts(operation: Operation, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
+    """Fuses each expert's weights, and gives each target an equal run of the experts."""
+    _require((operation.stack_dim, operation.concat_dim) == (0, 1))
+    (fused,) = _concatenate(replace(operation, dim=1), tensors, context)
+    each = -(-len(fused) // len(context.targets))
+    return [fused[start : start + each] for start in range(0, len(fused), each)]
+
+
+def _concatenate(operation: Operation, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
     _require(operation.dim == context.row_axis and len(set(map(len, tensors))) == 1)
     return [tuple(tuple(chain(*parts)) for parts in zip(*tensors, strict=True))]
 
 
-def _split(operation: Any, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
+def _split(operation: Operation, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
     heights = [shape[context.row_axis] for shape in context.targets]
     _require(operation.dim == context.row_axis and len(tensors) == 1)
     _require(sum(heights) == height_of(tensors[0][0]))
@@ -132,23 +149,26 @@ def _pairs_apart(tensor: _Tensor, heads: int) -> _Tensor:
     return _picked(tensor, [range(s + odd, s + size, 2) for s in starts for odd in (0, 1)])
 
 
-def _interleave(operation: Any, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
+def _interleave(operation: Operation, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
     _require(operation.dim == context.row_axis and not operation.inverse and len(tensors) == 1)
     return [_pairs_apart(tensors[0], 1)]
 
 
-def _permute_for_rope(operation: Any, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
-    config = getattr(context.config, operation.subconfig_key or "", context.config)
+def _permute_for_rope(
+    operation: Operation, tensors: list[_Tensor], context: _Context
+) -> list[_Tensor]:
+    config = context.config.get(operation.subconfig_key or "") or context.config
     # After a cut into Q, K and V, it names the first two.
     names = operation.permute_layer_names
     _require(not operation.inverse)
     _require(names is None or (names == ["q_proj", "k_proj"] and len(tensors) == 3))
     count = len(names or tensors)
-    heads = getattr(config, "num_attention_heads", 1)
+    heads = config.get("num_attention_heads")
+    _require(isinstance(heads, int))
     return [_pairs_apart(tensor, heads) for tensor in tensors[:count]] + tensors[count:]
 
 
-def _transpose(operation: Any, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
+def _transpose(operation: Operation, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
     axes = {context.row_axis, context.row_axis + 1}
     _require({operation.dim0, operation.dim1} == axes and len(tensors) == 1)
     if operation.check_dims and _has_shape(tensors[0], context.targets[0], context):
@@ -162,11 +182,14 @@ def _transpose(operation: Any, tensors: list[_Tensor], context: _Context) -> lis
     ]
 
 
-def _drop_padding(operation: Any, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
+def _drop_padding(operation: Operation, tensors: list[_Tensor], context: _Context) -> list[_Tensor]:
     return [_picked(tensors[0], [range(context.targets[0][0])])]
 
 
-_OPERATIONS: dict[str, Callable[[Any, list[_Tensor], _Context], list[_Tensor]]] = {
+_OPERATIONS: dict[str, Callable[[Operation, list[_Tensor], _Context], list[_Tensor]]] = {
+    "MergeModulelist": _stacked,
+    "ErnieFuseAndSplitTextVisionExperts": _deal_experts,
+    "Inkling2LoopDequantizeExperts": _unquantised,
     "Chunk": _split,
     "Split": _split,
     "Concatenate": _concatenate,

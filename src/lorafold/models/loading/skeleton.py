@@ -14,6 +14,7 @@ from importlib import import_module
 from typing import Any
 
 from lorafold.deferred import torch, transformers
+from lorafold.models.loading.conversions import Operation
 from lorafold.models.loading.operations import converted, copied
 from lorafold.models.loading.parameters import parameters_of
 from lorafold.models.loading.strips import StoredLayout
@@ -71,11 +72,11 @@ class Skeleton:
             patterns = converter.target_patterns
             targets = [first.replace(patterns[0], pattern) for pattern in patterns]
             found |= converted(
-                converter.operations,
+                [Operation.of(operation) for operation in converter.operations],
                 {name: weights[name].shape for name in sources},
                 {name: parameters[name].shape for name in targets if name in parameters},
                 len(group),
-                self._network.config,
+                _head_counts(self._network.config),
             )
         return {name: found[name] for name in parameters if name in found}
 
@@ -99,6 +100,13 @@ class Skeleton:
         rules = copy.deepcopy(self._conversions)
         converters = [rule for rule in rules if hasattr(rule, "operations")]
         return [rule for rule in rules if rule not in converters], converters
+
+
+def _head_counts(config: Any) -> dict[str, Any]:
+    """Returns the numbers of heads of a config and its sub-configs, under their usual name."""
+    settings, heads = vars(config), "num_attention_heads"
+    parts = {key: _head_counts(settings[key]) for key in config.sub_configs if settings.get(key)}
+    return parts | {heads: settings.get(config.attribute_map.get(heads, heads), 1)}
 
 
 def other_classes(model: Model, task: str | None) -> list[str]:
