@@ -19,25 +19,6 @@ from tests.support import models, plain
 
 
 @dataclass(frozen=True)
-class Gains(WeightFunction):
-    """IA³: a gain for each output, as (out, 1), or for each input, as (1, in)."""
-
-    kind = "ia3"
-    is_row_by_row = True
-    gains: LazyMatrix
-
-    @property
-    def shape(self):
-        return tuple(None if size == 1 else size for size in self.gains.shape)
-
-    def apply(self, weight, rows, precision):
-        return weight * (self.gains.cut(rows) if self.shape[0] else self.gains).load(precision)
-
-    def for_bias(self):
-        return self if self.shape[0] else None
-
-
-@dataclass(frozen=True)
 class Mixing(WeightFunction):
     """Mixes the rows, as OFT does, and so needs all of them."""
 
@@ -65,22 +46,16 @@ class Sine(FullRankUpdate):
         return self.angles.load(precision).sin()
 
 
-def method(kind, role, **more):
+def method(kind, role):
     def read(tensors, settings):
         return kind(LazyMatrix.of(tensors[role]))
 
-    return AdapterMethod(name=kind.kind, read=read, endings={role: rf"\.{role}"}, **more)
+    return AdapterMethod(name=kind.kind, read=read, endings={role: rf"\.{role}"})
 
 
 @pytest.fixture(autouse=True)
 def listed(monkeypatch):
-    in_peft = {"peft_endings": {"ia3_l": r"\.ia3_l"}, "peft_type": "IA3"}
-    fields = ("feedforward_modules", "init_ia3_weights")
-    added = (
-        method(Gains, "ia3_l", peft_fields=fields, **in_peft),
-        method(Mixing, "mixer"),
-        method(Sine, "angles"),
-    )
+    added = (method(Mixing, "mixer"), method(Sine, "angles"))
     monkeypatch.setattr(registry, "METHODS", (*registry.METHODS, *added))
 
 

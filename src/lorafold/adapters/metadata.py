@@ -5,9 +5,19 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 DIFFUSERS_CONFIGS = "lora_adapter_metadata"  # the entry in which diffusers keeps its PEFT configs
-_LYCORIS_PRODUCTS = ("loha", "lokr")
+_LYCORIS_METHODS = ("loha", "lokr", "diag-oft", "boft", "glora", "ia3")
+_KOHYA_OFT = {"networks.oft": "networks.lora", "networks.oft_flux": "networks.lora_flux"}
+
+
+def network_arguments(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the `network_args` that kohya's scripts record, or none if they are unreadable."""
+    with suppress(KeyError, ValueError, TypeError, RecursionError):
+        if isinstance(arguments := json.loads(metadata["ss_network_args"]), dict):
+            return arguments
+    return {}
 
 
 def as_plain_lora(metadata: Mapping[str, str]) -> dict[str, str]:
@@ -15,9 +25,9 @@ def as_plain_lora(metadata: Mapping[str, str]) -> dict[str, str]:
 
     Some loaders pick the algorithm by the trainer's note, and not by the keys.
     """
-    notes = dict(metadata)
-    with suppress(KeyError, ValueError, TypeError, RecursionError):
-        arguments = json.loads(notes["ss_network_args"])
-        if arguments["algo"] in _LYCORIS_PRODUCTS:
-            notes["ss_network_args"] = json.dumps(arguments | {"algo": "locon"})
+    notes, arguments = dict(metadata), network_arguments(metadata)
+    if arguments.get("algo") in _LYCORIS_METHODS:
+        notes["ss_network_args"] = json.dumps(arguments | {"algo": "locon"})
+    if module := _KOHYA_OFT.get(notes.get("ss_network_module", "")):
+        notes["ss_network_module"] = module
     return notes

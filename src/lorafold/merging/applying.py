@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from lorafold.errors import MismatchError
 from lorafold.matching.adapters import MatchedAdapter
+from lorafold.matching.modules import MatchedModule, Piece
 from lorafold.matching.replacements import MatchedReplacement, is_declared
 from lorafold.matching.schedules import ScaledMatch
 from lorafold.merging.edits import ApplyModule, Overwrite, RecipeWeight
@@ -17,6 +19,7 @@ from lorafold.methods.transforms import (
 )
 from lorafold.models.model import Model
 from lorafold.models.ties import Tie
+from lorafold.placement import IndexMap
 from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import LazyTensor, TensorSpec, same_values
 
@@ -147,6 +150,31 @@ def _conflict(target: str, first: LazyTensor, second: LazyTensor) -> MismatchErr
     )
 
 
+def weight_under(match: MatchedModule, piece: Piece, recipes: Mapping[str, Recipe]) -> RecipeWeight:
+    """Returns the weight that a piece of a module is computed from, as the recipes now have it.
+
+    A bias that depends on its layer's weight is followed by the columns of that weight, without
+    this module's own change to them.
+    """
+    update, placements = piece
+    (outs, ins), parts = update.shape, [(p, recipes[p.target]) for p in placements]
+    if not match.layer or not match.module.transform.reads_layer_weight:
+        return RecipeWeight((outs, ins), tuple(parts))
+    ((layer_update, layer_placements),), own = match.layer.pieces, match.layer.module.transform
+    for placement in layer_placements:
+        recipe = recipes[placement.target]
+        earlier = takewhile(
+            lambda edit: not (isinstance(edit, ApplyModule) and edit.transform is own),
+            recipe.updates,
+        )
+        columns = tuple(
+            IndexMap(range(source.start + ins, source.stop + ins, source.step), target)
+            for source, target in placement.columns
+        )
+        parts.append((replace(placement, columns=columns), replace(recipe, updates=tuple(earlier))))
+    return RecipeWeight((outs, ins + layer_update.shape[1]), tuple(parts))
+
+
 def apply_module(recipes: dict[str, Recipe], scaled: ScaledMatch) -> None:
     """Appends a module's edits to the recipes of the tensors that it changes."""
     module = scaled.match.module
@@ -154,8 +182,9 @@ def apply_module(recipes: dict[str, Recipe], scaled: ScaledMatch) -> None:
         return
     for update, placements in scaled.match.pieces:
         # A task carries its edits to a worker, so an edit holds other recipes only if it must.
-        parts = tuple((p, recipes[p.target]) for p in placements) if module.needs_base else ()
-        weight = RecipeWeight(update.shape, parts)
+        weight = RecipeWeight(update.shape, ())
+        if module.needs_base:
+            weight = weight_under(scaled.match, (update, placements), recipes)
         for placement in placements:
             operands = Operands(update, scaled.scale_value, weight, placement)
             edit = ApplyModule(placement, module.transform, operands, scaled.strength)

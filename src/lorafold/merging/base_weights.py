@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
 from lorafold.adapters.adapter import Adapter, Module
+from lorafold.errors import LorafoldError
 from lorafold.linalg.precision import Precision
 from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters, require_fit
 from lorafold.matching.selection import Selection
-from lorafold.merging.applying import apply_replacements, base_recipes
-from lorafold.merging.edits import RecipeWeight
-from lorafold.methods.transforms import (
-    WeightLoader,
-)
+from lorafold.merging.applying import apply_replacements, base_recipes, weight_under
+from lorafold.methods.transforms import WeightFunction, WeightLoader
 from lorafold.models.model import Model
 from lorafold.models.ties import Tie
 from lorafold.quantisation.schemes import refuse_quantised
@@ -48,6 +48,30 @@ def on_base(
     )
 
 
+def squared_effects(model: Model, adapter: Adapter, names: Collection[str]) -> dict[str, float]:
+    """Returns the squared norm of W′ − W at a scale of 1, for named modules such as OFT's.
+
+    Those have no update whose norm would show it. If any does not fit the base, none is measured.
+    """
+    named = [m for m in adapter.modules if m.name in names]
+    if not (modules := tuple(m for m in named if isinstance(m.transform, WeightFunction))):
+        return {}
+    try:
+        (matched,), tie = match_adapters(
+            model, [replace(adapter, modules=modules, replacements=())], Selection()
+        )
+        squares: dict[str, float] = defaultdict(float)
+        loaders = weight_loaders(model, matched, tie)
+        for match in matched.matches:  # a bias counts with its layer
+            module = match.module
+            update, _ = module.transform.as_update(match.pieces[0][0], 1.0, loaders[module])
+            name = (match.layer or match).module.name
+            squares[name] += float(update.to_dense(Precision()).norm()) ** 2
+    except LorafoldError:  # which may be the very reason that they were skipped
+        return {}
+    return squares
+
+
 def weight_loaders(
     model: Model, matched_adapter: MatchedAdapter, tie: Tie | None
 ) -> dict[Module, WeightLoader]:
@@ -59,10 +83,7 @@ def weight_loaders(
     recipes = base_recipes(model, tie)
     apply_replacements(recipes, [matched_adapter], model, tie.members(model) if tie else [])
     return {
-        match.module: partial(
-            RecipeWeight(update.shape, tuple((p, recipes[p.target]) for p in placements)).original,
-            Precision(),
-        )
+        match.module: partial(weight_under(match, piece, recipes).original, Precision())
         for match in matched_adapter.matches
-        for update, placements in match.pieces[:1]
+        for piece in match.pieces[:1]
     }

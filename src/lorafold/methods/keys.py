@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lorafold.errors import InputError, UnsupportedError
+from lorafold.errors import InputError, MismatchError, UnsupportedError
 from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import shape_text, some
 
@@ -26,11 +26,12 @@ def group_by_module(tensors: Mapping[str, LazyTensor], roles: Mapping[str, str])
     """Sorts an adapter's tensors by their module and their role, such as `up` or `alpha`.
 
     `roles` maps each role to a regex for the endings of its keys. What precedes the ending is the
-    module's name.
+    module's name. Every tensor but an alpha or another scalar has to be of a float type.
     """
     role_of = {f"role{number}": role for number, role in enumerate(roles)}
     endings = "|".join(f"(?P<{group}>{roles[role]})" for group, role in role_of.items())
-    pattern = re.compile(f"(?:{endings})$")
+    # No ending begins in the middle of a word, and not trying them there saves most of the time.
+    pattern = re.compile(f"(?:^|(?![a-zA-Z0-9]))(?:{endings})$")
     groups = KeyGroups({}, {})
     for key, tensor in tensors.items():
         found = pattern.search(key)
@@ -44,7 +45,7 @@ def group_by_module(tensors: Mapping[str, LazyTensor], roles: Mapping[str, str])
                 f"{tensor.origin} holds both {first.name} and {tensor.name}; "
                 "save each adapter in a file of its own"
             )
-        if not tensor.dtype.is_float and role != "alpha":
+        if not tensor.dtype.is_float and role != "alpha" and tensor.shape:
             raise UnsupportedError(f"{tensor.origin}: {key} is {tensor.dtype.name}, not a float")
     return groups
 
@@ -65,6 +66,22 @@ def two_forms_error(*tensors: LazyTensor) -> InputError:
     return InputError(
         f"{tensors[0].origin} gives one module two forms: {some([t.name for t in tensors])}; "
         "save each adapter in a file of its own"
+    )
+
+
+def misshapen_error(tensor: LazyTensor, expected: str) -> InputError:
+    """Returns the error for a tensor whose shape is not one that its method saves."""
+    return InputError(
+        f"{tensor.origin}: {tensor.name} is {shape_text(tensor.shape)}, but should hold "
+        f"{expected}; the file is damaged, or was saved as ZeRO-3 or FSDP shards without gathering"
+    )
+
+
+def misfit_error(tensor: LazyTensor, layer: tuple[int, ...]) -> MismatchError:
+    """Returns the error for a module's tensor that does not go with the shape of its weight."""
+    return MismatchError(
+        f"{tensor.origin}: {tensor.name} is {shape_text(tensor.shape)}, which does not fit its "
+        f"weight in the base ({shape_text(layer)}); was it trained on another model?"
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lorafold.linalg.precision import Precision
-from lorafold.methods.keys import shape_error
+from lorafold.methods.keys import ADAPTER_NAME, shape_error
 from lorafold.methods.lora import read_product
 from lorafold.methods.method import AdapterMethod, MethodSettings, ModuleTensors
 from lorafold.methods.updates import Adder, LowRankUpdate, Update
@@ -53,9 +53,15 @@ def _read(tensors: ModuleTensors, settings: MethodSettings) -> Loha:
 
 
 _ROLES = "hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1 hada_t2".split()
+_ENDINGS = {role: rf"\.{role}{ADAPTER_NAME}" for role in _ROLES}
 METHOD = AdapterMethod(
     name="LoHa",
     read=_read,
-    endings={role: rf"\.{role}" for role in _ROLES},
+    endings=_ENDINGS,
     copied_endings={role: f".{role}" for role in _ROLES},
+    peft_type="LOHA",
+    peft_endings=_ENDINGS,
+    peft_fields=("use_effective_conv2d", "rank_dropout", "module_dropout", "init_weights"),
+    peft_alpha="alpha",
+    peft_rank="r",
 )

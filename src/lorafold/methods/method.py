@@ -12,7 +12,8 @@ from lorafold.storage.tensors import LazyTensor
 
 _Value = TypeVar("_Value")
 ModuleTensors = Mapping[str, LazyTensor]  # the tensors of one module, by their roles
-MethodSettings = Mapping[str, Any]  # the fields of the PEFT config, or none if there is no config
+# The fields of the PEFT config, or else any `network_args` that kohya's scripts put in the header.
+MethodSettings = Mapping[str, Any]
 # The roles that a module of any method may have: its alpha, and DoRA's two spellings.
 SHARED_ROLES = ("alpha", "dora_scale", "magnitude")
 
@@ -28,13 +29,20 @@ class AdapterMethod:
     name: str  # as its authors spell it
     read: Callable[[ModuleTensors, MethodSettings], Update | WeightFunction]
     endings: Mapping[str, str] = field(default_factory=dict)  # in kohya's, ComfyUI's and like files
+    # Literal endings that other tensors may have too, and so count only beside one of `endings`.
+    companion_endings: Mapping[str, str] = field(default_factory=dict)
     # The literal endings under which `convert` copies its tensors to kohya's and ComfyUI's dialect.
     # Give them only if those loaders know the method, and the update is linear in each tensor.
     copied_endings: Mapping[str, str] = field(default_factory=dict)
     peft_type: str | None = None  # as `adapter_config.json` names it, if PEFT's folders are read
     peft_endings: Mapping[str, str] = field(default_factory=dict)
     peft_fields: tuple[str, ...] = ()  # the config's fields that `read` takes into account
+    # Further fields that name modules. `read` sees each as a boolean, for its own module.
+    peft_module_lists: tuple[str, ...] = ()
     peft_alpha: str | None = None  # the config's field for alpha; with none the scale is 1
+    peft_rank: str | None = None  # its field for what alpha is divided by, if not the update's rank
+    # Says whether a config is from a release of PEFT that recorded alpha, but trained without it.
+    peft_ignored_alpha: Callable[[MethodSettings], bool] | None = None
     # Its `up` and `down` are LoRA's, so that `resize` can put new factors under their keys.
     has_lora_factors: bool = False
 
@@ -55,7 +63,7 @@ class AdapterMethod:
         if isinstance(effect, Update):
             return effect, ADDITION
         outs, ins = effect.shape
-        return NoUpdate((outs or 0, ins or 0)), effect
+        return NoUpdate((outs or 0, ins or 0), effect.rank), effect
 
     @property
     def _prefix(self) -> str:

@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping
 from itertools import chain
 
-from lorafold.methods import adalora, loha, lokr, lora
-from lorafold.methods.keys import two_forms_error
+from lorafold.errors import InputError
+from lorafold.methods import adalora, diag_oft, glora, ia3, loha, lokr, lora, oft, peft_glora
+from lorafold.methods.keys import KeyGroups
 from lorafold.methods.method import SHARED_ROLES, AdapterMethod, ModuleTensors
 from lorafold.storage.tensors import LazyTensor
 
@@ -17,12 +18,28 @@ METHODS: tuple[AdapterMethod, ...] = (
     adalora.METHOD,
     loha.METHOD,
     lokr.METHOD,
+    oft.METHOD,
+    diag_oft.METHOD,
+    ia3.METHOD,
+    ia3.LYCORIS_METHOD,
+    glora.METHOD,
+    peft_glora.METHOD,
 )
 
 
 def single_file_endings() -> dict[str, str]:
     """Returns the key ending of every method's qualified roles, in kohya's and like files."""
     return dict(chain.from_iterable(m.qualified(m.endings).items() for m in METHODS))
+
+
+def claim_companions(groups: KeyGroups) -> None:
+    """Moves into each module of a single file the tensors that are its method's only beside it."""
+    for method in (method for method in METHODS if method.companion_endings):
+        telling = method.qualified(method.endings).keys()
+        for role, ending in method.qualified(method.companion_endings).items():
+            for stem, tensors in groups.modules.items():
+                if stem + ending in groups.others and not telling.isdisjoint(tensors):
+                    tensors[role] = groups.others.pop(stem + ending)
 
 
 def copied_endings() -> dict[str, str]:
@@ -51,13 +68,17 @@ def method_in_single_file(
     own = {role: tensor for role, tensor in tensors.items() if role not in SHARED_ROLES}
     for method in METHODS:
         endings = method.qualified(method.endings)
-        if own.keys() <= endings.keys():
+        if own.keys() <= endings.keys() | method.qualified(method.companion_endings).keys():
             return method, dict(tensors)
         roles = {old: _role_of(t.name.removeprefix(module), endings) for old, t in own.items()}
         if all(roles.values()):
             return method, {roles.get(role) or role: tensor for role, tensor in tensors.items()}
-    by_method = {role.rpartition(" ")[0]: tensor for role, tensor in own.items()}
-    raise two_forms_error(*by_method.values())
+    by_method = {role.rpartition(" ")[0] or lora.METHOD.name: t for role, t in own.items()}
+    forms = " and ".join(f"{tensor.name} is {name}" for name, tensor in by_method.items())
+    raise InputError(
+        f"{next(iter(own.values())).origin} gives one module two forms: {forms}; save each "
+        "adapter in a file of its own"
+    )
 
 
 def _role_of(ending: str, endings: Mapping[str, str]) -> str | None:

@@ -20,7 +20,11 @@ from lorafold.placement import Patch, Placement, Window, as_slice
 PatchStep = Callable[[Patch, float], None]
 # Loads what one window of the weight needs, and returns the step for the patches in that window.
 WindowLoader = Callable[[Window], PatchStep]
-WeightLoader = Callable[[], "torch.Tensor"]  # returns the whole of a base's weight, as (out, in)
+WeightLoader = Callable[[], "torch.Tensor"]  # returns a new copy of a base's weight, as (out, in)
+# Returns some rows of W′, given the same rows of W, which it must not change, and their indices.
+RowFunction = Callable[["torch.Tensor", slice], "torch.Tensor"]
+
+_RUN_ELEMENTS = 2**19
 
 
 class BaseWeight(Protocol):
@@ -57,6 +61,9 @@ class Transform(ABC):
     """The formula by which a module turns its weight W into W′, given its update and scale."""
 
     needs_base: ClassVar[bool] = True  # whether W′ − W depends on W
+    # Whether it changes a bias in a way that depends on the layer's weight. It is then given both
+    # as one matrix, whose first column is the bias.
+    reads_layer_weight: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -81,6 +88,14 @@ class Transform(ABC):
     def for_bias(self) -> Transform | None:
         """Returns what the method does to the layer's bias, taken as (out, 1), if anything."""
         return None
+
+    def fitted_to(self, shape: tuple[int, ...]) -> Transform:
+        """Returns the transform for a weight of shape (out, in, *kernel), or refuses that shape."""
+        return self
+
+    def cautions(self, scale: float | None) -> Iterator[str]:
+        """Yields a warning for each way in which the trainer may have meant something else."""
+        yield from ()
 
 
 @dataclass(frozen=True)
@@ -114,7 +129,7 @@ class WeightFunction(Transform):
     """A method that adds no update, but computes W′ from W, as IA³ and OFT do.
 
     A subclass gives `kind`, `shape` and `apply`. Merging, verifying and converting follow from
-    those.
+    those. If it has a `rank`, its change W′ − W is multiplied by alpha / rank.
     """
 
     kind: ClassVar[str]
@@ -132,8 +147,23 @@ class WeightFunction(Transform):
         """Returns those `rows` of W′, given the same rows of W, which it must not change."""
 
     @property
+    def rank(self) -> int | None:
+        """The rank by which alpha is divided, or None if the function takes no alpha."""
+        return None
+
+    @property
     def kinds(self) -> tuple[str, ...]:
         return (self.kind,)
+
+    def load(self, precision: Precision) -> RowFunction:
+        """Does the work that all rows share, and returns the function for some of them."""
+        return lambda weight, rows: self.apply(
+            weight, range(rows.start, rows.stop, rows.step), precision
+        )
+
+    def row_groups(self, height: int, width: int) -> Iterator[range]:
+        """Yields the runs of a weight's rows that can be computed apart from one another."""
+        return row_runs(range(height), width, 1 if self.is_row_by_row else max(1, height))
 
     def needs_whole_weight(self, operands: Operands) -> bool:
         return not (self.is_row_by_row and operands.has_whole_slices(axis=0))
@@ -141,23 +171,49 @@ class WeightFunction(Transform):
     def prepare(self, operands: Operands, precision: Precision) -> WindowLoader:
         if self.needs_whole_weight(operands):
             change = self.change(operands.base.current(precision), precision)
+            change.mul_(operands.scale)
             return lambda window: dense_adder(change[as_slice(window.outs), as_slice(window.ins)])
+        function = self.load(precision)
 
         def load(window: Window) -> PatchStep:
             def step(patch: Patch, strength: float) -> None:
-                new = self.apply(patch.values, window.outs[patch.outs], precision)
-                patch.values.lerp_(new, strength)
+                new = function(patch.values, as_slice(window.outs[patch.outs]))
+                patch.values.lerp_(new, strength * operands.scale)
 
             return step
 
         return load
 
     def as_update(self, update: Update, scale: float, weight: WeightLoader) -> tuple[Update, float]:
-        return EffectOnWeight(self.kind, update.shape, weight, self.change), 1.0
+        return EffectOnWeight(self.kind, update.shape, weight, self.change), scale
 
     def change(self, weight: torch.Tensor, precision: Precision) -> torch.Tensor:
-        """Returns W′ − W for a whole weight."""
-        return self.apply(weight, range(len(weight)), precision) - weight
+        """Returns W′ − W for a whole weight, in the place of that weight."""
+        function = self.load(precision)
+        changed = weight[:, :1] if self.reads_layer_weight else weight
+        for rows in map(as_slice, self.row_groups(*weight.shape)):
+            changed[rows] = function(weight[rows], rows) - changed[rows]
+        return changed
+
+
+class LoadedWeightFunction(WeightFunction):
+    """A weight function that reads or computes something once, for all rows of the weight.
+
+    A subclass gives `load` in the place of `apply`.
+    """
+
+    @abstractmethod
+    def load(self, precision: Precision) -> RowFunction:
+        """Does the work that all rows share, and returns the function for some of them."""
+
+    def apply(self, weight: torch.Tensor, rows: range, precision: Precision) -> torch.Tensor:
+        return self.load(precision)(weight, as_slice(rows))
+
+
+def row_runs(rows: range, width: int, block: int) -> Iterator[range]:
+    """Cuts rows of that width into runs of about a tile's size, each of whole blocks of rows."""
+    step = block * max(1, _RUN_ELEMENTS // max(1, block * width))
+    return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
 @dataclass(frozen=True, eq=False)

@@ -115,6 +115,11 @@ class NoUpdate(Update):
 
     kind = "none"
     size: tuple[int, int]  # with 0 for a size that is unknown until the module is matched
+    transform_rank: int | None = None
+
+    @property
+    def rank(self) -> int | None:
+        return self.transform_rank
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 import torch
-from peft import AdaLoraConfig, IA3Config, LoHaConfig
+from peft import AdaLoraConfig, HRAConfig, VeraConfig
 
 import lorafold
 from tests.support import models
@@ -229,8 +229,8 @@ def test_variant_that_the_files_cannot_settle_is_refused(tmp_path, base, out, ch
 
 @pytest.mark.parametrize(
     ("config", "name"),
-    [(IA3Config(), "ia3"), (LoHaConfig(target_modules=QV), "loha")],
-    ids=["ia3", "loha"],
+    [(HRAConfig(target_modules=QV), "hra"), (VeraConfig(target_modules=QV, r=2), "vera")],
+    ids=["hra", "vera"],
 )
 def test_other_peft_method_is_refused(tmp_path, base, out, config, name):
     adapter = train(base, tmp_path / "adapter", config)

@@ -129,7 +129,7 @@ def test_a_module_of_zeros_stays_zero_and_is_named():
         ({f"{FIRST}.lora_up.weight": torch.ones(24, 7)}, "cannot be multiplied"),
         ({"lone.lora_down.weight": torch.ones(2, 3)}, "incomplete"),
         ({f"{FIRST}.dora_scale": torch.ones(24, 1)}, "DoRA.*--base"),
-        ({"other.oft_blocks": torch.ones(2, 3, 3)}, "OFT"),
+        ({"other.oft_blocks": torch.ones(2, 3, 3)}, "is oft.*lorafold convert"),
         ({f"{FIRST}.lora_mystery": torch.ones(8)}, "lora_mystery"),
     ],
 )

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
+from operator import methodcaller
 from typing import Any, TypeVar
 
-from lorafold.adapters.adapter import Scale, TrainingInfo
+from lorafold.adapters.adapter import NO_ALPHA, Scale, TrainingInfo
 from lorafold.adapters.patterns import Pattern, PatternOverrides
 from lorafold.adapters.wrappers import unwrapped
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.limits import LARGEST_NUMBER
 from lorafold.methods import adalora
+from lorafold.methods.method import MethodSettings
 from lorafold.methods.pissa import BASE_INITS, BaseInit
 from lorafold.methods.registry import method_with_peft_type
+from lorafold.methods.settings import peft_version
 
 _Value = TypeVar("_Value")
 
@@ -23,6 +26,15 @@ _IN_PEFT = "merge it in PEFT, with merge_and_unload()"
 _AS_PLAIN_LORA = (
     "save it as plain LoRA, with save_pretrained(path_initial_model_for_weight_conversion=...)"
 )
+_PROMPT_TYPES = """PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING CPT CARTRIDGE
+    ADAPTION_PROMPT""".split()
+_UNMERGEABLE_TYPES = {
+    **dict.fromkeys(_PROMPT_TYPES, "it trains prompts, and has no weights to merge"),
+    **dict.fromkeys(
+        ("XLORA", "POLY", "LILY"), "it picks its weights for each input; serve it unmerged"
+    ),
+    "SHADOW": "it runs a second network beside the model; serve it unmerged",
+}
 _UNMERGEABLE_FIELDS = {
     "alora_invocation_tokens": "aLoRA acts only after its invocation tokens; serve it unmerged",
     "arrow_config": "Arrow picks adapters token by token; serve it unmerged",
@@ -80,8 +92,10 @@ class PeftConfig:
         self.fields, self.label, self._source = fields, label, source
         peft_type = self.get("peft_type", str, "LORA").upper()
         if not (method := method_with_peft_type(peft_type)):
-            remedy = "it has no weights to merge" if "TUNING" in peft_type else _IN_PEFT
-            raise UnsupportedError(f"{label}: {peft_type} is not a LoRA method; {remedy}")
+            remedy = _UNMERGEABLE_TYPES.get(peft_type, _IN_PEFT)
+            raise UnsupportedError(
+                f"{label}: {peft_type} is not a method that lorafold applies; {remedy}"
+            )
         self.method, self.is_adalora = method, method is adalora.METHOD
         self.rslora = self.get("use_rslora", bool, False)
         self._init = str(fields.get("init_lora_weights")).lower()
@@ -127,8 +141,7 @@ class PeftConfig:
 
         A pre-release counts as its release.
         """
-        found = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", self.get("peft_version", str, ""))
-        return tuple(map(int, found.groups())) if found else ()
+        return peft_version({"peft_version": self.get("peft_version", str, "")})
 
     @property
     def base_init(self) -> BaseInit | None:
@@ -151,7 +164,8 @@ class PeftConfig:
     @property
     def unknown_fields(self) -> list[str]:
         """The fields that are set, but whose meaning lorafold does not know."""
-        known = {*_KNOWN_FIELDS, *self.method.peft_fields, self.method.peft_alpha}
+        method = self.method
+        known = {*_KNOWN_FIELDS, *method.peft_fields, *method.peft_module_lists, method.peft_alpha}
         return [key for key, value in self.fields.items() if value and key not in known]
 
     @property
@@ -176,14 +190,31 @@ class PeftConfig:
         """Returns the rank that the config gives a module."""
         return int(self._number("r", self._ranks.get(name, self.fields.get("r", 8))))
 
+    def settings_of(self, name: str) -> MethodSettings:
+        """Returns the fields as the method reads them for one module."""
+        verdicts = {key: includes(name) for key, includes in self._module_lists.items()}
+        return {**self.fields, **verdicts} if verdicts else self.fields
+
+    @cached_property
+    def _module_lists(self) -> dict[str, Callable[[str], bool]]:
+        """The test of each of the method's lists of modules: a whole regex, or else endings."""
+        tests: dict[str, Callable[[str], bool]] = {}
+        for key in self.method.peft_module_lists:
+            if isinstance(value := self.fields.get(key), str):
+                tests[key] = Pattern(f"^(?:{value})$", f"{self.label}: {key}").found_in
+            elif value is not None:
+                tests[key] = methodcaller("endswith", self.names(key))
+        return tests
+
     def scale_of(self, name: str, rank: int) -> Scale:
-        """Returns a module's scale. Its alpha is unknown if the config gives another `rank`."""
-        field = self.method.peft_alpha or ""
-        if not self.method.has_lora_factors:  # LoRA's defaults need not be this method's
-            if field not in self.fields:
-                return Scale(f"{self.label} has no {field}", None, rank or 1)
-            alpha = self._number(field, self._alphas.get(name, self.fields[field]))
-            return Scale(self._source, alpha, rank or 1)
+        """Returns a module's scale. Its alpha is unknown if the config gives another `rank`.
+
+        `rank` is 0 for a module whose tensors show none.
+        """
+        if not (field := self.method.peft_alpha) or not (rank or self._scales_any_module):
+            return NO_ALPHA
+        if not self.method.has_lora_factors:
+            return self._scale_without_defaults(name, rank, field)
         alpha = self._number(field, self._alphas.get(name, self.fields.get(field, 8)))
         if self.is_adalora:
             first_rank = abs(self._number("init_r", self.fields.get("init_r", 12)))
@@ -195,6 +226,27 @@ class PeftConfig:
         if field not in self.fields:
             return Scale("PEFT's default", alpha, divisor)
         return Scale(self._source + (" (rsLoRA)" if self.rslora else ""), alpha, divisor)
+
+    @property
+    def _scales_any_module(self) -> bool:
+        return self.method.has_lora_factors or bool(self.method.peft_rank)
+
+    def _scale_without_defaults(self, name: str, rank: int, field: str) -> Scale:
+        """Returns the scale of another method than LoRA, whose defaults need not be LoRA's."""
+        declared = rank
+        if (key := self.method.peft_rank) and (key in self.fields or not rank):
+            declared = int(self._number(key, self._ranks.get(name, self.fields.get(key))))
+            if declared < 1:
+                raise InputError(f"{self.label} gives {name} rank {declared}")
+        if rank and rank != declared:
+            doubt = f"{self.label} gives {name} rank {declared}, but its factors have rank {rank}"
+            return Scale(doubt, None, rank)
+        if (ignored := self.method.peft_ignored_alpha) and ignored(self.fields):
+            return Scale("its release of PEFT, which ignored alpha", declared, declared)
+        if field not in self.fields:
+            return Scale(f"{self.label} has no {field}", None, declared)
+        alpha = self._number(field, self._alphas.get(name, self.fields[field]))
+        return Scale(self._source, alpha, declared)
 
     def selects(self, name: str) -> bool:
         """Says whether `target_modules` may include a module. It is false only when sure."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from lorafold.adapters.wrappers import unwrapped
-from lorafold.methods import lora
+from lorafold.methods import diag_oft, lora
 from lorafold.methods.keys import ADAPTER_NAME
 from lorafold.methods.registry import single_file_endings
 
@@ -36,13 +36,13 @@ _COMMON_ENDINGS = {
 BUNDLED = "bundle_emb."
 # What only an adapter has. A model's own layers may be called `up` and `down`.
 _TELLTALE = re.compile(
-    r"[._]lora(_(down|up|A|B|linear_layer)\b|\d?\.(down|up)\.)|\.(hada|lokr|oft)_"
-    r"|\.(diff|diff_[bm]|w_norm|b_norm|set_weight|[ab][12]\.weight)$"
+    r"[._]lora(_(down|up|A|B|linear_layer)\b|\d?\.(down|up)\.)|\.(hada|lokr|b?oft)_"
+    r"|\.(diff|diff_[bm]|w_norm|b_norm|set_weight)$"
 )
 # Tensors that change how their module's factors are applied, and the method that each belongs to.
 FOREIGN = {
-    r"\.b?oft_|\.rescale$": "OFT",
-    r"\.[ab][12]\.weight$": "GLoRA",
+    r"\.boft_": "BOFT",
+    r"\.oft_|\.rescale$": "an unknown kind of OFT",
     r"\.reshape_weight$": "an adapter that widens a layer",
 }
 
@@ -56,7 +56,8 @@ def has_adapter_key(keys: Iterable[str]) -> bool:
     """Says whether any of the keys is one that only an adapter has."""
     everyones = set(single_file_endings().values())
     own = sorted(everyones - {lora.METHOD.endings["up"], lora.METHOD.endings["down"]})
-    return any(map(re.compile(rf"{_TELLTALE.pattern}|(?:{'|'.join(own)})$").search, keys))
+    pattern = rf"(?![a-zA-Z0-9])(?:{_TELLTALE.pattern}|(?:{'|'.join(own)})$)"
+    return any(map(re.compile(pattern).search, keys))
 
 
 class KeyPrefix(NamedTuple):
@@ -90,6 +91,8 @@ def split_prefix(stem: str) -> tuple[str, str, str]:
     The path is brought up to date where an older trainer had another spelling.
     """
     stem = unwrapped(stem)
+    if stem.startswith(diag_oft.KOHYA_PREFIX):
+        stem = "lora_unet_" + stem.removeprefix(diag_oft.KOHYA_PREFIX)
     prefix, found = next((p, found) for p in PREFIXES if (found := re.match(p.pattern, stem)))
     path = re.sub(r"(^|_)_?orig_mod_", r"\1", unwrapped(stem[found.end() :]))  # also flattened
     block, _, layer = path.partition(".processor.")

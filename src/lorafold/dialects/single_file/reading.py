@@ -12,6 +12,7 @@ from functools import partial
 from lorafold.adapters.adapter import NO_ALPHA, Adapter, Module, Orientation, Replacement, Scale
 from lorafold.adapters.families import detect_layout
 from lorafold.adapters.files import PEFT_CONFIG, AdapterFiles
+from lorafold.adapters.metadata import network_arguments
 from lorafold.dialects.peft.config import PeftConfig
 from lorafold.dialects.single_file import header, resizing
 from lorafold.dialects.single_file.keys import (
@@ -28,7 +29,8 @@ from lorafold.methods.dora import Dora, refuse_on_weight_function
 from lorafold.methods.keys import KeyGroups, group_by_module, shape_error
 from lorafold.methods.lora import Lora
 from lorafold.methods.matrices import LazyMatrix
-from lorafold.methods.registry import method_in_single_file
+from lorafold.methods.method import MethodSettings
+from lorafold.methods.registry import claim_companions, method_in_single_file
 from lorafold.methods.transforms import ADDITION, Transform, WeightFunction
 from lorafold.methods.updates import Update
 from lorafold.storage.tensors import LazyTensor, scalars
@@ -52,6 +54,7 @@ def read(files: AdapterFiles) -> Adapter:
     groups = group_by_module(
         {k: t for k, t in files.tensors.items() if k not in bundled}, endings()
     )
+    claim_companions(groups)
     _refuse_foreign(groups, files.label)
     _refuse_strays(groups)
     configs = header.read_configs(files.checkpoint.metadata, files.label)
@@ -61,9 +64,10 @@ def read(files: AdapterFiles) -> Adapter:
         configs = {"": PeftConfig(file.read_json(), file.label, PEFT_CONFIG)}
 
     modules: list[Module] = []
+    arguments = network_arguments(files.checkpoint.metadata)
     replacements = [Replacement(key, tensor) for key, tensor in groups.others.items()]
     for stem, tensors in groups.modules.items():
-        modules += _modules(stem, tensors, alphas.get(stem), configs)
+        modules += _modules(stem, tensors, alphas.get(stem), configs, arguments)
         if whole := tensors.get("set_weight"):
             replacements.append(Replacement(f"{stem}.weight", whole))
     dialects = Counter(split_prefix(stem)[0] for stem in groups.modules)
@@ -74,7 +78,7 @@ def read(files: AdapterFiles) -> Adapter:
         modules=tuple(modules),
         plan_resized=partial(resizing.plan_resized, configs),
         replacements=tuple(replacements),
-        warnings=tuple(_zero_alpha_warning(modules, files.label)),
+        warnings=(*_zero_alpha_warning(modules, files.label), *_cautions(modules, files.label)),
         unsupported_reason=next(
             filter(None, (config.unsupported_reason for config in configs.values())), None
         ),
@@ -92,20 +96,30 @@ def _scaled(adapter: Adapter) -> Adapter:
     if alpha is None:
         doubt = f"{label} has no alpha and no config, so its scale is taken to be 1"
         is_in_doubt = adapter.dialect == "plain" and any(
-            not isinstance(module.transform, WeightFunction) for module in adapter.modules
+            module.rank or not isinstance(module.transform, WeightFunction)
+            for module in adapter.modules
         )
-        return replace(adapter, warnings=(doubt,)) if is_in_doubt else adapter
+        return _warned(adapter, doubt) if is_in_doubt else adapter
     if not (name_table := detect_layout(adapter).name_table) or not name_table.has_alpha_in_header:
         doubt = (
             f"the header of {label} has an alpha of {alpha:g}, which its loaders ignore, so the "
             "scale is taken to be 1; to apply it, pass it as --alpha to merge or convert"
         )
-        return adapter if set(lacking.values()) <= {alpha} else replace(adapter, warnings=(doubt,))
+        return adapter if set(lacking.values()) <= {alpha} else _warned(adapter, doubt)
     modules = (
         replace(m, scale=Scale(header.ALPHA_SOURCE, alpha, lacking[m])) if m in lacking else m
         for m in adapter.modules
     )
     return replace(adapter, modules=tuple(modules))
+
+
+def _warned(adapter: Adapter, warning: str) -> Adapter:
+    return replace(adapter, warnings=(*adapter.warnings, warning))
+
+
+def _cautions(modules: list[Module], label: str) -> Iterator[str]:
+    cautions = (text for m in modules for text in m.transform.cautions(m.scale.value))
+    return (f"{label}: {text}" for text in dict.fromkeys(cautions))
 
 
 def _zero_alpha_warning(modules: list[Module], label: str) -> Iterator[str]:
@@ -150,6 +164,7 @@ def _modules(
     tensors: dict[str, LazyTensor],
     alpha: float | None,
     configs: Mapping[str, PeftConfig],
+    arguments: MethodSettings,
 ) -> Iterator[Module]:
     _, prefix, path = split_prefix(stem)
     weight, bias = f"{prefix}{path}.weight", f"{prefix}{path}.bias"
@@ -157,12 +172,16 @@ def _modules(
     own = {role: tensor for role, tensor in tensors.items() if role not in _APART}
     scale = NO_ALPHA
     if own and (own.keys() != {"alpha"} or len(tensors) == 1):
-        config, _ = resizing.config_of(stem, configs)
+        config, name = resizing.config_of(stem, configs)
         method, own = method_in_single_file(stem, own)
-        update, transform = method.update_and_transform(own, config.fields if config else {})
+        settings = config.settings_of(name) if config else arguments
+        update, transform = method.update_and_transform(own, settings)
         if isinstance(update, Lora) and not (all(update.shape) and update.rank):
             raise shape_error(update.up.stored, update.down.stored)
-        scale = _scale(stem, update, alpha, configs)
+        if config and config.method is method and alpha is None:
+            scale = config.scale_of(name, update.rank or 0)
+        else:
+            scale = _scale(stem, update, alpha, configs)
         if config and config.base_init and transform is ADDITION:
             transform = config.base_init
         transform = _with_dora(transform, own, update)
@@ -193,7 +212,7 @@ def _scale(
     if alpha is not None:
         return Scale("the .alpha tensors", alpha, update.rank)
     config, name = resizing.config_of(stem, configs)
-    if config:
+    if config and config.method.peft_alpha:
         return config.scale_of(name, update.rank)
     return Scale(_LACKING, update.rank, update.rank)
 
