@@ -10,7 +10,7 @@ import lorafold
 from lorafold.cli import options as o
 from lorafold.cli.running import run_command
 from lorafold.cli.terminal import facts, percent, table, value_range
-from lorafold.wording import counted, shape_text, size_text, some
+from lorafold.wording import counted, size_text, some
 
 _METADATA_LINES = 12
 
@@ -100,7 +100,7 @@ def _roles(report: "lorafold.InspectReport") -> Iterator[str]:
             row = [
                 f"  {role}",
                 len(group),
-                "mixed" if len(shapes) > 1 else shape_text(*shapes),
+                "mixed" if len(shapes) > 1 else "x".join(str(n or "?") for n in group[0].shape),
                 value_range(m.rank for m in group) or None,
                 value_range(m.scale for m in group) or None,
                 math.hypot(*(m.norm or 0 for m in group)),

@@ -14,6 +14,7 @@ from lorafold.linalg.precision import Precision
 from lorafold.matching.adapters import bind_to_base
 from lorafold.matching.names import WeightIndex
 from lorafold.matching.schedules import Schedule
+from lorafold.merging.base_weights import squared_effects
 from lorafold.methods.updates import LowRankUpdate
 from lorafold.models.model import Model
 
@@ -34,7 +35,8 @@ def skipped_squared_norm(
     base, adapters = bind_to_base(base, adapters) if base else (None, adapters)
     squares: list[float] = []
     for adapter, (_, strength) in zip(adapters, weighted, strict=True):
-        squares += (strength**2 * s for s in _module_squares(adapter, set(skipped), schedule))
+        own = _module_squares(adapter, set(skipped), schedule, base)
+        squares += (strength**2 * s for s in own)
         wholes = (r for r in adapter.replacements if r.parameter in skipped and not r.frozen)
         squares += (_squared_change(replacement, base) for replacement in wholes)
     return math.fsum(squares)
@@ -52,14 +54,18 @@ def squared_norm(module: Module) -> float:
         return 0.0
 
 
-def _module_squares(adapter: Adapter, names: set[str], schedule: Schedule) -> Iterator[float]:
+def _module_squares(
+    adapter: Adapter, names: set[str], schedule: Schedule, base: Model | None
+) -> Iterator[float]:
+    effects = squared_effects(base, adapter, names) if base else {}
     blocks = BlockOrder(module.parameter for module in adapter.modules)
     for module in (module for module in adapter.modules if module.name in names):
         depth, scale = blocks.depth(module.parameter), module.scale
         value = 1 / (scale.divisor or 1) if scale.value is None else scale.value
         if schedule.alpha and scale.divisor:
             value = schedule.alpha.at(depth) / scale.divisor
-        yield (value * schedule.strength.at(depth)) ** 2 * squared_norm(module)
+        square = effects.get(module.name) or squared_norm(module)
+        yield (value * schedule.strength.at(depth)) ** 2 * square
 
 
 def _squared_change(replacement: Replacement, base: Model | None) -> float:

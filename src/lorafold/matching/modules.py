@@ -37,6 +37,7 @@ class MatchedModule:
 
     module: Module
     pieces: tuple[Piece, ...]  # one, or one for each expert or fused part
+    layer: MatchedModule | None = None  # for a bias that its method changes too, the weight's match
 
     @cached_property
     def targets(self) -> tuple[str, ...]:
@@ -94,8 +95,20 @@ def place_modules(
         update = _in_halves(module, orientations.model)
         if isinstance(update, NoUpdate):
             update = NoUpdate(_covered_shape(placements))
-        yield MatchedModule(module, ((update, placements),))
-        yield from _bias_beside(module, update.shape[0], weight_index)
+            module = _fitted(module, update.shape, placements[0], weight_index)
+        yield (match := MatchedModule(module, ((update, placements),)))
+        yield from (
+            replace(b, layer=match) for b in _bias_beside(module, update.shape[0], weight_index)
+        )
+
+
+def _fitted(
+    module: Module, matrix: tuple[int, int], placement: Placement, weight_index: WeightIndex
+) -> Module:
+    """Returns the module with its transform checked against its weight's (out, in, *kernel)."""
+    stored = weight_index.specs[placement.target].shape
+    shape = (matrix[0], *stored[1:]) if len(stored) > 2 and placement.expert is None else matrix
+    return replace(module, transform=module.transform.fitted_to(shape))
 
 
 def _bias_beside(module: Module, outs: int, weight_index: WeightIndex) -> Iterator[MatchedModule]:
@@ -162,5 +175,5 @@ def _ways(
             module.origin, f"the kernel of {module.name}", update.kernel, ref, weight_index
         )
     if not ways:
-        raise shape_mismatch(module.origin, module.name, update.shape, ref, weight_index)
+        raise shape_mismatch(module.origin, module.name, shapes[options[0]], ref, weight_index)
     return ways

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from lorafold.adapters.adapter import NO_ALPHA, Adapter, Module, Orientation, Replacement, Scale
+from lorafold.adapters.adapter import Adapter, Module, Orientation, Replacement, Scale
 from lorafold.adapters.files import PEFT_CONFIG as CONFIG
 from lorafold.adapters.files import PEFT_PREFIX, AdapterFiles
 from lorafold.adapters.metadata import DIFFUSERS_CONFIGS
@@ -155,12 +155,10 @@ def _modules(
     stem: str, tensors: dict[str, LazyTensor], stems: Mapping[str, object], config: PeftConfig
 ) -> Iterator[Module]:
     """Yields the module for one layer's weight, and another for its trained bias if it has one."""
-    update, transform = config.method.update_and_transform(tensors, config.fields)
+    update, transform = config.method.update_and_transform(tensors, config.settings_of(stem))
     target = target_of(stem, update, stems, config)
     is_embedding = any(".lora_embedding_" in tensor.name for tensor in tensors.values())
-    scale = NO_ALPHA
-    if update.rank is not None and config.method.peft_alpha:
-        scale = config.scale_of(target.name, update.rank // (target.experts or 1))
+    scale = config.scale_of(target.name, (update.rank or 0) // (target.experts or 1))
     if scale.alpha is not None:
         scale = replace(scale, alpha=scale.alpha * target.boost)
     if config.base_init and not is_embedding:
