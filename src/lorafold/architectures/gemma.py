@@ -1,13 +1,103 @@
-"""Gemma 1 to 3. llama.cpp stores their norms plus one, so the norms are not mapped to GGUF."""
+"""Gemma 1 to 4, and 3n. Up to Gemma 3 a norm's gain is one plus its weight."""
+
+from __future__ import annotations
 
 from lorafold.architectures.core.architecture import Architecture, ModelType, model_types
-from lorafold.architectures.core.gguf_mappings import LINEAR_LAYERS, GgufMapping
+from lorafold.architectures.core.gguf_mappings import GgufMapping
+from lorafold.architectures.core.gguf_sources import (
+    DENSE,
+    NORMS,
+    TOP,
+    GgufSource,
+    Stacking,
+    ValueChange,
+    bare,
+    renamed,
+    without_adapters,
+)
+
+_NORMS = NORMS | {
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_SHIFTED_TOP = TOP | renamed({"output_norm": "model.norm"}, ValueChange.PLUS_ONE)
+_SHIFTED = DENSE | renamed(_NORMS, ValueChange.PLUS_ONE)
+
+# Gemma 3n and 4 have token embeddings for each layer.
+_PER_LAYER_TOP = TOP | without_adapters(
+    renamed(
+        {
+            "per_layer_token_embd": "model.embed_tokens_per_layer",
+            "per_layer_model_proj": "model.per_layer_model_projection",
+            "per_layer_proj_norm": "model.per_layer_projection_norm",
+        }
+    )
+)
+_PER_LAYER = DENSE | renamed(
+    _NORMS
+    | {
+        "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection",
+        "post_norm": "post_per_layer_input_norm",
+    }
+)
+_3N_TOP = _PER_LAYER_TOP | {
+    stem: GgufSource(f"model.{name}.{{}}", stacking=Stacking.MODULES, takes_adapter=False)
+    for stem, name in (
+        ("altup_proj", "altup_projections"),
+        ("altup_unembd_proj", "altup_unembed_projections"),
+    )
+}
+_3N = (
+    _PER_LAYER
+    | renamed(
+        {
+            "altup_correct_coef": "altup.correction_coefs",
+            "altup_predict_coef": "altup.prediction_coefs",
+            "altup_router_norm": "altup.router_norm",
+            "laurel_l": "laurel.linear_left",
+            "laurel_r": "laurel.linear_right",
+            "laurel_post_norm": "laurel.post_laurel_norm",
+        }
+    )
+    | {
+        "altup_router": GgufSource("altup.modality_router", takes_adapter=False),
+        "altup_correct_scale.weight": bare("altup.correct_output_scale"),
+    }
+)
+_4 = (
+    _PER_LAYER
+    | renamed(
+        {
+            "ffn_gate_inp": "router.proj",
+            "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+            "post_ffw_norm_1": "post_feedforward_layernorm_1",
+            "post_ffw_norm_2": "post_feedforward_layernorm_2",
+        }
+    )
+    | {
+        "ffn_gate_up_exps.weight": GgufSource(
+            "experts.gate_up_proj", is_bare=True, stacking=Stacking.EXPERTS
+        ),
+        # llama.cpp multiplies this layer by each expert's scale, but not its adapter.
+        "ffn_down_exps.weight": GgufSource(
+            "experts.down_proj", is_bare=True, stacking=Stacking.EXPERTS, takes_adapter=False
+        ),
+        "ffn_down_exps.scale": bare("router.per_expert_scale"),
+        "ffn_gate_inp.scale": bare("router.scale"),
+        "layer_output_scale.weight": bare("layer_scalar"),
+    }
+)
 
 ARCHITECTURE = Architecture(
     model_types=model_types("gemma gemma2 gemma3_text", ModelType(body_prefix="model")),
     gguf=(
-        GgufMapping("gemma", ("gemma",), block=LINEAR_LAYERS),
-        GgufMapping("gemma2", ("gemma2",), block=LINEAR_LAYERS),
-        GgufMapping("gemma3", ("gemma3_text", "gemma3"), block=LINEAR_LAYERS),
+        GgufMapping(
+            "gemma", ("gemma",), DENSE | renamed(NORMS, ValueChange.PLUS_ONE), top=_SHIFTED_TOP
+        ),
+        GgufMapping("gemma2", ("gemma2",), _SHIFTED, top=_SHIFTED_TOP),
+        GgufMapping("gemma3", ("gemma3_text", "gemma3"), _SHIFTED, top=_SHIFTED_TOP),
+        GgufMapping("gemma3n", ("gemma3n_text", "gemma3n"), _3N, top=_3N_TOP),
+        GgufMapping("gemma4", ("gemma4_text", "gemma4"), _4, top=_PER_LAYER_TOP),
     ),
 )

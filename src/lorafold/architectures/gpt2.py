@@ -5,6 +5,12 @@ from __future__ import annotations
 from typing import ClassVar
 
 from lorafold.architectures.core.architecture import Architecture, LayerKind, ModelType, model_types
+from lorafold.architectures.core.gguf_mappings import GgufMapping
+from lorafold.architectures.core.gguf_sources import (
+    TOP,
+    GgufSource,
+    renamed,
+)
 from lorafold.architectures.core.widths import CalibrationModules, Widths, WidthTable
 
 
@@ -38,6 +44,20 @@ class Gpt2Widths(WidthTable):
         return super().factors(new) | ({} if is_scaled else {"q": 1.0})
 
 
+_TOP = (
+    TOP
+    | renamed({"token_embd": "transformer.wte", "output_norm": "transformer.ln_f"})
+    | {"position_embd": GgufSource("transformer.wpe", takes_adapter=False)}
+)
+_NORMS = renamed({"attn_norm": "ln_1", "ffn_norm": "ln_2"})
+_LAYERS = {
+    "attn_qkv": "attn.c_attn",
+    "attn_output": "attn.c_proj",
+    "ffn_up": "mlp.c_fc",
+    "ffn_down": "mlp.c_proj",
+}
+_CONV1D = {stem: GgufSource(name, transposed=True) for stem, name in _LAYERS.items()}
+
 ARCHITECTURE = Architecture(
     model_types={"gpt2": ModelType(body_prefix="transformer", uses_conv1d=True)}
     | model_types("openai-gpt imagegpt decision_transformer clvp", ModelType(uses_conv1d=True)),
@@ -47,5 +67,17 @@ ARCHITECTURE = Architecture(
         LayerKind.PERHAPS_CONV1D: r"(^|\.)(q_attn|c_proj)$",
         LayerKind.WIDENING_CONV1D: r"(^|\.)(c_attn|c_fc)$",
     },
+    gguf=(
+        GgufMapping("gpt2", ("gpt2",), _NORMS | _CONV1D, top=_TOP, blocks="transformer.h"),
+        GgufMapping(
+            "starcoder",
+            ("gpt_bigcode",),
+            _NORMS | renamed(_LAYERS),
+            top=_TOP,
+            blocks="transformer.h",
+            # Without this, the rows of Q, K and V are in an order that the converter overlooks.
+            is_for=lambda settings: settings.get("multi_query") is not False,
+        ),
+    ),
     widths=Gpt2Widths,
 )

@@ -1,4 +1,4 @@
-"""Llama, and the models that have its layers: Mistral, Granite and SmolLM3."""
+"""Llama, and the models that have its layers: Mistral, Mixtral and SmolLM3."""
 
 from __future__ import annotations
 
@@ -7,6 +7,13 @@ from typing import ClassVar
 
 from lorafold.architectures.core.architecture import Architecture, ModelType, model_types
 from lorafold.architectures.core.gguf_mappings import GgufMapping
+from lorafold.architectures.core.gguf_sources import (
+    DENSE,
+    PAIRED_ATTENTION,
+    experts,
+    mlp,
+    renamed,
+)
 from lorafold.architectures.core.widths import (
     CalibrationModules,
     IllegalSizeError,
@@ -118,14 +125,26 @@ class LlamaWidths(WidthTable):
         }
 
 
+LLAMA_BLOCK = DENSE | PAIRED_ATTENTION
+MIXTRAL_EXPERTS = experts() | renamed({"ffn_gate_inp": "block_sparse_moe.gate"})
+_LLAMA4_BLOCK = (
+    DENSE
+    | mlp("feed_forward")
+    | mlp("feed_forward.shared_expert", "_shexp")
+    | experts("feed_forward.experts", transposed=True)
+    | renamed({"ffn_gate_inp": "feed_forward.router"})
+)
+
 ARCHITECTURE = Architecture(
     model_types=model_types(
         "llama mistral ministral granite smollm3", ModelType(body_prefix="model")
     ),
     gguf=(
-        GgufMapping("llama", ("llama", "mistral", "mixtral"), is_interleaved=True),
-        GgufMapping("granite", ("granite",), is_interleaved=True),
-        GgufMapping("smollm3", ("smollm3",), is_interleaved=True),
+        GgufMapping("llama", ("llama", "mistral", "mixtral"), LLAMA_BLOCK | MIXTRAL_EXPERTS),
+        GgufMapping("llama4", ("llama4_text", "llama4"), _LLAMA4_BLOCK),
+        GgufMapping("mistral3", ("ministral3", "mistral3"), LLAMA_BLOCK),
+        GgufMapping("smollm3", ("smollm3",), LLAMA_BLOCK),
+        GgufMapping("arcee", ("arcee",), LLAMA_BLOCK),
     ),
     mlx_modules=r"lm_head|model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj",
     widths=LlamaWidths,

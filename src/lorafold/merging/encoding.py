@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from lorafold.architectures.core import llama_cpp
 from lorafold.errors import UnsupportedError
+from lorafold.merging.gguf_edits import under_gguf_keys
 from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
 from lorafold.models.decoding import unquantised_settings
@@ -25,7 +26,8 @@ from lorafold.wording import counted, size_text
 _FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}  # as general.file_type numbers them
 # Only these float32 tensors follow --dtype, since a GGUF runtime may need the others in float32.
 _NARROWED_IN_GGUF = re.compile(
-    r"(attn_(q|k|v|qkv|output)|ffn_(up|down|gate)|^output|^token_embd)\.weight$"
+    r"(attn_(q|k|v|qkv|output)|ffn_(up|down|gate|gate_up)(_exps|_shexp)?|^output|^token_embd)"
+    r"\.weight$"
 )
 
 
@@ -45,6 +47,7 @@ def as_stored(plan: MergePlan, dtype: DType | None) -> tuple[MergePlan, list[Ret
     A plan is made for the decoded weights. Here each quantised weight is packed again, copied, or
     written as floats. With a `dtype`, nothing stays quantised.
     """
+    plan = under_gguf_keys(plan, dtype)
     model, stored = plan.model, plan.model.stored
     if not stored:
         return plan, []
@@ -52,8 +55,8 @@ def as_stored(plan: MergePlan, dtype: DType | None) -> tuple[MergePlan, list[Ret
     recipes: dict[str, Recipe] = {}
     unpacked: dict[str, QuantisedWeight] = {}
     stays_quantised = False
-    for name, recipe in plan.recipes.items():
-        weight, key = model.weights.get(name, recipe.source), _stored_name(name, stored)
+    for key, recipe in plan.recipes.items():
+        weight = model.weights.get(key, recipe.source)
         if is_gguf:
             recipe = _in_gguf(key, recipe, weight, stored, dtype)
         if isinstance(weight, UnexplainedWeight) and dtype:
@@ -83,12 +86,6 @@ def as_stored(plan: MergePlan, dtype: DType | None) -> tuple[MergePlan, list[Ret
         config_changes=changes,
         warnings=(*plan.warnings, *_retyped_warnings(retyped)),
     ), retyped
-
-
-def _stored_name(name: str, stored: Model) -> str:
-    """Returns a weight's name in the stored model, which differs only in a GGUF language model."""
-    mapping = llama_cpp.gguf_mapping_named(stored.checkpoint.gguf_field("general.architecture"))
-    return (mapping.in_gguf(name) if mapping else None) or name
 
 
 def _in_gguf(
@@ -150,7 +147,7 @@ def _companions(
     Those that belong to a layer which is written as plain floats are left out.
     """
     stems = tuple(weight.found_as.removesuffix("weight") for weight in unpacked)
-    taken = {_stored_name(name, stored) for name in model.weights}
+    taken = set(model.weights)
     taken.update(key for weight in unpacked for key in weight.parts)
     return {
         key: Recipe(tensor, tensor)

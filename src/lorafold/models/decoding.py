@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from lorafold.architectures.core import llama_cpp
+from lorafold.models.gguf_views import as_in_transformers, scales_of_their_own
 from lorafold.models.model import Model, updated
 from lorafold.quantisation.codecs import find_weights, stored_keys, with_tensors_replaced
 from lorafold.quantisation.schemes import CONFIG_KEYS, stated_settings
-from lorafold.storage.checkpoints import Checkpoint
 
 
 def decoded(model: Model) -> Model:
@@ -19,7 +18,10 @@ def decoded(model: Model) -> Model:
     Tensors and settings that no codec claims stay as they are, for `refuse_quantised` to name.
     """
     settings = stated_settings(model)
-    found = find_weights(model.checkpoint, settings if isinstance(settings, dict) else {})
+    searched = model.checkpoint
+    if own_scales := scales_of_their_own(searched):
+        searched = with_tensors_replaced(searched, {}, own_scales)
+    found = find_weights(searched, settings if isinstance(settings, dict) else {})
     if not found.weights and not model.checkpoint.is_gguf:
         return model
     by_codes_key = {stored_keys(weight)[0]: (weight.name, weight) for weight in found.weights}
@@ -28,7 +30,7 @@ def decoded(model: Model) -> Model:
         model.checkpoint, by_codes_key, {*claimed, *found.companions}
     )
     if checkpoint.is_gguf:
-        return _with_transformers_names(checkpoint, model.checkpoint)
+        return as_in_transformers(checkpoint, model.checkpoint)
     is_claimed = found.claims_config and isinstance(settings, dict)
     config = updated(model.config, unquantised_settings(model)) if is_claimed else model.config
     return replace(model, checkpoint=checkpoint, config=config, stored=model)
@@ -42,18 +44,3 @@ def unquantised_settings(model: Model) -> dict[str, Any]:
         if settings and model.setting(key) == settings:  # MLX writes the same under both keys
             changes = updated(changes, model.with_setting(key, None), keeps_removals=True)
     return changes
-
-
-def _with_transformers_names(checkpoint: Checkpoint, stored: Checkpoint) -> Model:
-    """Gives a GGUF language model the names and the config that transformers would give it."""
-    weights = checkpoint.tensors
-    mapping = llama_cpp.gguf_mapping_named(stored.gguf_field("general.architecture"))
-    if mapping:
-        names = {key: mapping.in_transformers(key) or key for key in weights}
-        weights = {names[key]: replace(t, name=names[key]) for key, t in weights.items()}
-    return Model(
-        replace(checkpoint, shards=(replace(checkpoint.shards[0], tensors=weights),)),
-        mapping.config(stored) if mapping else {},
-        stored=Model(stored, {}),
-        is_interleaved=bool(mapping and mapping.is_interleaved),
-    )

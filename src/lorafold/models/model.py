@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
+from lorafold.architectures.core.gguf_layouts import GgufLayout
 from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
 from lorafold.storage.pipelines import WholePipeline
@@ -30,7 +31,8 @@ class Model:
     _: KW_ONLY
     is_assembled: bool = False  # a trainer's recipe has already renamed its weights
     stored: Model | None = None  # the model as it is stored, if this one is decoded from that
-    is_interleaved: bool = False  # the rows of Q and K are in llama.cpp's order
+    gguf_layout: GgufLayout | None = None  # where a GGUF file stores these weights
+    gguf_tensors: Mapping[str, LazyTensor] | None = None  # that file's own, decoded
 
     @property
     def label(self) -> str:
@@ -41,6 +43,11 @@ class Model:
     def weights(self) -> dict[str, LazyTensor]:
         """The tensors by name, none of which is read until it is asked for."""
         return self.checkpoint.tensors
+
+    @property
+    def decoded_tensors(self) -> Mapping[str, LazyTensor]:
+        """The weights as the codecs give them, before any of a GGUF file's are rearranged."""
+        return self.gguf_tensors or self.weights
 
     @property
     def is_pipeline(self) -> bool:

@@ -40,6 +40,10 @@ class DecodedModel(Protocol):
     def weights(self) -> Mapping[str, LazyTensor]:
         """The weights by name."""
 
+    @property
+    def decoded_tensors(self) -> Mapping[str, LazyTensor]:
+        """The weights as the codecs give them."""
+
     def setting(self, key: str) -> Any:
         """Returns a value of the config, or None."""
 
@@ -56,7 +60,9 @@ def refuse_quantised(model: DecodedModel) -> None:
 def quantisation(model: DecodedModel) -> str | None:
     """Returns the name of the model's schemes, claimed or not, or None if it is not quantised."""
     schemes = {
-        weight.scheme for weight in model.weights.values() if isinstance(weight, QuantisedWeight)
+        weight.scheme
+        for weight in model.decoded_tensors.values()
+        if isinstance(weight, QuantisedWeight)
     }
     return _unclaimed_scheme(model) or ", ".join(sorted(schemes)) or None
 

@@ -115,9 +115,10 @@ def _open_models(
     for model in (old, new):
         refuse_quantised(model)
         request.check(model.checkpoint.paths)
-    if old.is_interleaved or new.is_interleaved:
+    if any(model.gguf_layout and model.gguf_layout.has_stacks for model in (old, new)):
         raise UnsupportedError(
-            "llama.cpp reorders the rows of these models; use the safetensors ones"
+            "a GGUF file does not show how transformers stores the stacked tensors of these "
+            "models, such as experts; use the safetensors ones"
         )
     require_known_qkv_order(old, new)
     return old, new

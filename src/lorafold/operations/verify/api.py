@@ -107,18 +107,18 @@ def verify(
 
     model, weighted = open_inputs(base, adapters, hints, access)
     plan = plan_merge(model, weighted, options)
-    actual = _open_comparable(merged, model, access)
+    actual = _open_comparable(merged, access)
     pairing = pair_up(plan, actual)
     sums = _compare(plan, actual, pairing, run)
     return _report(plan, pairing, sums, actual=actual, base=model, weighted=weighted)
 
 
-def _open_comparable(merged: Source, base: Model, access: HubAccess) -> Model:
-    """Opens the checkpoint to verify. Refuses one that is quantised, or has reordered rows."""
+def _open_comparable(merged: Source, access: HubAccess) -> Model:
+    """Opens the checkpoint to verify. Refuses one that is quantised."""
     actual = open_model(merged, access)
-    if (scheme := quantisation(actual)) or actual.is_interleaved != base.is_interleaved:
+    if scheme := quantisation(actual):
         raise UnsupportedError(
-            f"{actual.label} is {scheme or 'laid out unlike its base'}, which verify cannot allow "
+            f"{actual.label} is {scheme}, which verify cannot allow "
             "for; the report of `lorafold merge` tells how much of an update quantisation keeps"
         )
     return actual

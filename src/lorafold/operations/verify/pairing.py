@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lorafold.matching.names import WeightIndex, matrix_shape
 from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
+from lorafold.models.gguf_views import AssembledTensor
 from lorafold.models.model import BUFFERS, Model
 from lorafold.models.ties import find_tie
+from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import LazyTensor
 
 
@@ -40,6 +42,15 @@ def pair_up(plan: MergePlan, merged: Model) -> Pairing:
         if matrix_shape(stored[found]) != matrix_shape(recipe.spec):
             pairing.reshaped.append(name)
         elif not BUFFERS.search(name) and (name not in implied or found in merged.weights):
-            pairing.pairs[name] = recipe, stored[found]
+            pairing.pairs[name] = _as_read_back(recipe, stored[found]), stored[found]
     pairing.unexpected = [name for name in unused if not BUFFERS.search(name)]
     return pairing
+
+
+def _as_read_back(recipe: Recipe, actual: LazyTensor) -> Recipe:
+    """Gives a recipe's source the rounding of a GGUF file's change of values, such as plus one."""
+    change = actual.values if isinstance(actual, AssembledTensor) else None
+    if not change or isinstance(source := recipe.source, AssembledTensor):
+        return recipe
+    values = change.undone(change.applied(source.load().float()))
+    return replace(recipe, source=in_memory(source.name, values, source.origin))
