@@ -151,9 +151,9 @@ def test_an_adapter_in_gguf_has_the_same_update_everywhere(tmp_path):
 def test_what_cannot_be_right_is_refused(tmp_path):
     adapter, _ = adapted(tmp_path / "a", build())
     unknown = quantised.write(
-        tmp_path / "u.gguf", {"blk.0.attn_q.weight": plain.noise(32, 64)}, "olmo"
+        tmp_path / "u.gguf", {"blk.0.attn_q.weight": plain.noise(32, 64)}, "grok"
     )
-    with pytest.raises(LorafoldError, match="is a olmo"):
+    with pytest.raises(LorafoldError, match="is a grok"):
         lorafold.merge(unknown, adapter)
     base = quantised.save_model(tmp_path / "base.gguf", build())
     with pytest.raises(LorafoldError, match=r"must be \.gguf"):
@@ -228,7 +228,7 @@ def test_a_gguf_adapter_goes_only_with_its_own_architecture(tmp_path):
         )
 
     weights = {"model.layers.0.mlp.up_proj.weight": plain.noise(8, 32)}
-    for model_type in ("qwen2", "cohere"):
+    for model_type in ("qwen2", "opt"):
         base = plain.save_model(tmp_path / model_type, weights, model_type=model_type)
         with pytest.raises(
             lorafold.LorafoldError, match=f"is for a qwen3, but .* is a {model_type}"
