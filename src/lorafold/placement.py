@@ -8,7 +8,7 @@ placement consists of rectangles (`Window`), and a window's part in one tile is 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
@@ -111,6 +111,21 @@ class Patch(NamedTuple):
     values: torch.Tensor  # a view of the tile, oriented (out, in)
     outs: slice  # which of the window's `outs` its rows are
     ins: slice  # which of the window's `ins` its columns are
+
+
+def composed(first: Sequence[IndexMap], second: Sequence[IndexMap]) -> tuple[IndexMap, ...]:
+    """Returns the maps that do `first` and then `second`, whose sources must be consecutive.
+
+    Indices that `second` does not take are dropped.
+    """
+    maps = []
+    for source, middle in first:
+        for old, new in second:
+            cut = slice(bisect_left(middle, old.start), bisect_left(middle, old.stop))
+            if kept := middle[cut]:
+                places = slice(kept.start - old.start, kept.stop - old.start, kept.step)
+                maps.append(IndexMap(source[cut], new[places]))
+    return tuple(maps)
 
 
 def as_slice(indices: range) -> slice:

@@ -20,6 +20,7 @@ from lorafold.methods.transforms import (
 )
 from lorafold.methods.updates import NoUpdate, Update
 from lorafold.models.model import Model
+from lorafold.placement import IndexMap
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.containers import Container
 from lorafold.storage.shards import Envelope
@@ -75,6 +76,7 @@ class Module:
     scale: Scale
     _: KW_ONLY
     tensors: Mapping[str, LazyTensor]  # all that it is made of, by role
+    row_order: tuple[IndexMap, ...] | None = None  # maps its rows to transformers', if they differ
     transform: Transform = ADDITION
     orientation: Orientation = Orientation.BY_LAYER
     packing: Packing = Packing()
@@ -149,6 +151,7 @@ class Replacement:
     in_place: bool = False  # it is the base's own tensor, so whatever is tied to that follows
     frozen: bool = False  # it should be an untrained copy of the base's
     is_incidental: bool = False  # it is in a whole state dict, though PEFT does not train it
+    original: LazyTensor | None = None  # its value before training, if the file has that too
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +162,7 @@ class TrainingInfo:
     revision: str | None = None
     task: str | None = None
     model_class: str | None = None
+    model_type: str | None = None  # as a config of transformers names it, if the keys show it
     keeps_ties: bool = False
     saved_modules: tuple[str, ...] = ()
     weights_name: str | None = None  # the trainer's own file, in a folder that has several
@@ -204,6 +208,7 @@ class Adapter:
     has_one_rank: bool = False  # its trainer cannot load mixed ranks
     bundled: tuple[str, ...] = ()  # the keys of text embeddings that come with it
     bind: Binder | None = None  # settles what an adapter and its base only show together
+    open_without_base: str | None = None  # why it cannot be converted unless the base is given
     base_weights: tuple[Checkpoint, ...] = ()  # the files beside it that replacements come from
     has_component_prefixes: bool = False  # its keys begin with a pipeline's component, as `unet.`
     # In a single file, whose keys may mix dialects, this returns the dialect of one name's prefix.

@@ -44,6 +44,14 @@ class Packing:
         shapes = {"down": (rows, *others), "up": (outs, columns, *[1] * len(others[1:]))}
         return {r: shape[::-1] if r in transposed_factors else shape for r, shape in shapes.items()}
 
+    def from_stored(self, up: torch.Tensor, down: torch.Tensor) -> Factors:
+        """Returns the two matrices that `split` takes, given the tensors as a file has them."""
+        return Factors(up, down)
+
+    def to_stored(self, packed: Factors) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns `up` and `down` in the order of a file. It undoes `from_stored`."""
+        return packed.up, packed.down
+
     def split(self, stored: Factors) -> list[Factors]:
         """Returns views of the pairs in factors that are in memory."""
         if len(indices := self._pair_indices(*stored.up.shape)) == 1:

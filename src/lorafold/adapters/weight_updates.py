@@ -23,6 +23,15 @@ class SourceName(NamedTuple):
     parameter: str
 
 
+class PlaceInStack(NamedTuple):
+    """The stack of experts in which a base keeps a weight, and the weight's place there."""
+
+    stack: str  # the name of the stored tensor
+    expert: int
+    experts: int  # the length of the stack
+    is_flipped_in_peft: bool  # PEFT's factors for this stack give the transpose of each update
+
+
 @dataclass(frozen=True, eq=False)
 class WeightUpdate:
     """All that one or more adapters add to one weight, or the value that they replace it by."""
@@ -40,6 +49,7 @@ class WeightUpdate:
     is_of_unknown_role: bool = False  # nothing shows that the base has the tensor it replaces
     sources: tuple[SourceName, ...] = ()  # none if it is the difference of two models
     prefix: str = ""  # of its keys in the dialect that is written, once that is settled
+    in_stack: PlaceInStack | None = None  # if it is one expert, named as if it were stored alone
 
     @property
     def name(self) -> str:

@@ -12,6 +12,7 @@ from lorafold.matching.mismatches import architecture_mismatch
 from lorafold.matching.modules import MatchedModule, place_modules, refs_of
 from lorafold.matching.names import WeightIndex
 from lorafold.matching.orientation import Orientations
+from lorafold.matching.parts import FusedParts
 from lorafold.matching.replacements import MatchedReplacement, match_replacement
 from lorafold.matching.selection import Selection
 from lorafold.models.heads import LABEL_LAYER
@@ -67,9 +68,9 @@ def match_adapters(
         _match_replacements(matched_adapter, weight_index, selection)
     orientations = Orientations(model, fan_in_fan_out)
     for matched_adapter in matched_adapters:
-        located = {}
+        located, parts = {}, FusedParts(weight_index, model)
         for module in matched_adapter.adapter.modules:
-            refs = refs_of(module, weight_index)
+            refs = refs_of(module, weight_index, parts)
             names = [name.removesuffix(".weight") for ref in refs for name in ref.targets]
             if not selection.takes(module.name, *names, *selection.component_of(module.parameter)):
                 matched_adapter.skipped.append(module.name)

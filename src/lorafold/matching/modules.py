@@ -10,23 +10,17 @@ from lorafold.adapters.adapter import Module
 from lorafold.adapters.packings import ExpertPacking, FusedPacking, KernelPacking
 from lorafold.adapters.sums import LowRankSum, Term
 from lorafold.architectures.core.name_tables import RowSpan
-from lorafold.architectures.registry import model_type_named
-from lorafold.errors import MismatchError, UnsupportedError
+from lorafold.errors import MismatchError
+from lorafold.matching.experts import expert_refs, one_expert_ref, place_expert, unstack
 from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape, shape_mismatch
 from lorafold.matching.orientation import Orientations, lacks_bias
-from lorafold.matching.packed import (
-    as_kernel,
-    expert_refs,
-    is_stack_transposed,
-    unfuse,
-    unstack,
-    with_layer_type,
-)
+from lorafold.matching.packed import as_kernel, unfuse, with_layer_type
+from lorafold.matching.parts import FusedParts, split_ref
 from lorafold.matching.refs import WeightRef
 from lorafold.methods.updates import NoUpdate, Update
 from lorafold.models.model import Model
 from lorafold.models.rotary import interleaving
-from lorafold.placement import IndexMap, Placement
+from lorafold.placement import IndexMap, Placement, composed
 
 Piece = tuple[Update, tuple[Placement, ...]]
 
@@ -44,11 +38,15 @@ class MatchedModule:
         return tuple(dict.fromkeys(p.target for _, placements in self.pieces for p in placements))
 
 
-def refs_of(module: Module, weight_index: WeightIndex) -> list[WeightRef]:
+def refs_of(module: Module, weight_index: WeightIndex, parts: FusedParts) -> list[WeightRef]:
     """Returns where the base has a module's weight: one place, one for each expert, or none."""
     if module.experts:
         return expert_refs(module, weight_index)
-    ref = weight_index.ref(module.parameter)
+    parameter = module.parameter
+    ref = (
+        one_expert_ref(parameter, weight_index) or parts.ref(module) or weight_index.ref(parameter)
+    )
+    ref = ref or split_ref(parameter, weight_index)
     if not ref and isinstance(module.packing, KernelPacking):  # loralib wraps a convolution
         ref = weight_index.ref(f"{module.name}.conv.weight")
     return [ref] if ref else []
@@ -71,6 +69,7 @@ def place_modules(
         found[0][0].transposed
         for module, found in ways.items()
         if len(found) == 1
+        and found[0][0].expert is None
         and len(orientations.options(module, found[0][0].target)) > 1
         and not (found[0][0].transposed and lacks_bias(found[0][0].target, weight_index.specs))
     }
@@ -91,6 +90,10 @@ def place_modules(
         found = ways[module]
         transposed = len(found) > 1 and orientations.settle(module, refs[0].targets[0], votes)
         placements = found[transposed]
+        if module.row_order:
+            placements = tuple(
+                replace(p, rows=composed(module.row_order, p.rows)) for p in placements
+            )
         update = _in_halves(module, orientations.model)
         if isinstance(update, NoUpdate):
             update = NoUpdate(_covered_shape(placements))
@@ -147,12 +150,10 @@ def _ways(
     update, target = module.update, ref.targets[0]
     if isinstance(module.packing, KernelPacking) and module.packing.kernel:
         return [(as_kernel(module, ref, weight_index),)]
-    if ref.expert is None:
-        options = orientations.options(module, target)
-    elif ref.part and model_type_named(orientations.model.model_type).has_transposed_experts:
-        raise UnsupportedError(f"{module.origin}: {module.name} has no rows of its own in {target}")
-    else:
-        options = (is_stack_transposed(ref, weight_index),)
+    if ref.expert is not None or (".experts." in target and (ref.part or ref.targets[1:])):
+        shapes = {way: _shape_on(update, ref, way, weight_index) for way in (False, True)}
+        return [place_expert(module, shapes, ref, weight_index, orientations)]
+    options = orientations.options(module, target)
     kernel = weight_index.specs[target].shape[2:]
     shapes = {option: _shape_on(update, ref, option, weight_index) for option in options}
     fitted = (fit_placements(ref, shape, option, weight_index) for option, shape in shapes.items())

@@ -1,4 +1,4 @@
-"""Places modules whose factors are packed: stacked experts, fused parts and loralib's kernels."""
+"""Places modules whose factors are packed: fused parts and loralib's kernels."""
 
 from __future__ import annotations
 
@@ -8,79 +8,12 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Module, Orientation
 from lorafold.adapters.packings import FusedPacking, KernelPacking
-from lorafold.architectures.registry import model_type_named
-from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape, shape_mismatch
-from lorafold.matching.orientation import Orientations, unsettled
+from lorafold.errors import MismatchError
+from lorafold.matching.names import WeightIndex, matrix_shape, shape_mismatch
+from lorafold.matching.orientation import Orientations
 from lorafold.matching.refs import WeightRef
 from lorafold.methods.lora import Lora
 from lorafold.placement import IndexMap, Placement
-
-
-def expert_refs(module: Module, weight_index: WeightIndex) -> list[WeightRef]:
-    """Returns where the base has each expert of a stacked module, or nothing if it has none."""
-    refs = stack_refs(module.parameter, weight_index)
-    if refs and len(refs) != module.experts:
-        raise MismatchError(
-            f"{module.name} was trained on {module.experts} experts, but {weight_index.label} has "
-            f"{len(refs)}; was it trained on another model?"
-        )
-    return refs
-
-
-def stack_refs(parameter: str, weight_index: WeightIndex) -> list[WeightRef]:
-    """Returns where the base stores each expert of a parameter that is stacked in memory."""
-    if stack := weight_index.name(parameter):
-        return [WeightRef((stack,), expert=e) for e in range(weight_index.specs[stack].shape[0])]
-    parent, _, layer = parameter.rpartition(".")
-    refs: list[WeightRef] = []
-    while ref := weight_index.ref_by_tables(f"{parent}.{len(refs)}.{layer}.weight"):
-        if ref.expert is not None:
-            break
-        refs.append(ref)
-    return refs or (weight_index.loaded.expert_refs(parameter) if weight_index.loaded else [])
-
-
-def unstack(
-    module: Module, refs: list[WeightRef], weight_index: WeightIndex, orientations: Orientations
-) -> Iterator[tuple[Lora, tuple[Placement, ...]]]:
-    """Yields the low-rank pair of each expert in a stacked module, with its placements."""
-    update = module.update
-    if not isinstance(update, Lora) or module.needs_base:
-        raise UnsupportedError(f"{module.name}: {module.kind} on stacked experts is not supported")
-    for ref, own in zip(refs, module.packing.split_on_disk(update), strict=True):
-        ways = [(way, fit_placements(ref, way.shape, False, weight_index)) for way in (own, own.T)]
-        ways = [way for way in ways if way[1]]
-        if not ways:
-            raise shape_mismatch(update.up.stored.origin, module.name, own.shape, ref, weight_index)
-        yield ways[len(ways) > 1 and _is_flipped(module, ref, weight_index, orientations)]
-
-
-def _is_flipped(
-    module: Module, ref: WeightRef, weight_index: WeightIndex, orientations: Orientations
-) -> bool:
-    """Says whether a square expert's factors give the transpose of its stored update."""
-    if (declared := orientations.declared(ref.targets[0])) is not None:
-        return declared
-    transposed = model_type_named(orientations.model.model_type).has_transposed_experts
-    if not transposed and is_stack_transposed(ref, weight_index):
-        if not (stack := weight_index.loaded and weight_index.loaded.parameter(module.parameter)):
-            raise unsettled(ref.targets[0], orientations.model)
-        transposed = stack.is_transposed
-    if module.orientation is Orientation.TRANSPOSED:
-        return True
-    return transposed != (module.orientation is Orientation.REVERSED)
-
-
-def is_stack_transposed(ref: WeightRef, weight_index: WeightIndex) -> bool:
-    """Says whether experts are stacked as (in, out), as a layer's two stacks show."""
-    parent = ref.targets[0].rpartition(".")[0]
-    widening, narrowing = (
-        weight_index.specs.get(f"{parent}.{p}_proj") for p in ("gate_up", "down")
-    )
-    if ref.expert is None or not widening or not narrowing:
-        return False
-    return widening.shape[1:] == (narrowing.shape[-1], 2 * narrowing.shape[-2])
 
 
 def unfuse(

@@ -9,8 +9,8 @@ from lorafold.architectures.core.architecture import LayerKind
 from lorafold.architectures.core.blocks import is_in_block
 from lorafold.architectures.core.layer_kinds import is_kind, is_token_embedding
 from lorafold.errors import MismatchError
+from lorafold.matching.experts import is_stack_transposed, stack_refs
 from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape, shape_mismatch
-from lorafold.matching.packed import is_stack_transposed, stack_refs
 from lorafold.matching.refs import WeightRef
 from lorafold.models.heads import LABEL_LAYER
 from lorafold.models.loading.views import expert_of

@@ -16,6 +16,7 @@ from lorafold.dialects.peft.memory_names import needs_renaming, outdated_name_wa
 from lorafold.dialects.reading import open_adapter
 from lorafold.dialects.writing import output_dialect_named
 from lorafold.execution.options import OutputRequest, RunOptions
+from lorafold.matching.parts import is_fused_otherwise
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
 from lorafold.merging.base_weights import require_fitting
@@ -125,7 +126,9 @@ def _converted(
     """
     is_copied = source.dialect == target.name == "peft" and options.schedule.alpha is None
     is_copied = is_copied and _config_still_holds(source, writer)
-    is_copied = is_copied and not (model and needs_renaming(source, model))
+    is_copied = is_copied and not (
+        model and (is_fused_otherwise(source, model) or needs_renaming(source, model))
+    )
     if selects or not is_copied:
         result = convert_adapters([(source, 1.0)], model, options, target)
         if result.skipped or not is_copied:

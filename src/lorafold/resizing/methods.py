@@ -75,7 +75,8 @@ def reduce(
         up, down = resizable.as_stored(
             *(resizable.precision.take(t).flatten(1) for t in tensors.values())
         )
-        new = [pair.times(1 / (module_plan.gain or 1)) for pair in packing.split(Factors(up, down))]
+        stored = packing.split(packing.from_stored(up, down))
+        new = [pair.times(1 / (module_plan.gain or 1)) for pair in stored]
     if module.dora and weight is not None:
         pairs = old[0].times(resizable.scale), new[0].times(resizable.scale)
         return _with_magnitudes(tensors, module.dora, resizable, module_plan, weight, pairs)
@@ -94,7 +95,7 @@ def _lowered(
     return {
         key: cast_checked(factor, spec.dtype, key).view(spec.shape)
         for (key, spec), factor in zip(
-            module_plan.specs.items(), resizable.as_stored(whole.up, whole.down), strict=True
+            module_plan.specs.items(), resizable.as_stored(*packing.to_stored(whole)), strict=True
         )
     }
 

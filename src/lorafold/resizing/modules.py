@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorafold.adapters.adapter import Adapter, Module
+from lorafold.adapters.expert_axis import ExpertAxisPacking
 from lorafold.deferred import torch
 from lorafold.linalg import dense
 from lorafold.linalg.factored import Factors
@@ -57,7 +58,11 @@ class ResizeModule:
     @property
     def kernel(self) -> tuple[int, ...]:
         """The size of its convolution's kernel, which is empty for a linear layer."""
-        return self.update.kernel or self.module.tensors["down"].shape[2:]
+        return (
+            ()
+            if self.module.experts
+            else self.update.kernel or self.module.tensors["down"].shape[2:]
+        )
 
     @property
     def is_convolution(self) -> bool:
@@ -80,6 +85,11 @@ class ResizeModule:
         A Tucker core goes into `down`. With no `dtype`, each factor keeps its own.
         """
         up, down = self.module.tensors["up"], self.module.tensors["down"]
+        if isinstance(self.module.packing, ExpertAxisPacking):
+            up_shape, down_shape = self.module.packing.stored_shapes(rank)
+            return TensorSpec(dtype or up.dtype, up_shape), TensorSpec(
+                dtype or down.dtype, down_shape
+            )
         weight_shape = (up.shape[0], *down.shape[1:2], *self.kernel)
         if self.module.transposed_factors:
             weight_shape = self.update.shape

@@ -6,7 +6,7 @@ PEFT loads only that form, and passes over other keys with at most a warning.
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from lorafold.adapters.files import PEFT_PREFIX
@@ -21,7 +21,8 @@ _NAMED = re.compile(
     r"\.(?!weight$|bias$)([^.]+)"
 )
 _UNTRAINED = re.compile(r"\.original_module\.|\.ranknum\b|\.trainable_tokens_original\b")
-_COPY = ".modules_to_save"
+_COPY, _ORIGINAL = ".modules_to_save", ".original_module"
+_FROZEN = ".base_layer.weight"
 
 
 def has_prefix(key: str) -> bool:
@@ -29,14 +30,39 @@ def has_prefix(key: str) -> bool:
     return unwrapped(key).startswith(PEFT_PREFIX)
 
 
+def is_whole_model(keys: Collection[str]) -> bool:
+    """Says whether the keys are a raw state dict's, with a frozen weight beside its factors."""
+    layers = {key.removesuffix(_FROZEN) for key in keys if key.endswith(_FROZEN)}
+    return bool(layers) and any(
+        key[: found.start()] in layers for key in keys if (found := _NAMED.search(key))
+    )
+
+
+def with_shared_tensors(checkpoint: Checkpoint) -> Checkpoint:
+    """Restores the keys of a whole model that safetensors' `save_model` moved to the header.
+
+    It stores a tied tensor under only one of its keys, and notes each other key with that one.
+    """
+    if not is_whole_model(checkpoint.tensors):
+        return checkpoint
+    shards = []
+    for shard in checkpoint.shards:
+        shared = {key: kept for key, kept in shard.metadata.items() if kept in shard.tensors}
+        tensors = {key: replace(shard.tensors[kept], name=key) for key, kept in shared.items()}
+        metadata = {key: value for key, value in shard.metadata.items() if key not in shared}
+        shards.append(replace(shard, tensors=tensors | shard.tensors, metadata=metadata))
+    return replace(checkpoint, shards=tuple(shards))
+
+
 def as_saved(checkpoint: Checkpoint) -> Checkpoint:
     """Returns the weights without wrappers, the adapter's name, or untrained copies."""
     names = {found[2] for found in map(_NAMED.search, checkpoint.tensors) if found} or {"default"}
     copies = re.compile(rf"{re.escape(_COPY)}(?:\.(?:{'|'.join(map(re.escape, names))}))?(?=\.)")
     sources: dict[str, str] = {}
+    saved_key = _key_saver(checkpoint.tensors)
     for key in sorted(checkpoint.tensors, key=lambda key: _COPY in key):
         if not _UNTRAINED.search(key):
-            first = sources.setdefault(_saved_key(copies.sub("", key)), key)
+            first = sources.setdefault(saved_key(copies.sub("", key)), key)
             if first != key and (_COPY in first) == (_COPY in key):
                 raise InputError(
                     f"{checkpoint.label} holds both {first} and {key}; save each adapter in a "
@@ -49,7 +75,35 @@ def as_saved(checkpoint: Checkpoint) -> Checkpoint:
 
 def trained_copies(keys: Collection[str]) -> set[str]:
     """Returns the modules, by their keys as saved, of which a raw state dict has a trained copy."""
-    return {_saved_key(key.partition(_COPY)[0]) for key in keys if f"{_COPY}." in key}
+    saved_key = _key_saver(keys)
+    return {saved_key(key.partition(_COPY)[0]) for key in keys if f"{_COPY}." in key}
+
+
+def originals(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Returns the untrained tensors of the modules that have a trained copy, by their names."""
+    saved_key = _key_saver(tensors)
+    return {
+        saved_key(key.replace(_ORIGINAL, "")).removeprefix(PEFT_PREFIX): tensor
+        for key, tensor in tensors.items()
+        if f"{_ORIGINAL}." in key
+    }
+
+
+def _key_saver(keys: Collection[str]) -> Callable[[str], str]:
+    """Returns the function that gives each of these keys the form of `save_pretrained`.
+
+    A whole model may lie under an attribute of a trainer's own module, as in Lightning. It lacks
+    PEFT's prefix if the adapter was injected, as transformers' `add_adapter` does.
+    """
+    if not is_whole_model(keys):
+        return _saved_key
+    first = unwrapped(next(key for key in keys if key.endswith(_FROZEN)))
+    outer, prefix, _ = first.partition(PEFT_PREFIX)
+    if not prefix:
+        return lambda key: _saved_key(PEFT_PREFIX + key)
+    return lambda key: _saved_key(
+        unwrapped(key).removeprefix(outer) if unwrapped(key).startswith(outer + prefix) else key
+    )
 
 
 def _saved_key(key: str) -> str:

@@ -8,13 +8,14 @@ from dataclasses import replace
 from functools import partial
 
 from lorafold.adapters.adapter import NO_ALPHA, Adapter, Module, Orientation, Replacement, Scale
+from lorafold.adapters.expert_axis import ExpertFactors
 from lorafold.adapters.files import PEFT_CONFIG as CONFIG
 from lorafold.adapters.files import PEFT_PREFIX, AdapterFiles
 from lorafold.adapters.metadata import DIFFUSERS_CONFIGS
 from lorafold.adapters.packings import ExpertPacking, Packing
 from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.dialects.open_alpha import keep_alpha
-from lorafold.dialects.peft import keys
+from lorafold.dialects.peft import keys, trainers
 from lorafold.dialects.peft.config import PeftConfig, without_wrappers
 from lorafold.dialects.peft.parameters import target_of
 from lorafold.dialects.peft.resizing import plan_resized
@@ -54,7 +55,7 @@ def recognises(files: AdapterFiles) -> bool:
     )
     if has_alphas or any(map(_BORROWED.search, files.tensors)):
         return False
-    if any(map(keys.has_prefix, files.tensors)):
+    if any(map(keys.has_prefix, files.tensors)) or keys.is_whole_model(files.tensors):
         return True
     return files.checkpoint.is_folder and files.checkpoint.beside(CONFIG) is not None
 
@@ -64,7 +65,8 @@ def read(files: AdapterFiles) -> Adapter:
     file = files.peft_config
     fields = without_wrappers(file.read_json()) if file else {}
     config = PeftConfig(fields, file.label if file else files.label, CONFIG)
-    checkpoint = keys.as_saved(files.checkpoint)
+    raw = keys.with_shared_tensors(files.checkpoint)
+    checkpoint = keys.as_saved(raw)
     endings = config.method.qualified(config.method.peft_endings) | _SHARED_ROLES
     groups = group_by_module(_by_name(checkpoint), endings)
     _refuse_other_listed_method(groups)
@@ -76,6 +78,7 @@ def read(files: AdapterFiles) -> Adapter:
     modules = [
         module
         for stem, tensors in groups.modules.items()
+        if not trainers.is_placeholder(stem, tensors)
         for module in _modules(stem, tensors, groups.modules, config)
     ]
     # A weight that is saved whole has had its initial factors taken out already.
@@ -84,9 +87,14 @@ def read(files: AdapterFiles) -> Adapter:
     if not file:
         doubt = f"{files.label} comes without its {CONFIG}, which holds alpha (see also --config)"
         modules = [replace(m, scale=Scale(doubt, None, m.scale.divisor)) for m in modules]
-    incidental = _incidental(groups.others, modules, config, keys.trained_copies(files.tensors))
+    incidental = _incidental(groups.others, modules, config, keys.trained_copies(raw.tensors))
+    originals = keys.originals(raw.tensors)
     replacements = [
-        replace(_replacement(key, tensor, config), is_incidental=key in incidental)
+        replace(
+            _replacement(key, tensor, config),
+            is_incidental=key in incidental,
+            original=originals.get(key),
+        )
         for key, tensor in groups.others.items()
     ]
     beside = {n: t for own in files.base_weights for n, t in _by_name(keys.as_saved(own)).items()}
@@ -95,7 +103,7 @@ def read(files: AdapterFiles) -> Adapter:
         for key, tensor in beside.items()
         if key not in groups.others  # the trainers load the adapter's own file last
     ]
-    return Adapter(
+    adapter = Adapter(
         dialect=NAME,
         checkpoint=checkpoint,
         modules=tuple(modules),
@@ -106,6 +114,7 @@ def read(files: AdapterFiles) -> Adapter:
         unsupported_reason=config.unsupported_reason,
         base_weights=files.base_weights,
     )
+    return trainers.translated(adapter)
 
 
 def _by_name(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
@@ -155,6 +164,9 @@ def _modules(
     stem: str, tensors: dict[str, LazyTensor], stems: Mapping[str, object], config: PeftConfig
 ) -> Iterator[Module]:
     """Yields the module for one layer's weight, and another for its trained bias if it has one."""
+    if trainers.has_expert_axis(stem, tensors):
+        yield _with_expert_axis(stem, tensors, config)
+        return
     update, transform = config.method.update_and_transform(tensors, config.fields)
     target = target_of(stem, update, stems, config)
     is_embedding = any(".lora_embedding_" in tensor.name for tensor in tensors.values())
@@ -186,6 +198,26 @@ def _modules(
         yield Module(
             name, name, dense, scale, tensors={"bias": bias}, orientation=Orientation.PLAIN
         )
+
+
+def _with_expert_axis(stem: str, tensors: dict[str, LazyTensor], config: PeftConfig) -> Module:
+    """Returns the module of a layer's experts, from factors that have an axis for them."""
+    factors = require_roles(tensors, "up", "down")
+    if len(tensors) > 2 or config.base_init or config.get("use_dora", bool, False):
+        raise UnsupportedError(
+            f"{factors[0].origin}: {stem} stacks the factors of experts, which is supported only "
+            "for plain LoRA"
+        )
+    update = ExpertFactors.of(*factors)
+    return Module(
+        stem,
+        trainers.stack_name(stem),
+        update,
+        config.scale_of(stem, update.rank // update.packing.count),
+        tensors=tensors,
+        orientation=Orientation.PLAIN,
+        packing=update.packing,
+    )
 
 
 def _refuse_other_listed_method(groups: KeyGroups) -> None:
