@@ -83,4 +83,5 @@ ADAPTER_WEIGHTS_NAMES = (
     "pytorch_lora_weights.bin",
     "lit_model.pth.lora",
     "adapters.safetensors",
+    "adapter_model.pt",
 )

@@ -15,12 +15,15 @@ from lorafold.dialects import gguf, mlx
 from lorafold.dialects.loralib import lit_llama, litgpt, plain, rwkv
 from lorafold.dialects.mmpretrain import reading as mmpretrain
 from lorafold.dialects.peft import reading as peft
+from lorafold.dialects.peft.wrapped import FSDP_WEIGHTS
 from lorafold.dialects.single_file import reading as diffusion
 from lorafold.dialects.single_file.binding import with_layout_checks
+from lorafold.dialects.torchtune import reading as torchtune
+from lorafold.dialects.torchtune.export import export_warnings
 from lorafold.errors import NotAnAdapterError, UsageError
 from lorafold.methods.pissa import Pissa
 from lorafold.storage.archives.checksums import require_undamaged
-from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint
 from lorafold.storage.containers import read_shard
 from lorafold.storage.files import File, MemoryFile
 from lorafold.storage.hub import HubAccess
@@ -43,6 +46,7 @@ class Dialect(Protocol):
 DIALECTS: tuple[Dialect, ...] = (
     gguf,
     mlx,
+    torchtune,
     peft,
     mmpretrain,
     litgpt,
@@ -61,7 +65,9 @@ def _config_file(config: ConfigSource | None, access: HubAccess) -> File | None:
 
 def open_adapter(source: Source, access: HubAccess, hints: AdapterHints) -> Adapter:
     """Opens a file, a folder, a Hub reference or a state dict, and reads it as an adapter."""
-    return read_adapter(open_checkpoint(source, access, ADAPTER_WEIGHTS_NAMES), access, hints)
+    torchtune.refuse_recipe_state(source)
+    names = (*ADAPTER_WEIGHTS_NAMES, *WEIGHTS_NAMES, FSDP_WEIGHTS)  # a whole model may hold one
+    return read_adapter(open_checkpoint(source, access, names), access, hints)
 
 
 def read_adapter(checkpoint: Checkpoint, access: HubAccess, hints: AdapterHints) -> Adapter:
@@ -93,8 +99,8 @@ def read_adapter(checkpoint: Checkpoint, access: HubAccess, hints: AdapterHints)
     took_effect("initial")
     sources = [*adapter.base_weights, *filter(None, [initial])]
     used = [shard.file.label for source in sources for shard in source.shards if shard.file]
-    warnings = (*adapter.warnings, *companions.unused_file_warnings(checkpoint, used))
-    return replace(adapter, warnings=warnings)
+    unused = companions.unused_file_warnings(checkpoint, used)
+    return replace(adapter, warnings=(*adapter.warnings, *unused, *export_warnings(adapter)))
 
 
 def _base_weights(checkpoint: Checkpoint, access: HubAccess) -> Iterator[Checkpoint]:

@@ -23,7 +23,8 @@ from lorafold.wording import some
 
 # The same model in another format or precision, which would keep the weights before the merge.
 _COPY = re.compile(
-    r"^((pytorch|tf|flax|rust|diffusion_pytorch|openvino)_)?model\b|^(consolidated|original|metal)"
+    r"^((pytorch|tf|flax|rust|diffusion_pytorch|openvino)_)?model(_fsdp)?\b"
+    r"|^(consolidated|original|metal)"
     r"|onnx|gguf|openvino|coreml|\.(h5|msgpack|ot|tflite|nemo|keras|pb|mlmodel)$"
 )
 

@@ -13,12 +13,13 @@ from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import open_base, open_named_base
 from lorafold.adapters.files import PEFT_CONFIG, QKV_ORDERS, AdapterHints, ConfigSource
 from lorafold.call_log import call_log
+from lorafold.dialects.peft.wrapped import holds_its_base, split_off_base
 from lorafold.dialects.reading import open_adapter
 from lorafold.errors import NotAnAdapterError, UsageError
 from lorafold.execution.options import OutputRequest
 from lorafold.matching.schedules import parse_number, parse_numbers
 from lorafold.merging.frozen_base import without_frozen_base
-from lorafold.models.model import Model
+from lorafold.models.model import CONFIG, Model
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 
@@ -108,8 +109,9 @@ def open_inputs(
 ) -> tuple[Model, Sequence[tuple[Adapter, float]]]:
     """Opens a base and its adapters, and returns the model and each adapter with its strength.
 
-    With no adapters, `base` is itself an adapter whose config names its base. The adapters are
-    opened, and any output is checked, before the base, which may be a long download.
+    With no adapters, `base` is itself an adapter whose config names its base, or a whole
+    checkpoint that holds both. The adapters are opened, and any output is checked, before the base,
+    which may be a long download.
     """
     listed = parse_adapters(adapters)
     if hints.initial is not None and len(listed) > 1:
@@ -125,10 +127,28 @@ def open_inputs(
     if request and isinstance(base, str | os.PathLike):
         request.check([*paths, Path(base)])
     first = weighted[0][0]
-    model = open_base(base, first, access) if listed else open_named_base(first, access)
+    is_own_base = _is_same(base, listed[0][0]) if listed else not _names_a_fuller_base(first)
+    if is_own_base and holds_its_base(first):
+        model, first = split_off_base(first)
+        weighted[0] = first, weighted[0][1]
+    else:
+        model = open_base(base, first, access) if listed else open_named_base(first, access)
     if request:
         request.check([*paths, *model.checkpoint.paths])
     return model, weighted
+
+
+def _is_same(first: Source, second: Source) -> bool:
+    if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
+        return os.path.realpath(first) == os.path.realpath(second)
+    return first is second
+
+
+def _names_a_fuller_base(adapter: Adapter) -> bool:
+    """Says whether an adapter names a local base, which has the config that it lacks itself."""
+    base = adapter.training.base
+    has_config = base and os.path.isfile(Path(base, CONFIG))
+    return bool(has_config) and not adapter.checkpoint.beside(CONFIG)
 
 
 def open_optional_base(

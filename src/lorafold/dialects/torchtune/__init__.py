@@ -1,0 +1,1 @@
+"""Reads the adapters that torchtune saves under its own names."""

@@ -1,0 +1,118 @@
+"""The checkpoint of a whole PEFT model merges alone, and serves as an adapter too."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file, save_model
+
+import lorafold
+from tests.support import models
+from tests.support.models import ALPHA, lora
+from tests.support.trainers import sampled
+
+CONFIGS = {
+    "plain": ("llama", {}, lora(["q_proj", "down_proj"], modules_to_save=["model.norm"])),
+    "dora": ("llama", {}, lora(["v_proj"], use_dora=True)),
+    "pissa": ("llama", {}, lora(["v_proj"], init_lora_weights="pissa")),
+    "tokens": ("llama", {}, lora(["v_proj"], trainable_token_indices=[3, 7])),
+    "conv1d": ("gpt2", {}, lora(["c_attn", "c_proj"], fan_in_fan_out=True)),
+    "experts": ("mixtral", {}, lora(["v_proj"], target_parameters=["gate_up_proj", "down_proj"])),
+    "tied": ("llama", {"tie_word_embeddings": True}, lora(["v_proj", "lm_head"])),
+    "tied head": (
+        "llama",
+        {"tie_word_embeddings": True},
+        lora(["v_proj"], modules_to_save=["lm_head"]),
+    ),
+    "tied table": (
+        "llama",
+        {"tie_word_embeddings": True},
+        lora(["v_proj"], modules_to_save=["embed_tokens"]),
+    ),
+}
+
+
+def train(folder, name="plain"):
+    """Returns the wrapped model and its logits after and before, and saves only its configs."""
+    family, changes, config = CONFIGS[name]
+    model = models.build(family, **changes)
+    model.save_pretrained(folder.with_name("base"))
+    before, wrapped = models.logits(model), models.attach(model, config)
+    model.config.save_pretrained(folder)
+    wrapped.peft_config["default"].save_pretrained(folder)
+    return wrapped, (models.logits(wrapped), before)
+
+
+def assert_plain_model(folder, expected):
+    models.assert_logits(models.logits(models.reload(folder, "CausalLM")), *expected)
+    assert not (folder / "adapter_config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "container"), sampled(CONFIGS, ["model.safetensors", "pytorch_model.bin"], 2)
+)
+def test_a_trainers_folder_merges_alone(tmp_path, name, container):
+    wrapped, expected = train(whole := tmp_path / "whole", name)
+    if container.endswith(".bin"):
+        torch.save(wrapped.state_dict(), whole / container)
+    else:
+        save_model(wrapped, whole / container)
+    torch.save({"step": torch.zeros(1)}, whole / "optimizer.pt")
+    lorafold.merge(whole, output=tmp_path / "out")
+    assert_plain_model(tmp_path / "out", expected)
+    is_tied = models.read_config(tmp_path / "out")["tie_word_embeddings"]
+    assert is_tied == (name == "conv1d")
+    assert lorafold.verify(tmp_path / "out", whole).faithful
+
+
+def test_shards_keep_their_files_and_get_a_new_index(tmp_path):
+    wrapped, expected = train(whole := tmp_path / "whole")
+    state = wrapped.state_dict()
+    files = {key: f"model-0000{n % 2 + 1}-of-00002.safetensors" for n, key in enumerate(state)}
+    for file in set(files.values()):
+        save_file({key: state[key] for key in state if files[key] == file}, whole / file)
+    (whole / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    lorafold.merge(whole, output=tmp_path / "out")
+    assert_plain_model(tmp_path / "out", expected)
+    assert (
+        models.read_tensors(tmp_path / "out").keys()
+        == models.read_tensors(tmp_path / "base").keys()
+    )
+
+
+@pytest.mark.parametrize("file", ["pytorch_model_fsdp.bin", "adapter_model.bin"])
+def test_the_weights_get_a_name_that_transformers_looks_for(tmp_path, file):
+    wrapped, expected = train(whole := tmp_path / "whole")
+    torch.save(wrapped.state_dict(), whole / file)
+    report = lorafold.merge(whole, output=tmp_path / "out")
+    assert_plain_model(tmp_path / "out", expected)
+    assert not report.warnings
+
+
+@pytest.mark.parametrize(
+    "wrapping",
+    [
+        lambda key: f"model.{key}",
+        lambda key: f"_forward_module.net.{key}".replace(".0.", ".0._fsdp_wrapped_module."),
+        lambda key: key.removeprefix(models.PREFIX),
+    ],
+    ids=["lightning", "fsdp", "injected"],
+)
+def test_one_file_needs_its_alpha_and_comes_out_with_plain_names(tmp_path, wrapping):
+    wrapped, _ = train(tmp_path / "whole")
+    state = {wrapping(key): tensor for key, tensor in wrapped.state_dict().items()}
+    torch.save({"epoch": 3, "state_dict": state}, file := tmp_path / "last.ckpt")
+    with pytest.raises(lorafold.LorafoldError, match="--alpha"):
+        lorafold.merge(file)
+    config = tmp_path / "whole" / "adapter_config.json"
+    lorafold.convert(file, tmp_path / "adapter", to="peft", config=config)
+    lorafold.merge(file, output=tmp_path / "out.ckpt", alpha=ALPHA)
+    expected = dict(wrapped.merge_and_unload().state_dict())
+    for merged in (
+        torch.load(tmp_path / "out.ckpt")["state_dict"],
+        lorafold.merge(file, config=config).tensors,
+        lorafold.merge(file, file, alpha=ALPHA).tensors,
+        lorafold.merge(tmp_path / "base", file, alpha=ALPHA).tensors,
+        lorafold.merge(tmp_path / "base", tmp_path / "adapter").tensors,
+    ):
+        torch.testing.assert_close(dict(merged), expected)
