@@ -3,6 +3,7 @@
 import json
 from copy import deepcopy
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
