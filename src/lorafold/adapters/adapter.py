@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import Any
 
 from lorafold.adapters.packings import ExpertPacking, Packing
+from lorafold.architectures.core.gguf_mappings import GgufTensorName
 from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError, UnsupportedError
@@ -81,7 +82,7 @@ class Module:
     orientation: Orientation = Orientation.BY_LAYER
     packing: Packing = Packing()
     transposed_factors: tuple[str, ...] = ()  # those of `up` and `down` that are stored transposed
-    is_interleaved: bool = False  # if it is Q or K, its rows are in llama.cpp's order
+    gguf_tensor: GgufTensorName | None = None  # if llama.cpp does more than rename the parameter
 
     @property
     def origin(self) -> str:

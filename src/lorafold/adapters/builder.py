@@ -81,6 +81,9 @@ class AdapterBuilder:
 
         `down` and `up` are the keys. The product of the factors, times `scale`, will be the update.
         """
+        if change.in_stack:
+            what = f"the stacked experts of {change.in_stack.stack}"
+            raise self.refusal(what, "use --to peft, or leave them out with --skip")
         terms = [replace(term, scale=term.scale / scale) for term in change.terms]
         update, shape = sum_of(terms, change.matrix), change.shape
         if not isinstance(update, LowRankUpdate) and not self.reduces:

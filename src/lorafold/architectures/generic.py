@@ -15,6 +15,7 @@ from lorafold.architectures.core.rules import Rename, renames
 TOWER_RENAMES = (
     Rename("^model.language_model", "^language_model.model"),
     Rename("^model.language_model", "^model"),
+    Rename("^language_model.model", "^model"),
     Rename("^model.visual", "^visual"),
     Rename("^model.layers", "^backbone.layers"),
     Rename("^lm_head", "^language_model.lm_head"),

@@ -32,6 +32,7 @@ from lorafold.architectures.core.layer_kinds import (
 )
 from lorafold.architectures.core.name_tables import flat
 from lorafold.architectures.core.qkv_order import QkvOrders, unmarked
+from lorafold.converting.experts import expert_update, with_inferred_stacks
 from lorafold.converting.inferred_base import base_required, infer_base_shapes
 from lorafold.errors import UnsupportedError
 from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters, require_fit
@@ -112,10 +113,8 @@ def _model_to_match_on(
         _require_convertible(adapter, base is not None, options)
     if not base:
         require_alike(adapters)
-        return infer_base_shapes(adapters, options.reduces), adapters
-    if base.is_interleaved and any(adapter.needs_base for adapter in adapters):
-        raise base_required(adapters[0].label, f"{base.label} has its rows in another order")
-    model, adapters = bind_to_base(replace(base, is_interleaved=False), adapters)
+        return with_inferred_stacks(infer_base_shapes(adapters, options.reduces), adapters)
+    model, adapters = bind_to_base(base, adapters)
     return model, [_on_stacked_rows(adapter, model) for adapter in adapters]
 
 
@@ -145,11 +144,6 @@ def _share_no_stack(changes: Sequence[WeightUpdate]) -> bool:
 def _require_convertible(adapter: Adapter, has_base: bool, options: ConvertOptions) -> None:
     adapter.require_usable()
     for module in adapter.modules:
-        if module.experts and not has_base:
-            raise UnsupportedError(
-                f"{adapter.label}: {module.name} adapts stacked experts, which only its own PEFT "
-                "config describes; pass a --base that stores them one by one, or merge it instead"
-            )
         if not has_base and _to_apply(module, options.keeps_dora).needs_base:
             raise base_required(adapter.label, f"the effect of {module.kind} depends on the base")
     for replacement in adapter.replacements:
@@ -292,16 +286,13 @@ class _UpdateLocator:
     def _placed(
         self, module: Module, term: Term, placement: Placement, dtype: DType, is_only: bool
     ) -> WeightUpdate:
+        if placement.expert is not None:
+            return expert_update(module, term, placement, dtype, self.model)
         spec, update = self._specs[placement.target], term.update
         is_only = is_only and term.update.shape in (placement.shape, placement.shape[::-1])
         is_named_whole = is_only or (module.packing.spread()[1] > 1 and not module.experts)
         module_path = self._module_path(module.parameter, placement.target, is_named_whole)
         shape, table = spec.shape, is_embedding(module_path.module, spec.shape)
-        if placement.expert is not None:
-            raise UnsupportedError(
-                f"{module.origin}: the base stacks the experts of {module.name}; "
-                + ("merge or resize it instead" if module.experts else "leave out --base")
-            )
         if placement.shape != matrix_shape(spec):
             term = self._viewed(term, reshaped(update, matrix_shape(spec)))
         elif placement.transposed:

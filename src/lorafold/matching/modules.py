@@ -8,19 +8,17 @@ from functools import cached_property
 
 from lorafold.adapters.adapter import Module
 from lorafold.adapters.packings import ExpertPacking, FusedPacking, KernelPacking
-from lorafold.adapters.sums import LowRankSum, Term
 from lorafold.architectures.core.name_tables import RowSpan
 from lorafold.errors import MismatchError
 from lorafold.matching.experts import expert_refs, one_expert_ref, place_expert, unstack
+from lorafold.matching.gguf_modules import gguf_pieces, gguf_refs
 from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape, shape_mismatch
 from lorafold.matching.orientation import Orientations, lacks_bias
 from lorafold.matching.packed import as_kernel, unfuse, with_layer_type
 from lorafold.matching.parts import FusedParts, split_ref
 from lorafold.matching.refs import WeightRef
 from lorafold.methods.updates import NoUpdate, Update
-from lorafold.models.model import Model
-from lorafold.models.rotary import interleaving
-from lorafold.placement import IndexMap, Placement, composed
+from lorafold.placement import Placement, composed
 
 Piece = tuple[Update, tuple[Placement, ...]]
 
@@ -40,6 +38,8 @@ class MatchedModule:
 
 def refs_of(module: Module, weight_index: WeightIndex, parts: FusedParts) -> list[WeightRef]:
     """Returns where the base has a module's weight: one place, one for each expert, or none."""
+    if module.gguf_tensor:
+        return gguf_refs(module, weight_index)
     if module.experts:
         return expert_refs(module, weight_index)
     parameter = module.parameter
@@ -63,7 +63,7 @@ def place_modules(
     ways = {
         module: _ways(module, refs[0], weight_index, orientations)
         for module, refs in located.items()
-        if not isinstance(module.packing, ExpertPacking | FusedPacking)
+        if not isinstance(module.packing, ExpertPacking | FusedPacking) and not module.gguf_tensor
     }
     votes = {
         found[0][0].transposed
@@ -75,6 +75,9 @@ def place_modules(
     }
     owners: dict[WeightRef, Module] = {}
     for module, refs in located.items():
+        if module.gguf_tensor:
+            yield MatchedModule(module, tuple(gguf_pieces(module, weight_index, orientations)))
+            continue
         owner = owners.setdefault(refs[0], module)
         if owner is not module and owner.kind == module.kind:
             raise MismatchError(
@@ -94,7 +97,7 @@ def place_modules(
             placements = tuple(
                 replace(p, rows=composed(module.row_order, p.rows)) for p in placements
             )
-        update = _in_halves(module, orientations.model)
+        update = module.update
         if isinstance(update, NoUpdate):
             update = NoUpdate(_covered_shape(placements))
         yield MatchedModule(module, ((update, placements),))
@@ -130,17 +133,6 @@ def _shape_on(
     shapes = [matrix_shape(weight_index.specs[name], ref.expert)[::step] for name in ref.targets]
     outs, ins = update.shape
     return outs or sum(span.length(shape[0]) for shape in shapes), ins or shapes[0][1]
-
-
-def _in_halves(module: Module, model: Model) -> Update:
-    """Returns the module's update with its rows in transformers' order, as placements expect."""
-    update = module.update
-    runs = interleaving(module.parameter, update.shape[0], model) if module.is_interleaved else None
-    if not runs:
-        return update
-    return LowRankSum(
-        (Term(update, 1.0, tuple(IndexMap(new, old) for old, new in runs)),), update.shape
-    )
 
 
 def _ways(

@@ -19,7 +19,6 @@ from lorafold.matching.components import ComponentIndex
 from lorafold.matching.loaded import LoadedNames
 from lorafold.matching.refs import WeightRef
 from lorafold.models.model import Model
-from lorafold.models.rotary import interleaving
 from lorafold.placement import IndexMap, Placement
 from lorafold.storage.tensors import TensorSpec
 from lorafold.wording import shape_text, some
@@ -31,7 +30,7 @@ class WeightIndex:
     """The weights that adapters can change, searchable by the names that adapters give them.
 
     `specs` holds the base's weights, and those that adapters add or replace. With a `model`, the
-    search also follows llama.cpp's row order, and asks transformers about unknown names.
+    search also asks transformers about unknown names.
     """
 
     def __init__(
@@ -76,14 +75,6 @@ class WeightIndex:
 
     def ref_by_tables(self, parameter: str) -> WeightRef | None:
         """Returns where a parameter is stored, if that is known without importing transformers."""
-        ref, model = self._ref(parameter), self._model
-        if not ref or not model or not model.is_interleaved:
-            return ref
-        return replace(
-            ref, rows=interleaving(ref.targets[0], self.specs[ref.targets[0]].shape[0], model)
-        )
-
-    def _ref(self, parameter: str) -> WeightRef | None:
         if parameter in self.specs:
             return WeightRef((parameter,))
         if module_path_of(parameter).component:

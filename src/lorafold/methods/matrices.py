@@ -20,7 +20,7 @@ class LazyMatrix:
 
     stored: LazyTensor
     width: int
-    rows: range  # of the stored tensor, flattened to that width; consecutive
+    rows: range  # of the stored tensor, flattened to that width
     columns: range
     transposed: bool = False
 
@@ -67,6 +67,11 @@ class LazyMatrix:
 
     def _fill(self, values: torch.Tensor) -> None:
         width, columns = self.width, self.columns
+        if self.rows.step > 1:
+            around = replace(self, rows=range(self.rows[0], self.rows[-1] + 1))
+            around._fill(span_values := values.new_empty(len(around.rows), len(columns)))
+            values.copy_(span_values[:: self.rows.step])
+            return
         if width >= _WIDE_ELEMENTS and len(columns) < width:
             for row, out in zip(self.rows, values, strict=True):
                 span = range(row * width + columns[0], row * width + columns[-1] + 1)

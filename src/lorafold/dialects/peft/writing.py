@@ -17,6 +17,7 @@ from lorafold.architectures.core.components import ENCODERS, FIRST_ENCODER
 from lorafold.architectures.generic import EXPERT_STACKS
 from lorafold.dialects.peft import memory_names, reading
 from lorafold.dialects.peft.resizing import scale_fields
+from lorafold.dialects.peft.stacks import restacked
 from lorafold.dialects.peft.targets import saved_modules, target_fields
 from lorafold.models.loading.model_types import loads_as_stored
 from lorafold.models.loading.parameters import ParameterKind
@@ -35,6 +36,7 @@ def write_peft(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adap
 
     Where the base does not show those names, the changes keep theirs, with a warning if in doubt.
     """
+    changes = restacked(changes, builder)
     base, names = builder.base, [change.name for change in changes]
     modules = [term.module for change in changes if not change.replaces for term in change.terms]
     trained = [m.parameter for m in modules if m and memory_names.is_named_in_memory(m)]
