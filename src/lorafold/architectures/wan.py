@@ -28,6 +28,7 @@ _CONDITIONS = {
     "img_emb.proj.1": "image_embedder.ff.net.0.proj",
     "img_emb.proj.3": "image_embedder.ff.net.2",
     "img_emb.proj.4": "image_embedder.norm2",
+    "img_emb.emb_pos": "image_embedder.pos_embed",
 }
 _TOP = {
     "patch_embedding": "patch_embedding",
@@ -70,6 +71,11 @@ NAME_TABLE = NameTable(
 )
 
 
+def may_be_pair(width: int) -> bool:
+    """Says whether a model of this width may be one of Wan 2.2's two, as the small ones are not."""
+    return width not in (1536, 3072)
+
+
 def _recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(vace_)?blocks_\d+_((self|cross)_attn_|attn[12]_to_|ffn_net_)")
 
@@ -77,5 +83,5 @@ def _recognises(shapes: Shapes) -> bool:
 ARCHITECTURE = Architecture(
     name_table=NAME_TABLE,
     recognises=_recognises,
-    layer_kinds={LayerKind.BARE_PARAMETER: r"(?<!adaln_)modulation$"},
+    layer_kinds={LayerKind.BARE_PARAMETER: r"(?<!adaln_)modulation$|img_emb[._]emb_pos$"},
 )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import ConfigSource
+from lorafold.adapters.noise_levels import kept_apart
 from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.converting.combining import CombineMethod
 from lorafold.converting.conversion import convert_adapters
@@ -95,6 +96,8 @@ def combine(
 
     weighted = open_adapters(parse_adapters(adapters), HubAccess(progress=progress), hints)
     target = _output_dialect(to, weighted)
+    placed = kept_apart([adapter for adapter, _ in weighted])
+    weighted = [(adapter, weight) for adapter, (_, weight) in zip(placed, weighted, strict=True)]
     if method != "sum":
         rank_target = _with_default_rank(rank_target, weighted)
     model, weighted = open_optional_base(base, weighted, hints, request, progress)

@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
+from lorafold.adapters import noise_levels
 from lorafold.adapters.adapter import Adapter, Binder
 from lorafold.adapters.families import detect_layout, require_same_family, with_orders
 from lorafold.architectures.core.components import (
@@ -41,6 +42,8 @@ def _bind(
 ) -> tuple[Model, Adapter]:
     model, adapter = inner(model, adapter) if inner else (model, adapter)
     own = detect_layout(adapter)
+    if (placed := noise_levels.for_base(adapter, own, model)) is not adapter:
+        adapter, own = placed, detect_layout(placed)
     has_second = any(
         module_path.component in SECOND_DENOISERS for module_path in own.module_paths.values()
     )
@@ -48,27 +51,34 @@ def _bind(
         return model, adapter
     base = DetectedLayout.of(model.weights, model.label)
     require_same_family(own, base, adapter.label, model.label)
-    adapter = _with_denoiser_checked(adapter, own, base, model.label)
+    adapter = _with_denoiser_checked(adapter, own, base, model)
     if name_table := _with_two_orders(base):
         return model, _ordered_as(base, name_table, model, adapter, qkv_order)
     return model, with_orders(adapter, lambda *_: QkvOrders()) if _with_two_orders(own) else adapter
 
 
 def _with_denoiser_checked(
-    adapter: Adapter, own: DetectedLayout, base: DetectedLayout, label: str
+    adapter: Adapter, own: DetectedLayout, base: DetectedLayout, model: Model
 ) -> Adapter:
     """Refuses, or warns, where the keys name a second denoiser and the base may be the first."""
     components = {module_path.component for module_path in own.module_paths.values()}
     second = next((name for name in SECOND_DENOISERS if name in components), None)
-    if not second or base.is_pipeline or base.folder == second:
+    if not second or base.is_pipeline:
+        return adapter
+    label, folder = model.label, base.folder
+    if second == noise_levels.LOW_FOLDER and (sign := noise_levels.level_of_base(model)):
+        folder = second if sign.level == noise_levels.LOW else "transformer"
+    if folder == second and DENOISER not in components:
         return adapter
     named = f"{adapter.label} has keys for {second} ({SECOND_DENOISERS[second]})"
-    if base.folder == "transformer" and DENOISER not in components:
+    if folder == "transformer" and DENOISER not in components:
         raise MismatchError(
             f"{named}, and {label} is the other transformer; give the pipeline or its {second} "
             "folder as the base"
         )
     doubt = f"{named}; any of them that are used are right only if {label} is that model"
+    if folder == second:
+        doubt = f"{named}, which {label} is; any other keys that are used are for the other model"
     return replace(adapter, warnings=(*adapter.warnings, doubt))
 
 
