@@ -1,6 +1,6 @@
 """AuraFlow, whose two layouts fuse nothing."""
 
-from lorafold.architectures.core.architecture import Architecture
+from lorafold.architectures.core.architecture import Architecture, LayerKind
 from lorafold.architectures.core.encoders import EncoderKind, TextEncoder
 from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
@@ -59,4 +59,8 @@ def _recognises(shapes: Shapes) -> bool:
     return has(shapes, r"^(double_layers|single_layers|joint_transformer_blocks)_|_ff_linear_\d$")
 
 
-ARCHITECTURE = Architecture(name_table=NAME_TABLE, recognises=_recognises)
+ARCHITECTURE = Architecture(
+    name_table=NAME_TABLE,
+    recognises=_recognises,
+    layer_kinds={LayerKind.BARE_PARAMETER: r"^(register_tokens|positional_encoding)$"},
+)

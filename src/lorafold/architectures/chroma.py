@@ -6,7 +6,8 @@ from lorafold.architectures.core.encoders import t5
 from lorafold.architectures.core.name_tables import NameTable, embedder, mappings, same
 from lorafold.architectures.core.traits import Traits
 
-_GUIDANCE = same("in_proj out_proj norms.{}") | embedder("layers.{}", "layers.{}")
+_GUIDANCE = same("in_proj out_proj") | embedder("layers.{}", "layers.{}")
+_GUIDANCE |= flux.with_scales(same("norms.{}"))
 NAME_TABLE = NameTable(
     title="Chroma",
     mappings=flux.BLOCKS
@@ -19,6 +20,8 @@ NAME_TABLE = NameTable(
         lookalikes=(flux.OVIS,),
     ),
     encoders=(t5(),),
+    cautions=flux.CAUTIONS,
+    spellings=flux.SPELLINGS,
     models=("Chroma", "FLUX"),
 )
 

@@ -7,18 +7,42 @@ from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, 
 
 DOUBLE, SINGLE = "transformer_blocks", "single_transformer_blocks"
 
+
+def with_scales(norms: dict[str, str]) -> dict[str, str]:
+    """Returns a table of norms that also knows each by the name of its parameter, `NAME.scale`.
+
+    An adapter for ComfyUI has that name wherever ComfyUI's own norm has no `.weight`.
+    """
+    return norms | {f"{original}.scale": diffusers for original, diffusers in norms.items()}
+
+
 # FLUX.1's relatives reuse these parts of its table.
 DOUBLE_ATTENTION = {
     "img_attn.qkv": "attn.to_q attn.to_k attn.to_v",
     "txt_attn.qkv": "attn.add_q_proj attn.add_k_proj attn.add_v_proj",
     "img_attn.proj": "attn.to_out.0",
     "txt_attn.proj": "attn.to_add_out",
-    "img_attn.norm.query_norm": "attn.norm_q",
-    "img_attn.norm.key_norm": "attn.norm_k",
-    "txt_attn.norm.query_norm": "attn.norm_added_q",
-    "txt_attn.norm.key_norm": "attn.norm_added_k",
+} | with_scales(
+    {
+        "img_attn.norm.query_norm": "attn.norm_q",
+        "img_attn.norm.key_norm": "attn.norm_k",
+        "txt_attn.norm.query_norm": "attn.norm_added_q",
+        "txt_attn.norm.key_norm": "attn.norm_added_k",
+    }
+)
+SINGLE_NORMS = with_scales({"norm.query_norm": "attn.norm_q", "norm.key_norm": "attn.norm_k"})
+SPELLINGS = {("kohya", r"\.scale$"): ""}
+_NORMS = r"_((q|k|query|key)_norm|norms_\d+)(_scale)?$"
+CAUTIONS = {
+    ("kohya", _NORMS): (
+        "ComfyUI's releases of 2025 skip this family's RMS norms under kohya's names, though "
+        "today's takes them"
+    ),
+    ("comfy", _NORMS): (
+        "today's ComfyUI finds this family's RMS norms as NAME.diff, and its releases of 2025 as "
+        "NAME.scale.diff; the first is written, unless the input has the second"
+    ),
 }
-SINGLE_NORMS = {"norm.query_norm": "attn.norm_q", "norm.key_norm": "attn.norm_k"}
 _DOUBLE = DOUBLE_ATTENTION | {
     "img_mlp.0": "ff.net.0.proj",
     "img_mlp.2": "ff.net.2",
@@ -66,6 +90,8 @@ NAME_TABLE = NameTable(
         lookalikes=(OVIS,),
     ),
     encoders=(CLIP_L, t5("text_encoder_2", "lora_te3_")),
+    cautions=CAUTIONS,
+    spellings=SPELLINGS,
 )
 
 

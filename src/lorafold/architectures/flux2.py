@@ -46,6 +46,8 @@ NAME_TABLE = NameTable(
         language_model("qwen3_8b", 4096),
         language_model("qwen3_4b", 2560),
     ),
+    cautions=flux.CAUTIONS,
+    spellings=flux.SPELLINGS,
 )
 
 

@@ -2,6 +2,7 @@
 
 from lorafold.architectures import flux
 from lorafold.architectures.core.architecture import Architecture
+from lorafold.architectures.core.encoders import language_model
 from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 
@@ -42,6 +43,15 @@ NAME_TABLE = NameTable(
         published=(size({flux.SINGLE: 28}, h=3072, a=3072, m=9216),),
         core=("single_stream_modulations.txt.linear",),
     ),
+    encoders=(language_model("qwen3vl_4b", 2560),),
+    spellings=flux.SPELLINGS,
+    cautions={
+        (dialect, "_qkv$"): (
+            "ComfyUI applies FLUX.3's fused qkv only to a base that fuses it too; converting to "
+            "diffusers and back cuts it into q_proj, k_proj and v_proj, which fit either base"
+        )
+        for dialect in ("comfy", "kohya")
+    },
 )
 
 

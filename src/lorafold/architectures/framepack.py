@@ -21,6 +21,7 @@ NAME_TABLE = replace(
     mappings=list(map(unchanged, _NAMES)),
     traits=replace(_PARENT.traits, borrows_names=True),
     cautions={},
+    spellings={},
     doubt="",
     models=("FramePack", "HunyuanVideo"),
 )

@@ -58,6 +58,15 @@ def _as_tencent(name: str) -> str:
     return next((other for other in changed if other != name), name)
 
 
+# ComfyUI reads Tencent's spelling of the layers in blocks, but not of the embedders and norms.
+_TO_COMFY = {
+    r"_attn_q_norm$": "_attn.norm.query_norm",
+    r"_attn_k_norm$": "_attn.norm.key_norm",
+    r"\.q_norm$": ".norm.query_norm",
+    r"\.k_norm$": ".norm.key_norm",
+    r"(_in|_embedder)\.(mlp\.0|linear_1)$": r"\1.in_layer",
+    r"(_in|_embedder)\.(mlp\.2|linear_2)$": r"\1.out_layer",
+}
 _TENCENT = [replace(mapping, original=_as_tencent(mapping.original)) for mapping in _COMFY]
 _ONLY_TENCENT = r"_mlp_fc[12]$|_mod(ulation)?_linear$"
 NAME_TABLE = NameTable(
@@ -75,7 +84,10 @@ NAME_TABLE = NameTable(
         ),
         clip("clip_l", 768, "text_encoder_2"),
     ),
-    cautions={
+    spellings=flux.SPELLINGS
+    | {(dialect, old): new for dialect in ("comfy", "kohya") for old, new in _TO_COMFY.items()},
+    cautions=flux.CAUTIONS
+    | {
         ("kohya", _ONLY_TENCENT): (
             "musubi-tuner reads HunyuanVideo's fc1, fc2 and modulation layers under these names, "
             "but ComfyUI skips them; for ComfyUI, use --to comfy"

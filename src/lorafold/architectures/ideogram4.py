@@ -2,6 +2,7 @@
 
 from lorafold.architectures import z_image
 from lorafold.architectures.core.architecture import Architecture
+from lorafold.architectures.core.encoders import language_model
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same
 from lorafold.architectures.core.traits import Traits, size
 
@@ -22,6 +23,7 @@ NAME_TABLE = NameTable(
         published=(size({"layers": 34}, h=4608, a=4608, m=12288),),
         core=("input_proj", "llm_cond_proj"),
     ),
+    encoders=(language_model("qwen3vl_8b", 4096),),
 )
 
 

@@ -2,6 +2,7 @@
 
 from lorafold.architectures import ltx
 from lorafold.architectures.core.architecture import Architecture
+from lorafold.architectures.core.encoders import EncoderKind, TextEncoder
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
 from lorafold.architectures.ltx import BLOCK, STACK
@@ -36,6 +37,16 @@ NAME_TABLE = NameTable(
         proportions={"audio": "* *"} | ATTENTION | FEED_FORWARD,
         published=(size({STACK: 48}, h=4096, a=4096, m=16384),),
         core=("proj_in", "audio_proj_in", "time_embed.linear", "proj_out"),
+    ),
+    # ComfyUI keeps a projection beside this encoder, and so does not take `lora_te_` for it.
+    encoders=(
+        TextEncoder(
+            kind=EncoderKind.OTHER,
+            folder="text_encoder",
+            comfy="gemma3_12b",
+            kohya=None,
+            width=3840,
+        ),
     ),
 )
 

@@ -6,7 +6,16 @@ from functools import cache
 
 from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.encoders import language_model
-from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings, same
+from lorafold.architectures.core.name_tables import (
+    ORIGINAL,
+    NameTable,
+    Shapes,
+    embedder,
+    has,
+    mappings,
+    same,
+    unpaired,
+)
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 
 _BLOCK = {
@@ -63,7 +72,7 @@ def _table_for(queries: int, keys: int) -> NameTable:
     ]
     return NameTable(
         title="Lumina 2",
-        mappings=table + mappings("", "", _TOP),
+        mappings=table + mappings("", "", _TOP) + unpaired(ORIGINAL, ["norm_final"]),
         traits=_TRAITS,
         encoders=(language_model("gemma2_2b", 2304), language_model("gemma3_4b", 2560)),
     )

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from lorafold.architectures.core.architecture import Architecture
+from lorafold.architectures.core.encoders import language_model
 from lorafold.architectures.core.name_tables import NameTable, Shapes, embedder, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 
@@ -64,7 +65,13 @@ def _table_for(head_rows: int) -> NameTable:
         (fused,) = mappings(original, diffusers, {"attn.qkv_proj": "attn.to_q attn.to_k attn.to_v"})
         table += [replace(fused, head_rows=head_rows), *mappings(original, diffusers, _BLOCK)]
         table += mappings(original, diffusers, {"mlp.fc1": "ff.net.0.proj"}, swapped=True)
-    return NameTable(title="MiniMax H3", mappings=table, traits=_TRAITS, has_alpha_in_header=True)
+    return NameTable(
+        title="MiniMax H3",
+        mappings=table,
+        traits=_TRAITS,
+        encoders=(language_model("qwen3vl_32b", 5120),),
+        has_alpha_in_header=True,
+    )
 
 
 ARCHITECTURE = Architecture(name_table=_name_table, recognises=_recognises)

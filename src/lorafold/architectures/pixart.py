@@ -8,7 +8,14 @@ from typing import Any, ClassVar
 
 from lorafold.architectures.core.architecture import Architecture, LayerKind
 from lorafold.architectures.core.encoders import t5
-from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings
+from lorafold.architectures.core.name_tables import (
+    ORIGINAL,
+    NameTable,
+    Shapes,
+    has,
+    mappings,
+    unpaired,
+)
 from lorafold.architectures.core.traits import ATTENTION, FEED_FORWARD, Traits, size
 from lorafold.architectures.core.widths import (
     IllegalSizeError,
@@ -43,7 +50,9 @@ _TOP |= {
 }
 NAME_TABLE = NameTable(
     title="PixArt",
-    mappings=mappings("blocks.{}.", "transformer_blocks.{}.", _BLOCK) + mappings("", "", _TOP),
+    mappings=mappings("blocks.{}.", "transformer_blocks.{}.", _BLOCK)
+    + mappings("", "", _TOP)
+    + unpaired(ORIGINAL, ["y_embedder.y_embedding", "pos_embed"]),
     traits=Traits(
         proportions=ATTENTION | FEED_FORWARD,
         published=(size({"transformer_blocks": 28}, h=1152, a=1152, m=4608),),
@@ -165,6 +174,6 @@ class PixArtWidths(WidthTable):
 ARCHITECTURE = Architecture(
     name_table=NAME_TABLE,
     recognises=_recognises,
-    layer_kinds={LayerKind.BARE_PARAMETER: r"scale_shift_table\w*$"},
+    layer_kinds={LayerKind.BARE_PARAMETER: r"scale_shift_table\w*$|y_embedder[._]y_embedding$"},
     widths=PixArtWidths,
 )

@@ -1,6 +1,7 @@
 """Qwen-Image 2.1, whose gated MLP is fused in ComfyUI's files."""
 
 from lorafold.architectures.core.architecture import Architecture
+from lorafold.architectures.core.encoders import language_model
 from lorafold.architectures.core.name_tables import NameTable, Shapes, has, mappings, same
 from lorafold.architectures.core.traits import ATTENTION, Traits, size
 
@@ -21,6 +22,7 @@ NAME_TABLE = NameTable(
         published=(size({"transformer_blocks": 32}, h=4096, a=4096, m=12288),),
         core=("img_in", "modulation.1", "proj_out"),
     ),
+    encoders=(language_model("qwen3vl_8b", 4096),),
 )
 
 

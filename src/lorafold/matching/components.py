@@ -13,21 +13,26 @@ from lorafold.architectures.core.components import (
     DENOISER,
     DENOISERS,
     ENCODERS,
+    FIRST_ENCODER,
     NAMED_ENCODER,
     NO_COMPONENT,
     SECOND_DENOISERS,
+    SECOND_ENCODER,
     ModulePath,
     is_encoder,
     module_path_of,
     split_ending,
 )
 from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.architectures.core.encoders import EncoderKind
 from lorafold.architectures.core.name_tables import NameMapping, NameTable, RowSpan, flat
 from lorafold.architectures.core.qkv_order import OPEN, divides, unmarked
 from lorafold.errors import MismatchError
 from lorafold.matching.refs import WeightRef
 from lorafold.storage.tensors import TensorSpec
 from lorafold.wording import some
+
+_CLIPS = (FIRST_ENCODER, SECOND_ENCODER)
 
 
 class _Holder(NamedTuple):
@@ -103,6 +108,9 @@ class ComponentIndex:
             return [NO_COMPONENT, *self._encoders]
         if component in SECOND_DENOISERS:
             return [] if self.detected.is_pipeline else [DENOISER]
+        if component in _CLIPS and self._has_lone_clip_second():
+            named = (c for c in self._encoders if c.startswith(NAMED_ENCODER))
+            return [NO_COMPONENT, *_CLIPS, *named]
         if not is_encoder(component) or (component in self._encoders and component not in ENCODERS):
             return [NO_COMPONENT]
         if not parameter.startswith(NAMED_ENCODER):  # its place in a pipeline, against a name
@@ -114,6 +122,11 @@ class ComponentIndex:
         if component in ENCODERS or (names and component not in names):
             return [NO_COMPONENT]
         return [NO_COMPONENT, *(c for c, is_named in self._encoders.items() if not is_named)]
+
+    def _has_lone_clip_second(self) -> bool:
+        """Says whether the only CLIP is second in a pipeline, though first in other dialects."""
+        encoders = self.detected.name_table.encoders if self.detected.name_table else ()
+        return [e.folder for e in encoders if e.kind is EncoderKind.CLIP] == [SECOND_ENCODER]
 
     def _in_component(self, module_path: ModulePath, parameter: str) -> WeightRef | None:
         names = self._named.get(_key(module_path), [])

@@ -23,13 +23,19 @@ _T5_BLOCK = " ".join(
     [f"layer.0.SelfAttention.{p}" for p in "qkvo"]
     + [f"layer.1.DenseReluDense.{p}" for p in ("wi", "wi_0", "wi_1", "wo")]
     + ["layer.0.layer_norm", "layer.1.layer_norm"]
+    + ["layer.0.SelfAttention.relative_attention_bias"]
 )
 _LANGUAGE_BLOCK = " ".join(
-    [f"self_attn.{p}_proj" for p in "qkvo"] + [f"mlp.{p}_proj" for p in ("gate", "up", "down")]
+    [f"self_attn.{p}_proj" for p in "qkvo"]
+    + [f"mlp.{p}_proj" for p in ("gate", "up", "down")]
+    + [f"self_attn.{p}_norm" for p in "qk"]
+    + [f"{p}_layernorm" for p in "input post_attention pre_feedforward post_feedforward".split()]
 )
 # A language model's layers are under one of these, depending on the class that holds it.
 _WRAPPERS = ("", "model.", "language_model.", "model.language_model.", "language_model.model.")
 _WRAPPER = re.compile(r"^(?:(?:language_)?model[._])*(?=layers[._]\d|embed_tokens$|norm$)")
+# Qwen-VL's image tower is under `model.` in transformers' memory, but not in its files or ComfyUI.
+_IMAGE_TOWER = re.compile(r"^model[._](?=visual[._])")
 _KINDS = {
     EncoderKind.CLIP: re.compile(
         r"text_(model|projection)|transformer_resblocks|(token|positional)_embedding|ln_final"
@@ -50,6 +56,7 @@ NAME_TABLE = NameTable(
     + mappings("encoder.layers.{}.", _LAYERS, same(" ".join(_OPEN_CLIP_BLOCK.values())))
     + mappings("", "text_model.", same(" ".join(_OPEN_CLIP_TOP.values())))
     + mappings("encoder.block.{}.", "encoder.block.{}.", same(_T5_BLOCK))
+    + mappings("", "", same("encoder.final_layer_norm"))
     + [
         mapping
         for wrapper in _WRAPPERS
@@ -66,5 +73,5 @@ def kind_of(module: str) -> EncoderKind | None:
 
 
 def rewrapped(module: str, wrapper: str = "") -> str:
-    """Returns a language model's module under another prefix. Other names stay as they are."""
-    return _WRAPPER.sub(wrapper, module)
+    """Returns a language model's module under another prefix, and its image tower under none."""
+    return _IMAGE_TOWER.sub("", _WRAPPER.sub(wrapper, module))
