@@ -215,7 +215,7 @@ def as_differences(state):
 
 def as_checkpoint(adapter, scales="$^", probed=False):
     """What an adapter in ComfyUI's dialect adds, under the names of the model's parameters."""
-    bare = r"(?<!adaln_)modulation$|last\.modulation\.lin$|_table|_tokens?$|_encoding$"
+    bare = r"(?<!adaln_)modulation$|last\.modulation\.lin$|_table|_tokens?$|_encoding$|\.scale$"
     found = {f"{stem}.weight": update for stem, update in updates(adapter, probed).items()}
     for key, tensor in adapter.items():
         stem, _, role = key.rpartition(".")

@@ -25,10 +25,14 @@ _BY_PREFIX = "by_prefix"  # a component that is called by its prefix
 _PREFIXES = {
     DENOISER: r"(model\.)?diffusion_model\.|(unet|(conditional_)?transformer|prior)\."
     r"|lora_(unet__?|transformer_)|lora_prior_(?!te_)(unet_)?"
+    r"|model\.model\.(?=((double|single)_blocks|(img|txt|time|vector|guidance)_in|final_layer)\.)"
+    r"|model\.(?=(double|single)_layers\.|(cond_seq|init_x|final)_linear\.|modF\.|t_embedder\.mlp\."
+    r"|positional_encoding$|register_tokens$)"
     r"|net\.(?=(blocks|[xt]_embed\w+|final_layer|llm_adapter)\.)",
     SECOND_ENCODER: r"conditioner\.embedders\.\d\.model\.|text_encoders\.clip_g\.(transformer\.)?"
     r"|text_encoder_2\.|lora_te2_|lora_prior_te_",
-    T5: r"text_encoders\.(um)?t5xxl\.(transformer\.)?|text_encoder_3\.|lora_te3_",
+    T5: r"(text_encoders|cond_stage_model)\.(um)?t5xxl\.(transformer\.)?"
+    r"|text_encoder_3\.|lora_te3_",
     FIRST_ENCODER: r"cond_stage_model\.(transformer|model)\.|text_encoder\.|lora_te1?_"
     r"|conditioner\.embedders\.0\.transformer\.|text_encoders\.(clip_[lh]\.(transformer\.)?"
     r"|transformer\.)",

@@ -162,6 +162,8 @@ class NameTable:
     has_alpha_in_header: bool = False  # its loaders read a header entry `alpha`
     # Warnings, by the dialect that is written and a regex on the flattened names in it.
     cautions: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    # What a dialect's loader calls a module, by the dialect and a regex on the dotted name.
+    spellings: Mapping[tuple[str, str], str] = field(default_factory=dict)
     doubt: str = ""  # a warning for when diffusers' names alone are taken to show this family
     kernels: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by a regex on a part
     models: tuple[str, ...] = ()  # that a vague title stands for, or whose adapters it also takes
