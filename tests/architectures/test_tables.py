@@ -7,15 +7,9 @@ from safetensors.torch import save_file
 import lorafold
 from lorafold.architectures.core.detection import DetectedLayout
 from tests.support import families, plain
-from tests.support.families import FAMILIES, lora, skeleton_of, updates
+from tests.support.families import FAMILIES, lora, movable, skeleton_of, updates
 
 each_family = pytest.mark.parametrize("title", FAMILIES)
-
-
-def movable(title, shapes):
-    """Krea 2 stores this table in another shape in each layout."""
-    unmovable = "transformer_blocks.0.scale_shift_table" if title == "Krea 2" else None
-    return {name: shape for name, shape in shapes.items() if name != unmovable}
 
 
 @each_family

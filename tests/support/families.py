@@ -168,6 +168,12 @@ def narrowed(shapes, by=64):
     return {n: tuple(d if d % by else d // by for d in shape) for n, shape in shapes.items()}
 
 
+def movable(title, shapes):
+    """Krea 2 stores this table in another shape in each layout."""
+    unmovable = "transformer_blocks.0.scale_shift_table" if title == "Krea 2" else None
+    return {name: shape for name, shape in shapes.items() if name != unmovable}
+
+
 def chosen(shapes, pattern):
     return {name: shape for name, shape in shapes.items() if re.search(pattern, name)}
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter
+from lorafold.architectures.core.declarations import Declarations
 from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.architectures.core.qkv_order import QkvOrders, marked, unmarked
 from lorafold.errors import MismatchError
+from lorafold.models.declarations import header_notes
 
 
 def detect_layout(adapter: Adapter) -> DetectedLayout:
@@ -16,7 +18,17 @@ def detect_layout(adapter: Adapter) -> DetectedLayout:
     shapes = {r.parameter: r.tensor.shape for r in adapter.replacements}
     for module in adapter.modules:  # a shape with an open size says nothing about proportions
         shapes[module.parameter] = module.update.shape if all(module.update.shape) else (1,)
-    return DetectedLayout(shapes, is_whole=False)
+    return DetectedLayout(shapes, is_whole=False, declared=declared_by([adapter]))
+
+
+def declared_by(adapters: Sequence[Adapter]) -> Declarations:
+    """Returns what the configs and headers of some adapters say about their base."""
+    classes = {adapter.training.model_class for adapter in adapters} - {None}
+    bases = (adapter.training.base for adapter in adapters)
+    notes = (note for adapter in adapters for note in header_notes(adapter.checkpoint))
+    return Declarations(
+        classes.pop() if len(classes) == 1 else None, (*filter(None, bases), *notes)
+    )
 
 
 def family_difference(own: DetectedLayout, base: str) -> str:

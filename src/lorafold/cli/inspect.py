@@ -13,6 +13,10 @@ from lorafold.cli.terminal import facts, percent, table, value_range
 from lorafold.wording import counted, shape_text, size_text, some
 
 _METADATA_LINES = 12
+_LAYOUTS = {
+    "shared": "shared: these names are the same in the original layout and in diffusers'",
+    "mixed": "mixed: some names are the original ones, and some are diffusers'",
+}
 
 
 @o.with_options(
@@ -48,7 +52,11 @@ def _lines(report: "lorafold.InspectReport") -> Iterator[str]:
 
 def _facts(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
     modules, extra = report.modules, report.extra_tensors
+    yield "family", report.family or ""
+    yield "also like", ", ".join(report.lookalikes)
+    yield "layout", _LAYOUTS.get(report.layout or "", report.layout or "")
     yield "class", report.architecture or ""
+    yield "task", report.task or ""
     yield "trained on", report.trained_on or ""
     if fit := report.fit:
         changes = f"yes, it changes {counted(fit.weights_changed, 'weight')} of {fit.base}"

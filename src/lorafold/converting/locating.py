@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import combinations
 
 from lorafold.adapters.adapter import Adapter, Module, Orientation
-from lorafold.adapters.families import with_orders
+from lorafold.adapters.families import declared_by, with_orders
 from lorafold.adapters.files import PEFT_PREFIX
 from lorafold.adapters.sums import Term
 from lorafold.adapters.weight_updates import SourceName, WeightUpdate, common_dtype, group_by_weight
@@ -48,6 +48,7 @@ from lorafold.methods.method import SHARED_ROLES
 from lorafold.methods.transforms import EffectOnWeight, Transform, WeightLoader
 from lorafold.methods.updates import Update
 from lorafold.methods.views import reshaped, transposed
+from lorafold.models.declarations import declared_in
 from lorafold.models.model import Model
 from lorafold.models.ties import Tie
 from lorafold.placement import IndexMap, Placement
@@ -86,7 +87,8 @@ def locate_updates(
     declared = options.fan_in_fan_out if base else False
     matched_adapters, tie = match_adapters(model, adapters, options.selection, declared)
     require_fit(matched_adapters, model, allow_unmatched=False)
-    detected = DetectedLayout.of(model.weights, model.label, is_whole=bool(base))
+    said = declared_in(base) if base else declared_by(adapters)
+    detected = DetectedLayout.of(model.weights, model.label, bool(base), said)
     changes: list[WeightUpdate] = []
     for origin, matched in enumerate(matched_adapters):
         locator = _UpdateLocator(

@@ -9,6 +9,7 @@ from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.weight_updates import WeightUpdate
 from lorafold.architectures.core.components import DENOISERS
 from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.architectures.core.identification import closer_lookalikes
 from lorafold.architectures.core.name_tables import flat
 from lorafold.wording import some
 
@@ -52,8 +53,15 @@ def of_family(label: str, detected: DetectedLayout, has_base: bool) -> Iterator[
             f"{label} has the names and proportions of {title}, but not its published sizes, and "
             f"is taken for a resized one{check}"
         )
-    elif not has_base and evidence.name_table.doubt and not evidence.has_original_names:
+    elif has_base or evidence.has_original_names or evidence.is_declared:
+        return
+    elif evidence.name_table.doubt:
         yield f"{label} is taken for {title}, though {evidence.name_table.doubt}{check}"
+    elif others := closer_lookalikes(detected):
+        yield (
+            f"{label} is taken for {title}, though it leaves out just those layers that "
+            f"{' or '.join(others[:3])} lacks, whose loaders may use other names{check}"
+        )
 
 
 def of_names(

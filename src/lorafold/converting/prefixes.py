@@ -77,7 +77,7 @@ class PrefixChooser:
         given = [source.parameter for source in updates[0].sources] or list(
             self.detected.module_paths
         )
-        is_unet = _IN_A_UNET.match(updates[0].module_path.module)
+        is_unet = any(_IN_A_UNET.match(update.module_path.module) for update in updates)
         usual = "unet." if is_unet else "transformer."
         return next((p for p in map(prefix_of, given) if p in _FOLDERS), usual)
 

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.weight_updates import WeightUpdate, group_by_weight
+from lorafold.architectures.core import diffusers_classes
 from lorafold.architectures.core.components import (
     DENOISER,
     DENOISERS,
@@ -57,6 +58,8 @@ class Renamer:
                     )
                     for dialect, parameter in update.sources
                 ] or [InputName(update.module_path.module, False, is_layer)]
+        if self._is_beyond_its_table():
+            self.detected = self.detected.without_family()
         self._warnings += self._qkv_warnings(updates)
         return group_by_weight(part for update in updates for part in self._parts(update))
 
@@ -73,6 +76,24 @@ class Renamer:
     def warnings(self) -> Iterator[str]:
         """Yields the warnings that the two steps have collected."""
         yield from self._warnings
+
+    @cached_property
+    def _classes(self) -> list[diffusers_classes.DiffusersClass]:
+        """diffusers' classes that have all of the input's layers, under the input's names."""
+        return diffusers_classes.having({flat(g.module) for g in self._given if g.is_layer})
+
+    def _is_beyond_its_table(self) -> bool:
+        """Says whether the input has layers that no table can move, and is all diffusers' own.
+
+        That is so for a relative of a family, such as a UNet with motion modules. To rename only
+        the layers that the two share would give a layout that no loader has.
+        """
+        name_tables = self.detected.candidates
+        has_others = bool(name_tables) and any(
+            given.is_layer and not any(table.resolve(given.module) for table in name_tables)
+            for given in self._given
+        )
+        return has_others and bool(self._classes)
 
     def _qkv_warnings(self, updates: Sequence[WeightUpdate]) -> list[str]:
         """Warns or refuses for extracted QKV updates, whose order of rows nothing marks."""
@@ -144,10 +165,8 @@ class Renamer:
         component, module, _ = update.module_path
         place = self._place(module, tables, stays) if component in DENOISERS else None
         if not place:
-            is_flattened = "." not in module and any(map(str.isdigit, module.split("_")))
-            is_flattened &= any(prefix_of(name).endswith("_") for _, name in update.sources)
-            if is_flattened and not self.has_base and self.target.needs_dots:
-                raise base_required(self.label, f"no table restores the name of {module}")
+            if not self.has_base and self.target.needs_dots and "." not in module:
+                return self._with_dots(update)
             return update
         mapping, index = place
         unit, rest = divmod(update.matrix[0], mapping.shares[index])
@@ -155,6 +174,19 @@ class Renamer:
             raise self._unsettled(f"{module} is {shape_text(update.shape)}, unlike its family's")
         height = unit * sum(mapping.shares)
         return _moved(update, mapping.original, height, mapping.to_original(index, height))
+
+    def _with_dots(self, update: WeightUpdate) -> WeightUpdate:
+        """Restores a flattened name that no table has, from diffusers' classes that fit."""
+        component, module, _ = update.module_path
+        if not any(prefix_of(name).endswith("_") for _, name in update.sources):
+            return update
+        classes = self._classes if component in DENOISERS else []
+        names = {name for own in classes for name in own.dotted(module)}
+        if len(names) == 1:
+            return replace(update, module_path=update.module_path._replace(module=names.pop()))
+        if names or any(map(str.isdigit, module.split("_"))):
+            raise base_required(self.label, f"no table restores the name of {module}")
+        return update
 
     def _place(self, module: str, tables: Sequence[OutputNames], stays: bool) -> OutputPlace | None:
         """Finds the one place on which all candidates agree; None if the name is to be kept."""

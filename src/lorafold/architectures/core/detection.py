@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 
 from lorafold.architectures import registry
-from lorafold.architectures.core import text_encoders
+from lorafold.architectures.core import diffusers_classes, text_encoders
 from lorafold.architectures.core.components import (
     DENOISERS,
     FIRST_ENCODER,
@@ -21,7 +23,8 @@ from lorafold.architectures.core.components import (
     module_path_of,
     prefix_of,
 )
-from lorafold.architectures.core.name_tables import NameMapping, NameTable, flat
+from lorafold.architectures.core.declarations import UNDECLARED, Declarations
+from lorafold.architectures.core.name_tables import NameMapping, NameTable, flat, pattern_of
 from lorafold.architectures.core.recognition import FamilyVerdict, ShapeSample, recognise
 from lorafold.storage.tensors import TensorSpec
 
@@ -38,14 +41,19 @@ class DetectedLayout:
 
     `is_whole` is true for a full model, and false for the parameters that an adapter changes.
     `module_paths` gives each parameter's component and module, and `shapes` the denoiser's modules
-    as matrices, by flattened name.
+    as matrices, by flattened name. `layers` has those of them that are linear layers or
+    convolutions. `declared` is what configs and headers say that the model is.
     """
 
     def __init__(
-        self, shapes: Mapping[str, tuple[int, ...]], is_whole: bool, label: str = ""
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        is_whole: bool,
+        label: str = "",
+        declared: Declarations = UNDECLARED,
     ) -> None:
         self.module_paths = {name: module_path_of(name) for name in shapes}
-        self.is_whole = is_whole
+        self.is_whole, self.declared = is_whole, declared
         self.folder = re.split(r"[/\\]", label.rstrip("/\\"))[-1]  # if it is one, of a component
         if is_whole and (encoder := self._lone_encoder(shapes)):
             self.module_paths = {
@@ -55,7 +63,7 @@ class DetectedLayout:
         self._keep_t5s_apart()
         self.has_prefix = any(a.component in DENOISERS for a in self.module_paths.values())
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._layers: set[str] = set()
+        self.layers: set[str] = set()
         for name, (component, module, is_bias) in self.module_paths.items():
             if component in (*DENOISERS, NO_COMPONENT) and (shape := shapes[name]):
                 matrix = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else shape
@@ -63,15 +71,26 @@ class DetectedLayout:
                     self.shapes[flat(module)] = matrix[: 2 - is_bias]
                 is_layer = name.endswith(".weight") and len(matrix) > 1 and min(matrix) > 1
                 if is_layer and not self.is_beside_denoiser(component):
-                    self._layers.add(flat(module))
+                    self.layers.add(flat(module))
 
     @staticmethod
     def of(
-        weights: Mapping[str, TensorSpec], label: str = "", is_whole: bool = True
+        weights: Mapping[str, TensorSpec],
+        label: str = "",
+        is_whole: bool = True,
+        declared: Declarations = UNDECLARED,
     ) -> DetectedLayout:
         """Returns the layout that the names and shapes of some weights show."""
         shapes = {name: weight.shape for name, weight in weights.items()}
-        return DetectedLayout(shapes, is_whole, label)
+        return DetectedLayout(shapes, is_whole, label, declared)
+
+    def without_family(self) -> DetectedLayout:
+        """Returns the same modules and components, as those of a model that has no table."""
+        bare = copy(self)
+        for derived in ("candidates", "is_known", "is_published", "name_table"):
+            vars(bare).pop(derived, None)
+        bare.verdict = replace(self.verdict, likely=(), possible=())
+        return bare
 
     @cached_property
     def is_pipeline(self) -> bool:
@@ -89,10 +108,11 @@ class DetectedLayout:
         has_original_prefix = any(name.startswith(_ORIGINAL_PREFIXES) for name in self.module_paths)
         sample = ShapeSample(
             shapes=self.shapes,
-            layers=frozenset(self._layers),
+            layers=frozenset(self.layers),
             is_whole=self.is_whole,
             has_prefix=self.has_prefix,
             has_original_prefix=has_original_prefix,
+            declared=self.declared,
         )
         return recognise(sample, registry.ARCHITECTURES)
 
@@ -121,6 +141,28 @@ class DetectedLayout:
             if any(_both_ways(other, name) != _both_ways(first, name) for other in others):
                 return None
         return first
+
+    @cached_property
+    def classes(self) -> list[diffusers_classes.DiffusersClass]:
+        """diffusers' classes that have all of the layers, under these very names."""
+        return diffusers_classes.having(self.layers)
+
+    def is_linear(self, parameter: str) -> bool:
+        """Says whether diffusers has a denoiser's weight in a linear layer or a convolution.
+
+        Without a bias, only this tells such a layer as `x_embedder` from an embedding table.
+        """
+        module_path = self.module_paths.get(parameter)
+        if not module_path or module_path.component not in (*DENOISERS, NO_COMPONENT):
+            return False
+        mapping = self.mapping_of(module_path)
+        layer = flat(mapping.parts[0] if mapping else module_path.module)
+        classes = [
+            own
+            for own in diffusers_classes.having([layer])
+            if (own.family == self.candidates[0].title if mapping else own in self.classes)
+        ]
+        return bool(classes) and not any(own.has_embedding(pattern_of(layer)) for own in classes)
 
     @property
     def title(self) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from lorafold.architectures.core.architecture import Architecture
 from lorafold.architectures.core.blocks import split_block
+from lorafold.architectures.core.declarations import Declarations
 from lorafold.architectures.core.name_tables import ORIGINAL, NameTable, Shapes, pattern_of
 from lorafold.architectures.core.traits import WIDTH, PublishedSize
 
@@ -28,6 +29,7 @@ class ShapeSample:
     is_whole: bool
     has_prefix: bool  # the keys say that they are a denoiser's
     has_original_prefix: bool  # kohya's or ComfyUI's, after which original names are usual
+    declared: Declarations
 
 
 @dataclass(kw_only=True)
@@ -44,6 +46,7 @@ class FamilyEvidence:
     is_proportioned: bool = True
     has_original_names: bool = False
     has_telltale: bool = False  # a name that is rare outside the family
+    is_declared: bool = False  # a config or a header names the family
 
     @property
     def width(self) -> int:
@@ -95,8 +98,9 @@ class FamilyEvidence:
 
     @property
     def is_convincing(self) -> bool:
-        """Whether names or sizes set the family apart from models that have no table."""
-        return (self.has_telltale or bool(self.published)) and not self.may_be_lookalike
+        """Whether names, sizes or a config set the family apart from models with no table."""
+        is_distinct = self.has_telltale or self.is_declared or bool(self.published)
+        return is_distinct and not self.may_be_lookalike
 
     @property
     def is_of_unpublished_size(self) -> bool:
@@ -135,6 +139,7 @@ def recognise(sample: ShapeSample, families: tuple[Architecture, ...]) -> Family
     fewest = min((len(e.unknown) for e in found), default=0)
     found = [e for e in found if len(e.unknown) == fewest]
     found = [e for e in found if _has_fitting_size(e, is_alone=len(found) == 1)]
+    found = _as_declared(found, sample)
     if not sample.has_original_prefix or sample.is_whole:
         found = _preferring(found, lambda e: not e.name_table.traits.borrows_names)
     found = _preferring(found, lambda e: bool(e.published))
@@ -148,6 +153,19 @@ def recognise(sample: ShapeSample, families: tuple[Architecture, ...]) -> Family
         [e.name_table for e in weighed if e.has_telltale],
         [e.name_table for e in weighed],
     )
+
+
+def _as_declared(found: list[FamilyEvidence], sample: ShapeSample) -> list[FamilyEvidence]:
+    """Keeps the family that the files name, or none if they name a model that has no table.
+
+    Headers are often wrong, so a name counts only for a model that the layers fit anyway.
+    """
+    if not found:
+        return found
+    titles = [evidence.name_table.title for evidence in found]
+    if not (title := sample.declared.choice(titles, sample.layers)):
+        return found
+    return [replace(e, is_declared=True) for e in found if e.name_table.title == title]
 
 
 def _preferring(
@@ -199,6 +217,8 @@ def _is_another_model(evidence: FamilyEvidence, sample: ShapeSample) -> bool:
         # Vision and language models have `blocks.0.attn.qkv` and `layers.0.feed_forward.w1` too.
         looks_like_denoiser = sample.has_prefix or any(map(_DIFFUSERS_WORDS.search, evidence.known))
         return bool(evidence.unknown_layers) or not looks_like_denoiser
+    if _has_longer_levels(evidence):
+        return True
     if not evidence.unknown_layers or evidence.has_core:
         return False
     stacks = {
@@ -210,6 +230,17 @@ def _is_another_model(evidence: FamilyEvidence, sample: ShapeSample) -> bool:
     has_ends = any(not split_block(part) for part in evidence.parts)
     has_other_blocks = sample.is_whole and any(map(_FIRST_NUMBER.search, evidence.unknown_layers))
     return has_ends or has_other_blocks or len(evidence.unknown_layers) > len(evidence.known)
+
+
+def _has_longer_levels(evidence: FamilyEvidence) -> bool:
+    """Says whether some layers have the family's names, with numbers that none of its models has.
+
+    AudioLDM2's UNet, for one, has three attention blocks where Stable Diffusion's has one.
+    """
+    name_table = evidence.name_table
+    if not name_table.names_depend_on_sizes or evidence.has_original_names:
+        return False
+    return name_table.may_know(set(map(pattern_of, evidence.unknown_layers)))
 
 
 def _has_fitting_size(evidence: FamilyEvidence, is_alone: bool) -> bool:

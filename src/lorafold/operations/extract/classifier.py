@@ -29,6 +29,7 @@ from lorafold.methods.dense import DenseUpdate
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.updates import Update
 from lorafold.methods.views import transposed
+from lorafold.models.declarations import declared_in
 from lorafold.models.heads import LABEL_LAYER
 from lorafold.models.loading.parameters import ParameterKind
 from lorafold.models.ties import head_name
@@ -61,7 +62,8 @@ class DifferenceClassifier:
         self.overruled: list[str] = []  # layers that --fan-in-fan-out is wrong for
         self.tuned, self._tie, skeleton = models.tuned, models.tie, models.skeleton
         # No diffusion table applies to a model that transformers has described.
-        self.detected = DetectedLayout.of({} if skeleton else self.tuned.weights, self.tuned.label)
+        weights, declared = {} if skeleton else self.tuned.weights, declared_in(self.tuned)
+        self.detected = DetectedLayout.of(weights, self.tuned.label, declared=declared)
         self._parameters = skeleton.parameters if skeleton else {}
         self._orientations = Orientations(self.tuned, fan_in_fan_out)
         self._shown_orientations = Orientations(self.tuned, None)
@@ -162,15 +164,14 @@ class DifferenceClassifier:
         is_head = name in (head_name(self.tuned), "lm_head.weight") or (
             LABEL_LAYER.fullmatch(name) and not self.detected.name_table
         )
-        return not (
-            difference.is_new
-            or not name.endswith("weight")
-            or min(difference.shape) == 1
-            or is_embedding(module, shape)
-            or lacks_bias
-            or is_head
-            or _ROUTER.search(module)
-        )
+        may_be_other = is_embedding(module, shape) or lacks_bias or is_head
+        is_vector = min(difference.shape) == 1
+        holds_vectors = self.target.adds or self.target.replaces
+        if difference.is_new or not name.endswith("weight") or (is_vector and holds_vectors):
+            return False
+        if may_be_other or is_vector or _ROUTER.search(module):
+            return len(shape) > 1 and not self.tuned.model_type and self.detected.is_linear(name)
+        return True
 
     def _low_rank(self, difference: Difference, module_path: ModulePath) -> WeightUpdate:
         shape, dtype = difference.tuned.shape, common_dtype([difference.tuned.dtype])

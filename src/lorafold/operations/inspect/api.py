@@ -24,6 +24,7 @@ from lorafold.models.decoding import decoded
 from lorafold.models.model import Model, model_of
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import parse_hints
+from lorafold.operations.inspect.identity import with_adapter_family, with_model_family
 from lorafold.operations.inspect.report import Fit, InspectedModule, InspectReport, ShardSummary
 from lorafold.quantisation.schemes import quantisation
 from lorafold.storage import checkpoints
@@ -61,11 +62,13 @@ def inspect(
     except NotAnAdapterError as error:
         if spectrum or base is not None:
             raise UsageError(f"--base, --spectrum and --plot need an adapter: {error}") from error
-        return _of_model(decoded(model_of(checkpoint)))
+        model = decoded(model_of(checkpoint))
+        return with_model_family(_of_model(model), model)
 
     ordered = sorted(adapter.modules, key=lambda module: natural(module.name))
     entries = {module: _entry(module) for module in ordered}
     report = _of_adapter(adapter, checkpoint, entries, spectrum)
+    report = with_adapter_family(report, adapter, checkpoint)
     if base is not None:
         model = open_base(base, adapter, HubAccess(download=False))
         fit, warnings = _fit(adapter, model, fan_in_fan_out)

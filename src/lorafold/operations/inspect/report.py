@@ -67,6 +67,9 @@ class InspectReport(Report):
     dtypes: Mapping[str, int]  # parameters by type
     shards: tuple[ShardSummary, ...]
     metadata: Mapping[str, str]
+    family: str | None = None  # `families`, joined by "or"
+    families: tuple[str, ...] = ()  # all that fit equally well
+    layout: str | None = None  # whose names the modules have
     # Only for a model:
     architecture: str | None = None
     blocks: int | None = None
@@ -74,6 +77,8 @@ class InspectReport(Report):
     # Only for an adapter:
     dialect: str | None = None
     trained_on: str | None = None
+    task: str | None = None
+    lookalikes: tuple[str, ...] = ()  # models with no name table that have these layers too
     modules: tuple[InspectedModule, ...] = ()
     extra_tensors: tuple[str, ...] = ()
     fit: Fit | None = None
