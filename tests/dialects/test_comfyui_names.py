@@ -87,7 +87,7 @@ def test_hunyuan_videos_clip_is_found_second_in_its_pipeline(prefix):
     }
     source = lora({clip: (12, 8)}, prefix)
     merged = lorafold.merge(base, source).tensors[f"text_encoder_2.{clip}.weight"]
-    torch.testing.assert_close([merged.double()], list(updates(source).values()))
+    torch.testing.assert_close([merged], [u.float() for u in updates(source).values()])
 
 
 def test_an_embedding_is_refused_for_diffusers():

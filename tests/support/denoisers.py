@@ -95,7 +95,9 @@ def tiny_config(name):
         lengths |= {config[key]: WIDTH} if key in config else {}
     channels = config.get("block_out_channels")
     if isinstance(channels, tuple) and (levels := len(channels)) > 3:  # a UNet keeps its outer two
-        by_level = (k for k, v in config.items() if isinstance(v, tuple | list) and len(v) == levels)
+        by_level = (
+            k for k, v in config.items() if isinstance(v, tuple | list) and len(v) == levels
+        )
         config |= {key: (config[key][0], config[key][-1]) for key in by_level}
     tiny = {key: _tiny(key, value, lengths) for key, value in config.items()}
     return tiny | TINY.get(name, {})
@@ -125,7 +127,9 @@ def _tiny(key, value, lengths):
 def _with_adapters(name):
     """The class, which is lent diffusers' own methods for adapters if it lacks them."""
     model = getattr(diffusers, name)
-    return model if issubclass(model, PeftAdapterMixin) else type(name, (model, PeftAdapterMixin), {})
+    return (
+        model if issubclass(model, PeftAdapterMixin) else type(name, (model, PeftAdapterMixin), {})
+    )
 
 
 def build(name, **settings):

@@ -5,7 +5,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 import lorafold

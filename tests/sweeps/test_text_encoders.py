@@ -4,9 +4,9 @@ import json
 
 import pytest
 import transformers
+from diffusers import loaders
 
 import lorafold
-from diffusers import loaders
 from tests.support import denoisers, plain
 from tests.support import diffusers_loras as loras
 from tests.support.widths import randomised
@@ -39,7 +39,9 @@ def clip(name, width):
 def test_every_component_gets_its_weights_after_any_dialect(pipeline, use_dora, tmp_path):
     component, denoiser, settings, encoders = PIPELINES[pipeline]
     models = {component: denoisers.build(denoiser, **settings)}
-    for index, (folder, name) in enumerate(zip(["text_encoder", "text_encoder_2"], encoders, strict=False)):
+    for index, (folder, name) in enumerate(
+        zip(["text_encoder", "text_encoder_2"], encoders, strict=False)
+    ):
         models[folder] = clip(name, 8 + 4 * index)
     tuned = {
         name: loras.trained(model, list(denoisers.layers(model)), use_dora=use_dora)

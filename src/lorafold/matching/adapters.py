@@ -175,7 +175,7 @@ def require_fit(
 def _transformers_hint(model: Model) -> str:
     if not model.model_type or loads_as_stored(model) or find_spec("transformers"):
         return ""
-    return "; transformers may rename them on loading, which lorafold follows if it is installed"
+    return "; if the model is newer than lorafold, install transformers, which knows its names"
 
 
 def _wrong_family(matched_adapter: MatchedAdapter, model: Model, difference: str) -> str:

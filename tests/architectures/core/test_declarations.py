@@ -63,7 +63,7 @@ def test_a_header_settles_what_the_names_leave_open(version, expected, tmp_path)
 
 @pytest.mark.parametrize("version", ["sd_1.5", "flux2", "helios", "bria"])
 def test_a_header_that_the_layers_contradict_is_ignored(version, tmp_path):
-    source = lora(chosen(skeleton_of("FLUX")[1], "time_text_embed|proj_mlp"))
+    source = lora(chosen(skeleton_of("FLUX")[1], "time_text_embed|context_embedder|proj_mlp"))
     save_file(source, path := tmp_path / "a.safetensors", {"ss_base_model_version": version})
     assert lorafold.inspect(path).family == "FLUX"
 
@@ -104,4 +104,6 @@ def test_audioldm2_is_told_from_stable_diffusion_by_its_longer_levels(is_whole):
     model = denoisers.build("AudioLDM2UNet2DConditionModel")
     shapes = {name: layer.weight.shape for name, layer in denoisers.layers(model).items()}
     source, base = lora(shapes := chosen(shapes, "to_q"), "unet."), model.state_dict()
-    assert modules(lorafold.convert(source, to="comfy", base=base if is_whole else None)) == {*shapes}
+    assert modules(lorafold.convert(source, to="comfy", base=base if is_whole else None)) == {
+        *shapes
+    }

@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 from safetensors.torch import save_file, save_model
@@ -116,3 +117,21 @@ def test_one_file_needs_its_alpha_and_comes_out_with_plain_names(tmp_path, wrapp
         lorafold.merge(tmp_path / "base", tmp_path / "adapter").tensors,
     ):
         torch.testing.assert_close(dict(merged), expected)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.OFTConfig(r=0, oft_block_size=4, target_modules=["v_proj"]),
+        peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]),
+        peft.LoHaConfig(r=2, alpha=3, target_modules=["v_proj"]),
+        peft.LoKrConfig(r=2, alpha=3, target_modules=["v_proj"]),
+    ],
+    ids=lambda config: config.peft_type.value,
+)
+def test_a_checkpoint_of_another_method_merges_alone(tmp_path, monkeypatch, config):
+    monkeypatch.setitem(CONFIGS, "other", ("llama", {}, config))
+    wrapped, expected = train(whole := tmp_path / "whole", "other")
+    save_model(wrapped, whole / "model.safetensors")
+    lorafold.merge(whole, output=tmp_path / "out")
+    assert_plain_model(tmp_path / "out", expected)

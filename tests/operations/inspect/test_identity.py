@@ -42,7 +42,10 @@ def test_names_of_both_layouts_are_called_mixed():
 
 
 def test_a_model_with_no_table_is_named_by_its_layers():
-    assert named(lora(skeleton("MochiTransformer3DModel", num_layers=2)[1])) == ("Mochi", "diffusers")
+    assert named(lora(skeleton("MochiTransformer3DModel", num_layers=2)[1])) == (
+        "Mochi",
+        "diffusers",
+    )
     attention = chosen(skeleton("CogVideoXTransformer3DModel", **ONE)[1], "attn1")
     assert "CogVideoX" in lorafold.inspect(lora(attention)).families
 

@@ -30,7 +30,9 @@ class DiffusersClass:
     lengths: frozenset[int]  # the rows and columns of its layers, under its default config
     layers: tuple[str, ...]  # under its default config
     optional_layers: tuple[str, ...]  # that other settings add
-    embeddings: tuple[str, ...]  # those of them that are tables, or other matrices that take no LoRA
+    embeddings: tuple[
+        str, ...
+    ]  # those of them that are tables, or other matrices that take no LoRA
 
     @property
     def title(self) -> str:
@@ -42,7 +44,7 @@ class DiffusersClass:
         return all(pattern in self._templates for pattern in patterns)
 
     def has_embedding(self, pattern: str) -> bool:
-        """Says whether the layer whose name has this pattern is neither linear nor a convolution."""
+        """Says whether the layer with this pattern of name is neither linear nor a convolution."""
         return pattern in map(flat, self.embeddings)
 
     def dotted(self, module: str) -> list[str]:

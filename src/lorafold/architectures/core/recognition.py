@@ -162,7 +162,7 @@ def _as_declared(found: list[FamilyEvidence], sample: ShapeSample) -> list[Famil
     """
     if not found:
         return found
-    titles = [evidence.name_table.title for evidence in found]
+    titles = [e.name_table.title for e in _preferring(found, lambda e: e.is_proportioned)]
     if not (title := sample.declared.choice(titles, sample.layers)):
         return found
     return [replace(e, is_declared=True) for e in found if e.name_table.title == title]

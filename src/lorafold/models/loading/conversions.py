@@ -29,7 +29,9 @@ class Operation:
     @classmethod
     def of(cls, operation: Any) -> Self:
         """Describes one of transformers' operations."""
-        settings = {f.name: getattr(operation, f.name, f.default) for f in fields(cls)}
+        settings: dict[str, Any] = {
+            f.name: getattr(operation, f.name, f.default) for f in fields(cls)
+        }
         return cls(**settings | {"name": type(operation).__name__})
 
 

@@ -163,7 +163,7 @@ def _permute_for_rope(
     _require(not operation.inverse)
     _require(names is None or (names == ["q_proj", "k_proj"] and len(tensors) == 3))
     count = len(names or tensors)
-    heads = config.get("num_attention_heads")
+    heads: Any = config.get("num_attention_heads")
     _require(isinstance(heads, int))
     return [_pairs_apart(tensor, heads) for tensor in tensors[:count]] + tensors[count:]
 

@@ -33,7 +33,9 @@ def with_model_family(report: InspectReport, model: Model) -> InspectReport:
     return _with(report, identity)
 
 
-def with_adapter_family(report: InspectReport, adapter: Adapter, checkpoint: Checkpoint) -> InspectReport:
+def with_adapter_family(
+    report: InspectReport, adapter: Adapter, checkpoint: Checkpoint
+) -> InspectReport:
     """Adds the family and the layout of an adapter's base, and the task that its config names."""
     task, name = adapter.training.task, adapter.training.model_class
     identity = _in_llama_cpp(checkpoint)
