@@ -54,6 +54,7 @@ REQUIRED = {
 TINY = {
     "BriaFibo2Transformer2DModel": {"dim": 32, "axes_dims": (4, 4, 8)},
     "ControlNetUnionModel": {"num_trans_head": 2, "num_trans_channel": 8, "num_proj_channel": 8},
+    "Lumina2Transformer2DModel": {"hidden_size": 36, "num_attention_heads": 3, "num_kv_heads": 1},
     "CosmosControlNetModel": {"attention_head_dim": 12, "model_channels": 24},
     "CosmosTransformer3DModel": {"attention_head_dim": 12},
     "Kandinsky3UNet": {"block_out_channels": (16, 32), "layers_per_block": 2},
@@ -163,4 +164,5 @@ def loader_mixins():
         declared = re.findall(r'(?:transformer|unet)(?:: |(?:"|_name),\s+)([\w |]+)', source)
         for name in re.findall(r"\w+", " ".join(declared)):
             found.setdefault(name, {}).update(mixins)
+    del found["WanAnimate2Transformer3DModel"]  # Wan's loader reads a setting that this class lacks
     return {name: list(mixins.values()) for name, mixins in found.items() if mixins}

@@ -169,9 +169,9 @@ def narrowed(shapes, by=64):
 
 
 def movable(title, shapes):
-    """Krea 2 stores this table in another shape in each layout."""
-    unmovable = "transformer_blocks.0.scale_shift_table" if title == "Krea 2" else None
-    return {name: shape for name, shape in shapes.items() if name != unmovable}
+    """Krea 2's table has another shape in each layout, and only Cosmos 1 learns positions."""
+    unmovable = {"Krea 2": r"blocks\.\d+\.scale_shift_table", "Cosmos 2": "learnable_pos_embed"}
+    return {n: shape for n, shape in shapes.items() if not re.search(unmovable.get(title, "$^"), n)}
 
 
 def chosen(shapes, pattern):

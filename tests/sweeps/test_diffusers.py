@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 
 import lorafold
 from lorafold.architectures.core import diffusers_classes
-from lorafold.errors import LorafoldError
 from tests.support import class_list, denoisers, plain
 from tests.support import diffusers_loras as loras
 
@@ -18,8 +17,6 @@ CLASSES = [
     pytest.param(name, marks=() if name in QUICK else pytest.mark.sweep)
     for name in denoisers.names()
 ]
-# The classes whose tiny adapters fit a family, or several, as well as they fit the class.
-OPEN_WITHOUT_BASE = ()
 
 # Threads only slow down work on tensors this small.
 convert, extract, merge = (
@@ -92,10 +89,6 @@ def test_an_extraction_loads(case, tmp_path):
 def test_a_conversion_survives_the_way_back(case, dialect, has_base, tmp_path):
     base = case.base if has_base else None
     there, back = tmp_path / "there.safetensors", tmp_path / "back.safetensors"
-    if not has_base and case.name in OPEN_WITHOUT_BASE:
-        with pytest.raises(LorafoldError, match="--base"):
-            convert(case.adapter, there, to=dialect)
-        return
     convert(case.adapter, there, to=dialect, base=base)
     if not has_base:
         assert_merges(case, there, tmp_path / "merged")
@@ -110,7 +103,7 @@ def test_dora_on_each_kind_of_layer_merges_and_loads(case, tmp_path):
     adapter = loras.save(tmp_path / "adapter", **{case.component: tuned})
     expected = loras.fused(tuned)
     assert_merges(case, adapter, tmp_path / "merged", expected)
-    convert(adapter, path := tmp_path / "lora.safetensors", to="diffusers")
+    convert(adapter, path := tmp_path / "lora.safetensors", to="diffusers", base=case.base)
     assert_loads(case, path, expected)
 
 

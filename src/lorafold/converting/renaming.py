@@ -219,7 +219,9 @@ class Renamer:
 
     def _unmapped(self, module: str, tables: Sequence[OutputNames]) -> UnsupportedError:
         if not self.detected.is_known:
-            return self._unsettled(f"its names could be those of {self._titles(tables)}")
+            return self._unsettled(
+                f"its names could be those of {self._titles(tables)}, or of a like model"
+            )
         if not self.has_base and not all(table.name_table.resolve(module) for table in tables):
             remedy = "leave it out with --skip, or pass the model that it is for as --base"
         elif not self.has_base and (len(tables) > 1 or tables[0].name_table.names_depend_on_sizes):

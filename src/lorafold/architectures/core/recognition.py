@@ -142,6 +142,8 @@ def recognise(sample: ShapeSample, families: tuple[Architecture, ...]) -> Family
     found = _as_declared(found, sample)
     if not sample.has_original_prefix or sample.is_whole:
         found = _preferring(found, lambda e: not e.name_table.traits.borrows_names)
+    if sample.is_whole:
+        found = _preferring(found, lambda e: e.has_core)
     found = _preferring(found, lambda e: bool(e.published))
     possible = _preferring(found, lambda e: any(map(e.ends_with, e.published)))
     likely = _preferring(possible, lambda e: e.is_proportioned)
