@@ -166,3 +166,16 @@ def test_a_single_files_name_shows_which_half_of_a_diffusers_adapter_it_takes(pa
     assert not lorafold.merge(single_files[1], second).warnings
     wrong = lorafold.merge(single_files[1], both, only="^denoiser$")
     assert any("for the other model" in warning for warning in wrong.warnings)
+
+
+def test_a_pair_that_shows_its_levels_leaves_no_doubt(pipeline, pair):
+    (warning,) = lorafold.merge(pipeline, list(pair)).warnings
+    assert "so it goes to transformer_2" in warning
+
+
+@pytest.mark.parametrize("name", ["inkLOWNOISE", f"low_noise/epoch10/{WEIGHTS}"])
+@pytest.mark.parametrize("output", ["small", "small_low_noise"])
+def test_an_output_that_hides_its_low_noise_level_is_warned_about(saved, tmp_path, name, output):
+    report = lorafold.resize(saved(name, LOW), tmp_path / f"{output}.safetensors", rank=1)
+    is_warned = any("put low_noise in its name" in warning for warning in report.warnings)
+    assert is_warned == (output == "small")

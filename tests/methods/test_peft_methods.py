@@ -212,3 +212,15 @@ def test_every_other_peft_type_is_refused_by_name():
     for name in others:
         with pytest.raises(lorafold.LorafoldError, match=f"{name} is not a method that lorafold"):
             lorafold.merge(base, adapter, config={"peft_type": name})
+
+
+def test_the_biases_that_a_method_changes_can_be_skipped_alone(tmp_path):
+    model = models.build("llama", attention_bias=True)
+    base = {name: torch.randn_like(tensor) for name, tensor in model.state_dict().items()}
+    config = IA3Config(target_modules=["v_proj"], feedforward_modules=[])
+    models.attach(model, config).save_pretrained(tmp_path)
+    whole, report = (lorafold.merge(base, tmp_path, skip=skip) for skip in (None, "bias"))
+    biases = [name for name in base if name.endswith("v_proj.bias")]
+    assert len(report.skipped) == len(biases) > 0
+    assert not any(torch.equal(whole.tensors[name], base[name]) for name in biases)
+    plain.assert_same(report.tensors, whole.tensors | {name: base[name] for name in biases})

@@ -12,6 +12,7 @@ from lorafold.models.opening import open_model
 from lorafold.storage.hub import HubAccess
 from lorafold.storage.sources import Source
 
+_FILE_ENDING = re.compile(r"([-._](b?f16|f32|i?q\d\w*))?\.(gguf|safetensors)$")
 _QUANTISED_COPY = re.compile(r"(-unsloth)?-(bnb-\dbit|gptq|awq|fp8|[48]bit)$")
 
 
@@ -44,6 +45,7 @@ def other_base_warning(adapter: Adapter, model: Model) -> str | None:
         return None
     paths = [model.label, *(str(path.absolute()) for path in model.checkpoint.paths)]
     known = {part for path in paths for part in _parts(path)}
+    known |= {_FILE_ENDING.sub("", part) for part in known}
     known.add(_parts(str(model.config.get("_name_or_path") or "/"))[-1])
     parts = _parts(trained_on)
     own_name = parts[-3] if parts[-2:-1] == ["snapshots"] and len(parts) > 2 else parts[-1]

@@ -30,10 +30,13 @@ HIGH, LOW = "high", "low"
 LOW_FOLDER = "transformer_2"  # of a pipeline, whose `transformer` is the high-noise model
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*|\d+")
-_SPELLED_OUT = re.compile(r"(?:(?<![A-Za-z])(?i:high|low)|High|Low)(?=[ _.-]?(?i:noise))")
+_SPELLED_OUT = re.compile(
+    r"(?:(?<![A-Za-z])(?i:high|low)|High|Low|(?<=[a-z])(?:HIGH|LOW))(?=[ _.-]?(?i:noise))"
+)
 # Words after which `high` or `low` still stands alone, as it does not in `low_poly` or `low_rank`.
 _TECHNICAL = re.compile(r"[a-z]*\d+|[btvi]|lora|model|wan|comfy|epochs?|steps?|scaled|final")
 _FOLDER = re.compile(r"(high|low)[ _-]?noise([ _-]?(model|lora)s?)?", re.IGNORECASE)
+_CHECKPOINT_FOLDER = re.compile(r"(epoch|step|checkpoint)[_-]?\d+")
 _TITLES = ("ss_output_name", "modelspec.title", "name")
 _TIMESTEPS = re.compile(r"(\d{1,4}),(\d{1,4})")
 _HANDOVER = range(850, 901)  # the published models change over at timestep 875 or 900 of 1000
@@ -57,7 +60,8 @@ def noise_level_of(checkpoint: Checkpoint) -> NoiseLevel | None:
 def _signs(checkpoint: Checkpoint) -> Iterator[NoiseLevel]:
     path = PurePosixPath(checkpoint.label.replace("\\", "/"))
     yield from _in_name(path.name if checkpoint.is_folder else path.stem, "its name")
-    for folder in (path.name, path.parent.name):
+    above = path.parent.parent if _CHECKPOINT_FOLDER.fullmatch(path.parent.name) else path.parent
+    for folder in (path.name, above.name):
         if folder == LOW_FOLDER:
             yield NoiseLevel(LOW, "its folder")
         elif found := _FOLDER.fullmatch(folder):
@@ -145,6 +149,23 @@ def kept_apart(adapters: Sequence[Adapter]) -> list[Adapter]:
             "low_noise in their names"
         )
     return list(adapters)
+
+
+def is_half(adapter: Adapter) -> bool:
+    """Says whether an adapter's keys would suit either of Wan 2.2's transformers."""
+    return _is_open(detect_layout(adapter))
+
+
+def lost_level_warnings(sources: Sequence[Adapter], result: Adapter, label: str) -> Iterator[str]:
+    """Warns if low-noise adapters become a file, called `label`, that does not show that."""
+    signs = (noise_level_of(source.checkpoint) for source in sources)
+    if sources and all(sign and sign.is_sure and sign.level == LOW for sign in signs):
+        shown = noise_level_of(replace(result.checkpoint, label=label))
+        if not (shown and shown.is_sure and shown.level == LOW) and is_half(result):
+            yield (
+                f"{label} is for Wan 2.2's low-noise model, but does not show it as its source "
+                "did; put low_noise in its name"
+            )
 
 
 def _is_open(own: DetectedLayout) -> bool:

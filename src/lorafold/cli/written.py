@@ -42,7 +42,9 @@ def summary(
     """
     modules, carried = report.modules, report.carried
     into = f" into {report.output}" if report.output else ""
-    yield f"{verbs[report.dry_run]} {counted(len(modules), 'module')}{into} ({dialect})"
+    # Methods other than plain LoRA are carried over tensor by tensor.
+    amount = counted(len(modules), "module") if modules else counted(len(carried), "tensor")
+    yield f"{verbs[report.dry_run]} {amount}{into} ({dialect})"
     usual = {
         "rank": value_range(module.rank for module in modules),
         "size": size_text(report.size_bytes),

@@ -47,7 +47,7 @@ from lorafold.methods.dense import DenseUpdate
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.method import SHARED_ROLES
 from lorafold.methods.transforms import EffectOnWeight, Transform, WeightLoader
-from lorafold.methods.updates import Update
+from lorafold.methods.updates import NoUpdate, Update
 from lorafold.methods.views import reshaped, transposed
 from lorafold.models.declarations import declared_in
 from lorafold.models.model import Model
@@ -147,7 +147,10 @@ def _require_convertible(adapter: Adapter, has_base: bool, options: ConvertOptio
     adapter.require_usable()
     for module in adapter.modules:
         if not has_base and _to_apply(module, options.keeps_dora).needs_base:
-            raise base_required(adapter.label, f"the effect of {module.kind} depends on the base")
+            cause = f"the effect of {module.kind} depends on the base"
+            if isinstance(module.update, NoUpdate) and not options.reduces:
+                cause += ", and becomes LoRA only at a --rank or another size option"
+            raise base_required(adapter.label, cause)
     for replacement in adapter.replacements:
         if replacement.rows is not None and options.selection.takes(replacement.parameter):
             raise UnsupportedError(

@@ -15,6 +15,7 @@ from lorafold.dialects import gguf, mlx
 from lorafold.dialects.loralib import lit_llama, litgpt, plain, rwkv
 from lorafold.dialects.mmpretrain import reading as mmpretrain
 from lorafold.dialects.peft import reading as peft
+from lorafold.dialects.peft.keys import refuse_several_adapters
 from lorafold.dialects.peft.wrapped import FSDP_WEIGHTS
 from lorafold.dialects.single_file import reading as diffusion
 from lorafold.dialects.single_file.binding import with_layout_checks
@@ -91,6 +92,7 @@ def read_adapter(checkpoint: Checkpoint, access: HubAccess, hints: AdapterHints)
         raise NotAnAdapterError(
             f"{files.label} is not an adapter of a known kind; it holds {some(files.tensors)}"
         )
+    refuse_several_adapters(checkpoint)
     adapter = with_layout_checks(dialect.read(files), hints.qkv_order)
     if initial and not any(isinstance(module.update, Pissa) for module in adapter.modules):
         raise UsageError(

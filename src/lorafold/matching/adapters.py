@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from importlib.util import find_spec
@@ -20,6 +21,8 @@ from lorafold.models.loading.model_types import loads_as_stored
 from lorafold.models.model import Model
 from lorafold.models.ties import Tie, find_tie, has_language_head
 from lorafold.wording import counted, some
+
+_TOWER = re.compile(r"vision|visual|audio|multi_?modal")
 
 
 @dataclass
@@ -79,7 +82,11 @@ def match_adapters(
             else:
                 matched_adapter.unmatched.append(module.name)
         try:
-            matched_adapter.matches += place_modules(located, weight_index, orientations)
+            for match in place_modules(located, weight_index, orientations):
+                if match.layer and selection.skips(match.module.name):
+                    matched_adapter.skipped.append(match.module.name)
+                else:
+                    matched_adapter.matches.append(match)
         except MismatchError as error:
             if difference := architecture_mismatch(matched_adapter.adapter, model):
                 raise MismatchError(
@@ -158,21 +165,24 @@ def require_fit(
                 f"nothing in {adapter.label} fits {model.label}: the adapter has names like "
                 f"{unmatched[-1]}, and the base like {_typical_name(model)}"
                 + (f"; it was trained on {trained_on}" if trained_on else "")
-                + _transformers_hint(model)
+                + _hint(model, unmatched)
             )
         if unmatched and not allow_unmatched:
             raise MismatchError(
                 f"{adapter.label} has {counted(len(unmatched), 'module')} with no place in "
                 f"{model.label}: {some(unmatched)}; check the base"
                 + (f", or leave them out with {option}" if option else "")
-                + _transformers_hint(model)
+                + _hint(model, unmatched)
             )
     if not any(matched.matches or matched.replacements for matched in matched_adapters):
         names = [name for matched_adapter in matched_adapters for name in matched_adapter.skipped]
         raise MismatchError(f"--only and --skip leave no module that fits; there are {some(names)}")
 
 
-def _transformers_hint(model: Model) -> str:
+def _hint(model: Model, unmatched: Sequence[str]) -> str:
+    """Returns the likely cause of unmatched modules, if the base's format suggests one."""
+    if model.gguf_layout and any(map(_TOWER.search, unmatched)):
+        return "; llama.cpp keeps a vision or audio tower in another file, so --skip its modules"
     if not model.model_type or loads_as_stored(model) or find_spec("transformers"):
         return ""
     return "; if the model is newer than lorafold, install transformers, which knows its names"

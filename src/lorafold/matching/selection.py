@@ -29,6 +29,10 @@ class Selection:
         is_chosen, is_skipped = self._finds(self._only, names), self._finds(self._skip, names)
         return (is_chosen or not self._only) and not is_skipped
 
+    def skips(self, name: str) -> bool:
+        """Says whether --skip names a part of a module that is used, such as its bias."""
+        return self._finds(self._skip, [name])
+
     def _finds(self, patterns: Mapping[str, Pattern], names: Sequence[str]) -> bool:
         found = [option for option, p in patterns.items() if any(map(p.found_in, names))]
         for option in found:

@@ -94,10 +94,16 @@ def _in_gguf(
     """Refuses a change that a GGUF file cannot hold, and keeps its small tensors in float32."""
     if dtype and dtype.name not in _FILE_TYPES:
         raise UnsupportedError(f"a GGUF file cannot be {dtype.name}; use float32")
-    if recipe.spec.count != weight.count or (key not in stored.weights and key != "output.weight"):
+    remedy = "merge into the safetensors original, then convert that with llama.cpp"
+    if key not in stored.weights and key != "output.weight":
         raise UnsupportedError(
-            f"the adapter adds or resizes {key}, which the rest of a GGUF file would not follow; "
-            "merge into the safetensors original, then convert that with llama.cpp"
+            f"the adapter adds {key}, which the rest of a GGUF file would not follow; {remedy}"
+        )
+    if recipe.spec.count != weight.count:
+        raise UnsupportedError(
+            f"the adapter has {recipe.spec.shape[0]:,} rows for {key}, and the GGUF file has "
+            f"{weight.shape[0]:,}: either the adapter resizes it, or llama.cpp's converter cut "
+            f"off its padding; {remedy}"
         )
     architecture = stored.checkpoint.gguf_field("general.architecture")
     if key not in stored.weights and not llama_cpp.can_load_a_head(architecture):

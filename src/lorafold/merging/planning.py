@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from lorafold.adapters import noise_levels
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import other_base_warning
 from lorafold.architectures.core.layer_kinds import is_token_embedding
@@ -179,7 +180,7 @@ def _warnings(model: Model, applied_adapters: Sequence[AppliedAdapter]) -> Itera
             name.partition(".")[0] for match in matched_adapter.matches for name in match.targets
         }
         has_two = any(name.startswith("transformer_2.") for name in model.weights)
-        if has_two and tops == {"transformer"}:
+        if has_two and tops == {"transformer"} and not noise_levels.is_half(adapter):
             yield (
                 f"{adapter.label} went into transformer, and not transformer_2; if it is for that "
                 "one, give its folder as the base"

@@ -12,6 +12,7 @@ from lorafold.adapters import companions
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.companions import BASE_WEIGHTS
 from lorafold.adapters.files import PEFT_CONFIG
+from lorafold.adapters.noise_levels import lost_level_warnings
 from lorafold.adapters.trigger_words import trigger_keys
 from lorafold.call_log import took_effect
 from lorafold.converting.conversion import ConvertedAdapter
@@ -131,6 +132,9 @@ class AdapterWriter:
         request = self.request
         error = _whole_error(result, origin.skipped_squared_norm)
         lost = list(self._lost_file_warnings(result, origin))
+        if request.label:
+            written = result.plan.output_options.adapter
+            lost += lost_level_warnings(origin.sources, written, request.label)
         tensors = metadata = None
         if not request.dry_run:
             local = replace(self.run.runner, stage="Writing", cluster=None, journal=None)

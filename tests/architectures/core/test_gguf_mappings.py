@@ -100,14 +100,14 @@ def convert():
 # llama.cpp may not load these at a tiny size, or with its newest converter's fused tensors.
 NOT_RUN = ("deepseek_v2", "gemma3n_text", "mamba2", "qwen3_5_text", "qwen3_5")
 NOT_RUN += ("phimoe", "solar_open")  # even its own conversion of them differs from transformers
-FUSED = {"fuse_qkv": True, "fuse_gate_up_exps": True}
+FUSED = [("llama", {"fuse_qkv": True}), ("qwen3_5_moe_text", {"fuse_gate_up_exps": True})]
 
 
 @pytest.mark.sweep
 @pytest.mark.reference
 @pytest.mark.parametrize(
     ("name", "options"),
-    [*((name, {}) for name in gguf_models.MODELS), ("llama", FUSED), ("qwen3_moe", FUSED)],
+    [*((name, {}) for name in gguf_models.MODELS), *FUSED],
     ids=str,
 )
 def test_merging_commutes_with_llama_cpps_converter(name, options, convert, tmp_path):

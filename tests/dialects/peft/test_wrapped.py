@@ -135,3 +135,25 @@ def test_a_checkpoint_of_another_method_merges_alone(tmp_path, monkeypatch, conf
     save_model(wrapped, whole / "model.safetensors")
     lorafold.merge(whole, output=tmp_path / "out")
     assert_plain_model(tmp_path / "out", expected)
+
+
+@pytest.mark.parametrize("make", [peft.LoraConfig, peft.LoHaConfig, peft.LoKrConfig])
+@pytest.mark.parametrize("other_layer", ["q_proj", "v_proj"])
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_state_dict_with_a_second_adapter_is_refused(make, other_layer, is_whole):
+    base = models.build("llama").state_dict()
+    wrapped = models.attach(models.build("llama"), make(r=2, target_modules=["q_proj"]))
+    wrapped.add_adapter("other", make(r=2, target_modules=[other_layer]))
+    state = wrapped.state_dict()
+    state = {k: t for k, t in state.items() if is_whole or "default" in k or "other" in k}
+    with pytest.raises(lorafold.LorafoldError, match=r"several adapters \(default, other\)"):
+        lorafold.merge(base, state, alpha=5)
+
+
+@pytest.mark.parametrize("make", [peft.IA3Config, peft.LoHaConfig, peft.GloraConfig])
+@pytest.mark.parametrize("save", [peft.PeftModel.state_dict, peft.get_peft_model_state_dict])
+def test_another_method_without_its_config_asks_for_that(make, save):
+    options = {"feedforward_modules": []} if make is peft.IA3Config else {}
+    wrapped = models.attach(models.build("llama"), make(target_modules=["q_proj"], **options))
+    with pytest.raises(lorafold.LorafoldError, match=r"adapter_config\.json.*--config"):
+        lorafold.merge(models.build("llama").state_dict(), save(wrapped), alpha=5)

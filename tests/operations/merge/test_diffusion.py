@@ -61,6 +61,9 @@ def test_open_clip_has_a_fused_and_a_transposed_projection(encoder, prefix):
     assert torch.equal(weight, torch.cat([0 * values, values, 0 * values]))
     assert torch.equal(bias, torch.cat([0 * values[0], values[0], 0 * values[0]]))
     assert torch.equal(projection, values.T)
+    tuned = base | {f"{encoder}text_projection": projection}
+    extracted = lorafold.extract(base, tuned, to="kohya", rank=6).tensors
+    plain.assert_same(lorafold.merge(base, extracted).tensors, tuned, 1e-4)
 
 
 def test_depth_is_the_same_in_both_layouts_and_lbw_names_ldm_blocks():

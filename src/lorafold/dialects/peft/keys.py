@@ -8,12 +8,16 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 from lorafold.adapters.files import PEFT_PREFIX
 from lorafold.adapters.wrappers import unwrapped
 from lorafold.errors import InputError
+from lorafold.methods.method import AdapterMethod
+from lorafold.methods.registry import method_with_peft_ending
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.tensors import LazyTensor
+from lorafold.wording import some
 
 # A raw state dict has the adapter's own name, usually "default", after each of these.
 _NAMED = re.compile(
@@ -30,12 +34,46 @@ def has_prefix(key: str) -> bool:
     return unwrapped(key).startswith(PEFT_PREFIX)
 
 
+def refuse_several_adapters(checkpoint: Checkpoint) -> None:
+    """Refuses a raw state dict with the factors of several adapters, which it does not tell apart.
+
+    Each has an alpha of its own, and the file does not say which of them were active.
+    """
+    names = dict.fromkeys(named[1] for key in checkpoint.tensors if (named := _named_factor(key)))
+    if len(names) > 1:
+        raise InputError(
+            f"{checkpoint.label} holds several adapters ({some(names)}); save each adapter in a "
+            "file of its own, as PEFT's save_pretrained does"
+        )
+
+
+def method_shown_by(key: str) -> AdapterMethod | None:
+    """Returns the method that a tensor belongs to by its key, with or without an adapter's name."""
+    words = key.split(".")
+    endings = ("." + ".".join(words[-count:]) for count in (1, 2, 3))
+    return next(filter(None, map(_method_with_ending, endings)), None)
+
+
+def _named_factor(key: str) -> tuple[str, str] | None:
+    """Returns the layer and the adapter's name, if the key is a factor's in a raw state dict.
+
+    The name follows the factor's role, and may have one more word after it, such as `weight`.
+    """
+    for count in (2, 3):
+        match key.rsplit(".", count):
+            case layer, role, name, *rest if name not in ("weight", "bias"):
+                if _method_with_ending(".".join(["", role, *rest])):
+                    return layer, name
+    return None
+
+
+_method_with_ending = lru_cache(maxsize=4096)(method_with_peft_ending)
+
+
 def is_whole_model(keys: Collection[str]) -> bool:
     """Says whether the keys are a raw state dict's, with a frozen weight beside its factors."""
     layers = {key.removesuffix(_FROZEN) for key in keys if key.endswith(_FROZEN)}
-    return bool(layers) and any(
-        key[: found.start()] in layers for key in keys if (found := _NAMED.search(key))
-    )
+    return bool(layers) and any(named[0] in layers for key in keys if (named := _named_factor(key)))
 
 
 def with_shared_tensors(checkpoint: Checkpoint) -> Checkpoint:
@@ -56,7 +94,7 @@ def with_shared_tensors(checkpoint: Checkpoint) -> Checkpoint:
 
 def as_saved(checkpoint: Checkpoint) -> Checkpoint:
     """Returns the weights without wrappers, the adapter's name, or untrained copies."""
-    names = {found[2] for found in map(_NAMED.search, checkpoint.tensors) if found} or {"default"}
+    names = {named[1] for named in map(_named_factor, checkpoint.tensors) if named} or {"default"}
     copies = re.compile(rf"{re.escape(_COPY)}(?:\.(?:{'|'.join(map(re.escape, names))}))?(?=\.)")
     sources: dict[str, str] = {}
     saved_key = _key_saver(checkpoint.tensors)

@@ -35,7 +35,10 @@ def target_of(
     if parameters := _bare_parameters(name, config):
         return _bare_target(stem, parameters, update, stems, config)
     if name.endswith(".experts"):
-        raise InputError(f"{config.label}: target_parameters does not say what {stem} changes")
+        remedy = "" if config.fields else "; pass the adapter's config as --config"
+        raise InputError(
+            f"{config.label}: target_parameters does not say what {stem} changes{remedy}"
+        )
     # nn.MultiheadAttention holds a packed input projection, and wraps its output projection.
     if f"{stem}{_INNER}.out_proj" in stems:
         return PeftTarget(name, f"{name}.in_proj_weight", Orientation.PLAIN)

@@ -69,6 +69,8 @@ def read(files: AdapterFiles) -> Adapter:
     checkpoint = keys.as_saved(raw)
     endings = config.method.qualified(config.method.peft_endings) | _SHARED_ROLES
     groups = group_by_module(_by_name(checkpoint), endings)
+    if not file:
+        _require_config_of_other_method(groups.others, files.label)
     _refuse_other_listed_method(groups)
     if strange := [key for key in groups.others if _OTHER_METHODS.search(key)]:
         raise UnsupportedError(
@@ -216,6 +218,15 @@ def _with_expert_axis(stem: str, tensors: dict[str, LazyTensor], config: PeftCon
         orientation=Orientation.PLAIN,
         packing=update.packing,
     )
+
+
+def _require_config_of_other_method(other_keys: Collection[str], label: str) -> None:
+    """Refuses tensors of a method other than LoRA, whose settings only a config has."""
+    if method := next(filter(None, map(keys.method_shown_by, other_keys)), None):
+        raise InputError(
+            f"{label} holds tensors of {method.name}, but comes without its {CONFIG}, which has "
+            "their settings; put that beside it, or pass it as --config"
+        )
 
 
 def _refuse_other_listed_method(groups: KeyGroups) -> None:

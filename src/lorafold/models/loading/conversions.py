@@ -32,7 +32,8 @@ class Operation:
         settings: dict[str, Any] = {
             f.name: getattr(operation, f.name, f.default) for f in fields(cls)
         }
-        return cls(**settings | {"name": type(operation).__name__})
+        settings["name"] = type(operation).__name__
+        return cls(**settings)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ from lorafold.architectures.core.layer_kinds import (
     is_embedding,
     may_be_embedding,
 )
+from lorafold.architectures.core.text_encoders import BARE_PROJECTION
 from lorafold.dialects.peft.memory_names import named
 from lorafold.matching.orientation import Orientations
 from lorafold.matching.selection import Selection
@@ -159,6 +160,8 @@ class DifferenceClassifier:
                 return False
             if parameter.kind is ParameterKind.STACK:
                 return difference.base is not None and difference.base.shape == shape
+        if module == BARE_PROJECTION:
+            return not difference.is_new
         has_bias = name.removesuffix("weight") + "bias" in self.tuned.weights
         lacks_bias = len(shape) == 2 and may_be_embedding(module) and not has_bias
         is_head = name in (head_name(self.tuned), "lm_head.weight") or (
@@ -177,7 +180,8 @@ class DifferenceClassifier:
         shape, dtype = difference.tuned.shape, common_dtype([difference.tuned.dtype])
         parameter = self._parameters.get(difference.name)
         update: Update = difference
-        is_conv1d = len(shape) == 2 and self._is_conv1d(difference.name)
+        is_bare = module_path.module == BARE_PROJECTION  # which OpenCLIP stores as (in, out)
+        is_conv1d = len(shape) == 2 and (is_bare or self._is_conv1d(difference.name))
         if is_conv1d:
             update, shape = transposed(difference), shape[::-1]
         elif parameter and parameter.kind is ParameterKind.STACK:
