@@ -45,6 +45,7 @@ def stand_ins(tmp_path_factory):
     root = tmp_path_factory.mktemp("stand-ins")
     for save in (examples.language_models, examples.diffusion_models, examples.native_models):
         save(root)
+    examples.wan_models(root)
     return root
 
 
@@ -66,7 +67,7 @@ def test_a_section_runs_from_top_to_bottom(blocks, shell):
     for language, code in blocks:
         if language == "python":
             exec(code, {})
-        for line in filter(None, code.splitlines()) if language == "sh" else ():
+        for line in re.findall(r"^[^#\n].*", code, re.MULTILINE) if language == "sh" else ():
             shell(line)
 
 

@@ -21,8 +21,8 @@ def test_every_family_s_file_is_listed_once():
     [
         lambda family: family.model_types,
         lambda family: family.widths.MODEL_TYPES if family.widths else (),
-        lambda family: [mapping.name for mapping in family.gguf],
-        lambda family: [name for mapping in family.gguf for name in mapping.model_types],
+        lambda family: {mapping.name for mapping in family.gguf},
+        lambda family: {name for mapping in family.gguf for name in mapping.model_types},
     ],
     ids=["model types", "width tables", "GGUF architectures", "GGUF model types"],
 )

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 import lorafold
-from tests.support import native, pipelines, plain, quantised, widths
+from tests.support import families, native, pipelines, plain, quantised, widths
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -51,6 +51,19 @@ def diffusion_models(root):
         torch.save(files[name], root / f"{name}.ckpt")
     sizes = {"num_attention_heads": 16, "attention_head_dim": 72, "cross_attention_dim": 1152}
     widths.pixart(num_layers=1, **sizes).bfloat16().save_pretrained(root / "pixart-sigma")
+
+
+def wan_models(root):
+    for level, folder in (("high", "transformer"), ("low", "transformer_2")):
+        (own := root / "wan22-pipeline" / folder).mkdir(parents=True)
+        weight = plain.noise(8, 8)
+        save_file({"blocks.0.attn1.to_q.weight": weight}, own / "model.safetensors")
+        single = root / f"wan2.2_t2v_{level}_noise_14B.safetensors"
+        save_file({"blocks.0.self_attn.q.weight": weight}, single)
+        adapter = families.lora({"blocks.0.self_attn.q": (8, 8)}, "diffusion_model.")
+        save_file(adapter, root / f"ink_{level}_noise.safetensors")
+    index = '{"transformer": [], "transformer_2": []}'
+    (root / "wan22-pipeline/model_index.json").write_text(index)
 
 
 def native_models(root):
