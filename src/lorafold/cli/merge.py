@@ -12,8 +12,8 @@ from lorafold.wording import counted, size_text, some
 
 
 @o.with_options(
-    f"output {o.SCHEDULE} only skip allow_unmatched {o.HINTS} dtype rounding seed max_shard_size "
-    "device workers resume ray plot dry_run force"
+    f"output {o.SCHEDULE} only skip allow_unmatched {o.HINTS} dtype quantize rounding seed "
+    "max_shard_size device workers resume ray plot dry_run force"
 )
 def command(
     base: Annotated[str, o.argument("BASE", o.SOURCE)],

@@ -183,6 +183,9 @@ _OPTIONS = {
         "float32, bfloat16, float16 or float64. Default: each tensor's own.",
         words="float32 bfloat16 float16 float64",
     ),
+    "quantize": option(
+        "--quantize", "TYPE", "same keeps each weight in its quantised format.", words="same"
+    ),
     "rounding": option(
         "--rounding",
         "MODE",

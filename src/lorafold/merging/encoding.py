@@ -41,11 +41,14 @@ class Retyped:
     size_change_bytes: int
 
 
-def as_stored(plan: MergePlan, dtype: DType | None) -> tuple[MergePlan, list[Retyped]]:
+def as_stored(
+    plan: MergePlan, dtype: DType | None, keeps_formats: bool
+) -> tuple[MergePlan, list[Retyped]]:
     """Returns the plan under the keys and types of the output's tensors, and those retyped.
 
     A plan is made for the decoded weights. Here each quantised weight is packed again, copied, or
-    written as floats. With a `dtype`, nothing stays quantised.
+    written as floats. With a `dtype`, nothing stays quantised. With `keeps_formats`, a weight that
+    by default gets a wider type stays in its own.
     """
     plan = under_gguf_keys(plan, dtype)
     model, stored = plan.model, plan.model.stored
@@ -57,6 +60,9 @@ def as_stored(plan: MergePlan, dtype: DType | None) -> tuple[MergePlan, list[Ret
     stays_quantised = False
     for key, recipe in plan.recipes.items():
         weight = model.weights.get(key, recipe.source)
+        if keeps_formats and isinstance(weight, QuantisedWeight):
+            is_source, weight = recipe.source is weight, weight.in_own_format()
+            recipe = replace(recipe, source=weight) if is_source else recipe
         if is_gguf:
             recipe = _in_gguf(key, recipe, weight, stored, dtype)
         if isinstance(weight, UnexplainedWeight) and dtype:

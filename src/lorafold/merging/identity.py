@@ -35,7 +35,7 @@ def described(plan: MergePlan, layout: OutputLayout) -> Iterator[object]:
     for name, recipe in plan.recipes.items():
         yield name, recipe.source.name, recipe.stored.dtype.name, recipe.stored.shape
         if recipe.packed:
-            yield recipe.outputs, _format_of(recipe.packed)
+            yield recipe.outputs, recipe.has_new_scales, _format_of(recipe.packed)
     yield [(name, own.size_bytes, own.offsets) for name, own in layout.plans.items()]
     yield layout.texts, list(layout.copies)
 

@@ -31,7 +31,9 @@ def plan_merged_model(
     base: Model, weighted: Sequence[tuple[Adapter, float]], options: MergeOptions
 ) -> MergedModel:
     """Plans the merge, and raises every refusal that does not depend on where the output goes."""
-    plan, retyped = as_stored(plan_merge(base, weighted, options), options.dtype)
+    plan, retyped = as_stored(
+        plan_merge(base, weighted, options), options.dtype, options.keeps_formats
+    )
     plan, files = with_trained_tokens(plan, side_files(plan.model, plan.adapters))
     warnings = (*plan.warnings, *_config_warnings(base, plan.adapters))
     return MergedModel(replace(plan, warnings=warnings), files, retyped)

@@ -69,6 +69,7 @@ class MergeOptions:
     allow_unmatched: bool = False
     fan_in_fan_out: bool | None = None
     dtype: DType | None = None
+    keeps_formats: bool = False  # `--quantize same`
 
 
 def plan_merge(

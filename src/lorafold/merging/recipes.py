@@ -67,7 +67,8 @@ class Recipe:
     is_replaced: bool = False  # the source comes from an adapter
     overwrites: tuple[Edit, ...] = ()  # edits that replace parts, which are applied first
     updates: tuple[Edit, ...] = ()
-    packed: PackableWeight | None = None  # the base's weight, whose format the result takes
+    packed: PackableWeight | None = None  # the weight whose format the result takes
+    has_new_scales: bool = False  # `packed` gives only the format, and its own values mean nothing
     outputs: tuple[str, ...] = ()  # the keys of that weight's parts in the output
     written_by: str | None = None  # the key of the codes whose recipe writes this tensor
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from lorafold.deferred import torch
 from lorafold.errors import OutputError
@@ -21,6 +21,7 @@ from lorafold.quantisation.rounding import (
     NotFiniteError,
     Rounding,
     TileOverflowError,
+    require_finite,
     round_tile,
     seeded,
 )
@@ -107,12 +108,15 @@ class MergeTask:
         sampled, stands_for = self._sample(step)
         floats = None if weight else self._float_grid(step)
         specs = weight.output_specs() if weight else [recipe.spec]
+        peak = self._peak(precision, step)
         with ExitStack() as stack:
             writers = [SliceWriter(sink, stack, *o) for o in zip(self.outputs, specs, strict=True)]
             for tile in recipe.tiles(self.elements, precision, step, sampled.__contains__):
                 if floats:
                     place = self.name, tile.start
                     rounded = round_tile(tile.values, floats, tile.stored, self.rounding, place)
+                elif recipe.has_new_scales:
+                    rounded = self._quantise(tile, peak)
                 else:
                     rounded = self._round_packed(tile, grown)
                 if tile.before is not None:
@@ -131,6 +135,24 @@ class MergeTask:
         length, dtype = min(step, len(self.elements)), self.recipe.spec.dtype.native
         buffer = torch.empty(length, dtype=dtype, device=self.device)
         return FloatGrid(buffer, keeps_infinities=not self.recipe.is_replaced)
+
+    def _peak(self, precision: Precision, step: int) -> float | None:
+        """Returns the weight's largest magnitude, if it gets one new scale for all of it."""
+        recipe = self.recipe
+        if not (recipe.has_new_scales and recipe.packed and recipe.packed.has_tensor_scale):
+            return None
+        tiles = replace(recipe, packed=None).tiles(self.elements, precision, step)
+        peaks = torch.stack([tile.values.abs_().amax() for tile in tiles])
+        require_finite(peaks)
+        return peaks.amax().item()
+
+    def _quantise(self, tile: Tile, peak: float | None) -> QuantisedTile:
+        """Rounds a tile to a grid that is made for it."""
+        assert self.recipe.packed and tile.quantised
+        grid, target = tile.quantised.grid, tile.values.view(-1, self.recipe.packed.width)
+        require_finite(target)
+        place = self.name, tile.start
+        return round_tile(target, grid, None, self.rounding, place, grid.afresh(target, peak))
 
     def _round_packed(self, tile: Tile, grown: Grid | None) -> QuantisedTile:
         """Rounds a tile from its old grid, or raises if the tensor's scale has to grow for it."""

@@ -98,6 +98,7 @@ def merge(
     fan_in_fan_out: bool | None = None,
     qkv_order: str | None = None,
     dtype: str | torch.dtype | None = None,
+    quantize: str | None = None,
     rounding: str = "nearest",
     seed: int = 0,
     max_shard_size: int | str | None = None,
@@ -129,6 +130,7 @@ def merge(
         allow_unmatched=allow_unmatched,
         fan_in_fan_out=fan_in_fan_out,
         dtype=request.dtype,
+        keeps_formats=quantize == "same",
     )
     how_to_round = Rounding(rounding, seed)
     run = RunOptions.parse(

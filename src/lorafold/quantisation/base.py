@@ -91,6 +91,10 @@ class QuantisedWeight(LazyTensor):
         The rows begin at a multiple of `tile_rows`, and end at one or at the weight's end.
         """
 
+    def in_own_format(self) -> QuantisedWeight:
+        """Returns the weight as `--quantize same` writes it, if the default is another format."""
+        return self
+
     def rows_around(self, elements: range) -> range:
         """Returns the fewest rows that hold those elements and can be decoded together."""
         width, together = self.width, self.tile_rows

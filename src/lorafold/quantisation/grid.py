@@ -64,6 +64,14 @@ class Grid(ABC):
         """
         return self
 
+    def afresh(self, target: torch.Tensor, peak: float | None) -> Grid:
+        """Returns a grid of this format that is made for the target, whatever this one's scales.
+
+        It may leave a few values outside its range, if that lowers the error. `peak` is the largest
+        magnitude in the whole tensor, and is given only for a weight with `has_tensor_scale`.
+        """
+        return self.fitted_to(target)
+
     @property
     def is_finite(self) -> bool:
         """Whether all of the grid's scales and offsets are finite in their stored types."""

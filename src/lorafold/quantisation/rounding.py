@@ -80,19 +80,21 @@ def round_tile(
     old_codes: torch.Tensor | None,
     rounding: Rounding,
     place: tuple[str, int],
+    fitted: Grid | None = None,
 ) -> QuantisedTile:
     """Returns the grid and the codes in which a tile's exact values are stored.
 
     `grid` and `old_codes` are the tile as the base stores it; `old_codes` is None if a scale that
     the whole tensor shares has grown since. `place` is the tensor's key and the tile's first
-    element, which with the seed fix the random numbers.
+    element, which with the seed fix the random numbers. `fitted` is the grid to round to, if the
+    caller has chosen one; otherwise it is the old grid, grown to hold the target.
 
     Raises `NotFiniteError` or `TileOverflowError` for values that cannot be stored.
     """
     is_float = isinstance(grid, FloatGrid)
-    if not is_float and not (math.isfinite(_norm(target)) or all_finite(target)):
-        raise NotFiniteError
-    fitted = grid.fitted_to(target)
+    if not is_float and not fitted:
+        require_finite(target)
+    fitted = fitted or grid.fitted_to(target)
     if not fitted.is_finite:
         raise TileOverflowError(f"overflows {fitted.name}; use --dtype {fitted.wider_dtype}")
 
@@ -110,6 +112,12 @@ def round_tile(
         is_unmoved = grid.decode(old_codes) == target
         return QuantisedTile(grid, torch.where(is_unmoved, old_codes, tile.codes))
     return tile
+
+
+def require_finite(target: torch.Tensor) -> None:
+    """Raises `NotFiniteError` unless a grid of codes can be fitted to the tile."""
+    if not (math.isfinite(_norm(target)) or all_finite(target)):
+        raise NotFiniteError
 
 
 def _up_or_down(counts: torch.Tensor, generator: torch.Generator, is_float: bool) -> torch.Tensor:

@@ -91,6 +91,19 @@ class ScaledGrid(Grid):
             return grid
         return replace(grid, zero_points=zero_points.to(self.zero_points.dtype))
 
+    def afresh(self, target: torch.Tensor, peak: float | None) -> Grid:
+        """Returns the grid in which each block's range just spans its values."""
+        least, most = self.extremes(target)
+        if peak is not None:
+            least, most = torch.full_like(least, -peak), torch.full_like(most, peak)
+        if self.offsets is None:  # zero is then always in the range
+            least, most = least.clamp_max(0), most.clamp_min(0)
+        scales, offsets, zero_points = self._spanning(least, most)
+        grid = self.refitted(scales, offsets)
+        if zero_points is None or self.zero_points is None:
+            return grid
+        return replace(grid, zero_points=zero_points.to(self.zero_points.dtype))
+
     def sharing(self, other: Grid) -> Grid:
         assert isinstance(other, ScaledGrid)
         is_same = all(
