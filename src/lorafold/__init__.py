@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from lorafold.operations.extract.report import ExtractReport
     from lorafold.operations.inspect.api import inspect
     from lorafold.operations.inspect.report import InspectReport
-    from lorafold.operations.merge import MergeReport, merge
+    from lorafold.operations.merge.api import merge
+    from lorafold.operations.merge.report import MergeReport
     from lorafold.operations.resize.api import ResizeReport, resize
     from lorafold.operations.shrink import ShrinkReport, shrink
     from lorafold.operations.verify.api import VerifyReport, verify
@@ -41,7 +42,7 @@ __all__ = [
     "verify",
 ]
 
-_SINGLE_MODULES = ("combine", "convert", "merge", "shrink")  # the other commands are packages
+_SINGLE_MODULES = ("combine", "convert", "shrink")  # the other commands are packages
 
 if not TYPE_CHECKING:
 

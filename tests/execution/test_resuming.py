@@ -126,7 +126,7 @@ def test_fifty_kills_each_resume_to_the_same_output(sharded, tmp_path):
         random.Random(0),
         multiprocessing.get_context("forkserver"),
     )
-    context.set_forkserver_preload(["torch", "lorafold.operations.merge", "filelock", __name__])
+    context.set_forkserver_preload(["torch", "lorafold.operations.merge.api", "filelock", __name__])
     kills, longest = 0, 0.3
     while kills < 50:
         options = sharded | {

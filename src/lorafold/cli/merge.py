@@ -12,8 +12,10 @@ from lorafold.wording import counted, size_text, some
 
 
 @o.with_options(
-    f"output {o.SCHEDULE} only skip allow_unmatched {o.HINTS} dtype quantize rounding seed "
-    "max_shard_size device workers resume ray plot dry_run force"
+    f"output {o.SCHEDULE} only skip allow_unmatched {o.HINTS} dtype quantize like "
+    f"{o.TEXTS} rounding seed "
+    "max_shard_size device workers resume ray plot dry_run force",
+    evaluate=o.option("--evaluate", "TEXT", "Report the KL that rounding costs on this text."),
 )
 def command(
     base: Annotated[str, o.argument("BASE", o.SOURCE)],

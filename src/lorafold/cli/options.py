@@ -184,8 +184,13 @@ _OPTIONS = {
         words="float32 bfloat16 float16 float64",
     ),
     "quantize": option(
-        "--quantize", "TYPE", "same keeps each weight in its quantised format.", words="same"
+        "--quantize",
+        "TYPE",
+        "same keeps the base's quantisation. fp8, int4 or int8 quantises the result, as Q8_0, "
+        "Q6_K, Q5_K_M, Q4_K_M or Q4_0 does for a GGUF base.",
+        words="same fp8 int4 int8 Q8_0 Q6_K Q5_K_M Q4_K_M Q4_0",
     ),
+    "like": option("--like", "MODEL", "Write in the format of this quantised copy of the base."),
     "rounding": option(
         "--rounding",
         "MODE",

@@ -6,14 +6,36 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from lorafold.quantisation import bitsandbytes, fp8, ggml
+from lorafold.quantisation import (
+    awq,
+    bitsandbytes,
+    comfy,
+    compressed_tensors,
+    fp8,
+    ggml,
+    gptq,
+    mlx,
+    mxfp4,
+    nvfp4,
+)
 from lorafold.quantisation.base import Codec, Found, QuantisedWeight
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.tensors import LazyTensor
 
 # They are asked in order. ggml takes every tensor of a quantised GGUF type that is left, and fp8
 # every 8-bit float, so a codec that knows more about such tensors goes before them.
-CODECS: tuple[Codec, ...] = (bitsandbytes, fp8, ggml)
+CODECS: tuple[Codec, ...] = (
+    bitsandbytes,
+    gptq,
+    awq,
+    mlx,
+    comfy,
+    mxfp4,
+    nvfp4,
+    compressed_tensors,
+    fp8,
+    ggml,
+)
 
 
 def find_weights(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:

@@ -1,0 +1,1 @@
+"""Folds adapters into a base."""

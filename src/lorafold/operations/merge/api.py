@@ -1,0 +1,111 @@
+"""Defines `lorafold.merge`, which folds adapters into a base."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from lorafold.adapters.files import ConfigSource
+from lorafold.calibration.settings import CalibrationOptions, TextSource
+from lorafold.deferred import torch
+from lorafold.errors import UsageError
+from lorafold.execution.options import OutputRequest, RunOptions
+from lorafold.matching.schedules import Schedule
+from lorafold.matching.selection import Patterns, Selection
+from lorafold.merging.merged_model import (
+    plan_merged_model,
+)
+from lorafold.merging.planning import MergeOptions
+from lorafold.merging.writing import write_merged_model
+from lorafold.operations.calls import operation
+from lorafold.operations.inputs import Adapters, open_inputs, parse_hints
+from lorafold.operations.merge.calibrating import calibrated
+from lorafold.operations.merge.report import MergeReport, merge_report
+from lorafold.quantisation.rounding import Rounding
+from lorafold.storage.hub import HubAccess, Progress
+from lorafold.storage.sources import Source
+
+
+@operation
+def merge(
+    base: Source,
+    adapters: Adapters = (),
+    output: str | os.PathLike[str] | None = None,
+    *,
+    strength: float | str = 1.0,
+    alpha: float | str | None = None,
+    depth_by: str = "block",
+    block_weights: str | Iterable[float] | None = None,
+    only: Patterns = None,
+    skip: Patterns = None,
+    allow_unmatched: bool = False,
+    config: ConfigSource | None = None,
+    fused_parts: str | Iterable[int] | None = None,
+    initial: Source | None = None,
+    fan_in_fan_out: bool | None = None,
+    qkv_order: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    quantize: str | None = None,
+    like: Source | None = None,
+    calibrate: TextSource | Iterable[TextSource] | None = None,
+    evaluate: TextSource | None = None,
+    windows: int = 32,
+    window_tokens: int = 256,
+    tokenizer: str | os.PathLike[str] | None = None,
+    rounding: str = "nearest",
+    seed: int = 0,
+    max_shard_size: int | str | None = None,
+    device: str | torch.device = "auto",
+    workers: int | None = None,
+    resume: bool = False,
+    ray: str | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> MergeReport:
+    """Folds adapters into a base, and writes a model that stands in for the base.
+
+    `base` and each adapter may be a file, a folder, a Hub reference or a state dict. `adapters` is
+    one of these or a list, in which an entry may be `(adapter, strength)`. With no adapters, `base`
+    is itself an adapter whose config names its base. With no `output`, the report carries the
+    tensors. `progress` is called with a stage, the bytes done and the bytes in all. The other
+    options are those of the command line.
+
+    Raises `LorafoldError`, and then leaves no output.
+    """
+    schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
+    request = OutputRequest.parse(
+        output, dtype=dtype, force=force, dry_run=dry_run, max_shard_size=max_shard_size
+    )
+    options = MergeOptions(
+        schedule=schedule,
+        selection=Selection(only, skip),
+        allow_unmatched=allow_unmatched,
+        fan_in_fan_out=fan_in_fan_out,
+        dtype=request.dtype,
+        keeps_formats=quantize == "same",
+    )
+    how_to_round = Rounding(rounding, seed)
+    texts = CalibrationOptions.parse(calibrate, evaluate, tokenizer, windows, window_tokens, device)
+    run = RunOptions.parse(
+        device=device, workers=workers, progress=progress, ray=ray, resume=resume
+    )
+    if (resume or ray) and request.is_in_memory:
+        raise UsageError("--resume and --ray need an output on the disk")
+    hints = parse_hints(config, fused_parts, initial, qkv_order)
+    access = HubAccess(download=not dry_run, progress=progress)
+
+    model, weighted = open_inputs(base, adapters, hints, access, request)
+    merged = plan_merged_model(model, weighted, options)
+    with calibrated(merged, model, texts, how_to_round, request, run) as (fitted, scores):
+        written = write_merged_model(fitted, how_to_round, request, run, hints)
+    return merge_report(
+        merged,
+        written,
+        scores,
+        base=model,
+        weighted=weighted,
+        schedule=schedule,
+        depth_by=depth_by,
+        request=request,
+    )
