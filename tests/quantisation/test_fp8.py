@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 
 import lorafold
 from lorafold.errors import LorafoldError
+from lorafold.models.opening import open_model
+from lorafold.storage.hub import HubAccess
 from tests.support import plain
 from tests.support.models import read_config, read_tensors
 
@@ -184,3 +186,21 @@ def test_comfy_s_own_result_decoded_and_kept(shared):
         assert (
             (kept[name].float() * scale - values).abs() <= values.abs() / 16 + scale / 512
         ).all()
+
+
+def test_new_scales_make_each_block_s_peak_the_largest_code(case, request):
+    ending, _, block = SCHEMES[request.node.callspec.params["case"]]
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in read_tensors(case[0]).items()}
+    template = plain.save_model(case[0].parent / "zeros", zeros, **read_config(case[0]))
+    weight, target = (
+        open_model(template, HubAccess()).weights["a.weight"],
+        plain.noise(HEIGHT, WIDTH),
+    )
+    peak = target.abs().max().item() if weight.has_tensor_scale else None
+    grid = weight.read(range(weight.count // weight.width)).grid
+    scales = grid.afresh(target.view(-1, weight.width), peak).scales
+    peaks = [
+        part.abs().max() for rows in target.split(block[0]) for part in rows.split(block[1], 1)
+    ]
+    assert scales.dtype == zeros[f"a.{ending}"].dtype
+    assert torch.equal(scales.flatten(), torch.stack(peaks) / 448)

@@ -107,6 +107,22 @@ class Fp8Grid(ScaledGrid):
             doublings.fill_(math.inf)
         return self.refitted(scales * doublings.exp2())
 
+    def afresh(self, target: torch.Tensor, peak: float | None) -> Grid:
+        """Returns the grid whose largest code stands for each block's largest magnitude."""
+        if not self.is_scaled:
+            return self.fitted_to(target)
+        if peak is None:
+            least, most = self.extremes(target)
+            peaks = torch.maximum(most, -least)
+        else:
+            peaks = torch.full(self.scales.shape, peak)
+        # Runtimes divide by a scale, and some give fused layers the largest of theirs.
+        least_scale = max(torch.finfo(self.scales.dtype).smallest_normal, 2.0**-60)
+        scales = (peaks / self.levels.ends[1]).masked_fill_(peaks == 0, least_scale)
+        grid = self.refitted(scales)
+        is_short = grid.scales.float() * self.levels.reach[1] < peaks  # as a coarse type may be
+        return grid.fitted_to(target) if is_short.any() else grid
+
 
 def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
     """Finds the fp8 weights. One that comes with anything but a known scale is unexplained."""

@@ -6,13 +6,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 from lorafold.deferred import torch
 from lorafold.quantisation.rounding import spacing
 from lorafold.storage.dtypes import DType
 
 CodesAt = Callable[["torch.Tensor"], "torch.Tensor"]
+_MOST_CELLS = 2**12
 
 
 class Levels(ABC):
@@ -152,8 +154,13 @@ class TableLevels(Levels):
         return _looked_up(torch.tensor(self.table, dtype=torch.float32, device=codes.device), codes)
 
     def nearest(self, positions: torch.Tensor) -> torch.Tensor:
-        counts, codes_at = self.steps(positions)
-        return codes_at(counts.round_())
+        if not (cells := _cells(tuple(self.table), positions.device)):
+            counts, codes_at = self.steps(positions)
+            return codes_at(counts.round_())
+        places = positions.sub(cells.start).mul_(cells.per_unit).nan_to_num_(0.0)
+        places = places.clamp_(0, len(cells.borders) - 1).int()
+        is_above = positions.gt_(_looked_up(cells.borders, places))
+        return _looked_up(cells.codes, places.add_(is_above.int(), alpha=len(cells.borders)))
 
     def steps(self, positions: torch.Tensor) -> tuple[torch.Tensor, CodesAt]:
         ascending = sorted(set(self.table))
@@ -162,6 +169,36 @@ class TableLevels(Levels):
         below = torch.bucketize(positions, levels[1:-1], out_int32=True)
         counts = positions.sub_(_looked_up(levels, below)).div_(_looked_up(levels.diff(), below))
         return counts.add_(below), lambda whole: _looked_up(codes, whole.clamp_(0, len(codes) - 1))
+
+
+class _Cells(NamedTuple):
+    """Equal cells of the number line, each so narrow that only two levels can be nearest in it.
+
+    Two look-ups and a comparison then replace a binary search.
+    """
+
+    start: float
+    per_unit: float
+    borders: torch.Tensor  # for each cell, the number that is halfway between its two levels
+    codes: torch.Tensor  # each cell's lower code, and then each cell's upper code
+
+
+@lru_cache(maxsize=64)
+def _cells(table: tuple[float, ...], device: torch.device) -> _Cells | None:
+    """Returns the cells for a table, or None if its levels are too uneven to need only a few."""
+    ascending = sorted(set(table))
+    levels = torch.tensor(ascending, dtype=torch.float64)
+    if len(levels) < 2 or not levels.isfinite().all():
+        return None
+    per_unit = 2 / levels.diff().min().item()
+    if (count := math.ceil((ascending[-1] - ascending[0]) * per_unit)) > _MOST_CELLS:
+        return None
+    borders = (levels[1:] + levels[:-1]) / 2
+    centres = ascending[0] + (torch.arange(count, dtype=torch.float64) + 0.5) / per_unit
+    lower = (centres[:, None] - borders).abs().argmin(1)
+    codes = torch.tensor([table.index(level) for level in ascending], dtype=torch.uint8)
+    both = torch.cat([codes[lower], codes[lower + 1]])
+    return _Cells(ascending[0], per_unit, borders[lower].float().to(device), both.to(device))
 
 
 @cache
