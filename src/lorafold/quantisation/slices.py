@@ -55,3 +55,15 @@ def _read_runs(tensor: LazyTensor, run: range, stride: int) -> torch.Tensor:
                     f"{tensor.origin} ends inside {tensor.name}; was it changed just now?"
                 )
     return values
+
+
+def read_rows(tensor: LazyTensor, rows: range) -> torch.Tensor:
+    """Reads rows of the last axis, counted through all the axes before it, as (rows, length)."""
+    length = tensor.shape[-1]
+    span = range(rows.start * length, rows.stop * length)
+    return read_slice(tensor, span, axis=None).view(-1, length)
+
+
+def rows_slice(values: torch.Tensor, start: int) -> Slice:
+    """Returns the slice that stores rows where `read_rows` finds them."""
+    return Slice(values, start * values.shape[-1], axis=None)

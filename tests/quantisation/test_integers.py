@@ -1,0 +1,105 @@
+"""What every integer format does, against independent packing and float64 arithmetic."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+import lorafold
+from lorafold.merging import recipes
+from lorafold.models.opening import open_model
+from lorafold.quantisation import bit_packing
+from lorafold.storage.hub import HubAccess
+from lorafold.storage.tensors import MemoryTensor
+from tests.quantisation import integers
+from tests.quantisation.integers import FORMATS, LAYER
+from tests.support import models, plain
+
+each_format = pytest.mark.parametrize("form", FORMATS, ids=repr)
+WEIGHT = f"{LAYER}.weight"
+
+
+@pytest.fixture(autouse=True)
+def small_tasks(monkeypatch):
+    """Cuts even these small weights into several tasks of several tiles."""
+    monkeypatch.setitem(recipes._TILE_ELEMENTS, "cpu", 700)
+    monkeypatch.setattr(recipes, "TASK_BYTES", 4 * 1600)
+
+
+def job(folder, form, size=0.05):
+    tensors = form.tensors() | {"norm.weight": plain.noise(5, dtype=torch.float16)}
+    pairs = {n: (up * size, down) for n, (up, down) in plain.factors([LAYER], form.shape).items()}
+    target = plain.merged({WEIGHT: form.decode(tensors)[0]}, pairs)[WEIGHT]
+    base = plain.save_model(folder / "base", tensors, **form.config)
+    return base, plain.save_peft(folder / "adapter", pairs), target
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.parametrize("count", [1, 31, 64, 75])
+def test_codes_of_any_width_form_one_stream_of_bits(bits, count):
+    codes = integers.drawn(0, 2**bits, 5, count).byte()
+    words = integers.words(codes, bits)
+    assert torch.equal(bit_packing.pack_bits(codes, bits, torch.int32), words)
+    assert torch.equal(bit_packing.unpack_bits(words, bits, count), codes)
+
+
+@each_format
+def test_dtype_decodes_it_and_drops_its_scales_and_config(form, tmp_path):
+    base, adapter, target = job(tmp_path, form)
+    lorafold.merge(base, adapter, out := tmp_path / "out", dtype="float32")
+    expected = {WEIGHT: target, "norm.weight": models.read_tensors(base)["norm.weight"]}
+    plain.assert_same(models.read_tensors(out), expected)
+    assert "quantization" not in (out / "config.json").read_text()
+
+
+@each_format
+@pytest.mark.parametrize(("rounding", "steps"), [("nearest", 0.501), ("stochastic", 1.001)])
+def test_it_stays_in_its_format_within_a_step_of_the_target(form, rounding, steps, tmp_path):
+    base, adapter, target = job(tmp_path, form)
+    lorafold.merge(base, adapter, out := tmp_path / "out", rounding=rounding)
+    before, after = models.read_tensors(base), models.read_tensors(out)
+    assert {n: (t.dtype, t.shape) for n, t in after.items()} == {
+        n: (t.dtype, t.shape) for n, t in before.items()
+    }
+    values, step = form.decode(after)
+    assert ((values - target).abs() <= steps * step).all()
+    assert step.mean() < 3 * form.decode(before)[1].mean()
+    assert json.loads((out / "config.json").read_text()) == {"model_type": "toy"} | form.config
+
+
+@each_format
+def test_a_zero_update_gives_the_same_bytes(form, tmp_path):
+    base, adapter, _ = job(tmp_path, form, size=0)
+    lorafold.merge(base, adapter, tmp_path / "out", rounding="stochastic")
+    plain.assert_same(models.read_tensors(tmp_path / "out"), models.read_tensors(base), 0)
+
+
+@each_format
+def test_it_gets_new_scales_from_parts_that_are_all_zeros(form, tmp_path):
+    weight = open_model(job(tmp_path, form)[0], HubAccess()).weights[WEIGHT]
+    tensors = {
+        key: part.load().clone()
+        if key.endswith(("g_idx", "_shape"))
+        else torch.zeros_like(part.load())
+        for key, part in weight.parts.items()
+    }
+    parts = {
+        key: MemoryTensor(part.dtype, part.shape, key, "zeros", tensor=tensors[key])
+        for key, part in weight.parts.items()
+    }
+    weight, target, rows = (
+        replace(weight, parts=parts),
+        plain.noise(*form.shape),
+        range(form.shape[0]),
+    )
+    target[1], target[2], target[3] = 0, target[2].abs() + 1, -target[3].abs() - 1
+    peak = target.abs().max().item() if weight.has_tensor_scale else None
+    grid = weight.read(rows).grid.afresh(target, peak)
+    codes = grid.nearest(target)
+    for key, piece in zip(parts, weight.pack(rows, grid, codes), strict=True):
+        if piece:
+            tensors[key] = piece.values.reshape(tensors[key].shape)
+    values, step = form.decode(tensors)
+    torch.testing.assert_close(values.float(), grid.decode(codes))
+    assert (values - target).norm() < 0.4 * step.norm()
