@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from lorafold.architectures.core.widths import CalibrationModules
 from lorafold.deferred import torch, transformers
 from lorafold.errors import InputError, MismatchError
 from lorafold.linalg.precision import all_finite
+from lorafold.models.loading.skeleton import parameters_on_meta
 from lorafold.storage.tensors import LazyTensor, row_tiles
 
 _HEAD = "lm_head.weight"
@@ -133,7 +133,7 @@ class Network:
             self._load(block, f"{self.language.blocks}.{number}.")
             yield number, block
             block.to("meta")
-            _release_freed_memory()
+            release_freed_memory()
         self._advance(stage, len(self.blocks) * size_bytes, len(self.blocks) * size_bytes)
 
     def run(self, number: int, batches: list[Batch]) -> None:
@@ -183,7 +183,7 @@ def watching(
             handle.remove()
 
 
-def _release_freed_memory() -> None:
+def release_freed_memory() -> None:
     """Returns freed memory to the system on Linux.
 
     glibc keeps the holes that a block's tensors leave, and the next block's do not fit them.
@@ -193,26 +193,10 @@ def _release_freed_memory() -> None:
 
 
 def _without_weights(config: Mapping[str, Any]) -> Any:
-    """Builds transformers' model for a config, with its parameters on the meta device.
-
-    They take no memory there, while buffers, such as RoPE's frequencies, are still computed.
-    """
-
-    our_thread = threading.get_ident()
-
-    def to_meta(module: object, name: str, parameter: torch.Tensor) -> Any:
-        if (
-            threading.get_ident() != our_thread
-        ):  # the hook also sees the models of the caller's threads
-            return None
-        return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
-
+    """Builds transformers' model for a config, with its parameters on the meta device."""
     fields = {key: value for key, value in config.items() if key != "auto_map"}
     try:
-        with (
-            torch.random.fork_rng([]),
-            torch.nn.modules.module.register_module_parameter_registration_hook(to_meta),
-        ):
+        with parameters_on_meta():
             return transformers.AutoModel.from_config(
                 transformers.AutoConfig.for_model(**fields),
                 dtype=torch.float32,

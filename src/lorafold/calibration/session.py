@@ -14,12 +14,13 @@ from lorafold.calibration import texts
 from lorafold.calibration.network import Network
 from lorafold.calibration.scores import perplexity, predict
 from lorafold.calibration.settings import CalibrationOptions
-from lorafold.calibration.tokenizers import load_tokenizer
+from lorafold.calibration.tokenizers import load_gguf_tokenizer, load_tokenizer
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch, transformers
 from lorafold.errors import OutputError
 from lorafold.linalg.isolation import SharedOverride
 from lorafold.models.labelling import LabelledModel
+from lorafold.models.model import Model
 from lorafold.storage.files import File, LocalFile
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Location, locate
@@ -42,27 +43,26 @@ class CalibrationSource:
     tokens: int
 
 
-class CalibrationSession:
+class TextSession:
     """The tokenised texts and the scratch folder of one job that runs text through a model.
 
     Inside `started`, `windows` and `evaluated` hold the calibration text and the evaluation text as
     batches of tokens, each (windows, positions), and `scratch` is a temporary folder. Unless the
-    options name a tokenizer, it is the one beside the model or its config, with
-    `adapters_tokenizer` laid over it.
+    options name a tokenizer, it is the one in or beside the model, or beside its config, with
+    `adapters_tokenizer` laid over it. `config` is the language model's.
     """
 
     def __init__(
         self,
-        labelled: LabelledModel,
+        model: Model,
+        config: Mapping[str, Any],
         options: CalibrationOptions,
-        progress: Progress | None,
         config_location: Location | None = None,
         adapters_tokenizer: Mapping[str, File] | None = None,
     ) -> None:
         self._adapters_tokenizer = adapters_tokenizer or {}
-        self._labelled, self._options = labelled, options
-        self._locations = [labelled.model.checkpoint.location, config_location]
-        self._progress = progress or (lambda stage, done, total: None)
+        self._model, self._config, self._options = model, config, options
+        self._config_location = config_location
         self.sources: tuple[CalibrationSource, ...] = ()
         self.warnings: list[str] = []
 
@@ -82,14 +82,65 @@ class CalibrationSession:
                 torch.no_grad(),
             ):
                 self.scratch = Path(folder)
-                given = self._options.tokenizer
-                locations = self._locations if given is None else [locate(given, HubAccess())]
-                label = str(given or self._labelled.model.label)
-                trained = self._adapters_tokenizer if given is None else {}
-                self._read_texts(load_tokenizer(locations, trained, label, self.scratch))
+                self._read_texts(self._tokenizer())
                 yield
         except OSError as error:
             raise OutputError(f"cannot write temporary files: {error}") from error
+
+    def _tokenizer(self) -> Any:
+        model, trained = self._model, self._adapters_tokenizer
+        if (given := self._options.tokenizer) is not None:
+            return load_tokenizer([locate(given, HubAccess())], {}, str(given), self.scratch)
+        if model.checkpoint.is_gguf:
+            return load_gguf_tokenizer((model.stored or model).checkpoint)
+        locations = [model.checkpoint.location, self._config_location]
+        return load_tokenizer(locations, trained, model.label, self.scratch)
+
+    def _read_texts(self, tokenizer: Any) -> None:
+        """Tokenises the texts. The calibration files get equal shares of the windows."""
+        options, config = self._options, self._config
+        took_effect("tokenizer", "window_tokens", "device", *["windows"] * bool(options.calibrate))
+        longest = config.get("n_positions") or config.get("max_position_embeddings")
+        length = min(options.window_tokens, longest if isinstance(longest, int) else 2**62)
+        each, spare = divmod(options.windows, len(options.calibrate) or 1)
+        windows_by_file = []
+        for index, path in enumerate(options.calibrate):
+            count = each + (index < spare)
+            windows = texts.windows_of(LocalFile(path), tokenizer, count, length, spread=True)
+            windows_by_file.append(windows)
+            self.sources += (CalibrationSource(str(path), windows.numel()),)
+            if windows.numel() < count * length:
+                self.warnings.append(
+                    f"{path} gives only {counted(windows.numel(), 'token')} of its share of "
+                    f"{count * length:,}; what calibration omits is lost, so give more text"
+                )
+        self.windows, self.evaluated = texts.batches(windows_by_file), []
+        if options.evaluate:
+            file = LocalFile(options.evaluate)
+            self.evaluated = texts.batches(
+                [texts.windows_of(file, tokenizer, _EVALUATED_WINDOWS, length, spread=False)]
+            )
+            if any(path.samefile(options.evaluate) for path in options.calibrate):
+                self.warnings.append(
+                    f"{options.evaluate} also calibrated the result, which flatters its score"
+                )
+
+
+class CalibrationSession(TextSession):
+    """The session of a model with a width table, which also builds the networks that run it."""
+
+    def __init__(
+        self,
+        labelled: LabelledModel,
+        options: CalibrationOptions,
+        progress: Progress | None,
+        config_location: Location | None = None,
+        adapters_tokenizer: Mapping[str, File] | None = None,
+    ) -> None:
+        config = labelled.width_table.config
+        super().__init__(labelled.model, config, options, config_location, adapters_tokenizer)
+        self._labelled = labelled
+        self._progress = progress or (lambda stage, done, total: None)
 
     def perplexity(
         self, stage: str, tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]
@@ -125,32 +176,3 @@ class CalibrationSession:
             self._options.device,
             self._progress,
         )
-
-    def _read_texts(self, tokenizer: Any) -> None:
-        """Tokenises the texts. The calibration files get equal shares of the windows."""
-        options, config = self._options, self._labelled.width_table.config
-        took_effect("tokenizer", "window_tokens", "device", *["windows"] * bool(options.calibrate))
-        longest = config.get("n_positions") or config.get("max_position_embeddings")
-        length = min(options.window_tokens, longest if isinstance(longest, int) else 2**62)
-        each, spare = divmod(options.windows, len(options.calibrate) or 1)
-        windows_by_file = []
-        for index, path in enumerate(options.calibrate):
-            count = each + (index < spare)
-            windows = texts.windows_of(LocalFile(path), tokenizer, count, length, spread=True)
-            windows_by_file.append(windows)
-            self.sources += (CalibrationSource(str(path), windows.numel()),)
-            if windows.numel() < count * length:
-                self.warnings.append(
-                    f"{path} gives only {counted(windows.numel(), 'token')} of its share of "
-                    f"{count * length:,}; what calibration omits is lost, so give more text"
-                )
-        self.windows, self.evaluated = texts.batches(windows_by_file), []
-        if options.evaluate:
-            file = LocalFile(options.evaluate)
-            self.evaluated = texts.batches(
-                [texts.windows_of(file, tokenizer, _EVALUATED_WINDOWS, length, spread=False)]
-            )
-            if any(path.samefile(options.evaluate) for path in options.calibrate):
-                self.warnings.append(
-                    f"{options.evaluate} also calibrated the result, which flatters its score"
-                )

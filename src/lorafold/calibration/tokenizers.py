@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -10,8 +11,10 @@ from lorafold.deferred import transformers
 from lorafold.errors import InputError
 from lorafold.models.model import CONFIG
 from lorafold.models.tokenizers import VOCABULARY, is_tokenizer_file, with_tokenizer
+from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import File
-from lorafold.storage.sources import Location
+from lorafold.storage.hub import HubAccess
+from lorafold.storage.sources import Location, locate
 
 
 def load_tokenizer(
@@ -44,3 +47,23 @@ def load_tokenizer(
     except Exception as error:  # the tokenizers library raises plain Exceptions
         cause = " ".join(str(error).replace(str(scratch), origin).split())
         raise InputError(f"cannot load the tokenizer in {origin}: {cause}") from error
+
+
+def load_gguf_tokenizer(checkpoint: Checkpoint) -> Any:
+    """Returns the tokenizer that transformers makes of a GGUF file's header."""
+    path = checkpoint.paths[0]
+    try:
+        return transformers.PreTrainedTokenizerFast.from_pretrained(
+            path.parent, gguf_file=path.name
+        )
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(
+            f"cannot load the tokenizer in {checkpoint.label} ({cause}); pass --tokenizer"
+        ) from error
+
+
+def config_beside(tokenizer: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """Returns the model's config in the folder that `--tokenizer` names, or an empty one."""
+    file = None if tokenizer is None else locate(tokenizer, HubAccess()).folder.find(CONFIG)
+    return file.read_json() if file else {}

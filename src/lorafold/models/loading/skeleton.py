@@ -48,6 +48,18 @@ class Skeleton:
         """The path of every module, including those without parameters."""
         return [name for name, _ in self._network.named_modules(remove_duplicate=False)]
 
+    def with_buffers(self, device: str) -> Any:
+        """Builds the model again to be run: in float32, with its buffers, but with no weights."""
+        config = copy.deepcopy(self._network.config)
+        with _quietly(), parameters_on_meta():
+            network = type(self._network)._from_config(
+                config, dtype=torch.float32, experts_implementation="eager"
+            )
+        for module in network.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer if buffer.is_meta else buffer.to(device))
+        return network
+
     def layouts(self, weights: Mapping[str, TensorSpec]) -> dict[str, StoredLayout]:
         """Says, for each parameter that a checkpoint has, which stored rows it is made of."""
         loading = import_module("transformers.core_model_loading")
@@ -182,6 +194,26 @@ def _decoded(value: Any, tensor_count: int) -> Any:
     if isinstance(value, dict):
         return float(value["__float__"]) if "__float__" in value else _safe(value, tensor_count)
     return value
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Puts the parameters of the models that this thread builds on the meta device.
+
+    They take no memory there, while buffers, such as RoPE's frequencies, are still computed.
+    """
+    our_thread = threading.get_ident()
+
+    def to_meta(module: object, name: str, parameter: torch.Tensor) -> Any:
+        if threading.get_ident() != our_thread:  # the hook also sees the caller's other threads
+            return None
+        return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with (
+        torch.random.fork_rng([]),
+        torch.nn.modules.module.register_module_parameter_registration_hook(to_meta),
+    ):
+        yield
 
 
 @contextmanager

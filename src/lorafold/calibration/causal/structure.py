@@ -1,0 +1,86 @@
+"""Finds the blocks, the token tables and the head among the modules of a language model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lorafold.deferred import torch, transformers
+from lorafold.errors import UnsupportedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelParts:
+    """One of transformers' models, with the names of its parameters sorted by when they are used.
+
+    Those of a vision or audio tower are in no list, since text never reaches them.
+    """
+
+    root: Any
+    blocks: Sequence[Any]
+    in_block: Sequence[Sequence[str]]
+    head: str
+    tables: Sequence[str]  # the head, and the embeddings with a row for each token
+    outside: Sequence[str]  # the other ones outside the blocks
+    required: Sequence[str]  # those of all these that have no default, as a buffer has
+
+    @staticmethod
+    def of(root: Any, label: str) -> ModelParts:
+        """Sorts the parameters of a model, and refuses one that has no blocks or no head."""
+        modules = dict(root.named_modules(remove_duplicate=False))
+        paths = {module: path for path, module in reversed(modules.items())}
+        embedding, head = root.get_input_embeddings(), root.get_output_embeddings()
+        models = [
+            f"{p}." for p, m in modules.items() if isinstance(m, transformers.PreTrainedModel)
+        ]
+        above = [p for p in models if f"{paths.get(embedding)}.".startswith(p)]
+        body = max(above, key=len, default="")
+        lists = [p for p, m in modules.items() if isinstance(m, torch.nn.ModuleList)]
+        lists = [p for p in lists if p.startswith(body)] or lists
+        if not lists or not isinstance(head, torch.nn.Linear):
+            raise UnsupportedError(f"{label} has no list of blocks and linear head to run text by")
+        stack = max(lists, key=lambda path: sum(p.numel() for p in modules[path].parameters()))
+        towers = tuple(p for p in models if p not in (".", *above) and not stack.startswith(p))
+        names = [name for name in root.state_dict() if not name.startswith(towers)]
+        tables = [
+            f"{path}.weight"
+            for path, module in modules.items()
+            if module is head
+            or (isinstance(module, torch.nn.Embedding) and "token" in path)
+            or module is embedding
+        ]
+        tables = [name for name in tables if name in names]
+        learnt = dict(root.named_parameters(remove_duplicate=False))
+        return ModelParts(
+            root=root.eval(),
+            blocks=list(modules[stack]),
+            in_block=[
+                [name for name in names if name.startswith(f"{stack}.{number}.")]
+                for number in range(len(modules[stack]))
+            ],
+            head=f"{paths[head]}.weight",
+            tables=tables,
+            outside=[n for n in names if n not in tables and not n.startswith(f"{stack}.")],
+            required=[n for n in names if n in learnt and (n.startswith(body) or n in tables)],
+        )
+
+    def assign(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        """Makes the values a parameter or a buffer of the model, and returns that."""
+        path, _, attribute = name.rpartition(".")
+        module = self.root.get_submodule(path)
+        old = getattr(module, attribute)
+        if isinstance(old, torch.nn.Parameter):
+            values = torch.nn.Parameter(values, requires_grad=False)
+        elif not old.is_floating_point():
+            values = values.to(old.dtype)
+        setattr(module, attribute, values)
+        return values
+
+    def slow_down_rope(self, factors: torch.Tensor) -> None:
+        """Divides RoPE's frequencies by llama.cpp's factors, unless the config scales them."""
+        for module in self.root.modules():
+            frequencies = getattr(module, "inv_freq", None)
+            is_plain = getattr(module, "rope_type", None) == "default"
+            if is_plain and frequencies is not None and frequencies.shape == factors.shape:
+                module.inv_freq = frequencies / factors
