@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import AdapterHints
@@ -14,11 +14,10 @@ from lorafold.calibration.settings import CalibrationOptions
 from lorafold.deferred import torch
 from lorafold.dialects.reading import read_adapter
 from lorafold.errors import UnsupportedError
-from lorafold.linalg.precision import Precision
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Selection
+from lorafold.merging.exact import ExactWeight
 from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
-from lorafold.merging.recipes import Recipe
 from lorafold.models.labelling import label_model
 from lorafold.models.model import CONFIG, Model, updated
 from lorafold.models.tokenizers import tokenizer_files
@@ -26,29 +25,10 @@ from lorafold.resizing import storing
 from lorafold.resizing.modules import CalibratedModule, FullRankModule, ResizeModule
 from lorafold.resizing.reducer import ResizedAdapter
 from lorafold.storage.checkpoints import Checkpoint
-from lorafold.storage.dtypes import FLOAT32
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.shards import Shard
-from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor
 
 _RIDGE = 0.03  # the share of plain weight error that is mixed in, for what the text never shows
-
-
-@dataclass(frozen=True, eq=False)
-class _MergedWeight(LazyTensor):
-    """A base weight with its updates added, computed on reading and never rounded.
-
-    It must be read in whole rows.
-    """
-
-    recipe: Recipe
-
-    @property
-    def identity(self) -> Hashable:
-        return id(self)
-
-    def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
-        return (tile.values for tile in self.recipe.tiles(elements, Precision(), step))
 
 
 class Calibration:
@@ -154,10 +134,5 @@ class Calibration:
         return plan_merge(self._model, [(adapter, 1.0)], self._options)
 
     def _network(self, plan: MergePlan) -> Network:
-        tensors: dict[str, LazyTensor] = {
-            name: _MergedWeight(FLOAT32, r.spec.shape, name, r.source.origin, r)
-            if r.edits
-            else r.source
-            for name, r in plan.recipes.items()
-        }
+        tensors = {name: ExactWeight.of(name, recipe) for name, recipe in plan.recipes.items()}
         return self.session.network(tensors, updated(self._model.config, plan.config_changes))
