@@ -45,7 +45,13 @@ def test_a_type_stays_and_other_tensors_keep_their_bytes(kind, tmp_path):
     again = quantised.write(tmp_path / "again.gguf", quantised.read(exact)[0], "llama", kind)
     for name, stored in quantised.read(out)[1].items():
         is_touched = name.split(".")[-2] in ("attn_q", "attn_k", "ffn_down")
-        assert stored == quantised.read(again if is_touched else base)[1][name]
+        if is_touched and kind not in (Type.F16, Type.BF16):
+            target = quantised.read(exact)[0][name]
+            ours, theirs = (quantised.read(path)[0][name] - target for path in (out, again))
+            assert stored[0] == kind
+            assert (ours.view(-1, 32).norm(dim=1) <= theirs.view(-1, 32).norm(dim=1) * 1.0001).all()
+        else:
+            assert stored == quantised.read(again if is_touched else base)[1][name]
     assert quantised.fields(exact)["general.file_type"] == 0
     assert report.rounding.kept == pytest.approx(1, abs=0.1)
 

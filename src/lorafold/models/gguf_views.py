@@ -16,6 +16,8 @@ from lorafold.architectures.core.gguf_sources import ValueChange
 from lorafold.deferred import torch
 from lorafold.models.model import Model
 from lorafold.placement import IndexMap, Placement, as_slice
+from lorafold.quantisation.base import QuantisedWeight
+from lorafold.quantisation.unexplained import UnexplainedWeight
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32
 from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor
@@ -93,8 +95,12 @@ def as_in_transformers(decoded: Checkpoint, stored: Checkpoint) -> Model:
     `decoded` has the stored tensors as plain weights. Those that are not mapped keep their keys.
     """
     weights, config, layout = decoded.tensors, {}, None
+    gguf_tensors = weights
     if mapping := mapping_of(stored):
         config, own_scales = llama_cpp.config_of(stored, mapping), scales_of_their_own(stored)
+        gguf_tensors = weights = {
+            key: _unless_folded(weight, mapping) for key, weight in weights.items()
+        }
         shapes = {
             key: weight.shape
             for key, weight in weights.items()
@@ -113,8 +119,20 @@ def as_in_transformers(decoded: Checkpoint, stored: Checkpoint) -> Model:
         config,
         stored=Model(stored, {}),
         gguf_layout=layout,
-        gguf_tensors=decoded.tensors,
+        gguf_tensors=gguf_tensors,
     )
+
+
+def _unless_folded(weight: LazyTensor, mapping: GgufMapping) -> LazyTensor:
+    """Guards an NVFP4 weight whose `.scale` the converter has multiplied by another parameter.
+
+    The file no longer tells the two apart, so the size of an update to the weight is not known.
+    """
+    if isinstance(weight, QuantisedWeight):
+        for key in list(weight.parts)[1:]:
+            if mapping.sources(key):
+                return UnexplainedWeight.of(weight.parts, weight.shape, f"beside {key}")
+    return weight
 
 
 def _parameter(parts: list[GgufPart], weights: Mapping[str, LazyTensor]) -> LazyTensor:
