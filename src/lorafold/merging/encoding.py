@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from lorafold.architectures.core import llama_cpp
 from lorafold.errors import UnsupportedError
-from lorafold.merging.gguf_edits import under_gguf_keys
+from lorafold.merging.formats.gguf_keys import under_template_keys
+from lorafold.merging.gguf_edits import require_place_in_gguf, under_gguf_keys
 from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
 from lorafold.models.decoding import unquantised_settings
@@ -24,6 +25,7 @@ from lorafold.storage.tensors import LazyTensor, TensorSpec
 from lorafold.wording import counted, size_text
 
 _FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}  # as general.file_type numbers them
+_IMATRIX = "quantize.imatrix."
 # Only these float32 tensors follow --dtype, since a GGUF runtime may need the others in float32.
 _NARROWED_IN_GGUF = re.compile(
     r"(attn_(q|k|v|qkv|output)|ffn_(up|down|gate|gate_up)(_exps|_shexp)?|^output|^token_embd)"
@@ -42,15 +44,17 @@ class Retyped:
 
 
 def as_stored(
-    plan: MergePlan, dtype: DType | None, keeps_formats: bool
+    plan: MergePlan, dtype: DType | None, keeps_formats: bool, is_template: bool = False
 ) -> tuple[MergePlan, list[Retyped]]:
     """Returns the plan under the keys and types of the output's tensors, and those retyped.
 
     A plan is made for the decoded weights. Here each quantised weight is packed again, copied, or
     written as floats. With a `dtype`, nothing stays quantised. With `keeps_formats`, a weight that
-    by default gets a wider type stays in its own.
+    by default gets a wider type stays in its own. With `is_template`, the plan's model gives only
+    the format, and every weight gets new scales.
     """
-    plan = under_gguf_keys(plan, dtype)
+    plan = under_template_keys(plan) if is_template else under_gguf_keys(plan, dtype)
+    keeps_formats |= is_template
     model, stored = plan.model, plan.model.stored
     if not stored:
         return plan, []
@@ -68,7 +72,7 @@ def as_stored(
         if isinstance(weight, UnexplainedWeight) and dtype:
             weight.refuse()
         if isinstance(weight, PackableWeight) and not dtype:
-            recipes |= _packed_recipes(key, recipe, weight)
+            recipes |= _packed_recipes(key, replace(recipe, has_new_scales=is_template), weight)
             stays_quantised = True
         elif isinstance(weight, QuantisedWeight):
             spec = TensorSpec(dtype or weight.plain_dtype, recipe.spec.shape)
@@ -82,15 +86,18 @@ def as_stored(
     checkpoint = _with_plain_names(stored.checkpoint, unpacked)
     recipes = {key: recipes[key] for key in checkpoint.tensors if key in recipes} | recipes
     checkpoint = _with_fresh_headers(checkpoint, dtype, stays_quantised, len(recipes))
+    checkpoint = _without_imatrix(checkpoint) if is_template else checkpoint
     changes = {} if is_gguf else plan.config_changes
     if not stays_quantised:
         changes = updated(changes, unquantised_settings(stored), keeps_removals=True)
+    warnings = [*_retyped_warnings(retyped, model.weights, keeps_formats)]
+    warnings += () if dtype else _unpacked_warnings(unpacked.values(), keeps_formats)
     return replace(
         plan,
         model=replace(stored, checkpoint=checkpoint),
         recipes=recipes,
         config_changes=changes,
-        warnings=(*plan.warnings, *_retyped_warnings(retyped)),
+        warnings=(*plan.warnings, *warnings),
     ), retyped
 
 
@@ -100,24 +107,7 @@ def _in_gguf(
     """Refuses a change that a GGUF file cannot hold, and keeps its small tensors in float32."""
     if dtype and dtype.name not in _FILE_TYPES:
         raise UnsupportedError(f"a GGUF file cannot be {dtype.name}; use float32")
-    remedy = "merge into the safetensors original, then convert that with llama.cpp"
-    if key not in stored.weights and key != "output.weight":
-        raise UnsupportedError(
-            f"the adapter adds {key}, which the rest of a GGUF file would not follow; {remedy}"
-        )
-    if recipe.spec.count != weight.count:
-        raise UnsupportedError(
-            f"the adapter has {recipe.spec.shape[0]:,} rows for {key}, and the GGUF file has "
-            f"{weight.shape[0]:,}: either the adapter resizes it, or llama.cpp's converter cut "
-            f"off its padding; {remedy}"
-        )
-    architecture = stored.checkpoint.gguf_field("general.architecture")
-    if key not in stored.weights and not llama_cpp.can_load_a_head(architecture):
-        raise UnsupportedError(
-            f"the adapter makes the head differ from the token table, but llama.cpp's "
-            f"{architecture} always uses one table for both; leave them out with "
-            "--skip 'lm_head|embed_tokens', or merge into the safetensors original"
-        )
+    require_place_in_gguf(key, recipe, weight, stored)
     if isinstance(weight, QuantisedWeight):
         return recipe
     stays_float32 = weight.dtype == FLOAT32 and not _NARROWED_IN_GGUF.search(key)
@@ -205,11 +195,48 @@ def _with_fresh_headers(
     return replace(checkpoint, shards=shards)
 
 
-def _retyped_warnings(retyped: list[Retyped]) -> Iterator[str]:
-    if retyped:
-        kinds = " and ".join(sorted({tensor.before for tensor in retyped}))
-        growth = size_text(sum(tensor.size_change_bytes for tensor in retyped))
+def _without_imatrix(checkpoint: Checkpoint) -> Checkpoint:
+    """Drops what a GGUF header says of the text that its own weights were fitted to."""
+    shards = tuple(
+        replace(s, header=s.header and {k: e for k, e in s.header.items() if _IMATRIX not in k})
+        for s in checkpoint.shards
+    )
+    return replace(checkpoint, shards=shards)
+
+
+def _retyped_warnings(
+    retyped: list[Retyped], weights: Mapping[str, LazyTensor], keeps_formats: bool
+) -> Iterator[str]:
+    """Names the types that became wider, apart for those that `--quantize same` would keep."""
+    groups = defaultdict[bool, list[Retyped]](list)
+    for tensor in retyped:
+        groups[not keeps_formats and _can_be_kept(weights.get(tensor.name))].append(tensor)
+    for can_be_kept, own in groups.items():
+        kinds = " and ".join(sorted({tensor.before for tensor in own}))
+        growth = size_text(sum(tensor.size_change_bytes for tensor in own))
+        remedy = "--quantize same keeps their types"
+        if not can_be_kept:
+            remedy = (
+                f"lorafold cannot encode {kinds}, but llama-quantize makes the file small again"
+            )
         yield (
-            f"gguf cannot encode {kinds}, so {counted(len(retyped), 'changed tensor')} became "
-            f"{retyped[0].after}, which adds {growth}; llama-quantize makes the file small again"
+            f"{counted(len(own), 'changed tensor')} in {kinds} became {own[0].after}, which adds "
+            f"{growth}; {remedy}"
         )
+
+
+def _unpacked_warnings(weights: Collection[QuantisedWeight], keeps_formats: bool) -> Iterator[str]:
+    """Names the formats that became plain floats, although no `--dtype` asked for that."""
+    if weights:
+        schemes = " and ".join(sorted({weight.scheme for weight in weights}))
+        remedy = "lorafold cannot encode that format"
+        if not keeps_formats and all(map(_can_be_kept, weights)):
+            remedy = "--quantize same keeps the format"
+        dtype = next(iter(weights)).plain_dtype.name
+        yield f"{counted(len(weights), 'weight')} in {schemes} became {dtype}; {remedy}"
+
+
+def _can_be_kept(weight: LazyTensor | None) -> bool:
+    """Says whether `--quantize same` would write a weight in the types that it is stored in."""
+    own = weight.in_own_format() if isinstance(weight, QuantisedWeight) else None
+    return isinstance(own, PackableWeight) and own.output_specs()[0].dtype == own.stored_codes.dtype

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
+from lorafold.architectures.core import llama_cpp
 from lorafold.architectures.core.gguf_layouts import GgufLayout
 from lorafold.architectures.core.gguf_mappings import GgufPart
 from lorafold.deferred import torch
@@ -17,6 +18,7 @@ from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Edit, Recipe
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.models.gguf_views import AssembledTensor
+from lorafold.models.model import Model
 from lorafold.placement import IndexMap, Placement
 from lorafold.storage.dtypes import DType
 from lorafold.storage.sources import in_memory
@@ -55,6 +57,28 @@ def under_gguf_keys(plan: MergePlan, dtype: DType | None) -> MergePlan:
     return replace(
         plan, model=replace(model, checkpoint=checkpoint, gguf_layout=None), recipes=recipes
     )
+
+
+def require_place_in_gguf(key: str, recipe: Recipe, weight: LazyTensor, stored: Model) -> None:
+    """Refuses a new or resized tensor, which the rest of a GGUF file would not follow."""
+    remedy = "merge into the safetensors original, then convert that with llama.cpp"
+    if key not in stored.weights and key != "output.weight":
+        raise UnsupportedError(
+            f"the adapter adds {key}, which the rest of a GGUF file would not follow; {remedy}"
+        )
+    if recipe.spec.count != weight.count:
+        raise UnsupportedError(
+            f"the adapter has {recipe.spec.shape[0]:,} rows for {key}, and the GGUF file has "
+            f"{weight.shape[0]:,}: either the adapter resizes it, or llama.cpp's converter cut "
+            f"off its padding; {remedy}"
+        )
+    architecture = stored.checkpoint.gguf_field("general.architecture")
+    if key not in stored.weights and not llama_cpp.can_load_a_head(architecture):
+        raise UnsupportedError(
+            f"the adapter makes the head differ from the token table, but llama.cpp's "
+            f"{architecture} always uses one table for both; leave them out with "
+            "--skip 'lm_head|embed_tokens', or merge into the safetensors original"
+        )
 
 
 def _edits(

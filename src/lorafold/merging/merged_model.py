@@ -8,35 +8,79 @@ from dataclasses import dataclass, replace
 from lorafold.adapters import companions
 from lorafold.adapters.adapter import Adapter
 from lorafold.merging.encoding import Retyped, as_stored
+from lorafold.merging.formats.like import like
+from lorafold.merging.formats.quantize import quantised
 from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
 from lorafold.merging.side_files import SideFiles, dropped_weights_warnings, side_files
 from lorafold.merging.special_tokens import with_trained_tokens
 from lorafold.models.configs import changed_settings
 from lorafold.models.model import CONFIG, Model
 from lorafold.models.tokenizers import is_tokenizer_file
+from lorafold.quantisation.base import QuantisedWeight
+from lorafold.quantisation.schemes import quantisation
 from lorafold.storage.files import File
 from lorafold.wording import some
 
 
 @dataclass(frozen=True)
 class MergedModel:
-    """The tensors of a merged model under their stored names and types, and its other files."""
+    """The tensors of a merged model under their stored names and types, and its other files.
+
+    `decoded_plan` is the same merge for decoded weights. Its `model` is the one that the output is
+    laid out like, which is a template or else the base, and for GGUF has transformers' names.
+    """
 
     plan: MergePlan
     files: SideFiles
     retyped: Sequence[Retyped]
+    decoded_plan: MergePlan
+    base: Model
+
+    @property
+    def quantisation(self) -> str | None:
+        """The names of the schemes that the output is written in, or None if it has none."""
+        model, recipes = self.decoded_plan.model, self.plan.recipes
+        after = {tensor.name: f"GGUF {tensor.after}" for tensor in self.retyped}
+        schemes = {after.get(key, r.packed.scheme) for key, r in recipes.items() if r.packed}
+        for weight in model.decoded_tensors.values():
+            if isinstance(weight, QuantisedWeight):
+                key, codes = next(iter(weight.parts.items()))
+                if (own := recipes.get(key)) and own.is_copy and own.spec.dtype == codes.dtype:
+                    schemes.add(weight.scheme)
+        return ", ".join(sorted(schemes)) or None
 
 
 def plan_merged_model(
     base: Model, weighted: Sequence[tuple[Adapter, float]], options: MergeOptions
 ) -> MergedModel:
     """Plans the merge, and raises every refusal that does not depend on where the output goes."""
-    plan, retyped = as_stored(
-        plan_merge(base, weighted, options), options.dtype, options.keeps_formats
+    decoded = plan_merge(base, weighted, options)
+    if options.like:
+        decoded = like(decoded, options.like)
+    elif options.quantize:
+        decoded = quantised(decoded, options.quantize, options.is_file)
+    has_template = bool(options.like or options.quantize)
+    plan, retyped = as_stored(decoded, options.dtype, options.keeps_formats, has_template)
+    files = side_files(plan.model, plan.adapters, is_requantised=bool(options.quantize))
+    plan, files = with_trained_tokens(plan, files)
+    warnings = (
+        *plan.warnings,
+        *_format_warnings(base, options),
+        *_config_warnings(base, plan.adapters),
     )
-    plan, files = with_trained_tokens(plan, side_files(plan.model, plan.adapters))
-    warnings = (*plan.warnings, *_config_warnings(base, plan.adapters))
-    return MergedModel(replace(plan, warnings=warnings), files, retyped)
+    return MergedModel(replace(plan, warnings=warnings), files, retyped, decoded, base)
+
+
+def _format_warnings(base: Model, options: MergeOptions) -> Iterator[str]:
+    """Warns of a base that is rounded a second time, or that has no quantisation to keep."""
+    scheme = quantisation(base)
+    if options.keeps_formats and not scheme:
+        yield f"--quantize same has no effect, since {base.label} is not quantised"
+    if scheme and (options.like or options.quantize):
+        yield (
+            f"{base.label} is quantised already ({scheme}), so the result has the errors of two "
+            "roundings; the 16-bit original gives a better one"
+        )
 
 
 def _config_warnings(base: Model, adapters: Sequence[Adapter]) -> Iterator[str]:

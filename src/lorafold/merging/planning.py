@@ -70,6 +70,9 @@ class MergeOptions:
     fan_in_fan_out: bool | None = None
     dtype: DType | None = None
     keeps_formats: bool = False  # `--quantize same`
+    quantize: str | None = None  # any other type of `--quantize`
+    like: Model | None = None
+    is_file: bool = False  # the output is a single file, and so has no config
 
 
 def plan_merge(
@@ -95,7 +98,8 @@ def plan_merge(
     matched_adapters, tie = match_adapters(
         model, adapters, options.selection, options.fan_in_fan_out
     )
-    require_fit(matched_adapters, model, options.allow_unmatched, "--allow-unmatched")
+    if adapters:
+        require_fit(matched_adapters, model, options.allow_unmatched, "--allow-unmatched")
     applied_adapters = tuple(
         AppliedAdapter(
             m, strength, tuple(options.schedule.scaled_matches(m.matches, strength, model.weights))

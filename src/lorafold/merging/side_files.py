@@ -27,6 +27,7 @@ _COPY = re.compile(
     r"|^(consolidated|original|metal)"
     r"|onnx|gguf|openvino|coreml|\.(h5|msgpack|ot|tflite|nemo|keras|pb|mlmodel)$"
 )
+_QUANTISATION = re.compile(r"(hf_)?quant(ize|ization)?_config\.json|recipe\.yaml")
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,15 @@ class SideFiles:
                 file.require_loadable()
 
 
-def side_files(model: Model, adapters: Sequence[Adapter]) -> SideFiles:
-    """Lays the adapters' files over the base's. Where several adapters have one, the first wins."""
+def side_files(
+    model: Model, adapters: Sequence[Adapter], is_requantised: bool = False
+) -> SideFiles:
+    """Lays the adapters' files over the base's. Where several adapters have one, the first wins.
+
+    With `is_requantised`, the files that describe the base's own quantisation are left out.
+    """
     files, dropped = model.checkpoint.side_files()
+    files = {n: f for n, f in files.items() if not (is_requantised and _QUANTISATION.fullmatch(n))}
     heads = {n: f for n in dropped if n in VALUE_HEADS and (f := model.checkpoint.beside(n))}
     files = of_base = files | heads
     is_language_gguf = model.checkpoint.is_gguf and "token_embd.weight" in model.weights

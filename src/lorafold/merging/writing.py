@@ -64,6 +64,7 @@ def write_merged_model(
         size_bytes, left_out = layout.size_bytes, output.left_out
         if not request.dry_run:
             inputs = [plan.model.checkpoint, *(own for a in plan.adapters for own in a.checkpoints)]
+            inputs += [merged.base.checkpoint] if _has_other_base(merged) else []
             settings = chain([rounding, run.device], described(plan, layout))
             job = run.started(inputs, destination, settings, other_inputs(layout, hints))
             with job as (runner, claimed):
@@ -77,7 +78,7 @@ def write_merged_model(
 
     loss = rounding_loss(measured, rounding)
     warnings = [
-        *rounding_warnings(loss, plan, not request.dry_run),
+        *_rounding_warnings(loss, plan, not request.dry_run),
         *stochastic_warnings(rounding, plan),
         *lost_file_warnings(merged, request.is_folder),
         *(() if request.is_folder else _lost_config_warnings(plan)),
@@ -91,6 +92,20 @@ def write_merged_model(
         warnings=tuple(warnings),
         tensors=tensors,
     )
+
+
+def _has_other_base(merged: MergedModel) -> bool:
+    """Says whether the weights are read from other files than those that the output is like."""
+    return merged.base.checkpoint.location is not merged.plan.model.checkpoint.location
+
+
+def _rounding_warnings(loss: RoundingLoss | None, plan: MergePlan, ran: bool) -> Iterator[str]:
+    """Warns of an update that was lost. New scales lose none, and their error is the format's."""
+    has_new_scales = any(
+        recipe.packed and recipe.has_new_scales for recipe in plan.recipes.values()
+    )
+    if plan.adapters and not (loss and has_new_scales):
+        yield from rounding_warnings(loss, plan, ran)
 
 
 def _lost_config_warnings(plan: MergePlan) -> Iterator[str]:

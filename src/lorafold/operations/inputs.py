@@ -20,8 +20,10 @@ from lorafold.execution.options import OutputRequest
 from lorafold.matching.schedules import parse_number, parse_numbers
 from lorafold.merging.frozen_base import without_frozen_base
 from lorafold.models.model import CONFIG, Model
+from lorafold.models.opening import open_model
 from lorafold.storage.hub import HubAccess, Progress
-from lorafold.storage.sources import Source
+from lorafold.storage.pipelines import Pipeline
+from lorafold.storage.sources import Source, locate
 
 Adapters: TypeAlias = "Source | Iterable[Source | tuple[Source, float]]"
 
@@ -106,21 +108,26 @@ def open_inputs(
     hints: AdapterHints,
     access: HubAccess,
     request: OutputRequest | None = None,
+    may_stand_alone: bool = False,
 ) -> tuple[Model, Sequence[tuple[Adapter, float]]]:
     """Opens a base and its adapters, and returns the model and each adapter with its strength.
 
     With no adapters, `base` is itself an adapter whose config names its base, or a whole
-    checkpoint that holds both. The adapters are opened, and any output is checked, before the base,
-    which may be a long download.
+    checkpoint that holds both, or with `may_stand_alone` just a model. The adapters are opened, and
+    any output is checked, before the base, which may be a long download.
     """
     listed = parse_adapters(adapters)
     if hints.initial is not None and len(listed) > 1:
         raise UsageError("--initial belongs to one adapter; merge that one on its own")
+    if may_stand_alone and not listed and _is_pipeline(base, access):
+        return open_alone(base, access, request), []
     try:
         weighted = open_adapters(listed or parse_adapters(base), access, hints)
     except NotAnAdapterError as error:
         if listed:
             raise NotAnAdapterError(f"{error}; the base comes first, then adapters") from error
+        if may_stand_alone:
+            return open_alone(base, access, request), []
         raise UsageError(f"{error}; give a base and then at least one adapter") from error
     paths = [path for adapter, _ in weighted for path in adapter.checkpoint.paths]
     paths += hints.paths
@@ -136,6 +143,20 @@ def open_inputs(
     if request:
         request.check([*paths, *model.checkpoint.paths])
     return model, weighted
+
+
+def open_alone(source: Source, access: HubAccess, request: OutputRequest | None) -> Model:
+    """Opens a model that no adapter has to fit, and checks that the output does not replace it."""
+    if request and isinstance(source, str | os.PathLike):
+        request.check([Path(source)])
+    model = open_model(source, access)
+    if request:
+        request.check(model.checkpoint.paths)
+    return model
+
+
+def _is_pipeline(source: Source, access: HubAccess) -> bool:
+    return isinstance(source, str | os.PathLike) and bool(Pipeline.at(locate(source, access)))
 
 
 def _is_same(first: Source, second: Source) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 
 from lorafold.adapters.files import ConfigSource
 from lorafold.calibration.settings import CalibrationOptions, TextSource
@@ -12,13 +13,14 @@ from lorafold.errors import UsageError
 from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
+from lorafold.merging.formats.quantize import SAME, parse_quantize
 from lorafold.merging.merged_model import (
     plan_merged_model,
 )
 from lorafold.merging.planning import MergeOptions
 from lorafold.merging.writing import write_merged_model
 from lorafold.operations.calls import operation
-from lorafold.operations.inputs import Adapters, open_inputs, parse_hints
+from lorafold.operations.inputs import Adapters, open_alone, open_inputs, parse_hints
 from lorafold.operations.merge.calibrating import calibrated
 from lorafold.operations.merge.report import MergeReport, merge_report
 from lorafold.quantisation.rounding import Rounding
@@ -67,9 +69,9 @@ def merge(
 
     `base` and each adapter may be a file, a folder, a Hub reference or a state dict. `adapters` is
     one of these or a list, in which an entry may be `(adapter, strength)`. With no adapters, `base`
-    is itself an adapter whose config names its base. With no `output`, the report carries the
-    tensors. `progress` is called with a stage, the bytes done and the bytes in all. The other
-    options are those of the command line.
+    is itself an adapter whose config names its base, or a model that `quantize` or `like` only
+    quantises. With no `output`, the report carries the tensors. `progress` is called with a stage,
+    the bytes done and the bytes in all. The other options are those of the command line.
 
     Raises `LorafoldError`, and then leaves no output.
     """
@@ -77,13 +79,16 @@ def merge(
     request = OutputRequest.parse(
         output, dtype=dtype, force=force, dry_run=dry_run, max_shard_size=max_shard_size
     )
+    new_type = parse_quantize(quantize, like is not None, request.dtype is not None)
     options = MergeOptions(
         schedule=schedule,
         selection=Selection(only, skip),
         allow_unmatched=allow_unmatched,
         fan_in_fan_out=fan_in_fan_out,
         dtype=request.dtype,
-        keeps_formats=quantize == "same",
+        keeps_formats=new_type == SAME,
+        quantize=None if new_type == SAME else new_type,
+        is_file=request.is_file,
     )
     how_to_round = Rounding(rounding, seed)
     texts = CalibrationOptions.parse(calibrate, evaluate, tokenizer, windows, window_tokens, device)
@@ -95,7 +100,10 @@ def merge(
     hints = parse_hints(config, fused_parts, initial, qkv_order)
     access = HubAccess(download=not dry_run, progress=progress)
 
-    model, weighted = open_inputs(base, adapters, hints, access, request)
+    if like is not None:
+        options = replace(options, like=open_alone(like, access, request))
+    changes_format = bool(options.like or options.quantize)
+    model, weighted = open_inputs(base, adapters, hints, access, request, changes_format)
     merged = plan_merged_model(model, weighted, options)
     with calibrated(merged, model, texts, how_to_round, request, run) as (fitted, scores):
         written = write_merged_model(fitted, how_to_round, request, run, hints)

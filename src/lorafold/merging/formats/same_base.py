@@ -1,0 +1,93 @@
+"""Refuses a `--like` model whose values are not the base's, rounded."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from statistics import median
+
+from lorafold.architectures.core.blocks import split_block
+from lorafold.errors import UnsupportedError
+from lorafold.merging.formats.counterparts import not_the_base
+from lorafold.merging.formats.likeness import Difference, difference, rescaled_difference
+from lorafold.models.model import Model
+from lorafold.quantisation.schemes import stated_settings
+from lorafold.storage.tensors import LazyTensor
+
+# How many times the error of rounding to nearest a quantised copy may have, in any tensor and in
+# the median one. Tools that feed errors forward, as GPTQ does, move weights further on purpose.
+_LIMITS, _LIMITS_WITH_FEEDBACK = (3.0, 1.6), (5.0, 2.2)
+_WITH_FEEDBACK = ("gptq", "compressed-tensors", "auto-round")
+_FROM_THE_HUB = 12  # the number of tensors that a dry run compares, since each read is a request
+_RESCALING_GAIN = 1.15  # factors that are not there lower the error by a few percent
+_FITTED_TO_INPUTS = re.compile(r"(input|activation|[qkv])_scale|\.scales$|pre_quant_scale")
+
+
+def require_same_values(
+    template: Model, base: Model, pairs: Mapping[str, tuple[LazyTensor, LazyTensor]]
+) -> list[str]:
+    """Compares each of the template's tensors with the base's values for it, and returns warnings.
+
+    A template whose layers AWQ or SmoothQuant rescaled passes with a warning, since the output has
+    the base's own weights and norms, and so needs no such factors.
+    """
+    names = [name for name, (copy, _) in pairs.items() if copy.count]
+    files = [shard.file for model in (template, base) for shard in model.checkpoint.shards]
+    if not all(file.path for file in files if file):
+        names = names[:: max(1, len(names) // _FROM_THE_HUB)]
+    settings = stated_settings(template.stored or template)
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    limits = _LIMITS_WITH_FEEDBACK if method in _WITH_FEEDBACK else _LIMITS
+    found = {name: difference(*pairs[name]) for name in names}
+    if not (worst := _worst(found, limits)):
+        return []
+    rescaled = _without_rescaling(found, pairs) if settings else found
+    if still := _worst(rescaled, limits):
+        error = found[worst if rescaled is found else still].error
+        cause = f"its {worst if rescaled is found else still} differs by {error:.2%}"
+        raise not_the_base(template, base, f"{cause}, which is more than rounding explains")
+    stored = (template.stored or template).weights
+    fitted = (k for k in stored if _FITTED_TO_INPUTS.search(k) and not _is_part(k, template))
+    if key := next(fitted, None):
+        raise UnsupportedError(
+            f"{template.label} has rescaled layers, and {key} suits only those and not the base's; "
+            f"merge into {template.label} itself, or use --quantize"
+        )
+    return [
+        f"the layers of {template.label} were rescaled before rounding, as AWQ does, and the "
+        "result has the base's own, so it may round worse; --calibrate makes up for that"
+    ]
+
+
+def _worst(found: Mapping[str, Difference], limits: tuple[float, float]) -> str | None:
+    """Returns the tensor that shows best that two models differ, or None if they do not."""
+    shares = {n: d.excess / (limits[0] if d.is_quantised else 1.001) for n, d in found.items()}
+    quantised = {name: own.excess for name, own in found.items() if own.is_quantised}
+    if over := [name for name, share in shares.items() if not share <= 1]:
+        return max(over, key=lambda name: found[name].error)
+    if quantised and median(quantised.values()) > limits[1]:
+        return max(quantised, key=quantised.__getitem__)
+    return None
+
+
+def _without_rescaling(
+    found: Mapping[str, Difference], pairs: Mapping[str, tuple[LazyTensor, LazyTensor]]
+) -> Mapping[str, Difference]:
+    """Returns the differences that remain in blocks whose matrices were rescaled, and elsewhere.
+
+    The vectors of such a block hold the inverse factors, so they are left out.
+    """
+    blocks = {name: place[0] for name in found if (place := split_block(name))}
+    fitted = {n: rescaled_difference(*pairs[n]) for n in blocks if len(pairs[n][0].shape) > 1}
+    gained = [n for n, own in fitted.items() if found[n].error > _RESCALING_GAIN * own.error]
+    if not (rescaled := {blocks[name] for name in gained}):
+        return found
+    outside = {name: own for name, own in found.items() if blocks.get(name) not in rescaled}
+    inside = {name: own for name, own in fitted.items() if blocks[name] in rescaled}
+    return outside | {n: min(own, found[n], key=lambda d: d.excess) for n, own in inside.items()}
+
+
+def _is_part(key: str, template: Model) -> bool:
+    """Says whether a stored tensor is one of a weight's own, which a merge writes anew."""
+    weight = template.weights.get(f"{key.rpartition('.')[0]}.weight")
+    return key in getattr(weight, "parts", ())
