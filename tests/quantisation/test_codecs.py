@@ -209,16 +209,11 @@ def test_a_codec_may_claim_mlx_s_two_settings(toy, tensors, adapter, tmp_path):
     assert not any(map(read_config(tmp_path / "out").get, ("quantization", "quantization_config")))
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [(), ("quantization",), ("quantization_config",), ("quantization", "quantization_config")],
-)
-def test_mlx_is_refused_by_name(keys, adapter, tmp_path):
+def test_mlx_without_its_config_is_refused_by_name(adapter, tmp_path):
     tensors = {"a.weight": torch.zeros(22, 6, dtype=torch.uint32)}
     tensors |= {"a.scales": torch.ones(22, 3), "a.biases": torch.ones(22, 3)}
-    config = {key: {"group_size": 16, "bits": 4} for key in keys}
     with pytest.raises(LorafoldError, match=r"is quantised \(MLX"):
-        lorafold.merge(plain.save_model(tmp_path / "base", tensors, **config), adapter)
+        lorafold.merge(plain.save_model(tmp_path / "base", tensors), adapter)
 
 
 @pytest.mark.parametrize("toy", [toys.Transposed], indirect=True)

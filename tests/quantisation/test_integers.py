@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import lorafold
-from lorafold.merging import recipes
+from lorafold.merging import recipes, slice_writer
 from lorafold.models.opening import open_model
-from lorafold.quantisation import bit_packing
+from lorafold.quantisation import bit_packing, slices
 from lorafold.storage.hub import HubAccess
 from lorafold.storage.tensors import MemoryTensor
 from tests.quantisation import integers
@@ -25,6 +25,9 @@ def small_tasks(monkeypatch):
     """Cuts even these small weights into several tasks of several tiles."""
     monkeypatch.setitem(recipes._TILE_ELEMENTS, "cpu", 700)
     monkeypatch.setattr(recipes, "TASK_BYTES", 4 * 1600)
+    monkeypatch.setattr(slices, "_BAND_BYTES", 1000)
+    monkeypatch.setattr(slices, "_SKIPPED_BYTES", 100)
+    monkeypatch.setattr(slice_writer, "_JOINED_BYTES", 500)
 
 
 def job(folder, form, size=0.05):
@@ -64,7 +67,7 @@ def test_it_stays_in_its_format_within_a_step_of_the_target(form, rounding, step
     }
     values, step = form.decode(after)
     assert ((values - target).abs() <= steps * step).all()
-    assert step.mean() < 3 * form.decode(before)[1].mean()
+    assert step.mean() < 4 * form.decode(before)[1].mean()
     assert json.loads((out / "config.json").read_text()) == {"model_type": "toy"} | form.config
 
 

@@ -10,6 +10,8 @@ from lorafold.execution.sinks import ByteWriter, Sink
 from lorafold.quantisation.slices import Slice
 from lorafold.storage.tensors import TensorSpec, bytes_of
 
+_JOINED_BYTES = 2**22  # held slices are joined this much at a time, so as not to be held twice
+
 
 class SliceWriter:
     """A writer of consecutive slices of one output tensor, which the given `ExitStack` closes.
@@ -41,7 +43,8 @@ class SliceWriter:
             )
         self._span = span
         if math.prod(shape[:axis]) > 1:
-            self._held.append(Slice(values.to("cpu", copy=True), start, axis))
+            dense = values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            self._held.append(Slice(dense, start, axis))
             return
         if self._writer is None:
             start_bytes = start * math.prod(shape[axis + 1 :]) * values.itemsize
@@ -54,12 +57,17 @@ class SliceWriter:
             return
         (_, start, axis), shape = self._held[0], self._spec.shape
         assert axis is not None
-        joined = torch.cat([piece.values for piece in self._held], axis).contiguous()
-        runs = joined.view(1 if joined.shape == shape else math.prod(shape[:axis]), -1)
-        index_bytes = math.prod(shape[axis + 1 :]) * joined.itemsize
-        for number, run in enumerate(runs):
-            with self._sink.open(self._key, (number * shape[axis] + start) * index_bytes) as writer:
-                writer.write(bytes_of(run))
+        count, size_bytes = math.prod(shape[:axis]), self._spec.size_bytes
+        pieces = [piece.values.reshape(count, -1) for piece in self._held]
+        stride_bytes = size_bytes // count
+        run_bytes = sum(piece.nbytes for piece in pieces) // count
+        step = max(1, _JOINED_BYTES // run_bytes)
+        for first in range(0, count, step):
+            runs = torch.cat([piece[first : first + step] for piece in pieces], 1).contiguous()
+            start_bytes = first * stride_bytes + start * stride_bytes // shape[axis]
+            for number, run in enumerate(runs.view(1, -1) if run_bytes == stride_bytes else runs):
+                with self._sink.open(self._key, start_bytes + number * stride_bytes) as writer:
+                    writer.write(bytes_of(run))
 
     def _span_of(
         self, values: torch.Tensor, start: int, axis: int, shape: tuple[int, ...]

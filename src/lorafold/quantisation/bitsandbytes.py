@@ -1,24 +1,30 @@
-"""The codec for bitsandbytes, the format of QLoRA's bases. It decodes, and does not encode."""
+"""The codec for bitsandbytes, the format of QLoRA's bases.
+
+By default a merge decodes the whole model. Under `--quantize same` it packs the weights again.
+"""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
 
 from lorafold.deferred import torch
 from lorafold.errors import InputError, UnsupportedError
-from lorafold.quantisation.base import Found, QuantisedWeight
+from lorafold.quantisation.base import Found, PackableWeight, QuantisedWeight
+from lorafold.quantisation.bitsandbytes_grids import INT8_TOP, NestedGrid, NestedScales, PeakGrid
+from lorafold.quantisation.grid import Grid, QuantisedTile
 from lorafold.quantisation.levels import TableLevels
 from lorafold.quantisation.scaled_grid import ScaledGrid
-from lorafold.quantisation.slices import read_slice
+from lorafold.quantisation.slices import Slice, read_rows, read_slice, rows_slice
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import DTYPES, DType
 from lorafold.storage.files import parse_json_object
 from lorafold.storage.tensors import LazyTensor, stored_bytes
 
+_Weight = TypeVar("_Weight", bound=QuantisedWeight)
 _STATE = re.compile(r"(.*)\.quant_state\.bitsandbytes__(nf4|fp4)")
 _TABLES = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
@@ -40,18 +46,90 @@ class Bnb4BitWeight(QuantisedWeight):
         return self.block_size
 
     def decode(self, rows: range) -> torch.Tensor:
+        grid, codes = self._read(rows, range(rows.start * self.width, rows.stop * self.width))
+        return grid.decode(codes)
+
+    def in_own_format(self) -> QuantisedWeight:
+        return _as(PackableBnb4BitWeight, self)
+
+    def _read(self, blocks: range, elements: range) -> QuantisedTile:
+        """Reads those blocks, which hold those elements, as a tile of one row."""
         stored_codes, stored_scales, table, *nested = self.parts.values()
-        per_element = 2 * stored_codes.dtype.size_bytes  # they may be stored as any type
-        start, stop = (n * self.width // per_element for n in (rows.start, rows.stop))
+        start, stop = (-(-n // self._per_element) for n in (elements.start, elements.stop))
         span = range(start, min(stop, stored_codes.count))
-        pairs = read_slice(stored_codes, span, axis=None).view(torch.uint8)
-        codes = torch.stack([pairs >> 4, pairs & 15], 1).view(1, -1)
-        scales = read_slice(stored_scales, rows, axis=None)
+        pairs = read_slice(stored_codes, span, axis=None).view(torch.uint8).to(torch.int16)
+        codes = (pairs >> 4 | pairs << 8).bitwise_and_(0x0F0F).view(torch.uint8)
+        codes = codes[None, : self.count - elements.start]
+        scales, levels = read_slice(stored_scales, blocks, axis=None), _levels(table)
         if nested:
-            outer = nested[0].load()[torch.arange(rows.start, rows.stop) // self.nested_block_size]
-            scales = nested[1].load().float()[scales.long()] * outer + self.nested_offset
-        levels = TableLevels(table.load().flatten().tolist())
-        return ScaledGrid(levels=levels, scales=scales[None], block=(1, self.width)).decode(codes)
+            outer = (
+                nested[0]
+                .load()
+                .flatten()[torch.arange(blocks.start, blocks.stop) // self.nested_block_size]
+            )
+            scales = _levels(nested[1]).decode(scales) * outer + self.nested_offset
+        grid = ScaledGrid(levels=levels, scales=scales[None], block=(1, self.block_size))
+        return QuantisedTile(grid, codes)
+
+    @property
+    def _per_element(self) -> int:
+        """The number of codes in each stored element, which may have any type."""
+        return 2 * self.stored_codes.dtype.size_bytes
+
+
+class PackableBnb4BitWeight(PackableWeight, Bnb4BitWeight):
+    """An NF4 or FP4 weight that stays so. Its tables, and the offset of nested scales, are kept.
+
+    It is read by its own rows if they hold whole blocks, and as one row if its last block is short.
+    """
+
+    @property
+    def width(self) -> int:
+        widths = (self.shape[-1], self.block_size, self.count)
+        return next(
+            n for n in widths if n == self.count or not (n % self.block_size or self.count % n)
+        )
+
+    @property
+    def tile_rows(self) -> int:
+        if self.width == self.count:
+            return 1
+        return math.lcm(self.width, self.block_size * (self.nested_block_size or 1)) // self.width
+
+    def read(self, rows: range) -> QuantisedTile:
+        blocks = self._blocks(rows)
+        flat, codes = self._read(blocks, range(rows.start * self.width, rows.stop * self.width))
+        assert isinstance(flat, ScaledGrid)
+        grid = replace(flat, scales=flat.scales.view(len(rows), -1))
+        if size := self.nested_block_size:
+            _, stored_scales, _, outer, table = self.parts.values()
+            nested = NestedScales(
+                read_slice(stored_scales, blocks, axis=None),
+                read_slice(outer, range(blocks.start // size, -(-blocks.stop // size)), axis=None),
+                _levels(table),
+                self.nested_offset,
+                size,
+            )
+            grid = NestedGrid(
+                levels=grid.levels, scales=grid.scales, block=grid.block, nested=nested
+            )
+        return QuantisedTile(grid, codes.view(len(rows), -1))
+
+    def pack(self, rows: range, grid: Grid, codes: torch.Tensor) -> Sequence[Slice | None]:
+        assert isinstance(grid, ScaledGrid)
+        stored, codes, first = self.stored_codes, codes.flatten(), self._blocks(rows).start
+        if len(codes) % 2:  # the last byte keeps its spare half
+            codes = torch.cat([codes, stored.load().flatten().view(torch.uint8)[-1:] & 15])
+        pairs = codes.view(torch.int16)
+        packed = (pairs << 4 | pairs >> 8).to(torch.uint8).view(stored.dtype.native)
+        head = Slice(packed, rows.start * self.width // self._per_element, axis=None)
+        if not isinstance(grid, NestedGrid):
+            return [head, Slice(grid.scales, first, axis=None), None]
+        outer = Slice(grid.nested.outer, first // self.nested_block_size, axis=None)
+        return [head, Slice(grid.nested.codes, first, axis=None), None, outer, None]
+
+    def _blocks(self, rows: range) -> range:
+        return range(*(-(-n * self.width // self.block_size) for n in (rows.start, rows.stop)))
 
 
 class BnbInt8Weight(QuantisedWeight):
@@ -59,7 +137,38 @@ class BnbInt8Weight(QuantisedWeight):
 
     def decode(self, rows: range) -> torch.Tensor:
         codes, peaks = (read_slice(part, rows) for part in self.parts.values())
-        return (codes * peaks.float()[..., None]).mul_(1 / 127)
+        return (codes * peaks.float()[..., None]).mul_(1 / INT8_TOP)
+
+    def in_own_format(self) -> QuantisedWeight:
+        return _as(PackableBnbInt8Weight, self)
+
+
+class PackableBnbInt8Weight(PackableWeight):
+    """An LLM.int8 weight that stays so."""
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1]
+
+    def read(self, rows: range) -> QuantisedTile:
+        codes, peaks = self.parts.values()
+        grid = PeakGrid.of(read_slice(peaks, rows, axis=None)[:, None])
+        return QuantisedTile(grid, read_rows(codes, rows))
+
+    def pack(self, rows: range, grid: Grid, codes: torch.Tensor) -> Sequence[Slice]:
+        assert isinstance(grid, PeakGrid)
+        return [rows_slice(codes, rows.start), rows_slice(grid.peaks, rows.start)]
+
+
+def _as(kind: type[_Weight], weight: QuantisedWeight) -> _Weight:
+    return kind(**{f.name: getattr(weight, f.name) for f in fields(weight) if f.init})
+
+
+def _levels(table: LazyTensor) -> TableLevels:
+    values = table.load().flatten().tolist()
+    if len(set(values)) < 2 or not all(map(math.isfinite, values)):
+        raise _damaged(table)
+    return TableLevels(values)
 
 
 def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
@@ -102,8 +211,8 @@ def _four_bit(
     name: str, kind: str, parts: Mapping[str, LazyTensor], state: LazyTensor, plain: DType
 ) -> Bnb4BitWeight:
     text = stored_bytes(state)
-    fields = parse_json_object(text, f"{state.origin}: {state.name}")
-    match fields, fields.get("nested_blocksize", 0), fields.get("nested_offset", 0.0):
+    stated = parse_json_object(text, f"{state.origin}: {state.name}")
+    match stated, stated.get("nested_blocksize", 0), stated.get("nested_offset", 0.0):
         case {"shape": [*shape], "blocksize": int(block)}, int(outer), int(offset) | float(offset):
             if _fits(shape, block, outer, list(parts.values())):
                 return Bnb4BitWeight(
@@ -126,7 +235,9 @@ def _fits(shape: list[Any], block: int, outer: int, parts: list[LazyTensor]) -> 
     count = math.prod(shape)
     blocks = -(-count // block)
     counts = [blocks, 16, *([-(-blocks // outer), 256] if outer else [])]
-    return [part.count for part in parts[1:]] == counts and parts[0].size_bytes == -(-count // 2)
+    if [part.count for part in parts[1:]] != counts or parts[0].size_bytes != -(-count // 2):
+        return False
+    return parts[1].dtype.name == "uint8" if outer else parts[1].dtype.is_float
 
 
 def _damaged(tensor: LazyTensor) -> InputError:

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import math
+import threading
+from collections import deque
 from typing import NamedTuple
 
 from lorafold.deferred import torch
 from lorafold.errors import InputError
 from lorafold.storage.tensors import FileTensor, LazyTensor, bytes_of
+
+_BAND_BYTES = 2**22
+_SKIPPED_BYTES = 2**14  # reading past a gap of this size is quicker than a seek
+_KEPT_BANDS = 4
 
 
 class Slice(NamedTuple):
@@ -34,16 +40,49 @@ def read_slice(tensor: LazyTensor, span: range, axis: int | None = 0) -> torch.T
     if math.prod(before) == 1:
         (values,) = tensor.chunks(run, len(run))
     else:
-        values = _read_runs(tensor, run, stride)
+        values = _BANDS.read(tensor, run, stride).contiguous()
     return values.view(*before, len(span), *after)
+
+
+class _Bands(threading.local):
+    """The runs that a thread read last, of each of a few tensors.
+
+    One tile's columns of a transposed tensor are thousands of short runs. So longer runs are read,
+    which also serve the tiles that follow.
+    """
+
+    def __init__(self) -> None:
+        self._kept: deque[tuple[LazyTensor, range, torch.Tensor]] = deque(maxlen=_KEPT_BANDS)
+
+    def read(self, tensor: LazyTensor, run: range, stride: int) -> torch.Tensor:
+        """Returns the same run of elements out of every `stride` of them, as (runs, length)."""
+        for number, (owner, band, values) in enumerate(self._kept):
+            if owner is tensor:
+                if band.start <= run.start and run.stop <= band.stop:
+                    return values[:, run.start - band.start : run.stop - band.start]
+                del self._kept[number]
+                break
+        fitting = _BAND_BYTES * stride // tensor.size_bytes
+        length = max(1, fitting // len(run)) * len(run)
+        band = range(stride) if fitting >= stride else range(run.start, stride)[:length]
+        self._kept.append((tensor, band, _read_runs(tensor, band, stride)))
+        return self.read(tensor, run, stride)
+
+
+_BANDS = _Bands()
 
 
 def _read_runs(tensor: LazyTensor, run: range, stride: int) -> torch.Tensor:
     """Reads the same run of elements out of every `stride` of them, as (runs, length)."""
+    if len(run) == stride:
+        return tensor.load().view(-1, stride)
     values = torch.empty((tensor.count // stride, len(run)), dtype=tensor.dtype.native)
-    if not isinstance(tensor, FileTensor) or tensor.strides is not None or not tensor.file.path:
-        for row, chunk in zip(values, tensor.chunks(range(tensor.count), stride), strict=True):
-            row.copy_(chunk[run.start : run.stop])
+    is_near = (stride - len(run)) * tensor.dtype.size_bytes <= _SKIPPED_BYTES
+    if is_near or not isinstance(tensor, FileTensor) or tensor.strides or not tensor.file.path:
+        height = max(1, _BAND_BYTES // 8 // stride // tensor.dtype.size_bytes)
+        chunks = tensor.chunks(range(tensor.count), height * stride)
+        for rows, chunk in zip(values.split(height), chunks, strict=True):
+            rows.copy_(chunk.view(-1, stride)[:, run.start : run.stop])
         return values
     buffer, size_bytes = bytes_of(values.view(-1)), tensor.dtype.size_bytes
     run_bytes = len(run) * size_bytes
