@@ -1,6 +1,10 @@
 """What every integer format does, against independent packing and float64 arithmetic."""
 
 import json
+import pickle
+import subprocess
+import sys
+import zipfile
 from dataclasses import replace
 
 import pytest
@@ -17,14 +21,21 @@ from tests.quantisation.integers import FORMATS, LAYER
 from tests.support import models, plain
 
 each_format = pytest.mark.parametrize("form", FORMATS, ids=repr)
+KINDS = [
+    integers.CompressedTensors(is_symmetric=False),
+    integers.Gptq(has_act_order=True),
+    integers.Awq(),
+    integers.Mlx(),
+]
+each_kind = pytest.mark.parametrize("form", KINDS, ids=repr)
 WEIGHT = f"{LAYER}.weight"
 
 
 @pytest.fixture(autouse=True)
 def small_tasks(monkeypatch):
     """Cuts even these small weights into several tasks of several tiles."""
-    monkeypatch.setitem(recipes._TILE_ELEMENTS, "cpu", 700)
-    monkeypatch.setattr(recipes, "TASK_BYTES", 4 * 1600)
+    monkeypatch.setitem(recipes._TILE_ELEMENTS, "cpu", 200)
+    monkeypatch.setattr(recipes, "TASK_BYTES", 1800)
     monkeypatch.setattr(slices, "_BAND_BYTES", 1000)
     monkeypatch.setattr(slices, "_SKIPPED_BYTES", 100)
     monkeypatch.setattr(slice_writer, "_JOINED_BYTES", 500)
@@ -106,3 +117,37 @@ def test_it_gets_new_scales_from_parts_that_are_all_zeros(form, tmp_path):
     values, step = form.decode(tensors)
     torch.testing.assert_close(values.float(), grid.decode(codes))
     assert (values - target).norm() < 0.4 * step.norm()
+
+
+@each_kind
+def test_it_can_be_the_model_of_like(form, tmp_path):
+    template, adapter, target = job(tmp_path, form)
+    tensors = models.read_tensors(template)
+    floats = {WEIGHT: form.decode(tensors)[0].float(), "norm.weight": tensors["norm.weight"]}
+    base = plain.save_model(tmp_path / "floats", floats)
+    lorafold.merge(base, adapter, out := tmp_path / "out", like=template)
+    values, step = form.decode(models.read_tensors(out))
+    assert (values - target).norm() < 0.4 * step.norm()
+    assert (out / "config.json").read_text() == (template / "config.json").read_text()
+
+
+@each_kind
+def test_an_archive_gets_the_same_tensors_and_a_weight_can_be_pickled(form, tmp_path):
+    base, adapter, _ = job(tmp_path, form)
+    expected = lorafold.merge(base, adapter, rounding="stochastic").tensors
+    if not isinstance(form, integers.Mlx):  # an archive has no uint32
+        lorafold.merge(base, adapter, out := tmp_path / "out.bin", rounding="stochastic")
+        assert zipfile.ZipFile(out).testzip() is None
+        plain.assert_same(torch.load(out), expected, 0)
+    weight = open_model(base, HubAccess()).weights[WEIGHT]
+    assert torch.equal(pickle.loads(pickle.dumps(weight)).load(), weight.load())
+
+
+def test_inspect_names_each_scheme_without_torch(tmp_path):
+    bases = [str(job(tmp_path / str(n), form)[0]) for n, form in enumerate(KINDS)]
+    script = (
+        f"import lorafold, sys; print([lorafold.inspect(base).quantisation for base in {bases}]);"
+        "assert 'torch' not in sys.modules"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.strip() == str(["compressed-tensors int4", "GPTQ int4", "AWQ int4", "MLX int4"])

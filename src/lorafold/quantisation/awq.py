@@ -24,7 +24,11 @@ from lorafold.storage.tensors import LazyTensor
 _BITS, _PER_WORD = 4, 8
 
 
-class AwqGemmWeight(ZeroPointWeight):
+class AwqWeight(ZeroPointWeight):
+    """A weight whose inputs AWQ has rescaled, so that it is not the original's, even decoded."""
+
+
+class AwqGemmWeight(AwqWeight):
     """A weight that is stored transposed, as are its scales and zero points.
 
     A word holds the codes of eight outputs: the four even ones, and above them the four odd ones.
@@ -33,6 +37,10 @@ class AwqGemmWeight(ZeroPointWeight):
     @property
     def tile_rows(self) -> int:
         return _PER_WORD
+
+    @property
+    def packs_columns(self) -> bool:
+        return True
 
     def read(self, rows: range) -> QuantisedTile:
         codes, scales, zero_points = self.parts.values()
@@ -52,7 +60,7 @@ class AwqGemmWeight(ZeroPointWeight):
         ]
 
 
-class AwqGemvWeight(ZeroPointWeight):
+class AwqGemvWeight(AwqWeight):
     """A weight that is packed along each row. Its rows of scales and zero points are padded."""
 
     def read(self, rows: range) -> QuantisedTile:

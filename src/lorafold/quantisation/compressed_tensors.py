@@ -56,7 +56,8 @@ class CompressedIntWeight(PackableWeight):
 
     def read(self, rows: range) -> QuantisedTile:
         stored_codes, stored_scales, *_ = self.parts.values()
-        self._require_stated_shape()
+        if not rows.start:
+            self._require_stated_shape()
         codes = read_rows(stored_codes, rows)
         if _is_packed(stored_codes):
             codes = self._unpacked(codes, self.width)

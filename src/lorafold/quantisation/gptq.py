@@ -45,6 +45,10 @@ class GptqWeight(ZeroPointWeight):
     def tile_rows(self) -> int:
         return bit_packing.codes_in_whole_words(self.bits)
 
+    @property
+    def packs_columns(self) -> bool:
+        return True
+
     def read(self, rows: range) -> QuantisedTile:
         codes, scales, zero_points, *g_idx = self.parts.values()
         return self.tile_of(
@@ -86,7 +90,7 @@ class GptqWeight(ZeroPointWeight):
 def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
     """Finds the weights of a model whose config names GPTQ in one of its two plain layouts."""
     own = settings_of("gptq", checkpoint, settings)
-    if own is None or layout_of(own) not in (None, "gptq", "gptq_v2"):
+    if own is None or layout_of(own) not in (None, "gptq", "gptq_v2") or own.get("rotation"):
         return Found()
     dynamic = own.get("dynamic")
     overrides = list(dynamic.values()) if isinstance(dynamic, dict) else []
@@ -123,7 +127,7 @@ def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
                 lessens=_lessens(own, bits),
             )
         )
-    return Found(weights, claims_config=not own.get("rotation"))
+    return Found(weights, claims_config=True)
 
 
 def _fit(
