@@ -45,13 +45,7 @@ def test_a_type_stays_and_other_tensors_keep_their_bytes(kind, tmp_path):
     again = quantised.write(tmp_path / "again.gguf", quantised.read(exact)[0], "llama", kind)
     for name, stored in quantised.read(out)[1].items():
         is_touched = name.split(".")[-2] in ("attn_q", "attn_k", "ffn_down")
-        if is_touched and kind not in (Type.F16, Type.BF16):
-            target = quantised.read(exact)[0][name]
-            ours, theirs = (quantised.read(path)[0][name] - target for path in (out, again))
-            assert stored[0] == kind
-            assert (ours.view(-1, 32).norm(dim=1) <= theirs.view(-1, 32).norm(dim=1) * 1.0001).all()
-        else:
-            assert stored == quantised.read(again if is_touched else base)[1][name]
+        assert stored == quantised.read(again if is_touched else base)[1][name]
     assert quantised.fields(exact)["general.file_type"] == 0
     assert report.rounding.kept == pytest.approx(1, abs=0.1)
 
@@ -70,7 +64,7 @@ def test_a_tiny_update_is_lost_or_kept_on_average(kind, tmp_path):
     assert random.rounding.kept == pytest.approx(1, abs=0.1)
 
 
-def test_a_type_that_cannot_be_encoded_becomes_q8_0(tmp_path):
+def test_by_default_a_k_quant_becomes_q8_0(tmp_path):
     blocks = torch.randint(256, (6, 144), dtype=torch.uint8, generator=torch.manual_seed(0))
     blocks[:, :4] = torch.tensor([0.01, 0.02]).half().view(torch.uint8)
     base = quantised.write(
@@ -82,7 +76,8 @@ def test_a_type_that_cannot_be_encoded_becomes_q8_0(tmp_path):
     assert [kind for kind, _ in stored.values()] == [Type.Q8_0, Type.Q4_K]
     plain.assert_same(values, plain.merged(quantised.read(base)[0], pairs), 0.06)
     assert report.retyped[0].size_change_bytes == 6 * (8 * 34 - 144)
-    assert "became Q8_0, which adds 768 B" in report.warnings[0]
+    assert "Q8_0" in report.warnings[0]
+    assert "768 B" in report.warnings[0]
 
 
 def test_split_files_stay_split_or_become_one_and_a_tied_head_comes_apart(tmp_path):

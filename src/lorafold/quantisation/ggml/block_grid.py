@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from lorafold.deferred import torch
 from lorafold.quantisation.ggml.block_levels import BlockIntegers, BlockTable
@@ -16,6 +16,7 @@ from lorafold.quantisation.scaled_grid import ScaledGrid, per_block
 # search for new scales seldom gets below this share of that, so a block with less is left alone.
 _SEARCHED_SHARE = 0.6
 _SPAN_IN_RMS = 4.0  # the usual distance between a sub-block's extremes
+_NEARLY_ALL = 0.9  # above this share of misfits, it is quicker to search all blocks than to pick
 _SLACK = 1e-3  # the share of a level by which a value may pass the last one and count as held
 
 
@@ -31,6 +32,31 @@ class BlockLayout(ABC):
         """Joins a grid of the kind that `unpacked` gives, and its codes, into stored blocks."""
 
 
+class BlocksAsRead(NamedTuple):
+    """Some blocks as the base stores them."""
+
+    grid: BlockGrid
+    codes: torch.Tensor
+
+    def unmoved(self, target: torch.Tensor) -> torch.Tensor:
+        """Returns the indices of the blocks whose values are still those of the target."""
+        grid, codes = self
+        if target.numel() != codes.numel():
+            return torch.empty(0, dtype=torch.int64)
+        # A block's first value rules out nearly all of those that have moved.
+        blocks, size = target.reshape(codes.shape), codes.shape[1] // grid.scales.shape[1]
+        rows = (grid.decode(codes[:, ::size])[:, 0] == blocks[:, 0].cpu()).nonzero()[:, 0]
+        return self.under(grid, rows, blocks)
+
+    def under(self, grid: BlockGrid, rows: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+        """Returns those of the indices at which the old codes give `blocks` under that grid."""
+        if not len(rows):
+            return rows
+        values = grid.rows(rows).decode(self.codes.index_select(0, rows))
+        moves = values.sub_(blocks.index_select(0, rows.to(blocks.device)).cpu())
+        return rows[moves.abs_().amax(1) == 0]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BlockGrid(ScaledGrid):
     """The grid of some GGUF blocks, each of which is a row of one or more sub-blocks.
@@ -42,6 +68,7 @@ class BlockGrid(ScaledGrid):
 
     levels: BlockIntegers | BlockTable
     type_name: str
+    as_read: BlocksAsRead | None = None
 
     @property
     def name(self) -> str:
@@ -57,6 +84,17 @@ class BlockGrid(ScaledGrid):
     def to_blocks(self, tile: torch.Tensor) -> torch.Tensor:
         return tile.reshape(len(self.scales), 1, self.scales.shape[1], -1)
 
+    def nearest(self, target: torch.Tensor) -> torch.Tensor:
+        return self.keeping_unmoved(super().nearest(target), target)
+
+    def keeping_unmoved(self, codes: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """Gives the blocks that have not moved their old codes, though others may mean the same."""
+        if self.as_read and len(rows := self.as_read.unmoved(target)):
+            old = self.as_read.codes
+            rows = self.as_read.under(self, rows, target.reshape(old.shape))
+            codes.view(old.shape)[rows] = old.index_select(0, rows).to(codes)
+        return codes
+
     def fitted_to(self, target: torch.Tensor) -> Self:
         """Returns the grid in which each block that no longer fits has the best scales found.
 
@@ -71,6 +109,8 @@ class BlockGrid(ScaledGrid):
         is_misfit = is_outside | is_flat | (errors.sum(1) > self._searched_errors(target))
         if not len(rows := is_misfit.nonzero()[:, 0]):
             return self
+        if len(rows) > _NEARLY_ALL * len(target):  # a block that has no error keeps its scales
+            return self.mended(target, errors.mul_(is_misfit[:, None]))
         values = target.index_select(0, rows.to(target.device))
         return self.with_rows(rows, self.rows(rows).mended(values, errors[rows]))
 
@@ -93,7 +133,14 @@ class BlockGrid(ScaledGrid):
         low, high = self._range_of((self.levels.ends[0] - _SLACK, self.levels.ends[1] + _SLACK))
         if (is_outside := ((least < low) | (most > high)).any(1)).any():
             grid = self.widened(is_outside, least, most)
-        return ScaledGrid.steps(grid, target)
+        return grid.steps_at(grid.positions(target), target)
+
+    def steps_at(self, positions: torch.Tensor, target: torch.Tensor) -> GridSteps:
+        """Returns the steps for a target that has those positions on this grid."""
+        counts, codes_at = self.levels.steps(positions)
+        return GridSteps(
+            counts, lambda whole: QuantisedTile(self, self.keeping_unmoved(codes_at(whole), target))
+        )
 
     def widened(self, is_outside: torch.Tensor, least: torch.Tensor, most: torch.Tensor) -> Self:
         """Returns the grid in which the marked blocks span those extremes."""
@@ -111,7 +158,8 @@ class BlockGrid(ScaledGrid):
 
     def rows(self, rows: torch.Tensor) -> Self:
         """Returns the grid of the blocks that have those indices."""
-        return replace(self, **{name: own[rows] for name, own in self._by_row().items()})
+        changes = {name: own.index_select(0, rows) for name, own in self._by_row().items()}
+        return replace(self, **changes, as_read=None)
 
     def with_rows(self, rows: torch.Tensor, part: Self) -> Self:
         """Returns the grid in which the blocks that have those indices are `part`'s."""

@@ -94,8 +94,8 @@ class Fp4Grid(BlockGrid):
         scales = scales.to("cpu", torch.float32).reshape(self.scales.shape)
         wanted, ladder = (scales / self._row_gains()).nan_to_num_(0.0), _ladder(self.layout)
         rungs = torch.bucketize(wanted, ladder[: self.layout.top_rung + 1].unfold(0, 2, 1).mean(1))
-        grid = self._on(rungs)
-        return self._on(rungs.where(grid.scales != self.scales, self.rungs))
+        old, new = self._on(self.rungs).scales, self._on(rungs).scales
+        return self._on(rungs.where((new - scales).abs() < (old - scales).abs(), self.rungs))
 
     def spanning(self, least: torch.Tensor, most: torch.Tensor) -> Self:
         needed = torch.maximum(most, -least) / _TOP
@@ -125,7 +125,7 @@ class Fp4Grid(BlockGrid):
         return self._with_gains(gains.masked_fill(gains == 0, needed.amax()))
 
     def _with_gains(self, gains: torch.Tensor) -> Self:
-        return replace(self, gains=gains)._on(self.rungs).refitted(self.scales)
+        return replace(self, gains=gains).refitted(self.scales)
 
     def _on(self, rungs: torch.Tensor) -> Self:
         return replace(

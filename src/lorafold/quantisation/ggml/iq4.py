@@ -14,7 +14,7 @@ from lorafold.quantisation.ggml.two_level import TwoLevelGrid, TwoLevelType
 from lorafold.quantisation.grid import QuantisedTile
 
 _LEVELS = BlockTable((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
-_STRETCHES = ((0, -127), (0, 113), (0, -135), (0, -119), (0, 120))
+_STRETCHES = ((0, -124), (0, -131), (0, 117), (0, -110))
 _IQ4_XS = TwoLevelType("IQ4_XS", _LEVELS, (-32, 31), _STRETCHES)
 
 

@@ -1,6 +1,6 @@
 """The layouts of the K-quants, each of which holds 256 weights in sub-blocks of 16 or 32.
 
-The stretches are those that left the least error on real and on random weights, for their number.
+The stretches were chosen for low error on real and on random weights.
 """
 
 from __future__ import annotations
@@ -14,27 +14,18 @@ from lorafold.quantisation.ggml.block_levels import BlockIntegers
 from lorafold.quantisation.ggml.two_level import TwoLevelGrid, TwoLevelType
 from lorafold.quantisation.grid import QuantisedTile
 
-_Q2_K = TwoLevelType(
-    "Q2_K", BlockIntegers(0, 3), (0, 15), ((0, 3), (-0.3, 3.3), (0.2, 3.3), (-0.3, 2.8))
-)
-_Q3_K = TwoLevelType(
-    "Q3_K", BlockIntegers(-4, 3), (-32, 31), ((0, -4), (0, -4.4), (0, -3.6), (0, 3.2))
-)
-_Q4_K = TwoLevelType(
-    "Q4_K",
-    BlockIntegers(0, 15),
-    (0, 63),
-    ((0, 15), (-0.3, 15.3), (0.3, 15.3), (-0.3, 14.7), (0.3, 14.7)),
-)
-_Q5_K = TwoLevelType(
-    "Q5_K",
-    BlockIntegers(0, 31),
-    (0, 63),
-    ((0, 31), (-0.3, 31.3), (0.3, 31.3), (-0.3, 30.7), (0.3, 30.7)),
-)
-_Q6_K = TwoLevelType(
-    "Q6_K", BlockIntegers(-32, 31), (-128, 127), ((0, -32), (0, -31.4), (0, -30.8), (0, -30))
-)
+_STRETCHES = {
+    "Q2_K": ((-0.45, 3.2), (-0.45, 2.8), (-0.2, 3.45), (0, 3)),
+    "Q3_K": ((0, -4), (0, -4.5), (0, -3.2), (0, -3.7)),
+    "Q4_K": ((-0.2, 15), (-0.2, 15.45), (0.2, 15.45), (-0.45, 14.8)),
+    "Q5_K": ((0, 31), (-0.2, 30.8), (-0.2, 30.2), (0.2, 31.2)),
+    "Q6_K": ((0, -32), (0, -31), (0, -30)),
+}
+_Q2_K = TwoLevelType("Q2_K", BlockIntegers(0, 3), (0, 15), _STRETCHES["Q2_K"])
+_Q3_K = TwoLevelType("Q3_K", BlockIntegers(-4, 3), (-32, 31), _STRETCHES["Q3_K"])
+_Q4_K = TwoLevelType("Q4_K", BlockIntegers(0, 15), (0, 63), _STRETCHES["Q4_K"])
+_Q5_K = TwoLevelType("Q5_K", BlockIntegers(0, 31), (0, 63), _STRETCHES["Q5_K"])
+_Q6_K = TwoLevelType("Q6_K", BlockIntegers(-32, 31), (-128, 127), _STRETCHES["Q6_K"])
 
 
 class _TwoBitLayout(BlockLayout):

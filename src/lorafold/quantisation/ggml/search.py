@@ -7,17 +7,21 @@ each trial, the error of any storable scale is known without another.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from lorafold.deferred import torch
 from lorafold.quantisation.ggml.block_levels import BlockIntegers, BlockTable
 
 # The positions, on the levels' scale, that a sub-block's two ends get. With offsets these are its
-# least value and its greatest. Without, they are zero and the value of the largest magnitude.
+# least value and its greatest, and must round to levels without being clipped. Without offsets,
+# they are zero and the value of the largest magnitude.
 Stretch = tuple[float, float]
 
 _TINY = 1e-30
+_COLUMNS = 128  # few enough that turning them stays within a core's cache
 _INDEX_MASK = 31  # there are at most 32 trials
 
 
@@ -43,37 +47,47 @@ class Trials:
         has_offsets: bool,
     ) -> Trials:
         """Makes the trials for values that are (sub-blocks, size)."""
-        # With a sub-block in each column, torch vectorises every step across the sub-blocks.
-        units, size = values.T.clone(memory_format=torch.contiguous_format), values.shape[1]
-        least, most = units.amin(0), units.amax(0)
+        # With sub-blocks side by side as columns, torch vectorises every step across them.
+        count, size = values.shape
+        columns = values.reshape(-1, math.gcd(count, _COLUMNS), size).mT
+        units = columns.clone(memory_format=torch.contiguous_format)
+        least, most = units.amin(1), units.amax(1)
         if has_offsets:
             spans = most - least.clamp_max_(0)
-            units.sub_(least)
+            units.sub_(least[:, None])
         else:
             spans = larger_in_size(least, most)
-        units.mul_(spans.reciprocal().nan_to_num_(0.0, 0.0, 0.0))
-        ones, spare, positions = units.new_ones(size), *units.new_empty(2, *units.shape)
-        sums, squares, products = units.new_empty(3, len(stretches), len(spans))
-        for trial, (first, last) in enumerate(stretches):
+        units.mul_(spans.reciprocal().nan_to_num_(0.0, 0.0, 0.0)[:, None])
+        spare, positions = torch.empty_like(units), torch.empty_like(units)
+        totals = units.new_empty(3, len(stretches), *spans.shape)
+        for (first, last), sums, squares, products in zip(stretches, *totals, strict=True):
             torch.add(units.new_tensor(first), units, alpha=last - first, out=positions)
-            snapped = levels.snapped(positions)
+            snapped = positions.round_() if has_offsets else levels.snapped(positions)
             if has_offsets:
-                torch.mv(snapped.T, ones, out=sums[trial])
-            torch.mv(torch.mul(snapped, units, out=spare).T, ones, out=products[trial])
-            torch.mv(snapped.mul_(snapped).T, ones, out=squares[trial])
-        energies, means = torch.mul(units, units, out=spare).T.mv(ones), []
+                torch.sum(snapped, 1, out=sums)
+            torch.sum(torch.mul(snapped, units, out=spare), 1, out=products)
+            torch.sum(snapped.mul_(snapped), 1, out=squares)
+        (sums, squares, products), spans, means = totals.flatten(2), spans.flatten(), []
+        energies = torch.mul(units, units, out=spare).sum(1).flatten()
         if has_offsets:
-            mean_units, mean_levels = units.T.mv(ones) / size, sums / size
+            mean_units, mean_levels = units.sum(1).flatten() / size, sums / size
             energies.addcmul_(mean_units, mean_units, value=-size)
             squares.addcmul_(sums, mean_levels, value=-1)
             products.addcmul_(sums, mean_units, value=-1)
-            means = [mean_levels.cpu(), least.addcmul(mean_units, spans).cpu()]
+            means = [mean_levels.cpu(), least.flatten().addcmul(mean_units, spans).cpu()]
         slopes = products / squares.clamp_min(0.5)  # anything less means that all codes are equal
         errors = energies.addcmul(slopes, products, value=-1).clamp_min_(0).mul_(spans.square())
         return Trials(size, slopes.mul_(spans).cpu(), errors.cpu(), squares.cpu(), *means)
 
+    def of_blocks(self, rows: torch.Tensor, across: int) -> Trials:
+        """Returns the trials of some blocks, each of which has that many sub-blocks."""
+        fields = self.slopes, self.least_errors, self.curvatures, self.mean_levels, self.mean_values
+        blocks = (own.unflatten(-1, (-1, across)) for own in fields if own is not None)
+        return Trials(self.size, *(own.index_select(-2, rows).flatten(-2) for own in blocks))
+
+    @cached_property
     def best_scales(self) -> torch.Tensor:
-        """Returns each trial's best scale, given that its offset cannot be positive."""
+        """Each trial's best scale, given that its offset cannot be positive."""
         if self.mean_levels is None:
             return self.slopes
         weights = self.mean_levels * self.size

@@ -12,6 +12,7 @@ from lorafold.deferred import torch
 from lorafold.quantisation.ggml.bit_fields import halves_of, join_fields, joined, split_fields
 from lorafold.quantisation.ggml.block_grid import BlockLayout, HalfScaleGrid
 from lorafold.quantisation.ggml.block_levels import BlockIntegers
+from lorafold.quantisation.ggml.search import larger_in_size
 from lorafold.quantisation.grid import GridSteps, QuantisedTile
 
 
@@ -36,13 +37,12 @@ class SimpleLayout(BlockLayout):
         grid = self._grid(halves_of(blocks[:, :2]), offsets)
         if self.bits == 8:
             codes = blocks[:, 2:].contiguous().view(torch.int8)
-            if codes.amin() == -128:  # llama.cpp never writes this code, but it does read it
-                grid = replace(grid, levels=BlockIntegers(-128, 127))
-            return QuantisedTile(grid, codes)
-        codes = split_fields(blocks[:, -16:], 4, 16)
-        if self.bits == 5:
-            codes.add_(split_fields(blocks[:, -20:-16], 1, 1), alpha=16)
-        return QuantisedTile(grid, codes.view(torch.int8).add_(self.levels.low))
+        else:
+            codes = split_fields(blocks[:, -16:], 4, 16)
+            if self.bits == 5:
+                codes.add_(split_fields(blocks[:, -20:-16], 1, 1), alpha=16)
+            codes = codes.view(torch.int8).add_(self.levels.low)
+        return QuantisedTile(grid, codes)
 
     def packed(self, grid: SimpleGrid, codes: torch.Tensor) -> torch.Tensor:
         halves = [numbers for numbers in (grid.scales, grid.offsets) if numbers is not None]
@@ -63,7 +63,7 @@ class SimpleLayout(BlockLayout):
             offsets = blocks.amin(1, keepdim=True)
             scales = (blocks.amax(1, keepdim=True) - offsets) / blocks.new_tensor(self.levels.high)
         else:  # the largest magnitude gets the lowest code, whatever its sign
-            scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / self.levels.low
+            scales = _peaks(blocks) / self.levels.low
         grid = self._grid(scales.half().cpu(), None if offsets is None else offsets.half().cpu())
         return replace(grid, unrounded=(scales, offsets))
 
@@ -75,7 +75,7 @@ class SimpleLayout(BlockLayout):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SimpleGrid(HalfScaleGrid):
-    """The grid of Q8_0, or of a Q4 or Q5 type.
+    """The grid of Q8_0, or of a Q4 or Q5 type, in which every block that moves gets a new scale.
 
     llama.cpp chooses codes before it rounds the scales and offsets to float16. To give the same
     bytes, a grid that was made afresh keeps them in float32 too, as `unrounded`.
@@ -84,17 +84,20 @@ class SimpleGrid(HalfScaleGrid):
     layout: SimpleLayout
     unrounded: tuple[torch.Tensor, torch.Tensor | None] | None = None
 
-    def afresh(self, target: torch.Tensor, peak: float | None) -> Self:
-        grid = self.layout.holding(target)
-        assert isinstance(grid, type(self))
-        return grid
+    def afresh(self, target: torch.Tensor, peak: float | None) -> SimpleGrid:
+        return self.layout.holding(target)
 
-    def fitted_to(self, target: torch.Tensor) -> Self:
-        """Returns the grid in which a block has a new scale only if that leaves less error."""
-        return self.mended(target, self.errors(target))
-
-    def with_rows(self, rows: torch.Tensor, part: Self) -> Self:
-        return replace(super().with_rows(rows, part), unrounded=None)
+    def fitted_to(self, target: torch.Tensor) -> SimpleGrid:
+        """Returns llama.cpp's grid for the target, except in blocks that have not moved."""
+        fresh = replace(self.afresh(target, None), as_read=self.as_read)
+        if not self.as_read or not len(rows := self.as_read.unmoved(target)):
+            return fresh
+        old = self.as_read.grid.rows(rows)
+        assert fresh.unrounded and isinstance(old, SimpleGrid)
+        for exact, stored in zip(fresh.unrounded, (old.scales, old.offsets), strict=True):
+            if exact is not None and stored is not None:
+                exact[rows] = stored.to(exact)
+        return fresh.with_rows(rows, old)
 
     def refitted(self, scales: torch.Tensor, offsets: torch.Tensor | None = None) -> Self:
         return replace(super().refitted(scales, offsets), unrounded=None)
@@ -103,15 +106,25 @@ class SimpleGrid(HalfScaleGrid):
         if not self.unrounded:
             return super().nearest(target)
         if self.layout.bits == 8:
-            return self._in_scales(target).round_().to(torch.int8)
-        whole = self._in_scales(target).add_(0.5 - (low := self.layout.levels.low)).trunc_()
-        return self.levels.nearest(whole.add_(low))
+            return self.keeping_unmoved(self._in_scales(target).round_().to(torch.int8), target)
+        whole = self._in_scales(target).add_(0.5 - (low := self.levels.ends[0])).trunc_()
+        return self.keeping_unmoved(self.levels.nearest(whole.add_(low)), target)
 
     def steps(self, target: torch.Tensor) -> GridSteps:
-        if not self.unrounded or self.layout.bits < 8:
+        if not self.unrounded:
             return super().steps(target)
-        counts, codes_at = self.levels.steps(self._in_scales(target))
-        return GridSteps(counts, lambda whole: QuantisedTile(self, codes_at(whole)))
+        if self.layout.bits == 8:
+            return self.steps_at(self._in_scales(target), target)
+        # With so few levels, steps are counted from the nearest value as it will be decoded.
+        near, gaps = self.decode(self.nearest(target)), self.scales.to(target).abs()
+
+        def settle(moves: torch.Tensor) -> QuantisedTile:
+            low, high = near.amin(1, keepdim=True), near.amax(1, keepdim=True)
+            values = moves.mul_(gaps).add_(near).clamp_(low, high)
+            grid = self.fitted_to(values)
+            return QuantisedTile(grid, grid.nearest(values))
+
+        return GridSteps(((target - near) / gaps).nan_to_num_(0.0, 0.0, 0.0), settle)
 
     def _in_scales(self, target: torch.Tensor) -> torch.Tensor:
         """Returns the target less its unrounded offsets, over its unrounded scales."""
@@ -119,6 +132,14 @@ class SimpleGrid(HalfScaleGrid):
         (scales, offsets), blocks = self.unrounded, target.reshape(-1, 32)
         blocks = blocks if offsets is None else blocks - offsets
         return (blocks * scales.reciprocal().nan_to_num_(0.0, 0.0, 0.0)).view(target.shape)
+
+
+def _peaks(blocks: torch.Tensor) -> torch.Tensor:
+    """Returns each block's first value of the largest magnitude. Only ties need `argmax`."""
+    least, most = blocks.amin(1, keepdim=True), blocks.amax(1, keepdim=True)
+    peaks, ties = larger_in_size(least, most), (least == -most).nonzero()[:, 0]
+    tied = blocks.index_select(0, ties)
+    return peaks.index_copy_(0, ties, tied.gather(1, tied.abs().argmax(1, keepdim=True)))
 
 
 Q8_0 = SimpleLayout("Q8_0", 8, has_offset=False)

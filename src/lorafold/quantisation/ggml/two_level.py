@@ -11,6 +11,7 @@ from lorafold.quantisation.ggml.block_grid import BlockGrid, half_away_from_zero
 from lorafold.quantisation.ggml.block_levels import BlockIntegers, BlockTable
 from lorafold.quantisation.ggml.search import Stretch, Trials, at_least_error, larger_in_size
 
+_HOPEFUL_SHARE = 0.8
 _UNITS_TRIED = 4  # a refit tries the units that give its largest scale each of the top multiples
 
 
@@ -73,10 +74,16 @@ class TwoLevelGrid(BlockGrid):
     def mended(self, target: torch.Tensor, errors: torch.Tensor) -> Self:
         """Gives each block the best of its old scales, other multiples, and new units as well."""
         trials = self._trials(target)
-        multiples, new_errors = self._best_multiples(trials, self.units)
-        is_better = (new_errors < errors)[:, None]
-        grid = self._storing(self.units, torch.where(is_better, multiples, self.multiples))
-        return grid.or_better(torch.fmin(errors, new_errors), *self._with_new_units(trials))
+        fresh, fresh_errors = self._with_new_units(trials)
+        # The old units can win only where some sub-blocks still do clearly better on them.
+        has_hope = errors.minimum(fresh_errors).sum(1) < _HOPEFUL_SHARE * fresh_errors.sum(1)
+        if not len(rows := has_hope.nonzero()[:, 0]):
+            return self.or_better(errors, fresh, fresh_errors)
+        part, old = self.rows(rows), errors[rows]
+        multiples, new = part._best_multiples(trials.of_blocks(rows, old.shape[1]), part.units)
+        part = part._storing(part.units, multiples.where((new < old)[:, None], part.multiples))
+        errors = errors.index_copy(0, rows, old.fmin(new))
+        return self.with_rows(rows, part).or_better(errors, fresh, fresh_errors)
 
     def refitted(self, scales: torch.Tensor, offsets: torch.Tensor | None = None) -> Self:
         """Returns the storable grid whose values are nearest to those under these numbers.
@@ -113,7 +120,7 @@ class TwoLevelGrid(BlockGrid):
 
     def _with_new_units(self, trials: Trials) -> tuple[Self, torch.Tensor]:
         """Returns the grid whose units suit the best of the trials, and a bound on its errors."""
-        wanted = [trials.best_scales()]
+        wanted = [trials.best_scales]
         if self.offsets is not None:
             wanted.append(trials.best_offsets(wanted[0]).neg_())
         _, *best = at_least_error(trials.least_errors, *wanted)
@@ -128,7 +135,7 @@ class TwoLevelGrid(BlockGrid):
         """Returns the multiples of those units that serve best, and a bound on their errors."""
         shape, offsets = self.scales.shape, None
         spread = [own[:, None].expand(shape).flatten() for own in units.float().unbind(1)]
-        counts = [self.kind.counted(trials.best_scales(), spread[0])]
+        counts = [self.kind.counted(trials.best_scales, spread[0])]
         scales = counts[0] * spread[0]
         if self.offsets is not None:
             counts.append(self.kind.counted(trials.best_offsets(scales), -spread[1]))

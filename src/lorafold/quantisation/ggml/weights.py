@@ -11,7 +11,7 @@ from lorafold.deferred import torch
 from lorafold.errors import InputError
 from lorafold.quantisation.base import Found, PackableWeight
 from lorafold.quantisation.ggml import fp4, iq4, k_quants, simple_types
-from lorafold.quantisation.ggml.block_grid import BlockLayout
+from lorafold.quantisation.ggml.block_grid import BlockGrid, BlockLayout, BlocksAsRead
 from lorafold.quantisation.ggml.other_types import LibraryGrid, WidenedGrid, library_can_encode
 from lorafold.quantisation.grid import Grid, QuantisedTile
 from lorafold.quantisation.slices import Slice, read_slice
@@ -130,14 +130,12 @@ class GgmlWeight(PackableWeight):
         return [codes, *super().output_specs()[1:]]
 
     def read(self, rows: range) -> QuantisedTile:
-        size_bytes = self.kind.block_bytes
-        span = range(rows.start * size_bytes, rows.stop * size_bytes)
-        blocks = read_slice(self.stored_codes, span, axis=None).view(-1, size_bytes)
-        if layout := _LAYOUTS.get(self.kind.name):
-            grid, codes = layout.unpacked(blocks)
-        else:
-            grid, codes = LibraryGrid(self.kind, f"{self.origin}: {self.name}", blocks), blocks
-        return QuantisedTile(grid if self.output_kind == self.kind else WidenedGrid(grid), codes)
+        grid, codes = self._unpacked(rows)
+        if self.output_kind != self.kind:
+            grid = WidenedGrid(grid)
+        elif isinstance(grid, BlockGrid):
+            grid = replace(grid, as_read=BlocksAsRead(grid, codes))
+        return QuantisedTile(grid, codes)
 
     def pack(self, rows: range, grid: Grid, codes: torch.Tensor) -> Sequence[Slice]:
         kind = self.output_kind
@@ -147,6 +145,14 @@ class GgmlWeight(PackableWeight):
             Slice(codes, rows.start * self.width // kind.elements * kind.block_bytes, axis=None)
         ]
 
+    def _unpacked(self, rows: range) -> QuantisedTile:
+        size_bytes = self.kind.block_bytes
+        span = range(rows.start * size_bytes, rows.stop * size_bytes)
+        blocks = read_slice(self.stored_codes, span, axis=None).view(-1, size_bytes)
+        if layout := _LAYOUTS.get(self.kind.name):
+            return layout.unpacked(blocks)
+        return QuantisedTile(LibraryGrid(self.kind, f"{self.origin}: {self.name}", blocks), blocks)
+
 
 class GainedWeight(GgmlWeight):
     """An NVFP4 weight that llama.cpp multiplies by its second part, the `.scale` beside it."""
@@ -155,8 +161,8 @@ class GainedWeight(GgmlWeight):
     def has_tensor_scale(self) -> bool:
         return True
 
-    def read(self, rows: range) -> QuantisedTile:
-        (grid, codes), (_, stored) = super().read(rows), self.parts.values()
+    def _unpacked(self, rows: range) -> QuantisedTile:
+        (grid, codes), (_, stored) = super()._unpacked(rows), self.parts.values()
         assert isinstance(grid, fp4.Fp4Grid)
         gains = read_slice(stored, range(stored.count), axis=None)
         indices = torch.arange(rows.start, rows.stop) // (self.count // self.width // len(gains))
