@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from importlib.util import find_spec
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.errors import MismatchError, UnsupportedError
+from lorafold.errors import MismatchError
 from lorafold.matching.mismatches import architecture_mismatch
 from lorafold.matching.modules import MatchedModule, place_modules, refs_of
 from lorafold.matching.names import WeightIndex
@@ -20,6 +20,8 @@ from lorafold.models.heads import LABEL_LAYER
 from lorafold.models.loading.model_types import loads_as_stored
 from lorafold.models.model import Model
 from lorafold.models.ties import Tie, find_tie, has_language_head
+from lorafold.quantisation.schemes import packed_error, refuse_packed, unclaimed_scheme
+from lorafold.quantisation.unexplained import UnexplainedWeight
 from lorafold.wording import counted, some
 
 _TOWER = re.compile(r"vision|visual|audio|multi_?modal")
@@ -68,7 +70,7 @@ def match_adapters(
     matched_adapters = [MatchedAdapter(adapter) for adapter in adapters]
     # Whole tensors come first, since a module may adapt a head that is itself new.
     for matched_adapter in matched_adapters:
-        _match_replacements(matched_adapter, weight_index, selection)
+        _match_replacements(matched_adapter, weight_index, selection, model)
     orientations = Orientations(model, fan_in_fan_out)
     for matched_adapter in matched_adapters:
         located, parts = {}, FusedParts(weight_index, model)
@@ -81,6 +83,8 @@ def match_adapters(
                 located[module] = refs
             else:
                 matched_adapter.unmatched.append(module.name)
+        targets = [name for refs in located.values() for ref in refs for name in ref.targets]
+        _refuse_codes(targets, weight_index, model)
         try:
             for match in place_modules(located, weight_index, orientations):
                 if match.layer and selection.skips(match.module.name):
@@ -92,10 +96,8 @@ def match_adapters(
                 raise MismatchError(
                     f"{_wrong_family(matched_adapter, model, difference)}: {error}"
                 ) from None
+            _refuse_unexplained(targets, model)  # whose shapes may be those of packed codes
             raise
-        _refuse_quantised(
-            (name for match in matched_adapter.matches for name in match.targets), weight_index
-        )
     return matched_adapters, tie
 
 
@@ -113,7 +115,7 @@ def _loaded_class(model: Model, adapters: Sequence[Adapter]) -> str:
 
 
 def _match_replacements(
-    matched_adapter: MatchedAdapter, weight_index: WeightIndex, selection: Selection
+    matched_adapter: MatchedAdapter, weight_index: WeightIndex, selection: Selection, model: Model
 ) -> None:
     for replacement in sorted(
         matched_adapter.adapter.replacements, key=lambda r: r.rows is not None
@@ -122,11 +124,16 @@ def _match_replacements(
         names = (name, weight_index.name(name) or name)
         if not selection.takes(*(name.removesuffix(".weight") for name in names)):
             matched_adapter.skipped.append(name)
-        elif replacements := match_replacement(replacement, matched_adapter.adapter, weight_index):
+            continue
+        try:
+            replacements = match_replacement(replacement, matched_adapter.adapter, weight_index)
+        except MismatchError:
+            _refuse_unexplained(names[1:], model)
+            raise
+        if replacements:
             if replacement.tensor.dtype.is_float:
-                _refuse_quantised(
-                    (s.target for s in replacements if s.target in weight_index.specs), weight_index
-                )
+                targets = [s.target for s in replacements if s.target in weight_index.specs]
+                _refuse_codes(targets, weight_index, model)
             matched_adapter.replacements += replacements
             for matched in replacements:
                 weight_index.put(matched.target, matched.spec)
@@ -134,13 +141,38 @@ def _match_replacements(
             matched_adapter.unmatched.append(name)
 
 
-def _refuse_quantised(targets: Iterable[str], weight_index: WeightIndex) -> None:
+def _refuse_codes(targets: Iterable[str], weight_index: WeightIndex, model: Model) -> None:
     for name in targets:
         if not (dtype := weight_index.specs[name].dtype).holds_weights:
-            raise UnsupportedError(
-                f"{weight_index.label} is quantised ({name} is {dtype.name}); merge into the "
-                "16-bit original, then quantise the result"
-            )
+            scheme = unclaimed_scheme(model) or f"{name} is {dtype.name}"
+            raise packed_error(model.label, scheme, f"{name}, which is packed")
+
+
+def _refuse_unexplained(targets: Sequence[str], model: Model) -> None:
+    refuse_packed(model, targets)
+    for name in targets:
+        if isinstance(weight := model.weights.get(name), UnexplainedWeight):
+            weight.refuse()
+
+
+def require_plain_targets(
+    matched_adapters: Sequence[MatchedAdapter], model: Model, tie: Tie | None
+) -> None:
+    """Refuses adapters that may change a packed weight, in a base whose scheme has no codec.
+
+    Such a weight may be stored under any name, so a module without a place counts as packed.
+    """
+    if not (scheme := unclaimed_scheme(model)):
+        return
+    for matched_adapter in matched_adapters:
+        targets = [name for match in matched_adapter.matches for name in match.targets]
+        targets += [matched.target for matched in matched_adapter.replacements]
+        if tie and not set(targets).isdisjoint(tie.names):
+            targets += tie.names
+        refuse_packed(model, targets)
+        if unmatched := matched_adapter.unmatched:
+            changed = f"{some(unmatched, 1)}, for which the base has no plain weight"
+            raise packed_error(model.label, scheme, changed)
 
 
 def require_fit(

@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from lorafold.deferred import torch
-from lorafold.errors import InputError, UnsupportedError
 from lorafold.quantisation.base import Found, PackableWeight
+from lorafold.quantisation.block_floats import BlockFormat, block_weight
 from lorafold.quantisation.comfy_markers import layer_formats
+from lorafold.quantisation.fp8_blocks import block_of
 from lorafold.quantisation.grid import Grid, QuantisedTile
 from lorafold.quantisation.levels import Float8Levels
 from lorafold.quantisation.scaled_grid import ScaledGrid
 from lorafold.quantisation.slices import Slice, read_slice
-from lorafold.quantisation.unexplained import RelatedKeys, UnexplainedWeight
+from lorafold.quantisation.unexplained import RelatedKeys, UnexplainedWeight, is_of_activations
 from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.dtypes import DTYPES, DType
 from lorafold.storage.tensors import LazyTensor
-from lorafold.wording import shape_text
 
-_QUANT_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+_QUANT_METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 _SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")
-_OF_ACTIVATIONS = re.compile(
-    r"(^|\.)(scaled_fp8|scale_input|comfy_quant|(\w+_proj_)?(input|activation)_scale(_ub)?"
-    r"|output_scale|(q|k|v|kv|prob)_scale)$"
-)
-_USUAL_BLOCK = (128, 128)
+_MARKERS = ("scaled_fp8", "comfy_quant")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,14 +31,17 @@ class Fp8Weight(PackableWeight):
     """A weight in 8-bit floats. Its parts are the codes, and the scales if it has any."""
 
     block: tuple[int, int] | None  # the rows and columns under each scale, if there are several
+    is_stack: bool = False  # whether it is a stack of matrices, each with blocks of its own
 
     @property
     def width(self) -> int:
-        return super().width if self.block else 1  # without blocks, any elements can be a tile
+        if not self.block:
+            return 1  # any elements can be a tile
+        return self.shape[-1] if self.is_stack else super().width
 
     @property
     def tile_rows(self) -> int:
-        return self.block[0] if self.block else 1
+        return self._ragged_height or (self.block[0] if self.block else 1)
 
     @property
     def has_tensor_scale(self) -> bool:
@@ -59,18 +58,29 @@ class Fp8Weight(PackableWeight):
         scales = torch.ones(1, 1, dtype=torch.float32)
         if stored_scales:
             scales = read_slice(stored_scales[0], self._scale_span(rows), axis=None)
+        if scales.dtype == torch.uint8:
+            scales = scales.view(torch.float8_e8m0fnu)
         grid = Fp8Grid(
             levels=Float8Levels(stored_codes.dtype),
             scales=scales.view(-1, self._blocks_across),
             block=self.block,
             is_scaled=bool(stored_scales),
+            ragged_height=self._ragged_height,
         )
         return QuantisedTile(grid, codes)
 
     def pack(self, rows: range, grid: Grid, codes: torch.Tensor) -> Sequence[Slice]:
         assert isinstance(grid, Fp8Grid)
-        scales = Slice(grid.scales, self._scale_span(rows).start, axis=None)
-        return [Slice(codes, rows.start * self.width, axis=None), scales][: len(self.parts)]
+        _, *stored_scales = self.parts.values()
+        start = self._scale_span(rows).start
+        scales = [Slice(grid.scales.view(s.dtype.native), start, axis=None) for s in stored_scales]
+        return [Slice(codes, rows.start * self.width, axis=None), *scales]
+
+    @property
+    def _ragged_height(self) -> int:
+        """The rows of each matrix in a stack whose last blocks are cut short, or else 0."""
+        is_ragged = self.block and self.is_stack and self.shape[1] % self.block[0]
+        return self.shape[1] if is_ragged else 0
 
     @property
     def _blocks_across(self) -> int:
@@ -81,7 +91,8 @@ class Fp8Weight(PackableWeight):
         if not self.block:
             return range(1)
         first, stop = rows.start // self.tile_rows, -(-rows.stop // self.tile_rows)
-        return range(first * self._blocks_across, stop * self._blocks_across)
+        per_tile = -(-self.tile_rows // self.block[0]) * self._blocks_across
+        return range(first * per_tile, stop * per_tile)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -90,6 +101,7 @@ class Fp8Grid(ScaledGrid):
 
     wider_dtype: ClassVar[str] = "bfloat16"
     is_scaled: bool  # if not, its one scale is 1 and is not stored
+    ragged_height: int = 0  # the rows of each matrix in the tile, if each ends in short blocks
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         return super().decode(codes) if self.is_scaled else self.levels.decode(codes)
@@ -105,6 +117,8 @@ class Fp8Grid(ScaledGrid):
         doublings = (peaks / (scales.abs() * reach)).nan_to_num_(0.0).log2_().ceil_().clamp_min_(0)
         if not self.is_scaled and doublings.item():
             doublings.fill_(math.inf)
+        if not doublings.any() and not is_void.any():
+            return self
         return self.refitted(scales * doublings.exp2())
 
     def afresh(self, target: torch.Tensor, peak: float | None) -> Grid:
@@ -123,6 +137,37 @@ class Fp8Grid(ScaledGrid):
         is_short = grid.scales.float() * self.levels.reach[1] < peaks  # as a coarse type may be
         return grid.fitted_to(target) if is_short.any() else grid
 
+    def to_blocks(self, tile: torch.Tensor) -> torch.Tensor:
+        if self.ragged_height and self.block:
+            matrices = tile.unflatten(0, (-1, self.ragged_height))
+            padding = (0, 0, 0, -self.ragged_height % self.block[0])
+            tile = torch.nn.functional.pad(matrices, padding, "replicate").flatten(0, 1)
+        return super().to_blocks(tile)
+
+    def from_blocks(self, blocks: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        if not self.ragged_height:
+            return super().from_blocks(blocks, shape)
+        matrices = blocks.reshape(shape[0] // self.ragged_height, -1, math.prod(blocks.shape[2:]))
+        return matrices[:, : self.ragged_height, : shape[1]].contiguous().view(tuple(shape))
+
+
+@dataclass(frozen=True)
+class Mxfp8(BlockFormat):
+    """The format of 8-bit floats under a power of two for each 32."""
+
+    name = "MXFP8"
+    block_size = 32
+    codes_per_byte = 1
+
+    dtype: DType = DTYPES["float8_e4m3fn"]
+
+    def grid(self, scale_bytes: torch.Tensor, block: tuple[int, int]) -> ScaledGrid:
+        scales = scale_bytes.view(torch.float8_e8m0fnu)
+        return Fp8Grid(levels=Float8Levels(self.dtype), scales=scales, block=block, is_scaled=True)
+
+    def scale_bytes(self, grid: ScaledGrid) -> torch.Tensor:
+        return grid.scales.view(torch.uint8)
+
 
 def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
     """Finds the fp8 weights. One that comes with anything but a known scale is unexplained."""
@@ -131,6 +176,7 @@ def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
     if not candidates:
         return Found()
     related, formats = RelatedKeys(tensors), layer_formats(checkpoint)
+    claims_config = settings.get("quant_method") in _QUANT_METHODS
     weights: list[LazyTensor] = []
     for name, codes in candidates.items():
         scale_names = [scale for scale in _scale_names(name) if scale in tensors][:1]
@@ -141,17 +187,20 @@ def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
             weights.append(UnexplainedWeight.of(parts, codes.shape, f"marked as {formats[name]}"))
         elif strays:
             weights.append(UnexplainedWeight.of(parts, codes.shape, f"beside {strays[0]}"))
+        elif settings.get("quant_method") and not claims_config:
+            weights.append(UnexplainedWeight.of(parts, codes.shape, "under another method"))
         else:
-            weights.append(_weight(name, parts, settings.get("weight_block_size")))
-    is_rotated = settings.get("transform_config")
-    claims_config = settings.get("quant_method") in _QUANT_METHODS and not is_rotated
-    return Found(weights, set(filter(_OF_ACTIVATIONS.search, tensors)), claims_config)
+            weights.append(_weight(name, parts, settings))
+    return Found(weights, set(filter(_is_companion, tensors)), claims_config)
+
+
+def _is_companion(key: str) -> bool:
+    return is_of_activations(key) or key.rpartition(".")[2] in _MARKERS
 
 
 def _is_weight(name: str, tensor: LazyTensor) -> bool:
     is_code = tensor.dtype.name.startswith(("float8_e4", "float8_e5")) and tensor.count > 0
-    is_part = _OF_ACTIVATIONS.search(name) or name.endswith((*_SCALES, "_data", "_qdata"))
-    return is_code and not is_part
+    return is_code and not (_is_companion(name) or name.endswith((*_SCALES, "_data", "_qdata")))
 
 
 def _scale_names(weight: str) -> list[str]:
@@ -166,42 +215,28 @@ def _may_change_codes(neighbour: str, weights: Mapping[str, LazyTensor]) -> bool
     In a model that was simply cast to fp8, a layer of a like name is a weight in its own right.
     """
     is_layer = neighbour in weights and neighbour.endswith(".weight")
-    return not is_layer and not _OF_ACTIVATIONS.search(neighbour)
+    return not is_layer and not _is_companion(neighbour)
 
 
-def _weight(name: str, parts: Mapping[str, LazyTensor], declared_block: object) -> LazyTensor:
+def _weight(name: str, parts: Mapping[str, LazyTensor], settings: Mapping[str, Any]) -> LazyTensor:
     codes, *scales = parts.values()
-    is_one = not scales or (scales[0].count == 1 and scales[0].dtype.is_float)
-    block = None if is_one else _block(codes, scales[0], declared_block)
-    if block and block[0] == 1 and scales[0].dtype.size_bytes == 1 and not declared_block:
-        # MXFP8's scales have this shape both in row order and swizzled into tiles.
-        return UnexplainedWeight.of(parts, codes.shape, "with MXFP8's scales")
     scheme = "scaled fp8" if scales else "fp8"
-    return Fp8Weight(name=name, shape=codes.shape, scheme=scheme, parts=parts, block=block)
-
-
-def _block(codes: LazyTensor, scale: LazyTensor, declared: object) -> tuple[int, int]:
-    """Returns the rows and columns under each scale: as declared, the usual, or an even split."""
-    if (
-        len(codes.shape) < 2
-        or not scale.dtype.is_float
-        or (len(codes.shape) == 3 and len(scale.shape) == 3)
-    ):
-        raise UnsupportedError(
-            f"{codes.origin}: {codes.name} is MXFP8 or stacked fp8, which is not decoded; "
-            "merge into the 16-bit original"
-        )
-    height, width = codes.shape[0], codes.count // codes.shape[0]
-    down, across = scale.shape[0], scale.count // scale.shape[0]
-    options = [tuple(declared)] if isinstance(declared, list) else [_USUAL_BLOCK] * (down < height)
-    if not height % down and not width % across and (not declared or down == height):
-        options.append((height // down, width // across))
-    for option in options:
-        match option:
-            case int(rows), int(columns) if min(rows, columns) > 0:
-                if (-(-height // rows), -(-width // columns)) == (down, across):
-                    return min(rows, height), min(columns, width)
-    raise InputError(
-        f"{scale.origin}: {scale.name} ({shape_text(scale.shape)}) does not tile {codes.name} "
-        f"({shape_text(codes.shape)}); keep the model's config.json beside it"
+    if not scales or (scales[0].count == 1 and scales[0].dtype.is_float):
+        return Fp8Weight(name=name, shape=codes.shape, scheme=scheme, parts=parts, block=None)
+    scale = scales[0]
+    are_powers = scale.dtype.name in ("uint8", "float8_e8m0fnu")
+    if len(codes.shape) < 2 or not scale.count or not (scale.dtype.is_float or are_powers):
+        return UnexplainedWeight.of(parts, codes.shape, f"beside {scale.name}")
+    # MXFP8's scales have one shape in row order and swizzled. Only a config shows the first.
+    if not settings and not scale.dtype.is_float:
+        return UnexplainedWeight.of(parts, codes.shape, "with MXFP8's scales")
+    if are_powers and settings and (weight := block_weight(name, parts, Mxfp8(codes.dtype))):
+        return weight
+    is_stack = len(codes.shape) == 3 and (len(scale.shape) == 3 or "experts" in name)
+    if not (block := block_of(codes, scale, is_stack, settings)):
+        return UnexplainedWeight.of(parts, codes.shape, "with scales that fit either axis")
+    if block[0] == 1 and scale.dtype.size_bytes == 1 and not settings.get("weight_block_size"):
+        return UnexplainedWeight.of(parts, codes.shape, "with MXFP8's scales")
+    return Fp8Weight(
+        name=name, shape=codes.shape, scheme=scheme, parts=parts, block=block, is_stack=is_stack
     )

@@ -15,6 +15,7 @@ from lorafold.storage.dtypes import DType
 
 CodesAt = Callable[["torch.Tensor"], "torch.Tensor"]
 _MOST_CELLS = 2**12
+_FLOAT4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Levels(ABC):
@@ -169,6 +170,25 @@ class TableLevels(Levels):
         below = torch.bucketize(positions, levels[1:-1], out_int32=True)
         counts = positions.sub_(_looked_up(levels, below)).div_(_looked_up(levels.diff(), below))
         return counts.add_(below), lambda whole: _looked_up(codes, whole.clamp_(0, len(codes) - 1))
+
+
+@dataclass(frozen=True)
+class Float4Levels(TableLevels):
+    """The 4-bit floats (E2M1) of MXFP4 and NVFP4. A code's top bit is its sign, also for zero."""
+
+    table: Sequence[float] = (*_FLOAT4, *(-level for level in _FLOAT4))
+
+    @property
+    def name(self) -> str:
+        return "float4"
+
+    def nearest(self, positions: torch.Tensor) -> torch.Tensor:
+        signs = positions.signbit().view(torch.uint8)
+        sizes = positions.abs_()
+        # Steps are 1/2 wide up to 2, then 1 up to 4, and then 2. A tie goes to the even code.
+        counts = torch.minimum(sizes * 2, sizes + 2)
+        torch.minimum(counts, sizes.mul_(0.5).add_(4), out=counts)
+        return counts.round_().clamp_max_(7).to(torch.uint8).add_(signs, alpha=8)
 
 
 class _Cells(NamedTuple):

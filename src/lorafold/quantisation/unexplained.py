@@ -6,17 +6,24 @@ copied as they are, and any step that needs their values is refused.
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import NoReturn
 
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
-from lorafold.quantisation.base import PackableWeight
+from lorafold.quantisation.base import PackableWeight, QuantisedWeight
 from lorafold.quantisation.grid import Grid
 from lorafold.storage.tensors import LazyTensor
+
+# The scales of a layer's inputs and outputs and of the attention's cache.
+_OF_ACTIVATIONS = re.compile(
+    r"(^|\.)(scale_input|(\w+_proj_)?(input|activation)(_global)?_scale(_ub)?"
+    r"|output_scale|(q|k|v|kv|prob)_scale)$"
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,6 +40,12 @@ class UnexplainedWeight(PackableWeight):
         name, codes = next(iter(parts.items()))
         scheme = f"{codes.dtype.name} in an unknown scheme"
         return UnexplainedWeight(name=name, shape=shape, scheme=scheme, parts=parts, cause=cause)
+
+    @staticmethod
+    def like(weight: QuantisedWeight, cause: str) -> UnexplainedWeight:
+        """Returns the weight in place of one that a codec found, but cannot vouch for."""
+        unexplained = UnexplainedWeight.of(weight.parts, weight.shape, cause)
+        return replace(unexplained, name=weight.name, found_as=weight.found_as)
 
     @property
     def width(self) -> int:
@@ -74,3 +87,23 @@ class RelatedKeys:
         places = range(bisect_left(self._names, prefix), len(self._names))
         names = (self._names[place] for place in places)
         return list(takewhile(lambda name: name.startswith(prefix), names))
+
+
+def is_of_activations(key: str) -> bool:
+    """Returns whether a key is that of a scale for activations, which says nothing of a weight."""
+    return bool(_OF_ACTIVATIONS.search(key))
+
+
+def activation_keys(keys: Iterable[str]) -> set[str]:
+    """Returns those of the keys that are of scales for activations."""
+    return set(filter(is_of_activations, keys))
+
+
+def unless_beside_strays(
+    weight: QuantisedWeight, related: RelatedKeys, known: Container[str] = ()
+) -> QuantisedWeight:
+    """Returns a weight, or an unexplained one if it has a tensor beside it that is not its own."""
+    for key in related.of(weight.name):
+        if key not in weight.parts and key not in known and not is_of_activations(key):
+            return UnexplainedWeight.like(weight, f"beside {key}")
+    return weight
