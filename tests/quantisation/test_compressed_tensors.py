@@ -123,3 +123,16 @@ def test_zero_points_of_zero_beside_a_symmetric_weight_stay_zero(tmp_path):
     adapter = plain.save_peft(tmp_path / "adapter", plain.factors([LAYER], form.shape))
     lorafold.merge(base, adapter, tmp_path / "out")
     assert not models.read_tensors(tmp_path / "out")[key].any()
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"transform_config": {"config_groups": {"v": {}}}},
+        {"sparsity_config": {"sparsity_structure": "2:4"}},
+    ],
+)
+def test_rotations_and_sparsity_are_refused(more, tmp_path):
+    form = CompressedTensors()
+    config = {"quantization_config": form.config["quantization_config"] | more}
+    assert "compressed-tensors" in refusal(tmp_path, form.tensors(), config)

@@ -105,16 +105,26 @@ def test_stacked_experts_are_copied_or_decoded(quantised, logits, tmp_path):
 
 
 @pytest.mark.parametrize(("mode", "bits"), [("mxfp4", 4), ("nvfp4", 4), ("mxfp8", 8)])
-def test_the_float_modes_are_copied_and_never_misread(mode, bits, quantised, logits, tmp_path):
+def test_the_float_modes_are_decoded_and_kept(mode, bits, quantised, logits, tmp_path):
     def choose(path, _):
-        return {"bits": 8, "group_size": 32} if path == UP else True
+        return {"bits": 8, "group_size": 32} if path.endswith("down_proj") else True
 
     base, adapter = quantised(bits, mode=mode, choose=choose), adapter_in(tmp_path)
     lorafold.convert(adapter, tmp_path / "mlx", to="mlx")
-    lorafold.merge(base, adapter, tmp_path / "out")
-    assert widths.distance(logits(tmp_path / "out"), logits(base, tmp_path / "mlx")) < 0.02
-    with pytest.raises(LorafoldError, match=mode):
-        lorafold.merge(base, adapter, dtype="float32")
+    expected = logits(base, tmp_path / "mlx")
+    lorafold.merge(base, adapter, tmp_path / "floats", dtype="float32")
+    assert widths.distance(logits(tmp_path / "floats"), expected) < 1e-4
+    lorafold.merge(base, adapter, out := tmp_path / "out")
+    assert widths.distance(logits(out), expected) < 0.4 * widths.distance(logits(base), expected)
+    before, after = models.read_tensors(base), lorafold.merge(base, (adapter, 0)).tensors
+    assert all(torch.equal(before[name], after[name]) for name in before)
+
+
+def test_a_layer_with_a_further_scale_is_refused(tmp_path):
+    tensors = Mlx().tensors() | {f"{LAYER}.global_scale": torch.ones(1)}
+    base = plain.save_model(tmp_path / "base", tensors, **Mlx().config)
+    with pytest.raises(LorafoldError, match=f"beside {LAYER}.global_scale"):
+        lorafold.merge(base, adapter_in(tmp_path, [LAYER], Mlx().shape))
 
 
 @pytest.mark.parametrize(

@@ -154,14 +154,7 @@ def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
         else:
             weights.append(_weight(layer, shape, parts, schemes))
     companions = set(filter(_OF_ACTIVATIONS.search, tensors))
-    return Found(weights, companions, claims_config=not _changes_the_math(settings))
-
-
-def _changes_the_math(settings: Mapping[str, Any]) -> bool:
-    match settings.get("sparsity_config"):
-        case {"sparsity_structure": "2:4"}:
-            return True
-    return bool(settings.get("transform_config"))
+    return Found(weights, companions, claims_config=True)
 
 
 def _layers(tensors: Mapping[str, LazyTensor]) -> Iterator[tuple[str, str]]:

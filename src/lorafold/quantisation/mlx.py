@@ -1,4 +1,4 @@
-"""The codec for MLX's affine quantisation, as mlx-lm writes it."""
+"""The codec for MLX's affine integers and its modes of small floats, as mlx-lm writes them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,12 @@ from lorafold.deferred import torch
 from lorafold.errors import InputError
 from lorafold.quantisation.base import Found, PackableWeight
 from lorafold.quantisation.bit_packing import WORD_BITS, pack_bits, unpack_bits
+from lorafold.quantisation.block_floats import BlockFormat, BlockWeight
+from lorafold.quantisation.fp8 import Mxfp8
 from lorafold.quantisation.grid import Grid, QuantisedTile
-from lorafold.quantisation.levels import IntegerLevels
+from lorafold.quantisation.levels import Float4Levels, IntegerLevels
+from lorafold.quantisation.mxfp4 import Mxfp4
+from lorafold.quantisation.nvfp4 import Nvfp4Grid
 from lorafold.quantisation.scaled_grid import ScaledGrid
 from lorafold.quantisation.slices import Slice, read_rows, rows_slice
 from lorafold.quantisation.unexplained import RelatedKeys, UnexplainedWeight
@@ -45,6 +49,37 @@ class MlxWeight(PackableWeight):
         assert grid.offsets is not None
         parts = pack_bits(codes, self.bits, torch.uint32), grid.scales, grid.offsets
         return [rows_slice(part, rows.start) for part in parts]
+
+
+class _MlxFp8Weight(BlockWeight):
+    """An MXFP8 weight whose codes are stored four to a word."""
+
+    def read(self, rows: range) -> QuantisedTile:
+        grid, words = super().read(rows)
+        return QuantisedTile(grid, words.view(torch.float8_e4m3fn))
+
+
+class _BareNvfp4(BlockFormat):
+    """The format of NVFP4's codes and blocks' scales, without a scale for the tensor."""
+
+    name = "NVFP4"
+    block_size = 16
+
+    def grid(self, scale_bytes: torch.Tensor, block: tuple[int, int]) -> ScaledGrid:
+        return Nvfp4Grid(
+            levels=Float4Levels(),
+            scales=scale_bytes.view(torch.float8_e4m3fn).float(),
+            block=block,
+            tensor_scale=torch.ones((), dtype=torch.float32),
+            divides=False,
+            is_pinned=True,
+        )
+
+    def scale_bytes(self, grid: ScaledGrid) -> torch.Tensor:
+        return grid.scales.to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+_FLOAT_MODES = {"mxfp4": Mxfp4(), "nvfp4": _BareNvfp4(), "mxfp8": Mxfp8()}
 
 
 def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
@@ -86,10 +121,11 @@ def _weight(parts: Mapping[str, LazyTensor], settings: Mapping[str, Any]) -> Laz
             "give this layer an entry under its quantization"
         )
     shape = (*codes.shape[:-1], scales.shape[-1] * size)
-    if mode != "affine":
-        cause, scheme = f"in MLX's {mode} mode", f"MLX {mode}"
-    elif len(others) > 1:
-        cause, scheme = f"beside {others[1][0]}", "MLX in an unknown scheme"
-    else:
+    if mode == "affine" and len(others) == 1:
         return MlxWeight(name=name, shape=shape, scheme=f"MLX int{bits}", parts=parts, bits=bits)
+    scheme, block_format = f"MLX {mode}", _FLOAT_MODES.get(mode)
+    if block_format and not others and (bits, size, scales.dtype.name) == (*_MODES[mode], "uint8"):
+        kind = _MlxFp8Weight if bits == 8 else BlockWeight
+        return kind(name=name, shape=shape, scheme=scheme, parts=parts, format=block_format)
+    cause = f"in MLX's {mode} mode" + (f", beside {others[-1][0]}" if others else "")
     return UnexplainedWeight(name=name, shape=shape, scheme=scheme, parts=parts, cause=cause)
