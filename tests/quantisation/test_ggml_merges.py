@@ -158,3 +158,18 @@ def test_llama_cpp_runs_a_merged_model_much_as_it_runs_the_exact_merge(kind, tmp
     assert gguf_models.distance(after, exact) < (0.03 + 2 * ERRORS[kind]) * gguf_models.distance(
         before, exact
     )
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+@pytest.mark.parametrize("kind", ["Q3_K", "IQ4_XS", "MXFP4", "NVFP4"])
+def test_a_template_gives_its_type_and_the_merge_gets_new_scales(kind, rounding, tmp_path):
+    values, gain = plain.noise(16, 256) / 50, 1e-4 if kind == "NVFP4" else 1
+    base = quantised.write(tmp_path / "base.gguf", {f"{DOWN}.weight": values}, "qwen3")
+    tensors = {f"{DOWN}.weight": by_lorafold(values / gain, kind, tmp_path)}
+    tensors |= {f"{DOWN}.scale": torch.tensor([gain])} if gain < 1 else {}
+    like = quantised.write(tmp_path / "like.gguf", tensors, "qwen3", Type[kind])
+    adapter, (update,) = adapter_for(tmp_path / "a", ["model.layers.0.mlp.down_proj"], (16, 256))
+    lorafold.merge(base, adapter, out := tmp_path / "out.gguf", like=like, rounding=rounding)
+    assert quantised.read(out)[1][f"{DOWN}.weight"][0] == Type[kind]
+    limit = ERRORS[kind] * (1.15 if rounding == "nearest" else 2) * update.norm()
+    assert (as_llama_cpp_reads(out, DOWN) - values - update).norm() < limit
