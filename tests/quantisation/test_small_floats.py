@@ -81,6 +81,16 @@ def test_a_zero_update_gives_the_same_bytes(base, rounding, tmp_path):
     assert as_bytes(result.tensors) == as_bytes(read_tensors(base))
 
 
+def test_it_serves_as_a_template(kind, base, adapter, tmp_path):
+    before = read_tensors(base)
+    floats = {key: t.float() for key, t in exact(kind, before, pairs={}).items()}
+    original = plain.save_model(tmp_path / "floats", floats | {"norm.weight": plain.noise(5)})
+    after = lorafold.merge(original, adapter, like=base).tensors
+    assert after.keys() == before.keys()
+    for key, target in exact(kind, before).items():
+        assert_rounded(kind, after, key[0], target)
+
+
 @pytest.mark.parametrize("is_afresh", [True, False])
 def test_parts_of_zeros_take_any_values(kind, is_afresh, tmp_path):
     tensors = stored(kind, "a", SHAPE)
@@ -153,6 +163,14 @@ def test_comfy_s_padding_is_no_part_of_the_weight(name, shape, tmp_path):
     decoded = lorafold.merge(base, adapter, dtype="float32").tensors
     plain.assert_same(decoded, {"a.weight": target[inside]})
     assert_rounded(kind, lorafold.merge(base, adapter).tensors, "a", target)
+
+
+@pytest.mark.parametrize(("height", "extra"), [(384, {}), (32, {"a.bias": torch.ones(32)})])
+def test_a_dead_last_row_is_not_taken_for_padding(height, extra, tmp_path):
+    tensors = stored(FORMATS["comfy NVFP4"], "a", (height, 32)) | extra
+    tensors["a.weight"][-1] = 0
+    adapter = plain.save_peft(tmp_path / "adapter", plain.factors(["a"], (height, 32)))
+    assert len(lorafold.merge(tensors, adapter, dtype="float32").tensors["a.weight"]) == height
 
 
 @pytest.mark.parametrize("name", ["comfy NVFP4", "comfy MXFP8", "comfy int8 rotated"])

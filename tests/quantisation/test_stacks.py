@@ -73,6 +73,11 @@ STACKS = {
     "NVFP4": (nvfp4, "llama4", MODELOPT),
     "fp8 by expert": (fp8((None, None)), "qwen3_moe", FP8),
     "fp8 by expert, one axis": (fp8((None, None), torch.flatten), "qwen3_moe", MODELOPT),
+    "fp8 by half": (
+        lambda outs, ins: fp8((outs // 2, None))(outs, ins),
+        "qwen3_moe",
+        FP8 | {"weight_block_size": None},
+    ),
     "fp8 by row": (fp8((1, None)), "qwen3_moe", FP8),
     "fp8 by row, two axes": (fp8((1, None), torch.squeeze), "qwen3_moe", MODELOPT),
     "fp8 by column, two axes": (fp8((None, 1), torch.squeeze, True), "llama4", MODELOPT),
@@ -136,6 +141,16 @@ def test_a_zero_update_gives_the_same_bytes(kind, tmp_path):
     base, _, _ = bases(kind, tmp_path)
     result = lorafold.merge(base, one_by_one(tmp_path / "adapter", 0.0))
     assert as_bytes(result.tensors) == as_bytes(read_tensors(base))
+
+
+@pytest.mark.parametrize("kind", STACKS)
+def test_a_stack_serves_as_a_template(kind, tmp_path):
+    like, floats, decode = bases(kind, tmp_path)
+    adapter = one_by_one(tmp_path / "adapter")
+    expected = lorafold.merge(floats, adapter).tensors
+    for name, values in decode(lorafold.merge(floats, adapter, like=like).tensors).items():
+        error = (values - expected[name]).norm() / expected[name].norm()
+        assert error < (0.14 if "FP4" in kind else 0.03)
 
 
 @pytest.mark.parametrize("layout", ["fused", "listed", "dora", "whole"])

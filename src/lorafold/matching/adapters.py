@@ -18,10 +18,16 @@ from lorafold.matching.replacements import MatchedReplacement, match_replacement
 from lorafold.matching.selection import Selection
 from lorafold.models.heads import LABEL_LAYER
 from lorafold.models.loading.model_types import loads_as_stored
-from lorafold.models.model import Model
+from lorafold.models.model import Model, model_of
 from lorafold.models.ties import Tie, find_tie, has_language_head
-from lorafold.quantisation.schemes import packed_error, refuse_packed, unclaimed_scheme
+from lorafold.quantisation.schemes import (
+    packed_error,
+    refuse_packed,
+    refuse_rotated,
+    unclaimed_scheme,
+)
 from lorafold.quantisation.unexplained import UnexplainedWeight
+from lorafold.storage.pipelines import WholePipeline
 from lorafold.wording import counted, some
 
 _TOWER = re.compile(r"vision|visual|audio|multi_?modal")
@@ -162,17 +168,28 @@ def require_plain_targets(
 
     Such a weight may be stored under any name, so a module without a place counts as packed.
     """
-    if not (scheme := unclaimed_scheme(model)):
-        return
+    scheme = unclaimed_scheme(model)
     for matched_adapter in matched_adapters:
         targets = [name for match in matched_adapter.matches for name in match.targets]
         targets += [matched.target for matched in matched_adapter.replacements]
+        _refuse_rotated_components(targets, model)
+        if not scheme:
+            continue
         if tie and not set(targets).isdisjoint(tie.names):
             targets += tie.names
         refuse_packed(model, targets)
         if unmatched := matched_adapter.unmatched:
             changed = f"{some(unmatched, 1)}, for which the base has no plain weight"
             raise packed_error(model.label, scheme, changed)
+
+
+def _refuse_rotated_components(targets: Sequence[str], model: Model) -> None:
+    """Refuses to change a pipeline's component whose own config says that it was rotated."""
+    if isinstance(pipeline := model.checkpoint, WholePipeline):
+        changed = {name.partition(".")[0] for name in targets}
+        for name, component in pipeline.components.items():
+            if name in changed:
+                refuse_rotated(model_of(component))
 
 
 def require_fit(

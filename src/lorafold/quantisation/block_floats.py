@@ -157,7 +157,7 @@ def scales_misfit(parts: Mapping[str, LazyTensor], block_format: BlockFormat) ->
     )
 
 
-class Fp4Grid(ScaledGrid):
+class Float4Grid(ScaledGrid):
     """A grid of 4-bit floats, whose `scales` are float32 numbers that a byte can stand for."""
 
     wider_dtype: ClassVar[str] = "bfloat16"

@@ -43,7 +43,9 @@ def block_of(
             return None
     if counts == (1, width):
         return height, 1
-    # transformers gives the gate and `up` a scale each, even where one block would cover both.
+    # transformers gives the gate and `up` a scale each, also without blocks or within one.
+    if counts == (2, 1) and settings.get("weight_block_size", ()) is None and not height % 2:
+        return height // 2, width
     halves = [(height // 2, columns) for rows, columns in declared if height <= rows]
     declared += [block[::-1] for block in declared] + halves
     return _fitting((height, width), counts, declared) or _refuse(codes, scale)

@@ -15,7 +15,7 @@ from lorafold.quantisation.base import Found, QuantisedWeight
 from lorafold.quantisation.block_floats import (
     BlockFormat,
     BlockWeight,
-    Fp4Grid,
+    Float4Grid,
     block_weight,
     scales_misfit,
 )
@@ -30,7 +30,7 @@ _QUANT_METHODS = ("mxfp4", "compressed-tensors", "modelopt")
 _BIAS = 127  # of an exponent, which is as far as one reaches on either side
 
 
-class Mxfp4Grid(Fp4Grid):
+class Mxfp4Grid(Float4Grid):
     """A grid of 4-bit floats whose scales are powers of two."""
 
     def refitted(self, scales: torch.Tensor, offsets: torch.Tensor | None = None) -> Self:

@@ -16,7 +16,7 @@ from lorafold.quantisation.base import Found, QuantisedWeight
 from lorafold.quantisation.block_floats import (
     BlockFormat,
     BlockWeight,
-    Fp4Grid,
+    Float4Grid,
     block_weight,
     doublings_for,
 )
@@ -55,7 +55,7 @@ _FUSED = (
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Nvfp4Grid(Fp4Grid):
+class Nvfp4Grid(Float4Grid):
     """A grid of 4-bit floats, each of whose scales is an 8-bit float times the tensor's scale.
 
     The tensor's scale only ever doubles, which leaves old values on the grid. A pinned one cannot

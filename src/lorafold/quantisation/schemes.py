@@ -64,19 +64,24 @@ def refuse_unless_copyable(model: DecodedModel) -> None:
 
     Its packed tensors are then copied, and `refuse_packed` keeps adapters away from them.
     """
-    if not (scheme := unclaimed_scheme(model)):
+    if not unclaimed_scheme(model):
         return
-    if rotation := stated_rotation(stated_settings(model)):
-        raise UnsupportedError(
-            f"{model.label} is quantised ({scheme}) and rotated ({rotation}), so even its plain "
-            f"tensors are not the original's; {_REMEDY}"
-        )
+    refuse_rotated(model)
     weights = model.weights.values()
     # If nothing is packed, the scheme is about the floats themselves, in some unknown way.
     has_codes = _scheme_shown_by_names(model) or any(map(_holds_codes, weights))
     # A weight that became floats would take with it the config that the packed ones need.
     if not has_codes or any(_becomes_floats(weight) for weight in weights):
         refuse_quantised(model)
+
+
+def refuse_rotated(model: DecodedModel) -> None:
+    """Raises `UnsupportedError` if the model's quantisation settings state a rotation."""
+    if rotation := stated_rotation(stated_settings(model)):
+        raise UnsupportedError(
+            f"{model.label} is quantised ({unclaimed_scheme(model)}) and rotated ({rotation}), so "
+            f"even its plain tensors are not the original's; {_REMEDY}"
+        )
 
 
 def refuse_packed(model: DecodedModel, targets: Iterable[str]) -> None:

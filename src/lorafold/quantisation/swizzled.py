@@ -105,14 +105,21 @@ def _unpadded_shape(codes: LazyTensor, block_format: BlockFormat) -> tuple[int, 
     """
     size, per_byte = block_format.block_size, block_format.codes_per_byte
     height, row_bytes = codes.shape
+    width = row_bytes * per_byte
+    if _is_usual(height) and _is_usual(width):
+        return height, width
     rows = _last_rows(codes, size)
-    zero_rows = next((n for n, row in enumerate(reversed(rows)) if any(row)), 0)
-    if zero_columns := _zero_columns(rows, per_byte):  # which is rare, so all rows can be read
-        zero_columns = _zero_columns(_last_rows(codes, height), per_byte)
-    return (
-        height - zero_rows * (height % size == 0),
-        row_bytes * per_byte - zero_columns * (zero_columns < size),
-    )
+    if not _is_usual(height) and not height % size:
+        height -= next((n for n, row in enumerate(reversed(rows)) if any(row)), 0)
+    if not _is_usual(width) and _zero_columns(rows, per_byte):  # which is rare, so read all rows
+        zeros = _zero_columns(_last_rows(codes, codes.shape[0]), per_byte)
+        width -= zeros if zeros < size else 0
+    return height, width
+
+
+def _is_usual(length: int) -> bool:
+    """Returns whether an axis is so round that zeros at its end are dead channels, not padding."""
+    return length > 256 and not length % 128
 
 
 def _zero_columns(rows: Sequence[bytes], per_byte: int) -> int:
