@@ -123,13 +123,13 @@ def test_refitted_scales_are_stored_exactly(name, tmp_path):
 
 def test_a_tensor_beside_the_codes_stops_only_what_needs_their_values(kind, adapter, tmp_path):
     tensors = stored(kind, "ab", SHAPE)
-    base = saved(tmp_path / "a", kind, tensors | {"a.pre_quant_scale": torch.ones(SHAPE[1])})
-    with pytest.raises(LorafoldError, match="pre_quant_scale"):
+    base = saved(tmp_path / "a", kind, tensors | {"a.smoothing": torch.ones(SHAPE[1])})
+    with pytest.raises(LorafoldError, match="smoothing"):
         lorafold.merge(base, adapter, dry_run=True)
-    tensors["b.pre_quant_scale"] = torch.ones(SHAPE[1])
+    tensors["b.smoothing"] = torch.ones(SHAPE[1])
     result = lorafold.merge(base := saved(tmp_path / "b", kind, tensors), adapter).tensors
     assert as_bytes(own(result, "b")) == as_bytes(own(tensors, "b"))
-    with pytest.raises(LorafoldError, match="pre_quant_scale"):
+    with pytest.raises(LorafoldError, match="smoothing"):
         lorafold.merge(base, adapter, dtype="float32")
 
 

@@ -43,12 +43,13 @@ def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
     is_modelopt = MODELOPT_HEADER_KEY in checkpoint.metadata
     for name, marker in marked.items():
         if not is_modelopt and (weight := _weight(name, marker, tensors)):
-            weights.append(unless_beside_strays(weight, related, own_markers))
+            weights.append(weight)
         else:
             keys = [name, *(key for key in related.of(name) if key not in own_markers)]
             parts, cause = {key: tensors[key] for key in keys}, f"marked as {format_of(marker)}"
             cause += " by modelopt" * is_modelopt
             weights.append(UnexplainedWeight.of(parts, tensors[name].shape, cause))
+    weights = unless_beside_strays(weights, tensors, own_markers)
     return Found(weights, own_markers | activation_keys(tensors))
 
 

@@ -22,7 +22,7 @@ from lorafold.quantisation.block_floats import (
 from lorafold.quantisation.levels import Float4Levels
 from lorafold.quantisation.scaled_grid import ScaledGrid
 from lorafold.quantisation.transposed import TransposedStack
-from lorafold.quantisation.unexplained import RelatedKeys, activation_keys, unless_beside_strays
+from lorafold.quantisation.unexplained import activation_keys, unless_beside_strays
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.tensors import LazyTensor
 
@@ -64,8 +64,7 @@ def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
     weights = [*_stacks(tensors), *_layers(tensors, endings)]
     if not weights:
         return Found()
-    related = RelatedKeys(tensors)
-    weights = [unless_beside_strays(weight, related) for weight in weights]
+    weights = unless_beside_strays(weights, tensors)
     return Found(weights, activation_keys(tensors), method in _QUANT_METHODS)
 
 

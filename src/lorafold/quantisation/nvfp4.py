@@ -26,7 +26,6 @@ from lorafold.quantisation.levels import Float4Levels
 from lorafold.quantisation.scaled_grid import ScaledGrid
 from lorafold.quantisation.slices import Slice
 from lorafold.quantisation.unexplained import (
-    RelatedKeys,
     UnexplainedWeight,
     activation_keys,
     unless_beside_strays,
@@ -219,8 +218,7 @@ def find(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Found:
                 weights.append(weight)
     if not weights:
         return Found()
-    related = RelatedKeys(tensors)
-    weights = [unless_beside_strays(weight, related) for weight in weights]
+    weights = unless_beside_strays(weights, tensors)
     if leaves_layout_open(checkpoint):
         cause = "with NVFP4's scales, in an order that the file does not state"
         weights = [UnexplainedWeight.like(weight, cause) for weight in weights]

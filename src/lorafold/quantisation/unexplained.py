@@ -100,10 +100,19 @@ def activation_keys(keys: Iterable[str]) -> set[str]:
 
 
 def unless_beside_strays(
-    weight: QuantisedWeight, related: RelatedKeys, known: Container[str] = ()
-) -> QuantisedWeight:
-    """Returns a weight, or an unexplained one if it has a tensor beside it that is not its own."""
-    for key in related.of(weight.name):
-        if key not in weight.parts and key not in known and not is_of_activations(key):
-            return UnexplainedWeight.like(weight, f"beside {key}")
-    return weight
+    weights: Iterable[QuantisedWeight],
+    tensors: Mapping[str, LazyTensor],
+    known: Container[str] = (),
+) -> list[QuantisedWeight]:
+    """Returns the weights, of which any with a tensor beside it that is not its own is unexplained.
+
+    Such tensors become its parts. `known` are further keys that leave a weight's values alone.
+    """
+    related, result = RelatedKeys(tensors), []
+    for weight in weights:
+        beside = (key for key in related.of(weight.name) if not is_of_activations(key))
+        if strays := {k: tensors[k] for k in beside if k not in weight.parts and k not in known}:
+            unexplained = UnexplainedWeight.like(weight, f"beside {next(iter(strays))}")
+            weight = replace(unexplained, parts={**weight.parts, **strays})
+        result.append(weight)
+    return result
