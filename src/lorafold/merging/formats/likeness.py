@@ -20,7 +20,7 @@ _UNRELATED = 0.8  # no type's relative error is that large, and another model's 
 _CHANGE_OF_VALUES = 2**-23  # what float32 loses in a converter's norm plus one, or exponential
 
 
-class Difference(NamedTuple):
+class SampleGap(NamedTuple):
     """How far the sample of a copy is from that of the original."""
 
     error: float  # relative to the original's size
@@ -28,7 +28,7 @@ class Difference(NamedTuple):
     is_quantised: bool
 
 
-def difference(copy: LazyTensor, original: LazyTensor) -> Difference:
+def difference(copy: LazyTensor, original: LazyTensor) -> SampleGap:
     """Compares three runs of two tensors that have the same elements in the same order."""
     runs = list(_runs(copy))
     ours, theirs = ([_read(tensor, run) for run in runs] for tensor in (copy, original))
@@ -41,10 +41,10 @@ def difference(copy: LazyTensor, original: LazyTensor) -> Difference:
     for dtype in {*_float_types(copy, found), *_float_types(original, expected)}:
         allowed += spacing(sizes, torch.finfo(dtype)) / 2
     excess = (gaps / allowed).masked_fill_(gaps == 0, 0).nan_to_num_(torch.inf).max().item()
-    return Difference(_relative(gaps, expected), excess, False)
+    return SampleGap(_relative(gaps, expected), excess, False)
 
 
-def rescaled_difference(copy: LazyTensor, original: LazyTensor) -> Difference:
+def rescaled_difference(copy: LazyTensor, original: LazyTensor) -> SampleGap:
     """Compares the first rows of two matrices, allowing a factor for each row and each column."""
     width = copy.shape[-1]
     run = _whole_rows(copy, range(min(copy.count, _RESCALED_ROWS * width)))
@@ -62,7 +62,7 @@ def _of_quantised(
     runs: list[range],
     ours: list[torch.Tensor],
     theirs: list[torch.Tensor],
-) -> Difference:
+) -> SampleGap:
     expected = torch.cat(theirs)
     error = _relative(torch.cat(ours) - expected, expected)
     nearest = [_on_grid(copy, run, values) for run, values in zip(runs, theirs, strict=True)]
@@ -71,7 +71,7 @@ def _of_quantised(
         own = _relative(torch.cat([v for v in nearest if v is not None]) - expected, expected)
         own = min(own, max(0.1, 3 * _nominal_error(copy)))  # another model's grid may clip much
     explained = (own**2 + _nominal_error(original) ** 2 + _FINEST**2) ** 0.5
-    return Difference(error, error / explained if error < _UNRELATED else torch.inf, True)
+    return SampleGap(error, error / explained if error < _UNRELATED else torch.inf, True)
 
 
 def _on_grid(weight: LazyTensor, run: range, values: torch.Tensor) -> torch.Tensor | None:

@@ -9,7 +9,7 @@ from statistics import median
 from lorafold.architectures.core.blocks import split_block
 from lorafold.errors import UnsupportedError
 from lorafold.merging.formats.counterparts import not_the_base
-from lorafold.merging.formats.likeness import Difference, difference, rescaled_difference
+from lorafold.merging.formats.likeness import SampleGap, difference, rescaled_difference
 from lorafold.models.model import Model
 from lorafold.quantisation.schemes import stated_settings
 from lorafold.storage.tensors import LazyTensor
@@ -59,7 +59,7 @@ def require_same_values(
     ]
 
 
-def _worst(found: Mapping[str, Difference], limits: tuple[float, float]) -> str | None:
+def _worst(found: Mapping[str, SampleGap], limits: tuple[float, float]) -> str | None:
     """Returns the tensor that shows best that two models differ, or None if they do not."""
     shares = {n: d.excess / (limits[0] if d.is_quantised else 1.001) for n, d in found.items()}
     quantised = {name: own.excess for name, own in found.items() if own.is_quantised}
@@ -71,8 +71,8 @@ def _worst(found: Mapping[str, Difference], limits: tuple[float, float]) -> str 
 
 
 def _without_rescaling(
-    found: Mapping[str, Difference], pairs: Mapping[str, tuple[LazyTensor, LazyTensor]]
-) -> Mapping[str, Difference]:
+    found: Mapping[str, SampleGap], pairs: Mapping[str, tuple[LazyTensor, LazyTensor]]
+) -> Mapping[str, SampleGap]:
     """Returns the differences that remain in blocks whose matrices were rescaled, and elsewhere.
 
     The vectors of such a block hold the inverse factors, so they are left out.
