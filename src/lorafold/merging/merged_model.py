@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from lorafold.adapters import companions
 from lorafold.adapters.adapter import Adapter
+from lorafold.merging.altered_bases import refuse_altered, refuse_unlisted, smoothing_warnings
 from lorafold.merging.encoding import Retyped, as_stored
 from lorafold.merging.formats.like import like
 from lorafold.merging.formats.quantize import quantised
@@ -54,16 +55,20 @@ def plan_merged_model(
     base: Model, weighted: Sequence[tuple[Adapter, float]], options: MergeOptions
 ) -> MergedModel:
     """Plans the merge, and raises every refusal that does not depend on where the output goes."""
+    refuse_altered(base, options)
     decoded = plan_merge(base, weighted, options)
     if options.like:
-        decoded = like(decoded, options.like)
+        decoded = like(decoded, options.like, options.is_file)
     elif options.quantize:
         decoded = quantised(decoded, options.quantize, options.is_file)
+    elif not options.dtype:
+        refuse_unlisted(decoded)
     has_template = bool(options.like or options.quantize)
     plan, retyped = as_stored(decoded, options.dtype, options.keeps_formats, has_template)
     files = side_files(plan.model, plan.adapters, is_requantised=bool(options.quantize))
     plan, files = with_trained_tokens(plan, files)
     warnings = (
+        *smoothing_warnings(base, plan.adapters),
         *plan.warnings,
         *_format_warnings(base, options),
         *_config_warnings(base, plan.adapters),

@@ -12,7 +12,7 @@ ERRORS = {"fp8": 0.035, "int4": 0.14, "int8": 0.01}  # relative, on normal value
 TOKENS = torch.arange(3, 12)
 # Those whose checkpoints stack the experts, or that have no plain linear layers.
 REFUSED = {"gpt2", "gpt_oss", "llama4_text", "gemma4_text:experts", "qwen3_vl_moe"}
-REFUSED |= {"granitemoe", "granitemoeshared", "granitemoehybrid", "glm4v_moe"}
+REFUSED |= {"granitemoe", "granitemoeshared", "granitemoehybrid"}
 
 
 def relative(found, expected):
@@ -34,12 +34,15 @@ def assert_runs_as_decoded(name, kind, folder):
     model = gguf_models.adapt(model, folder / "adapter")
     report = lorafold.merge(folder / "base", folder / "adapter", folder / "out", quantize=kind)
     exact = lorafold.merge(folder / "base", folder / "adapter").tensors
-    lorafold.merge(folder / "out", folder / "adapter", folder / "plain", strength=0, dtype="float32")
+    lorafold.merge(
+        folder / "out", folder / "adapter", folder / "plain", strength=0, dtype="float32"
+    )
     decoded = models.read_tensors(folder / "plain")
     errors = [relative(decoded[key], tensor) for key, tensor in exact.items() if tensor.any()]
     assert ERRORS[kind] / 3 < max(errors) < ERRORS[kind]
     found, expected = (
-        gguf_models.logits_of(load(model, path), TOKENS) for path in (report.output, folder / "plain")
+        gguf_models.logits_of(load(model, path), TOKENS)
+        for path in (report.output, folder / "plain")
     )
     assert relative(found, expected) < 1e-4
     if kind == "fp8":
@@ -56,7 +59,9 @@ def assert_fits_the_gpu_layers(model, folder):
     quantizer._process_model_before_weight_loading(network)
     layers = (m for m in network.modules() if isinstance(m, FP8Linear | FP8Experts))
     in_memory = sum(p.numel() for m in layers for p in m.parameters() if p.itemsize == 1)
-    assert in_memory == sum(t.numel() for t in models.read_tensors(folder).values() if t.itemsize == 1)
+    assert in_memory == sum(
+        t.numel() for t in models.read_tensors(folder).values() if t.itemsize == 1
+    )
 
 
 @pytest.mark.parametrize("kind", ERRORS)
@@ -69,11 +74,30 @@ def test_transformers_runs_the_result(name, kind, tmp_path):
 @pytest.mark.parametrize("kind", ["fp8", "int4"])
 @pytest.mark.parametrize("name", gguf_models.MODELS)
 def test_every_language_model_runs_or_is_refused(name, kind, tmp_path):
-    if name in REFUSED or (name.partition(":")[0], kind) == ("falcon", "fp8"):
-        with pytest.raises(lorafold.LorafoldError, match=r"stacks|no plain linear|does not run"):
+    if (name, kind) == ("hunyuan_v1_moe", "fp8"):
+        pytest.skip("transformers cannot build its fp8 experts from sizes that are lists")
+    if name in REFUSED or name.partition(":")[0] == "falcon" or (name, kind) == ("mamba2", "fp8"):
+        with pytest.raises(lorafold.LorafoldError, match=r"stacks|cannot be"):
             assert_runs_as_decoded(name, kind, tmp_path)
     else:
         assert_runs_as_decoded(name, kind, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+@pytest.mark.parametrize("family", ["bert", "bart", "t5"])
+def test_other_kinds_of_model_load_or_are_refused(family, kind, tmp_path):
+    if kind != "fp8":
+        pytest.importorskip("compressed_tensors")
+    model = models.build(family, **{"d_kv": 8, "d_ff": 32} if family == "t5" else {})
+    model.save_pretrained(tmp_path / "base")
+    if (family, kind) == ("t5", "int8"):
+        with pytest.raises(lorafold.LorafoldError, match="that transformers would load so"):
+            lorafold.merge(tmp_path / "base", quantize=kind)
+        return
+    lorafold.merge(tmp_path / "base", output=tmp_path / "out", quantize=kind)
+    assert 0 < relative(models.logits(load(model, tmp_path / "out")), models.logits(model)) < 0.1
+    if kind == "fp8":
+        assert_fits_the_gpu_layers(model, tmp_path / "out")
 
 
 def save_llama(folder, width, inner):
@@ -89,7 +113,9 @@ def save_llama(folder, width, inner):
     return tensors
 
 
-@pytest.mark.parametrize(("width", "inner", "size"), [(128, 256, 128), (576, 1536, 64), (96, 32, 32)])
+@pytest.mark.parametrize(
+    ("width", "inner", "size"), [(128, 256, 128), (576, 1536, 64), (96, 32, 32)]
+)
 def test_int4_has_the_largest_groups_that_divide_the_layers(width, inner, size, tmp_path):
     tensors = save_llama(tmp_path / "base", width, inner)
     report = lorafold.merge(tmp_path / "base", output=tmp_path / "out", quantize="INT4")
@@ -106,7 +132,7 @@ def test_int4_has_the_largest_groups_that_divide_the_layers(width, inner, size, 
 
 
 def test_a_layer_that_no_group_divides_is_named_and_stays(tmp_path):
-    tensors = save_llama(tmp_path / "base", 128, 24)
+    tensors = save_llama(tmp_path / "base", 128, 20)
     report = lorafold.merge(tmp_path / "base", output=tmp_path / "out", quantize="int4")
     name = "model.layers.0.mlp.down_proj"
     assert name in report.warnings[0]

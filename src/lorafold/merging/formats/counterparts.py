@@ -8,18 +8,27 @@ from dataclasses import dataclass
 
 from lorafold.architectures.core.architecture import LayerKind
 from lorafold.architectures.core.gguf_layouts import inverse
+from lorafold.architectures.core.gguf_sources import ValueChange
 from lorafold.architectures.core.layer_kinds import is_kind
+from lorafold.architectures.registry import model_type_named
 from lorafold.errors import MismatchError
 from lorafold.matching.experts import is_stack_transposed, one_expert_ref, stack_refs
 from lorafold.matching.names import WeightIndex, fit_placements, matrix_shape
 from lorafold.matching.refs import WeightRef
-from lorafold.merging.formats.rearranging import Link, rearranged_recipe, renamed_recipe
+from lorafold.merging.formats.rearranging import (
+    Link,
+    changed_recipe,
+    rearranged_recipe,
+    renamed_recipe,
+)
 from lorafold.merging.recipes import Recipe
 from lorafold.models.model import Model
 from lorafold.placement import IndexMap, Placement
+from lorafold.quantisation.base import QuantisedWeight
 from lorafold.storage.tensors import LazyTensor, TensorSpec
 from lorafold.wording import shape_text
 
+_MLX_SETTINGS = "quantization"  # the key of the config that shows a model of mlx-lm
 _MLX_EXPERTS = ".switch_mlp."  # mlx-lm stacks each projection's experts under this module
 
 
@@ -29,12 +38,15 @@ class Counterpart:
 
     sources: tuple[str, ...]
     links: tuple[Link, ...] = ()  # none if the weight is its one source, in the same order
+    values: ValueChange | None = None  # that the template's maker applied to that one source
 
     def recipe(self, name: str, spec: TensorSpec, recipes: Mapping[str, Recipe]) -> Recipe:
         """Returns the recipe of the template's weight, given those of the base's tensors."""
         if self.links:
             return rearranged_recipe(self.links, recipes, spec)
-        return renamed_recipe(recipes[self.sources[0]], name, spec)
+        recipe = recipes[self.sources[0]]
+        recipe = changed_recipe(recipe, self.values) if self.values else recipe
+        return renamed_recipe(recipe, name, spec)
 
 
 def not_the_base(template: Model, base: Model, cause: str) -> MismatchError:
@@ -53,7 +65,7 @@ class Counterparts:
 
     def __init__(self, template: Model, base: Model, weights: Mapping[str, LazyTensor]) -> None:
         """`weights` are the base's, with a tied table under each of its names."""
-        self._template, self._base = template, base
+        self._template, self._base, self._weights = template, base, weights
         self._index = WeightIndex(weights, base.label, base)
         self._own_index = WeightIndex(template.weights, template.label)
 
@@ -71,9 +83,11 @@ class Counterparts:
             return self._stack(name, weight, refs)
         if not (ref := one_expert_ref(name, index) or index.ref(name)):
             return None
-        if ref == WeightRef(ref.targets[:1]) and self._is_whole(weight, ref.targets[0]):
-            return Counterpart(ref.targets)
-        links = tuple(self._links(name, matrix_shape(weight), None, ref, False))
+        is_turned = self._is_turned(name, weight)
+        is_renamed = ref == WeightRef(ref.targets[:1]) and not is_turned
+        if is_renamed and self._is_whole(weight, ref.targets[0]):
+            return Counterpart(ref.targets, values=self._shift(name, ref.targets[0]))
+        links = tuple(self._links(name, matrix_shape(weight), None, ref, is_turned))
         return self._linked(name, ref, links or self._table_links(name, weight, ref))
 
     def _is_whole(self, weight: LazyTensor, source: str) -> bool:
@@ -82,6 +96,21 @@ class Counterparts:
             return False
         ours, theirs = ([length for length in t.shape if length != 1] for t in (weight, spec))
         return ours == theirs or matrix_shape(weight) == matrix_shape(spec)
+
+    def _is_turned(self, name: str, weight: LazyTensor) -> bool:
+        """Says whether a quantiser has turned a layer that GPT-2 stores as (in, out)."""
+        template, module = self._template, name.removesuffix(".weight")
+        is_conv1d = model_type_named(self._base.model_type).uses_conv1d and len(weight.shape) == 2
+        is_linear = isinstance(weight, QuantisedWeight) and not template.checkpoint.is_gguf
+        return is_conv1d and is_linear and is_kind(module, LayerKind.PERHAPS_CONV1D)
+
+    def _shift(self, name: str, source: str) -> ValueChange | None:
+        """Tells whether mlx-lm has added one to a norm, as it does for some models."""
+        weight, stored = self._template.weights[name], self._template.stored
+        if "norm" not in name or weight.shape[1:] or not (stored and stored.setting(_MLX_SETTINGS)):
+            return None
+        gaps = weight.load().float() - self._weights[source].load().float()
+        return ValueChange.PLUS_ONE if abs(gaps.mean().item() - 1) < 0.5 else None
 
     def _stack(self, name: str, weight: LazyTensor, refs: list[WeightRef]) -> Counterpart:
         if layout := self._template.gguf_layout:

@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lorafold.architectures.core.gguf_mappings import GgufPart
-from lorafold.deferred import torch
-from lorafold.linalg.precision import Precision
-from lorafold.merging.formats.rearranging import Link, rearranged_recipe, renamed_recipe
+from lorafold.merging.formats.rearranging import (
+    Link,
+    changed_recipe,
+    rearranged_recipe,
+    renamed_recipe,
+)
 from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
 from lorafold.models.gguf_views import AssembledTensor
 from lorafold.quantisation.base import QuantisedWeight
-from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import LazyTensor
 
 
@@ -48,12 +50,7 @@ def _recipe(key: str, weight: LazyTensor, parts: Sequence[GgufPart], plan: Merge
     for part in parts:
         recipe, change = recipes[part.source.name], part.source.values
         if change and (recipe.edits or not source):
-            # Only norms and the like have their values changed, so they are computed here and now.
-            tiles = recipe.tiles(range(recipe.spec.count), Precision())
-            values = change.applied(torch.cat([tile.values.clone() for tile in tiles]))
-            source, changed = None, in_memory(recipe.source.name, values, recipe.source.origin)
-            is_new = recipe.is_replaced or bool(recipe.edits)
-            recipes[part.source.name] = Recipe(changed, changed, is_replaced=is_new)
+            source, recipes[part.source.name] = None, changed_recipe(recipe, change)
     links = [link for part in parts for link in _links(part)]
     recipe = rearranged_recipe(links, recipes, weight)
     return replace(recipe, source=source) if source else recipe

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lorafold.architectures.core import llama_cpp
 from lorafold.architectures.core.blocks import split_block
-from lorafold.errors import UnsupportedError
+from lorafold.errors import UnsupportedError, UsageError
 from lorafold.merging.formats.counterparts import Counterpart, Counterparts, not_the_base
 from lorafold.merging.formats.gguf_keys import under_template_keys
 from lorafold.merging.formats.same_base import require_same_values
@@ -15,20 +15,20 @@ from lorafold.merging.formats.templates import ZeroTensor, usual_dtype, with_par
 from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
 from lorafold.models.decoding import decoded
-from lorafold.models.model import BUFFERS, Model, updated
+from lorafold.models.model import BUFFERS, CONFIG, Model, updated
 from lorafold.models.ties import find_tie, head_name
 from lorafold.quantisation.base import QuantisedWeight
-from lorafold.quantisation.schemes import refuse_quantised
+from lorafold.quantisation.schemes import refuse_quantised, stated_settings
 from lorafold.storage.tensors import LazyTensor, TensorSpec
 from lorafold.wording import counted, some
 
 _REMEDY = "merge without --like, then quantise the result"
 
 
-def like(plan: MergePlan, template: Model) -> MergePlan:
-    """Returns a plan for the weights of a template, whose values come from the base's plan."""
+def like(plan: MergePlan, template: Model, is_file: bool) -> MergePlan:
+    """Returns the base's plan as one for a template's weights. `is_file` describes the output."""
     base = plan.model
-    _require_usable(template, base)
+    _require_usable(template, base, is_file)
     tie = find_tie(base, base.architecture)
     tied = tie.members(base) if tie else []
     weights = {name: tie.embedding for name in tied if tie} | base.weights
@@ -57,8 +57,13 @@ def like(plan: MergePlan, template: Model) -> MergePlan:
     )
 
 
-def _require_usable(template: Model, base: Model) -> None:
+def _require_usable(template: Model, base: Model, is_file: bool) -> None:
     refuse_quantised(template)
+    if is_file and template.stored and stated_settings(template.stored):
+        raise UsageError(
+            f"the format of {template.label} is described in {CONFIG}, so the output must be a "
+            "folder"
+        )
     if template.is_pipeline and not base.is_pipeline:
         raise UnsupportedError(
             f"{template.label} is a whole pipeline, and {base.label} is not; give --like the "
@@ -118,7 +123,8 @@ def _require_same_layers(
         is_layer = sum(length > 1 for length in weight.shape) > 1 and not BUFFERS.search(name)
         is_computed = layout and (name not in layout.by_parameter or (has_extra and is_extra(name)))
         if name not in found and is_layer and not is_computed:
-            raise not_the_base(template, base, f"the base has nothing for its {name}")
+            cause = f"the base has nothing for its {name}, under any name that lorafold knows"
+            raise not_the_base(template, base, cause)
     blocks = {place[0] for name in used if (place := split_block(name))}
     stacks = {block.stack for block in blocks}
     for name in (name for name in base.weights if name not in used and name not in tied):

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lorafold.architectures.core.blocks import is_in_block
 from lorafold.architectures.generic import LLAMA_STYLE
-from lorafold.deferred import transformers
 from lorafold.errors import UnsupportedError
+from lorafold.merging.formats.loader_limits import LoaderLimits
 from lorafold.merging.planning import MergePlan
+from lorafold.models.loading.model_types import loads_as_stored
 from lorafold.models.loading.parameters import ParameterKind
-from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
+from lorafold.models.loading.skeleton import NoSkeletonError
 from lorafold.models.model import BUFFERS, CONFIG, updated
+from lorafold.storage.tensors import TensorSpec
 from lorafold.wording import counted, some
 
 Shape = tuple[int, ...]
@@ -24,17 +27,30 @@ _ENOUGH = 0.95  # the share of the weights that a larger group or block must sti
 
 
 @dataclass(frozen=True)
+class LinearFormat:
+    """What a format of `--quantize` asks of a layer."""
+
+    name: str
+    sizes: Sequence[int]  # of its groups or blocks, from the most usual down
+    fits: Callable[[Shape, int], bool]  # says whether a size divides a matrix
+    unloadable: Callable[[LoaderLimits], set[str]]  # the layers that transformers fails on
+    needs_all_experts: bool = False  # transformers takes any experts for quantised ones
+
+
+@dataclass(frozen=True)
 class LinearLayer:
     """A module that a loader would quantise, unless the config names it as an exception."""
 
     names: tuple[str, ...]  # in memory, and then on disk if that differs
-    weights: dict[str, Shape]  # the stored matrices, which are several for experts
-    is_suitable: bool  # it is in a block, and is only ever called
+    weights: dict[str, Shape]  # the stored matrices
+    is_wanted: bool  # it is in a block of the language model, and is no router
+    is_loadable: bool = True
+    holds_experts: bool = False
 
     @property
     def count(self) -> int:
         """The number of its weights."""
-        return sum(height * width for height, width in self.weights.values())
+        return sum(map(math.prod, self.weights.values()))
 
 
 @dataclass(frozen=True)
@@ -52,82 +68,97 @@ def is_router(module: str) -> bool:
     return bool(_ROUTER.search(module))
 
 
-def choose_layers(
-    plan: MergePlan, option: str, sizes: Sequence[int], fits: Callable[[Shape, int], bool]
-) -> LayerChoice:
-    """Returns the layers for `--quantize`, and the first of `sizes` that nearly all of them fit."""
-    label, layers = plan.model.label, _layers(plan, option)
-    suitable = [layer for layer in layers if layer.is_suitable]
+def choose_layers(plan: MergePlan, target: LinearFormat) -> LayerChoice:
+    """Returns the layers for `--quantize`, and the first size that nearly all of them fit."""
+    layers = _layers(plan, target)
+    wanted = [layer for layer in layers if layer.is_wanted]
+    required = [layer for layer in wanted if layer.holds_experts and target.needs_all_experts]
     fitting = {
-        size: [own for own in suitable if all(fits(s, size) for s in own.weights.values())]
-        for size in sizes
+        size: [layer for layer in wanted if _fits(layer, target, size)]
+        for size in target.sizes
+        if all(_fits(layer, target, size) for layer in required)
     }
     counts = {size: sum(layer.count for layer in own) for size, own in fitting.items()}
-    if not (most := max(counts.values())):
-        cause = f"whose sizes are multiples of {sizes[-1]}" if suitable else "in its blocks"
+    if not (most := max(counts.values(), default=0)):
+        cause = "its blocks have no plain linear layers that transformers would load so"
+        if any(layer.is_loadable for layer in wanted):
+            cause = f"the sizes of its layers are not multiples of {target.sizes[-1]}"
         raise UnsupportedError(
-            f"{label} has no plain linear layers {cause}, and transformers loads only those as "
-            f"{option}; convert it to GGUF with llama.cpp, or leave out --quantize"
+            f"{plan.model.label} cannot be {target.name}, since {cause}; try another --quantize, "
+            "or convert it to GGUF with llama.cpp"
         )
-    size = next(size for size in sizes if counts[size] >= _ENOUGH * most)
+    size = next(size for size, count in counts.items() if count >= _ENOUGH * most)
     chosen = {layer.names for layer in fitting[size]}
-    odd = [layer.names[0] for layer in suitable if layer.names not in chosen]
-    warning = f"{option} leaves out {counted(len(odd), 'layer')} that {size} does not divide"
-    return LayerChoice(
-        size,
-        {key: shape for layer in fitting[size] for key, shape in layer.weights.items()},
-        list(dict.fromkeys(n for own in layers if own.names not in chosen for n in own.names)),
-        (f"--quantize {warning}: {some(odd)}",) if odd else (),
+    causes = {True: f"that {size} does not divide", False: "that transformers would not load so"}
+    left = [layer for layer in wanted if layer.names not in chosen]
+    warnings = tuple(
+        f"--quantize {target.name} leaves out {counted(len(names), 'layer')} {cause}: {some(names)}"
+        for is_loadable, cause in causes.items()
+        if (names := [layer.names[0] for layer in left if layer.is_loadable == is_loadable])
     )
+    weights = {key: shape for layer in fitting[size] for key, shape in layer.weights.items()}
+    others = (name for layer in layers if layer.names not in chosen for name in layer.names)
+    return LayerChoice(size, weights, list(dict.fromkeys(others)), warnings)
 
 
-def _layers(plan: MergePlan, option: str) -> list[LinearLayer]:
+def _fits(layer: LinearLayer, target: LinearFormat, size: int) -> bool:
+    return layer.is_loadable and all(target.fits(shape, size) for shape in layer.weights.values())
+
+
+def _layers(plan: MergePlan, target: LinearFormat) -> list[LinearLayer]:
     """Lists the model's linear layers. Llama's names show them without importing transformers."""
     model = replace(plan.model, config=updated(plan.model.config, plan.config_changes))
     if not model.model_type:
         raise UnsupportedError(
-            f"--quantize {option} needs a model of transformers, and {model.label} has no {CONFIG} "
-            "that names its model type; give the model's folder as the base"
+            f"--quantize {target.name} needs a model of transformers, and {model.label} has no "
+            f"{CONFIG} that names its model type; give the model's folder as the base"
         )
     specs = {name: recipe.spec for name, recipe in plan.recipes.items()}
-    if all(LLAMA_STYLE.fullmatch(name) or BUFFERS.search(name) for name in specs):
-        return [LinearLayer(("lm_head",), {}, False)] + [
-            LinearLayer((name.removesuffix(".weight"),), {name: spec.shape}, True)
-            for name, spec in specs.items()
-            if name.endswith("_proj.weight")
-        ]
-    try:
-        skeleton = Skeleton(model)
-    except NoSkeletonError as error:
-        raise UnsupportedError(
-            f"--quantize {option} must know which layers of {model.label} are linear, but {error}; "
-            "pass --like with a quantised copy of this base instead"
-        ) from None
-    kept_wide = getattr(transformers, skeleton.architecture)._keep_in_fp32_modules or ()
-    layouts, layers = skeleton.layouts(specs), []
+    has_llamas_names = all(LLAMA_STYLE.fullmatch(name) or BUFFERS.search(name) for name in specs)
+    if not (has_llamas_names and loads_as_stored(model)):
+        try:
+            return list(_in_transformers(LoaderLimits(model), specs, model.label, target))
+        except NoSkeletonError as error:
+            if not has_llamas_names:
+                raise UnsupportedError(
+                    f"--quantize {target.name} must know which layers of {model.label} are linear, "
+                    f"but {error}; pass --like with a quantised copy of this base instead"
+                ) from None
+    projections = [
+        LinearLayer((name.removesuffix(".weight"),), {name: spec.shape}, True)
+        for name, spec in specs.items()
+        if name.endswith("_proj.weight") and len(spec.shape) == 2
+    ]
+    return [*projections, LinearLayer(("lm_head",), {}, False)]
+
+
+def _in_transformers(
+    skeleton: LoaderLimits, specs: Mapping[str, TensorSpec], label: str, target: LinearFormat
+) -> Iterator[LinearLayer]:
+    layouts, unloadable = skeleton.layouts(specs), target.unloadable(skeleton)
     stacks: dict[str, dict[str, Shape]] = {}
     for name, parameter in skeleton.parameters.items():
         module, layout = name.rpartition(".")[0], layouts.get(name)
         stored = {key: specs[key].shape for key in (layout.sources if layout else ())}
         if parameter.kind is ParameterKind.STACK and stored:
-            _require_separate_experts(stored, model.label, option)
             stacks[module] = stacks.get(module, {}) | stored
         elif parameter.kind in (ParameterKind.LINEAR, ParameterKind.MATRIX):
-            is_plain = parameter.kind is ParameterKind.LINEAR and parameter.suits_lora
-            is_plain = is_plain and bool(layout and layout.is_copy)
-            is_wide = any(f".{word}." in f".{name}" for word in kept_wide)
             is_core = is_in_block(name) and not _TOWER.search(name) and not is_router(module)
-            names = (module, *(key.removesuffix(".weight") for key in stored))
-            layers.append(LinearLayer(names, stored, is_plain and is_core and not is_wide))
+            is_plain = parameter.suits_lora and bool(layout and layout.is_copy)
+            yield LinearLayer(
+                _names(module, stored),
+                stored,
+                is_wanted=is_core and parameter.kind is ParameterKind.LINEAR,
+                is_loadable=is_plain and module not in unloadable,
+            )
     for module, stored in stacks.items():
-        names = (module, *(key.removesuffix(".weight") for key in stored))
-        layers.append(LinearLayer(names, stored, not _TOWER.search(module)))
-    return layers
+        if stack := next((key for key, shape in stored.items() if len(shape) != 2), None):
+            raise UnsupportedError(
+                f"{label} stores its experts in stacks, such as {stack}, which --quantize "
+                f"{target.name} cannot write; pass --like with a quantised copy of this base"
+            )
+        yield LinearLayer(_names(module, stored), stored, True, holds_experts=True)
 
 
-def _require_separate_experts(stored: dict[str, Shape], label: str, option: str) -> None:
-    if stack := next((key for key, shape in stored.items() if len(shape) != 2), None):
-        raise UnsupportedError(
-            f"{label} stores its experts in stacks, such as {stack}, which --quantize {option} "
-            "cannot write; pass --like with a quantised copy of this base instead"
-        )
+def _names(module: str, keys: Iterable[str]) -> tuple[str, ...]:
+    return module, *(key.removesuffix(".weight") for key in keys)

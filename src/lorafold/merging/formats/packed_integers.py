@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from lorafold.deferred import torch
-from lorafold.merging.formats.linear_layers import choose_layers
+from lorafold.merging.formats.linear_layers import LinearFormat, choose_layers
+from lorafold.merging.formats.loader_limits import LoaderLimits
 from lorafold.merging.formats.templates import Template, made_up, usual_dtype, zeros
 from lorafold.merging.planning import MergePlan
 from lorafold.storage.sources import in_memory
 
-_GROUP_SIZES = (128, 64, 32, 16)  # of int4, with the usual one first
+_GROUP_SIZES = (128, 64, 32, 16, 8)  # of int4, with the usual one first
 _FORMAT = "pack-quantized"
 _WORD_BITS = 32
 
@@ -16,8 +17,14 @@ _WORD_BITS = 32
 def template(plan: MergePlan, bits: int) -> Template:
     """Returns the symmetric template: int4 with a scale for each group, or int8 for each row."""
     label, per_word, has_groups = plan.model.label, _WORD_BITS // bits, bits == 4
-    sizes = _GROUP_SIZES if has_groups else (per_word,)
-    choice = choose_layers(plan, f"int{bits}", sizes, lambda shape, size: not shape[1] % size)
+    target = LinearFormat(
+        f"int{bits}",
+        sizes=_GROUP_SIZES if has_groups else (per_word,),
+        fits=lambda shape, size: not shape[1] % size,
+        unloadable=LoaderLimits.needing_a_weight,
+        needs_all_experts=True,
+    )
+    choice = choose_layers(plan, target)
     packed, scale_type = {}, usual_dtype(plan).name
     for name, (height, width) in choice.weights.items():
         specs = {

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lorafold.architectures.core.gguf_layouts import chained
+from lorafold.architectures.core.gguf_sources import ValueChange
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
 from lorafold.linalg.precision import Precision
@@ -16,6 +17,7 @@ from lorafold.merging.recipes import Edit, Recipe
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.placement import Placement
 from lorafold.storage.dtypes import FLOAT32
+from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor, TensorSpec
 
 _BATCH_ELEMENTS = 2**22  # even a few rows may lie all over a source, so many are gathered at once
@@ -91,6 +93,17 @@ def rearranged_recipe(
         overwrites=tuple(overwrites),
         updates=tuple(updates),
     )
+
+
+def changed_recipe(recipe: Recipe, change: ValueChange) -> Recipe:
+    """Returns the recipe for a function of each value, which is computed here and now.
+
+    Only norms and the like have their values changed, so the tensor is small.
+    """
+    tiles = recipe.tiles(range(recipe.spec.count), Precision())
+    values = change.applied(torch.cat([tile.values.clone() for tile in tiles]))
+    source = in_memory(recipe.source.name, values, recipe.source.origin)
+    return Recipe(source, recipe.spec, is_replaced=recipe.is_replaced or bool(recipe.edits))
 
 
 def _piece(link: Link, source: LazyTensor) -> Overwrite:
