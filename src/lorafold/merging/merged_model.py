@@ -14,6 +14,7 @@ from lorafold.merging.formats.quantize import quantised
 from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
 from lorafold.merging.side_files import SideFiles, dropped_weights_warnings, side_files
 from lorafold.merging.special_tokens import with_trained_tokens
+from lorafold.merging.stored_forms import in_stored_forms
 from lorafold.models.configs import changed_settings
 from lorafold.models.model import CONFIG, Model
 from lorafold.models.tokenizers import is_tokenizer_file
@@ -64,7 +65,8 @@ def plan_merged_model(
     elif not options.dtype:
         refuse_unlisted(decoded)
     has_template = bool(options.like or options.quantize)
-    plan, retyped = as_stored(decoded, options.dtype, options.keeps_formats, has_template)
+    plan = decoded if options.dtype else in_stored_forms(decoded)
+    plan, retyped = as_stored(plan, options.dtype, options.keeps_formats, has_template)
     files = side_files(plan.model, plan.adapters, is_requantised=bool(options.quantize))
     plan, files = with_trained_tokens(plan, files)
     warnings = (

@@ -11,7 +11,13 @@ from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import other_base_warning
 from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.errors import UnsupportedError
-from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters, require_fit
+from lorafold.matching.adapters import (
+    MatchedAdapter,
+    bind_to_base,
+    match_adapters,
+    require_fit,
+    require_plain_targets,
+)
 from lorafold.matching.schedules import ScaledMatch, Schedule
 from lorafold.matching.selection import Selection
 from lorafold.merging import settings
@@ -21,7 +27,7 @@ from lorafold.merging.recipes import Recipe
 from lorafold.merging.ties import settle_aliases, settle_tie
 from lorafold.models.model import Model, dtype_settings, updated
 from lorafold.models.ties import Tie
-from lorafold.quantisation.schemes import refuse_quantised
+from lorafold.quantisation.schemes import refuse_quantised, refuse_unless_copyable
 from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import TensorSpec
 from lorafold.wording import counted, some
@@ -86,7 +92,9 @@ def plan_merge(
     adapters = [adapter for adapter, _ in weighted]
     for adapter in adapters:
         adapter.require_usable()
-    refuse_quantised(model)
+    if options.dtype or options.quantize or options.like:
+        refuse_quantised(model)
+    refuse_unless_copyable(model)
     name = model.checkpoint.gguf_field("general.architecture")
     is_unmapped = not model.config and any(key.startswith("blk.") for key in model.weights)
     if model.checkpoint.is_gguf and is_unmapped and any(a.dialect != "gguf" for a in adapters):
@@ -99,6 +107,7 @@ def plan_merge(
         model, adapters, options.selection, options.fan_in_fan_out
     )
     if adapters:
+        require_plain_targets(matched_adapters, model, tie)
         require_fit(matched_adapters, model, options.allow_unmatched, "--allow-unmatched")
     applied_adapters = tuple(
         AppliedAdapter(
