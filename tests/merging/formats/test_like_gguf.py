@@ -94,6 +94,14 @@ def test_it_commutes_with_llama_cpps_converter(name, options, convert, tmp_path)
     plain.assert_same(quantised.read(report.output)[0], quantised.read(expected)[0])
 
 
+def test_dora_and_a_saved_projection_follow_the_order_of_the_rows(llama, tmp_path):
+    config = models.lora(["q_proj"], use_dora=True, modules_to_save=["k_proj", "norm"])
+    wrapped = models.attach(original(tmp_path), config)
+    wrapped.save_pretrained(tmp_path / "dora")
+    expected = save_copy(tmp_path / "expected.gguf", wrapped.merge_and_unload(), Type.F32)
+    assert_close(merge(tmp_path, adapter="dora").output, quantised.read(expected)[0])
+
+
 def test_a_split_copy_and_a_gguf_base_serve_too(llama, tmp_path):
     save_copy(tmp_path / "part.gguf", original(tmp_path), split_max_tensors=9)
     expected = quantised.read(merge(tmp_path).output)[1]
@@ -182,6 +190,18 @@ def test_another_model_is_refused(change, message, llama, tmp_path):
         with pytest.raises(lorafold.LorafoldError, match=f"is not a copy of .*{message}"):
             merge(tmp_path, "other.gguf", dry_run=dry_run)
     assert not (tmp_path / "out.gguf").exists()
+
+
+def test_a_change_below_one_step_is_refused_in_one_tensor_and_named_in_all(llama, tmp_path):
+    def everywhere(tensors):
+        for seed, tensor in enumerate(t for t in tensors.values() if t.ndim > 1):
+            tensor += 0.015 * plain.noise(*tensor.shape, seed=seed)
+
+    save_copy(tmp_path / "all.gguf", original(tmp_path), Type.Q4_0, everywhere)
+    assert "calibrated or lightly tuned" in merge(tmp_path, "all.gguf").warnings[0]
+    save_copy(tmp_path / "one.gguf", original(tmp_path), Type.Q4_0, nudge("blk.0.attn_v.weight", 0.02))
+    with pytest.raises(lorafold.LorafoldError, match=r"attn_v\.weight differs"):
+        merge(tmp_path, "one.gguf", force=True)
 
 
 @pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q5_1, Type.F16, Type.BF16])

@@ -13,7 +13,9 @@ from lorafold.errors import LorafoldError, OutputError
 from lorafold.merging.tasks import MergeTask
 from tests.execution.test_resuming import contents, stop_at
 from tests.merging.formats.test_transformers_types import relative, save_llama
+from tests.quantisation import small_floats
 from tests.quantisation.integers import FORMATS, LAYER
+from tests.quantisation.test_stacks import mxfp4
 from tests.support import gguf_models, models, pipelines, plain
 
 TOKENS = torch.arange(3, 12)
@@ -36,6 +38,38 @@ def test_every_integer_format_takes_new_scales(form, tmp_path):
         k: (t.dtype, t.shape) for k, t in stored.items()
     }
     assert models.read_config(tmp_path / "out") == models.read_config(copy)
+
+
+@pytest.mark.parametrize("name", small_floats.FORMATS)
+def test_every_float_format_takes_new_scales(name, tmp_path):
+    kind = small_floats.FORMATS[name]
+    stored = small_floats.stored(kind, "ab", small_floats.SHAPE)
+    copy = small_floats.saved(tmp_path / "copy", kind, stored)
+    base = {key: t.float() for key, t in small_floats.exact(kind, stored, strength=0).items()}
+    adapter = plain.save_peft(tmp_path / "adapter", small_floats.PAIRS)
+    result = lorafold.merge(base, adapter, like=copy).tensors
+    assert result.keys() == stored.keys()
+    for key, expected in small_floats.exact(kind, stored).items():
+        assert relative(kind.decode(small_floats.own(result, key[0]))[0], expected) < 0.17
+    with pytest.raises(LorafoldError, match=r"b\.weight differs"):
+        lorafold.merge(base | {"b.weight": base["b.weight"].flip(0)}, adapter, like=copy)
+
+
+def test_gpt_oss_in_16_bits_gets_its_experts_in_mxfp4_again(tmp_path):
+    model, tensors = gguf_models.build("gpt_oss"), {}
+    model.save_pretrained(copy := tmp_path / "copy")
+    for key, tensor in models.read_tensors(copy).items():
+        parts = mxfp4(*tensor.shape[:0:-1])[0] if tensor.ndim == 3 else {"": tensor}
+        tensors |= {key + ending: part for ending, part in parts.items()}
+    models.write_tensors(copy, tensors)
+    models.edit_config(copy, quantization_config={"quant_method": "mxfp4"})
+    gguf_models.adapt(model, adapter := tmp_path / "adapter")
+    lorafold.merge(copy, adapter, base := tmp_path / "base", strength=0, dtype="float32")
+    lorafold.merge(base, adapter, tmp_path / "out", like=copy)
+    assert models.read_tensors(tmp_path / "out").keys() == tensors.keys()
+    found = lorafold.merge(tmp_path / "out", adapter, strength=0, dtype="float32").tensors
+    for key, expected in lorafold.merge(base, adapter).tensors.items():
+        assert relative(found[key], expected) < (0.17 if expected.ndim == 3 else 1e-6)
 
 
 def in_mlx(name, folder):

@@ -6,6 +6,7 @@ import transformers
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 
 import lorafold
+from tests.quantisation.small_floats import as_bytes
 from tests.support import gguf_models, models, plain
 
 ERRORS = {"fp8": 0.035, "int4": 0.14, "int8": 0.01}  # relative, on normal values
@@ -178,3 +179,20 @@ def test_same_says_when_there_is_nothing_to_keep(tmp_path):
     plain.save_peft(tmp_path / "adapter", plain.factors(["model.layers.0.mlp.up_proj"], (32, 32)))
     report = lorafold.merge(tmp_path / "base", tmp_path / "adapter", quantize="same")
     assert any("--quantize same has no effect" in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int4"])
+def test_shards_archives_and_a_named_base_give_the_same_tensors(kind, tmp_path):
+    tensors = save_llama(base := tmp_path / "base", 32, 64)
+    pairs = plain.factors(["model.layers.0.mlp.up_proj"], (64, 32))
+    adapter = plain.save_peft(tmp_path / "adapter", pairs, base_model_name_or_path=str(base))
+    expected = as_bytes(lorafold.merge(adapter, quantize=kind).tensors)
+    report = lorafold.merge(base, adapter, tmp_path / "shards", quantize=kind, max_shard_size="4kB")
+    index = models.read_config(tmp_path / "shards", "model.safetensors.index.json")["weight_map"]
+    assert index.keys() == expected.keys() and len(set(index.values())) > 1
+    assert as_bytes(models.read_tensors(tmp_path / "shards")) == expected
+    assert list(report.config_changes) == ["quantization_config"]
+    (base / "model.safetensors").unlink()
+    torch.save(tensors, base / "pytorch_model.bin")
+    lorafold.merge(base, adapter, tmp_path / "archive", quantize=kind)
+    assert as_bytes(torch.load(tmp_path / "archive/pytorch_model.bin")) == expected

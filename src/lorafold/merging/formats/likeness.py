@@ -14,8 +14,8 @@ from lorafold.quantisation.scaled_grid import ScaledGrid
 from lorafold.storage.tensors import LazyTensor
 
 _RUN_ELEMENTS = 2**13  # in each of the sample's runs, which lie at the start, middle and end
-_RESCALED_ROWS = 64  # enough that a scale for each column cannot explain much else
-_FINEST = 2**-8  # a quantised tensor may have gone through bfloat16, and its scales too
+_RESCALED_ROWS, _FEWEST_ROWS = 64, 8  # enough that a scale for each column cannot explain much else
+_FINEST = 2**-7  # a quantiser may compute in bfloat16, and round its scales after the codes
 _UNRELATED = 0.8  # no type's relative error is that large, and another model's is 1 or more
 _CHANGE_OF_VALUES = 2**-23  # what float32 loses in a converter's norm plus one, or exponential
 
@@ -26,11 +26,13 @@ class SampleGap(NamedTuple):
     error: float  # relative to the original's size
     excess: float  # in multiples of the error that rounding explains
     is_quantised: bool
+    is_exact: bool = False  # that error was measured on the copy's own grid, and not estimated
 
 
 def difference(copy: LazyTensor, original: LazyTensor) -> SampleGap:
     """Compares three runs of two tensors that have the same elements in the same order."""
-    runs = list(_runs(copy))
+    copy = _with_own_grid(copy)
+    runs = _runs(copy)
     ours, theirs = ([_read(tensor, run) for run in runs] for tensor in (copy, original))
     if _nominal_error(copy) or _nominal_error(original):
         return _of_quantised(copy, original, runs, ours, theirs)
@@ -46,14 +48,16 @@ def difference(copy: LazyTensor, original: LazyTensor) -> SampleGap:
 
 def rescaled_difference(copy: LazyTensor, original: LazyTensor) -> SampleGap:
     """Compares the first rows of two matrices, allowing a factor for each row and each column."""
-    width = copy.shape[-1]
+    copy, width = _with_own_grid(copy), copy.shape[-1]
     run = _whole_rows(copy, range(min(copy.count, _RESCALED_ROWS * width)))
+    if len(run) % width or len(run) < _FEWEST_ROWS * width:
+        return difference(copy, original)
     found, expected = (_read(tensor, run).view(-1, width) for tensor in (copy, original))
     for axis in (0, 1) * 4:
         products, squares = (t.sum(axis, keepdim=True) for t in (found * expected, expected**2))
         expected = expected * (products / squares).nan_to_num_(1.0).abs_()
     fitted = _of_quantised(copy, original, [run], [found.view(-1)], [expected.view(-1)])
-    return fitted._replace(excess=fitted.excess if len(found) >= 8 else torch.inf)
+    return fitted._replace(is_exact=False)
 
 
 def _of_quantised(
@@ -66,12 +70,17 @@ def _of_quantised(
     expected = torch.cat(theirs)
     error = _relative(torch.cat(ours) - expected, expected)
     nearest = [_on_grid(copy, run, values) for run, values in zip(runs, theirs, strict=True)]
-    own = _nominal_error(copy)
-    if all(values is not None for values in nearest):
+    own, has_grid = _nominal_error(copy), all(values is not None for values in nearest)
+    if has_grid:
         own = _relative(torch.cat([v for v in nearest if v is not None]) - expected, expected)
         own = min(own, max(0.1, 3 * _nominal_error(copy)))  # another model's grid may clip much
     explained = (own**2 + _nominal_error(original) ** 2 + _FINEST**2) ** 0.5
-    return SampleGap(error, error / explained if error < _UNRELATED else torch.inf, True)
+    excess = error / explained if error < _UNRELATED else torch.inf
+    return SampleGap(error, excess, True, has_grid and not _nominal_error(original))
+
+
+def _with_own_grid(tensor: LazyTensor) -> LazyTensor:
+    return tensor.in_own_format() if isinstance(tensor, QuantisedWeight) else tensor
 
 
 def _on_grid(weight: LazyTensor, run: range, values: torch.Tensor) -> torch.Tensor | None:
@@ -105,10 +114,12 @@ def _float_types(tensor: LazyTensor, values: torch.Tensor) -> Iterator[torch.dty
     yield from [dtype for dtype in narrow if torch.equal(values.to(dtype).float(), values)][:1]
 
 
-def _runs(tensor: LazyTensor) -> Iterator[range]:
+def _runs(tensor: LazyTensor) -> list[range]:
+    """Returns the sample, which is one run if so many rows share their scales that it is long."""
     count, length = tensor.count, min(tensor.count, _RUN_ELEMENTS)
-    for start in dict.fromkeys((0, (count - length) // 2, count - length)):
-        yield _whole_rows(tensor, range(start, start + length))
+    starts = dict.fromkeys((0, (count - length) // 2, count - length))
+    runs = [_whole_rows(tensor, range(start, start + length)) for start in starts]
+    return runs if len(runs[0]) < 8 * _RUN_ELEMENTS else runs[:1]
 
 
 def _whole_rows(tensor: LazyTensor, elements: range) -> range:

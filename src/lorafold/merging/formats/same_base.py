@@ -16,7 +16,9 @@ from lorafold.storage.tensors import LazyTensor
 
 # How many times the error of rounding to nearest a quantised copy may have, in any tensor and in
 # the median one. Tools that feed errors forward, as GPTQ does, move weights further on purpose.
-_LIMITS, _LIMITS_WITH_FEEDBACK = (3.0, 1.6), (5.0, 2.2)
+_LIMITS, _LIMITS_WITH_FEEDBACK = (3.0, 1.6), (4.0, 2.0)
+# If the median tensor shows that the copy was rounded to nearest, no other may be much further.
+_NEAREST, _LIMIT_AMONG_NEAREST, _SUSPECT = 1.02, 1.25, 1.1
 _WITH_FEEDBACK = ("gptq", "compressed-tensors", "auto-round")
 _FROM_THE_HUB = 12  # the number of tensors that a dry run compares, since each read is a request
 _RESCALING_GAIN = 1.15  # factors that are not there lower the error by a few percent
@@ -37,14 +39,13 @@ def require_same_values(
         names = names[:: max(1, len(names) // _FROM_THE_HUB)]
     settings = stated_settings(template.stored or template)
     method = settings.get("quant_method") if isinstance(settings, dict) else None
-    limits = _LIMITS_WITH_FEEDBACK if method in _WITH_FEEDBACK else _LIMITS
+    has_feedback = method in _WITH_FEEDBACK
     found = {name: difference(*pairs[name]) for name in names}
-    if not (worst := _worst(found, limits)):
-        return []
+    if not _worst(found, has_feedback):
+        return [] if has_feedback else _distance_warnings(template, base, found)
     rescaled = _without_rescaling(found, pairs) if settings else found
-    if still := _worst(rescaled, limits):
-        error = found[worst if rescaled is found else still].error
-        cause = f"its {worst if rescaled is found else still} differs by {error:.2%}"
+    if worst := _worst(rescaled, has_feedback):
+        cause = f"its {worst} differs by {found[worst].error:.2%}"
         raise not_the_base(template, base, f"{cause}, which is more than rounding explains")
     stored = (template.stored or template).weights
     fitted = (k for k in stored if _FITTED_TO_INPUTS.search(k) and not _is_part(k, template))
@@ -59,15 +60,36 @@ def require_same_values(
     ]
 
 
-def _worst(found: Mapping[str, SampleGap], limits: tuple[float, float]) -> str | None:
+def _worst(found: Mapping[str, SampleGap], has_feedback: bool) -> str | None:
     """Returns the tensor that shows best that two models differ, or None if they do not."""
-    shares = {n: d.excess / (limits[0] if d.is_quantised else 1.001) for n, d in found.items()}
-    quantised = {name: own.excess for name, own in found.items() if own.is_quantised}
-    if over := [name for name, share in shares.items() if not share <= 1]:
+    for_any, for_median = _LIMITS_WITH_FEEDBACK if has_feedback else _LIMITS
+    is_nearest = not has_feedback and _usual_excess(found) <= _NEAREST
+
+    def limit(gap: SampleGap) -> float:
+        if not gap.is_quantised:
+            return 1.001
+        return _LIMIT_AMONG_NEAREST if is_nearest and gap.is_exact else for_any
+
+    if over := [name for name, gap in found.items() if not gap.excess <= limit(gap)]:
         return max(over, key=lambda name: found[name].error)
-    if quantised and median(quantised.values()) > limits[1]:
+    quantised = {name: gap.excess for name, gap in found.items() if gap.is_quantised}
+    if quantised and median(quantised.values()) > for_median:
         return max(quantised, key=quantised.__getitem__)
     return None
+
+
+def _usual_excess(found: Mapping[str, SampleGap]) -> float:
+    return median([gap.excess for gap in found.values() if gap.is_exact] or [1.0])
+
+
+def _distance_warnings(template: Model, base: Model, found: Mapping[str, SampleGap]) -> list[str]:
+    """Warns of a template that a sample cannot tell from a lightly tuned relative of the base."""
+    if (excess := _usual_excess(found)) <= _SUSPECT:
+        return []
+    return [
+        f"{template.label} is {excess:.1f} times as far from {base.label} as plain rounding leaves "
+        "a copy, so it was calibrated or lightly tuned; the result has none of its weights"
+    ]
 
 
 def _without_rescaling(
