@@ -199,7 +199,9 @@ def test_a_change_below_one_step_is_refused_in_one_tensor_and_named_in_all(llama
 
     save_copy(tmp_path / "all.gguf", original(tmp_path), Type.Q4_0, everywhere)
     assert "calibrated or lightly tuned" in merge(tmp_path, "all.gguf").warnings[0]
-    save_copy(tmp_path / "one.gguf", original(tmp_path), Type.Q4_0, nudge("blk.0.attn_v.weight", 0.02))
+    save_copy(
+        tmp_path / "one.gguf", original(tmp_path), Type.Q4_0, nudge("blk.0.attn_v.weight", 0.02)
+    )
     with pytest.raises(lorafold.LorafoldError, match=r"attn_v\.weight differs"):
         merge(tmp_path, "one.gguf", force=True)
 
@@ -230,3 +232,14 @@ def test_an_adapter_that_resizes_the_vocabulary_is_refused(llama, tmp_path):
     save_file(models.load_file(file) | table, file)
     with pytest.raises(lorafold.LorafoldError, match=r"the adapter resizes model.embed_tokens"):
         merge(tmp_path)
+
+
+def test_a_diffusion_model_needs_no_mapping(tmp_path):
+    layer = "double_blocks.0.img_attn.proj"
+    tensors = {f"{layer}.weight": plain.noise(24, 32), f"{layer}.bias": plain.noise(24)}
+    copy = quantised.write(tmp_path / "flux.gguf", tensors, "flux", Type.Q8_0)
+    change = plain.noise(24, 32, seed=5)
+    base = {f"model.diffusion_model.{key}": tensor for key, tensor in tensors.items()}
+    adapter = {f"diffusion_model.{layer}.diff": change}
+    report = lorafold.merge(base, adapter, tmp_path / "out.gguf", like=copy)
+    assert_close(report.output, tensors | {f"{layer}.weight": tensors[f"{layer}.weight"] + change})

@@ -134,6 +134,9 @@ def test_transformers_runs_a_result_like_bitsandbytes(name, settings, tmp_path):
         for own in (load("out"), load("exact", quantization_config=config), tuned)
     )
     assert relative(found, exact) < 1.5 * relative(usual, exact)
+    if name == "llama":
+        by_default = lorafold.merge(tmp_path / "copy", tmp_path / "adapter", dry_run=True)
+        assert any("--quantize same keeps the format" in text for text in by_default.warnings)
 
 
 @pytest.fixture

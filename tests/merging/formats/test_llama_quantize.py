@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lorafold
-from tests.support import gguf_files, gguf_models, plain, quantised
+from tests.support import gguf_files, gguf_models, models, plain, quantised
 from tests.support.quantised import Type
 
 TYPES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")
@@ -123,3 +123,14 @@ def test_a_diffusion_model_has_no_mix(tmp_path):
     base = quantised.write(tmp_path / "flux.gguf", tensors, "flux")
     with pytest.raises(lorafold.LorafoldError, match=r"is a flux.*--like"):
         lorafold.merge(base, output=tmp_path / "out.gguf", quantize="Q4_0")
+
+
+def test_the_report_of_the_default_names_quantize_same(tmp_path):
+    config = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    model = quantised.save_model(tmp_path / "f32.gguf", models.build("llama", **config))
+    base = lorafold.merge(model, output=tmp_path / "base.gguf", quantize="Q6_K").output
+    pairs = plain.factors(["model.layers.0.mlp.up_proj"], (256, 256))
+    adapter = plain.save_peft(tmp_path / "adapter", pairs)
+    (warning,) = lorafold.merge(base, adapter).warnings
+    assert "in Q6_K became Q8_0" in warning and "--quantize same keeps" in warning
+    assert not lorafold.merge(base, adapter, quantize="same").warnings
