@@ -19,7 +19,7 @@ from lorafold.models.configs import changed_settings
 from lorafold.models.model import CONFIG, Model
 from lorafold.models.tokenizers import is_tokenizer_file
 from lorafold.quantisation.base import QuantisedWeight
-from lorafold.quantisation.schemes import quantisation
+from lorafold.quantisation.schemes import quantisation, unclaimed_scheme
 from lorafold.storage.files import File
 from lorafold.wording import some
 
@@ -49,7 +49,7 @@ class MergedModel:
                 key, codes = next(iter(weight.parts.items()))
                 if (own := recipes.get(key)) and own.is_copy and own.spec.dtype == codes.dtype:
                     schemes.add(weight.scheme)
-        return ", ".join(sorted(schemes)) or None
+        return unclaimed_scheme(model) or ", ".join(sorted(schemes)) or None
 
 
 def plan_merged_model(
