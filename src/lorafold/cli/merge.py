@@ -86,3 +86,16 @@ def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
             f"{loss.kept:.1%} of the update survived, with {loss.error:.1%} error; "
             f"{loss.unchanged:.0%} of adapted weights unchanged ({loss.sampled:,} measured)",
         )
+    yield from _text_facts(report)
+
+
+def _text_facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
+    if fit := report.calibration:
+        texts = ", ".join(f"{own.source} ({counted(own.tokens, 'token')})" for own in fit.sources)
+        yield "calibration", f"{texts}, of which {fit.held_back_tokens:,} were held back"
+        yield "  fitted", f"{counted(len(fit.fitted), 'weight')}, for the layers' outputs"
+        for label, names in (("  no better", fit.no_better), ("  not fitted", fit.not_fitted)):
+            yield label, f"plain rounding stays in {some(names)}" if names else ""
+    if report.kl is not None:
+        plain = f"; plain rounding has {report.plain_kl:.3g}" if fit else ""
+        yield "KL", f"{report.kl:.3g} nats a token from the unrounded merge{plain}"

@@ -16,10 +16,11 @@ from lorafold.merging.merged_model import (
 from lorafold.merging.planning import MergePlan
 from lorafold.merging.rounding_loss import (
     RoundingLoss,
+    rounding_warnings,
 )
 from lorafold.merging.writing import WrittenModel
 from lorafold.models.model import Model
-from lorafold.operations.merge.calibrating import TextScores
+from lorafold.operations.merge.calibrating import TextFit, TextScores
 from lorafold.operations.reports import Report, UsedAdapter, unreported
 from lorafold.quantisation.schemes import quantisation
 
@@ -67,6 +68,9 @@ class MergeReport(Report):
     quantisation: str | None  # of the base
     retyped: tuple[Retyped, ...]  # changed tensors whose type could not be written
     rounding: RoundingLoss | None  # None in a dry run, or when no weight was meant to move
+    calibration: TextFit | None  # None unless `--calibrate` ran its text
+    kl: float | None  # from the unrounded merge on the `--evaluate` text, in nats a token
+    plain_kl: float | None  # the same under plain rounding, which without a fit is `kl`
     tensors: Mapping[str, torch.Tensor] | None = unreported()
 
 
@@ -85,6 +89,9 @@ def merge_report(
     plan = merged.plan
     matched = [applied.matched_adapter for applied in plan.applied_adapters]
     replaced = [name for name, r in plan.recipes.items() if r.is_replaced or r.overwrites]
+    # Fitted tensors are only copied at the end, which their writer takes for a lack of change.
+    untrue = set(rounding_warnings(None, plan, ran=True)) if scores.rounding_loss else set()
+    of_writing = (warning for warning in written.warnings if warning not in untrue)
     return MergeReport(
         base=base.label,
         adapters=UsedAdapter.all_of(weighted),
@@ -104,8 +111,11 @@ def merge_report(
         config_changes=plan.config_changes,
         quantisation=quantisation(base),
         retyped=tuple(merged.retyped),
-        rounding=written.rounding_loss,
-        warnings=(*plan.warnings, *written.warnings, *scores.warnings),
+        rounding=scores.rounding_loss or written.rounding_loss,
+        calibration=scores.fit,
+        kl=scores.kl,
+        plain_kl=scores.plain_kl,
+        warnings=(*plan.warnings, *of_writing, *scores.warnings),
         tensors=written.tensors,
     )
 
