@@ -46,3 +46,41 @@ def test_mlx_lm_gives_the_logits_of_peft(use_dora, tmp_path):
     logits = torch.tensor(theirs(core.array(tokens.tolist())).tolist())
     assert widths.distance(logits, wrapped(tokens).logits) < 1e-4
     plain.assert_same(*(lorafold.merge(base, tmp_path / name).tensors for name in ("mlx", "peft")))
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_an_adapter_on_square_stacked_experts_merges_and_resizes(kind, is_quantised, tmp_path):
+    core, utils = pytest.importorskip("mlx.core"), pytest.importorskip("mlx_lm.utils")
+    from mlx.utils import tree_flatten
+    from mlx_lm.tuner.utils import linear_to_lora_layers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 16}
+    sizes |= {"num_key_value_heads": 1, "num_local_experts": 3, "num_experts_per_tok": 3}
+    config = widths.transformer(kind, **sizes).config.to_dict() | {"rope_theta": 1e4}
+    core.random.seed(0)
+    make, settings = utils._get_classes(config)
+    model = make(settings.from_dict(config))
+    if is_quantised:
+        model, config = utils.quantize_model(model, config, 32, 8)
+    utils.save_model(base := tmp_path / "base", model)
+    utils.save_config(config, base / "config.json")
+    model.freeze()
+    linear_to_lora_layers(model, 2, parameters := {"rank": 4, "scale": 2.0, "dropout": 0.0})
+    trained = tree_flatten(model.trainable_parameters())
+    factors = {name: core.random.normal(t.shape) / 8 for name, t in trained}
+    assert any(factor.ndim == 3 for factor in factors.values())
+    (adapter := tmp_path / "adapter").mkdir()
+    core.save_safetensors(str(adapter / "adapters.safetensors"), factors)
+    stated = {"lora_parameters": parameters, "num_layers": 2}
+    (adapter / "adapter_config.json").write_text(json.dumps(stated))
+    lorafold.resize(adapter, tmp_path / "small", rank=2)
+
+    def logits(model):
+        return torch.tensor(model(core.array([list(range(2, 12))])).tolist())
+
+    for own in (adapter, tmp_path / "small"):
+        expected = logits(utils.load_adapters(utils.load_model(base)[0], str(own)))
+        lorafold.merge(base, own, out := tmp_path / f"{own.name}-merged")
+        assert widths.distance(logits(utils.load_model(out)[0]), expected) < 0.03
+        assert widths.distance(logits(utils.load_model(base)[0]), expected) > 0.3

@@ -133,6 +133,8 @@ def test_the_method_s_own_file_may_be_the_only_config(form, name, settings, tmp_
     lorafold.merge(base, adapter, tmp_path / "out")
     plain.assert_same(models.read_tensors(tmp_path / "out"), expected, 0)
     assert (tmp_path / "out" / name).exists()
+    lorafold.merge(base, adapter, tmp_path / "floats", dtype="float16")
+    assert not (tmp_path / "floats" / name).exists()
 
 
 def test_two_configs_that_differ_on_the_zero_points_are_refused(tmp_path):
@@ -158,11 +160,11 @@ def test_a_layer_may_have_its_own_bits_and_groups(tmp_path):
 @pytest.mark.parametrize(
     ("form", "tensors", "changes", "words"),
     [
-        (Gptq(), {}, {"checkpoint_format": "marlin"}, "is quantised"),
-        (Gptq(), {}, {"checkpoint_format": "bitblas"}, "is quantised"),
-        (Gptq(), {}, {"is_marlin_format": True}, "is quantised"),
-        (Awq(), {}, {"version": "gemv_fast"}, "is quantised"),
-        (Awq(), {}, {"backend": "llm-awq"}, "is quantised"),
+        (Gptq(), {}, {"checkpoint_format": "marlin"}, "marlin"),
+        (Gptq(), {}, {"checkpoint_format": "bitblas"}, "bitblas"),
+        (Gptq(), {}, {"is_marlin_format": True}, "marlin"),
+        (Awq(), {}, {"version": "gemv_fast"}, "gemv_fast"),
+        (Awq(), {}, {"backend": "llm-awq"}, "llm-awq"),
         (Gptq(5), {}, {}, "5 bits"),
         (Gptq(), {}, {"bits": 8}, "do not fit"),
         (Gptq(), {}, {"group_size": None}, "do not fit"),

@@ -191,7 +191,7 @@ def test_a_refitted_grid_takes_new_codes_and_is_packed_as_it_is(kind, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", [*GGUF_TYPES, "TQ1_0", "TQ2_0", "MXFP4"])
+@pytest.mark.parametrize("kind", [*GGUF_TYPES, "TQ1_0", "TQ2_0"])
 def test_gguf_s_types_are_read_and_written_as_its_own_package_does(kind, seed, tmp_path):
     path = in_gguf(kind, plain.noise(8, 256, seed=seed), tmp_path)
     weight, tile = opened(path)

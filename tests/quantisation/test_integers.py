@@ -18,7 +18,7 @@ from lorafold.storage.hub import HubAccess
 from lorafold.storage.tensors import MemoryTensor
 from tests.quantisation import integers
 from tests.quantisation.integers import FORMATS, LAYER
-from tests.support import models, plain
+from tests.support import models, plain, widths
 
 each_format = pytest.mark.parametrize("form", FORMATS, ids=repr)
 KINDS = [
@@ -117,6 +117,19 @@ def test_it_gets_new_scales_from_parts_that_are_all_zeros(form, tmp_path):
     values, step = form.decode(tensors)
     torch.testing.assert_close(values.float(), grid.decode(codes))
     assert (values - target).norm() < 0.4 * step.norm()
+
+
+@each_kind
+def test_an_adapter_may_replace_a_weight_and_the_bias_beside_it(form, tmp_path):
+    tensors = form.tensors() | form.tensors("layers.1.proj")
+    tensors[f"{LAYER}.bias"] = plain.noise(form.shape[0], dtype=torch.float16)
+    new = {WEIGHT: plain.noise(*form.shape) / 100, f"{LAYER}.bias": torch.ones(form.shape[0])}
+    base = plain.save_model(tmp_path / "base", tensors, **form.config)
+    pairs = plain.factors(["layers.1.proj"], form.shape)
+    adapter = plain.save_peft(tmp_path / "adapter", pairs, new, modules_to_save=[LAYER])
+    result = lorafold.merge(base, adapter).tensors
+    assert widths.distance(form.decode(result)[0], new[WEIGHT]) < 0.12
+    assert torch.equal(result[f"{LAYER}.bias"], torch.ones(form.shape[0]).half())
 
 
 @each_kind

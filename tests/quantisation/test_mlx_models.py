@@ -91,6 +91,7 @@ def test_an_adapter_may_untie_a_quantised_head(is_replaced, dtype, quantised, lo
     assert not json.loads((out / "config.json").read_text())["tie_word_embeddings"]
     assert widths.distance(logits(out), logits(tmp_path / "floats")) < 0.05
     assert widths.distance(logits(out), logits(base)) > 0.2
+    assert {t.dtype for t in models.read_tensors(out).values()} <= {torch.bfloat16, torch.uint32}
 
 
 def test_stacked_experts_are_copied_or_decoded(quantised, logits, tmp_path):

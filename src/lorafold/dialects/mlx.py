@@ -7,8 +7,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lorafold.adapters.adapter import Adapter, Module, Ranks, Scale, ScaleSettings, TrainingInfo
+from lorafold.adapters.adapter import (
+    Adapter,
+    Module,
+    Orientation,
+    Ranks,
+    Scale,
+    ScaleSettings,
+    TrainingInfo,
+)
 from lorafold.adapters.builder import AdapterBuilder, own_scale
+from lorafold.adapters.expert_axis import ExpertFactors
 from lorafold.adapters.files import PEFT_CONFIG, AdapterFiles
 from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.weight_updates import WeightUpdate
@@ -20,6 +29,7 @@ from lorafold.methods.dora import Dora
 from lorafold.methods.keys import group_by_module, require_roles, shape_error
 from lorafold.methods.lora import Lora
 from lorafold.methods.matrices import LazyMatrix
+from lorafold.methods.method import ModuleTensors
 from lorafold.methods.transforms import ADDITION
 from lorafold.storage.files import MemoryFile, json_bytes
 from lorafold.wording import some
@@ -51,28 +61,7 @@ def read(files: AdapterFiles) -> Adapter:
         case _:  # early releases multiplied it by alpha / rank, or ignored alpha
             scale = None
     doubt = f"{files.label} has no {PEFT_CONFIG} that settles its scale (alpha is scale × rank)"
-    modules = []
-    for stem, own in groups.modules.items():
-        up, down = require_roles(own, "up", "down")
-        update, norms = Lora(LazyMatrix.of(up).T, LazyMatrix.of(down).T), own.get("magnitude")
-        is_pair = {len(up.shape), len(down.shape)} == {2} and up.shape[0] == update.rank > 0
-        if not is_pair or (norms and norms.count != update.shape[0]):
-            raise shape_error(*own.values())
-        rank = update.rank
-        factor = (
-            Scale(doubt, None, rank) if scale is None else Scale(PEFT_CONFIG, scale * rank, rank)
-        )
-        modules.append(
-            Module(
-                stem,
-                f"{stem}.weight",
-                update,
-                factor,
-                tensors=own,
-                transform=Dora(LazyMatrix.of(norms, 1), axis=0) if norms else ADDITION,
-                transposed_factors=("up", "down"),
-            )
-        )
+    modules = [_module(stem, own, scale, doubt) for stem, own in groups.modules.items()]
     table = next((module.name for module in modules if is_token_embedding(module.parameter)), None)
     base = config.get("model")
     return Adapter(
@@ -84,6 +73,39 @@ def read(files: AdapterFiles) -> Adapter:
         unsupported_reason=table
         and f"{files.label} adapts {table}, whose head mlx-lm may tie to it; use mlx_lm.fuse",
         has_one_rank=True,
+    )
+
+
+def _module(stem: str, own: ModuleTensors, scale: float | None, doubt: str) -> Module:
+    """Reads one layer's factors. Those of stacked experts have a third axis, and are not turned."""
+
+    def scale_at(rank: int) -> Scale:
+        return Scale(doubt, None, rank) if scale is None else Scale(PEFT_CONFIG, scale * rank, rank)
+
+    (up, down), norms = require_roles(own, "up", "down"), own.get("magnitude")
+    if len(up.shape) == len(down.shape) == 3 and not norms:
+        stack = ExpertFactors.of(up, down)
+        return Module(
+            stem,
+            f"{stem}.weight",
+            stack,
+            scale_at(up.shape[-1]),
+            tensors=own,
+            orientation=Orientation.PLAIN,
+            packing=stack.packing,
+        )
+    update = Lora(LazyMatrix.of(up).T, LazyMatrix.of(down).T)
+    is_pair = {len(up.shape), len(down.shape)} == {2} and up.shape[0] == update.rank > 0
+    if not is_pair or (norms and norms.count != update.shape[0]):
+        raise shape_error(*own.values())
+    return Module(
+        stem,
+        f"{stem}.weight",
+        update,
+        scale_at(update.rank),
+        tensors=own,
+        transform=Dora(LazyMatrix.of(norms, 1), axis=0) if norms else ADDITION,
+        transposed_factors=("up", "down"),
     )
 
 

@@ -49,6 +49,17 @@ class Sink(ABC):
     def open(self, name: str, start_bytes: int) -> AbstractContextManager[ByteWriter]:
         """Returns a writer that starts so many bytes into the tensor of that name."""
 
+    def write_runs(self, name: str, starts_bytes: range, runs: memoryview) -> None:
+        """Cuts some bytes into equal runs, and writes each at its own start in a tensor."""
+        for start_bytes, run in _cut(runs, starts_bytes):
+            with self.open(name, start_bytes) as writer:
+                writer.write(run)
+
+
+def _cut(runs: memoryview, starts: range) -> Iterator[tuple[int, memoryview]]:
+    size = len(runs) // len(starts)
+    return ((start, runs[n * size : (n + 1) * size]) for n, start in enumerate(starts))
+
 
 class FileOffset(NamedTuple):
     """The place where a tensor starts in an output file, and whether the file needs its CRC."""
@@ -145,6 +156,17 @@ class FileSink(Sink):
         if size_bytes >= _BLOCK_BYTES and hasattr(os, "posix_fadvise"):
             self._release(place.path, start, size_bytes)
         self.written.append(WrittenRange(name, start_bytes, size_bytes, writer.crc))
+
+    def write_runs(self, name: str, starts_bytes: range, runs: memoryview) -> None:
+        """Opens the file only once, unless each run needs a checksum of its own."""
+        place = self.offsets[name]
+        if place.checksummed or len(starts_bytes) == 1:
+            super().write_runs(name, starts_bytes, runs)
+            return
+        with place.path.open("r+b") as stream:
+            for start_bytes, run in _cut(runs, starts_bytes):
+                stream.seek(place.offset_bytes + start_bytes)
+                stream.write(run)
 
     def _release(self, path: Path, start: int, size_bytes: int) -> None:
         """Advises the kernel that the newest range, and an older one, are no longer needed.

@@ -108,6 +108,8 @@ def _shown_by_shapes(stack: str, specs: Mapping[str, TensorSpec]) -> bool | None
 
 def stack_orientation(stack: str, model: Model) -> bool | None:
     """Says whether a stack holds its experts as (in, out), or None if nothing shows that."""
+    if model.checkpoint.metadata.get("format") == "mlx" and stack.endswith(".weight"):
+        return False  # mlx-lm turns those of every family
     if (shown := _shown_by_shapes(stack, model.weights)) is not None:
         return shown
     is_listed = model_type_named(model.model_type).has_transposed_experts

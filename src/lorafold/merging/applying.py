@@ -20,6 +20,7 @@ from lorafold.methods.transforms import (
 from lorafold.models.model import Model
 from lorafold.models.ties import Tie
 from lorafold.placement import IndexMap
+from lorafold.quantisation.base import QuantisedWeight
 from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import LazyTensor, TensorSpec, same_values
 
@@ -61,7 +62,9 @@ def apply_replacements(
             ):
                 wholes[matched.target] = tensor = matched.replacement.tensor
                 dtype = matched.spec.dtype if matched.target in recipes else tensor.dtype
-                if matched.target not in recipes and dtype.is_float:
+                old = recipes[matched.target].source if matched.target in recipes else None
+                is_untied = matched.target not in model.weights and isinstance(old, QuantisedWeight)
+                if (not old or is_untied) and dtype.is_float:
                     dtype = model.main_dtype
                 if not dtype.is_float and dtype != tensor.dtype:  # a count, which floats may round
                     tensor = in_memory(tensor.name, tensor.load().to(dtype.native), tensor.origin)

@@ -19,7 +19,8 @@ from lorafold.storage.pipelines import WholePipeline
 from lorafold.storage.tensors import LazyTensor
 
 _Value = TypeVar("_Value")
-_MODELOPT_CONFIG = "hf_quant_config.json"  # with it, vLLM would take decoded weights for fp8
+# With one of these, vLLM would take decoded weights for quantised ones.
+_QUANTISER_CONFIGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
 class MergeOutput:
@@ -68,7 +69,7 @@ class MergeOutput:
             texts[CONFIG] = json_bytes(updated(model.config, changes))
         stale = {*texts, *layout.plans}
         if dtype:
-            stale.add(_MODELOPT_CONFIG)
+            stale.update(_QUANTISER_CONFIGS)
         copies = {name: file for name, file in copies.items() if name not in stale}
         return replace(layout, texts=texts, copies=copies)
 

@@ -113,6 +113,8 @@ class Recipe:
         """Yields the range of elements that each task computes, in whole tiles."""
         tile = self.tile_elements(device)
         step = tile * max(1, TASK_BYTES // self.spec.dtype.size_bytes // tile)
+        if self.packed and self.packed.packs_columns:  # the task holds all its codes until it ends
+            step = tile * max(1, TASK_BYTES * self.spec.count // self.stored.size_bytes // tile)
         is_one_task = any(edit.needs_whole for edit in self.edits)
         is_one_task = is_one_task or bool(self.packed and self.packed.has_tensor_scale)
         return spans(self.spec.count, max(step, self.spec.count * is_one_task))

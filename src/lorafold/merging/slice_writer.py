@@ -65,9 +65,9 @@ class SliceWriter:
         for first in range(0, count, step):
             runs = torch.cat([piece[first : first + step] for piece in pieces], 1).contiguous()
             start_bytes = first * stride_bytes + start * stride_bytes // shape[axis]
-            for number, run in enumerate(runs.view(1, -1) if run_bytes == stride_bytes else runs):
-                with self._sink.open(self._key, start_bytes + number * stride_bytes) as writer:
-                    writer.write(bytes_of(run))
+            starts = range(start_bytes, size_bytes, stride_bytes)
+            starts = starts[: 1 if run_bytes == stride_bytes else len(runs)]
+            self._sink.write_runs(self._key, starts, bytes_of(runs.view(-1)))
 
     def _span_of(
         self, values: torch.Tensor, start: int, axis: int, shape: tuple[int, ...]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, replace
+from functools import cache
 
 from lorafold.deferred import torch
 from lorafold.errors import OutputError
@@ -89,6 +90,8 @@ class MergeTask:
     def run(self, sink: Sink) -> Measured:
         """Writes the range, and returns the fields of its `RoundingStats`."""
         grown = None
+        if self.recipe.packed:
+            _keep_freed_memory()
         while True:  # try the old scale of the whole tensor, and start again if it is too small
             try:
                 return astuple(self._write(sink, grown))
@@ -166,6 +169,11 @@ class MergeTask:
         )
         if weight.has_tensor_scale and grid.sharing(rounded.grid) is not grid:
             raise _TensorScaleGrewError(rounded.grid)
+        if self.recipe.is_replaced and not weight.has_tensor_scale:
+            # Old scales never shrink, so they may be far too coarse for an adapter's own tensor.
+            fresh = self._quantise(tile, None)
+            old, new = ((t.grid.decode(t.codes) - target).norm() for t in (rounded, fresh))
+            return fresh if 1.5 * new < old else rounded
         return rounded
 
     def _slices(self, tile: Tile, rounded: QuantisedTile) -> Sequence[Slice | None]:
@@ -190,3 +198,12 @@ class MergeTask:
         count = max(1, round(len(numbers) * self.sample_share))
         order = torch.randperm(len(numbers), generator=seeded(0, self.name, numbers.start))
         return {numbers[index] for index in order[:count].tolist()}, len(numbers) / count
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Stops glibc from giving each tile's temporaries back to the system, only to fault them in.
+
+    It keeps up to twice the size of the largest block that was ever freed. This one is not touched.
+    """
+    torch.empty(2**24, dtype=torch.uint8)

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from lorafold.architectures.core.gguf_layouts import GgufLayout
+from lorafold.quantisation.base import QuantisedWeight
 from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
 from lorafold.storage.pipelines import WholePipeline
@@ -69,10 +70,10 @@ class Model:
 
     @cached_property
     def main_dtype(self) -> DType:
-        """The floating-point type that most of the values have, or float32 if none has one."""
+        """The floating-point type of most values that are not quantised, or else float32."""
         sizes = Counter[DType]()
         for weight in self.weights.values():
-            if weight.dtype.holds_weights:
+            if weight.dtype.holds_weights and not isinstance(weight, QuantisedWeight):
                 sizes[weight.dtype] += weight.count
         return max(sizes, key=sizes.__getitem__, default=FLOAT32)
 

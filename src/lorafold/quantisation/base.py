@@ -146,6 +146,11 @@ class PackableWeight(QuantisedWeight):
         return False
 
     @property
+    def packs_columns(self) -> bool:
+        """Whether its rows are stored as columns, so that a short task would write short runs."""
+        return False
+
+    @property
     def type_name(self) -> str:
         """The type that `pack` writes, as warnings call it."""
         return self.scheme

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from lorafold.errors import UnsupportedError
 from lorafold.quantisation.base import PackableWeight, QuantisedWeight
 from lorafold.quantisation.unexplained import RelatedKeys, UnexplainedWeight, is_of_activations
+from lorafold.quantisation.zero_points import layout_of
 from lorafold.storage.tensors import LazyTensor
 
 _MLX_KEY = "quantization"
@@ -147,7 +148,9 @@ def unclaimed_scheme(model: DecodedModel) -> str | None:
     if not settings:
         return shown
     if isinstance(settings, dict) and settings.get("quant_method"):
-        return str(settings["quant_method"])
+        method = str(settings["quant_method"])
+        layout = layout_of(settings) if method in ("gptq", "awq") else None
+        return method if layout in (None, method) else f"{method}, in the {layout} layout"
     match model.setting(_MLX_KEY):  # MLX names no method
         case {"bits": _, "group_size": _}:
             return "MLX"
