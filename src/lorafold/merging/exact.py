@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
@@ -32,7 +31,7 @@ class ExactWeight(LazyTensor):
         return id(self.recipe)
 
     def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
-        row = math.lcm(*(edit.placement.shape[1] or 1 for edit in self.recipe.edits))
+        row = self.recipe.row_elements
         for start in elements[::step]:
             stop = min(start + step, elements.stop)
             rows = range(start - start % row, min(stop + -stop % row, self.count))

@@ -97,16 +97,15 @@ class Recipe:
         """The recipe without its updates."""
         return replace(self, updates=())
 
-    def tile_elements(self, device: str, width: int = 1) -> int:
-        """Returns the number of elements in a tile on that device.
+    @property
+    def row_elements(self) -> int:
+        """The fewest elements that are whole rows of every edit and of what is packed together."""
+        packed = self.packed.tile_rows * self.packed.width if self.packed else 1
+        return math.lcm(packed, *(edit.placement.shape[1] or 1 for edit in self.edits))
 
-        It is a multiple of `width`, of the rows of every edit, and of what is packed together.
-        """
-        width = math.lcm(
-            width,
-            self.packed.tile_rows * self.packed.width if self.packed else 1,
-            *(edit.placement.shape[1] or 1 for edit in self.edits),
-        )
+    def tile_elements(self, device: str, width: int = 1) -> int:
+        """Returns the number of elements in a tile on that device, a multiple of `width`."""
+        width = math.lcm(width, self.row_elements)
         return max(1, _TILE_ELEMENTS.get(device, _DEVICE_TILE_ELEMENTS) // width) * width
 
     def spans(self, device: str) -> Iterator[range]:

@@ -169,6 +169,10 @@ class MergeTask:
         )
         if weight.has_tensor_scale and grid.sharing(rounded.grid) is not grid:
             raise _TensorScaleGrewError(rounded.grid)
+        if self.rounding.mode == "nearest" and not weight.has_tensor_scale:
+            closer = rounded.grid.closer_to(target, rounded.codes)
+            if closer is not rounded.grid:
+                rounded = QuantisedTile(closer, closer.nearest(target))
         if self.recipe.is_replaced and not weight.has_tensor_scale:
             # Old scales never shrink, so they may be far too coarse for an adapter's own tensor.
             fresh = self._quantise(tile, None)

@@ -11,7 +11,7 @@ from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.execution.outputs import write_files, write_memory
-from lorafold.execution.tasks import Measured
+from lorafold.merging.estimating import sampled_rounding
 from lorafold.merging.identity import described, other_inputs
 from lorafold.merging.merged_model import MergedModel, adapters_left_out, lost_file_warnings
 from lorafold.merging.output import MergeOutput
@@ -56,7 +56,7 @@ def write_merged_model(
         merged.files.require_loadable()
     tasks = MergeTasks(plan.recipes, rounding, run.device)
     specs = {name: recipe.stored for name, recipe in plan.recipes.items()}
-    measured: list[Measured] = []
+    measured = sampled_rounding(plan.recipes, rounding, run.device) if request.dry_run else []
     tensors = None
     if destination:
         output = MergeOutput(merged, destination, request.max_shard_bytes, request.dtype)

@@ -72,6 +72,10 @@ class Grid(ABC):
         """
         return self.fitted_to(target)
 
+    def closer_to(self, target: torch.Tensor, codes: torch.Tensor) -> Grid:
+        """Returns a grid whose scales bring the nearest codes closer to the target, or this one."""
+        return self
+
     @property
     def is_finite(self) -> bool:
         """Whether all of the grid's scales and offsets are finite in their stored types."""

@@ -10,7 +10,7 @@ from typing import Self
 from lorafold.deferred import torch
 from lorafold.linalg.precision import all_finite
 from lorafold.quantisation.grid import Grid, GridSteps, QuantisedTile
-from lorafold.quantisation.levels import Levels
+from lorafold.quantisation.levels import IntegerLevels, Levels
 from lorafold.quantisation.rounding import spacing
 
 
@@ -103,6 +103,21 @@ class ScaledGrid(Grid):
         if zero_points is None or self.zero_points is None:
             return grid
         return replace(grid, zero_points=zero_points.to(self.zero_points.dtype))
+
+    def closer_to(self, target: torch.Tensor, codes: torch.Tensor) -> Grid:
+        """Refits each block's scale by least squares, unless it would then not hold the target.
+
+        That is worth its time only for integers of up to 5 bits.
+        """
+        if not isinstance(self.levels, IntegerLevels) or self.levels.high - self.levels.low > 31:
+            return self
+        levels, rest = self._unscaled_blocks(codes), self.to_blocks(target - self.decode(codes))
+        pulls, weights = ((levels * other).sum((1, 3)).cpu() for other in (rest, levels))
+        grid = self.refitted(self.scales.float() + (pulls / weights).nan_to_num_(0.0, 0.0, 0.0))
+        (least, most), (low, high) = self.extremes(target), grid._range_of(self.levels.reach)
+        is_held = (low <= least) & (most <= high) & grid.scales.isfinite()
+        scales = torch.where(is_held, grid.scales, self.scales)
+        return self if torch.equal(scales, self.scales) else replace(self, scales=scales)
 
     def sharing(self, other: Grid) -> Grid:
         assert isinstance(other, ScaledGrid)

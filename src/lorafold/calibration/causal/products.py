@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, cast
 
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError
@@ -25,14 +26,24 @@ class Product(NamedTuple):
 
 def intercepting(handle: Callable[..., Any]) -> AbstractContextManager[object]:
     """Returns a context in which this thread calls `handle(function, args, kwargs)` for torch."""
+    mode = _mode_class()()
+    mode.handle = handle
+    return cast("AbstractContextManager[object]", mode)
 
+
+@cache  # only the cycle collector frees a class, so one for each call would hold its tensors long
+def _mode_class() -> Any:
     class Mode(torch.overrides.TorchFunctionMode):
+        """A context that hands every call of torch to `handle`."""
+
+        handle: Callable[..., Any]
+
         def __torch_function__(
             self, function: Any, types: object, args: Any = (), kwargs: Any = None
         ) -> Any:
-            return handle(function, args, kwargs or {})
+            return self.handle(function, args, kwargs or {})
 
-    return Mode()
+    return Mode
 
 
 def products_in(

@@ -9,7 +9,6 @@ from typing import Any
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import ConfigSource
-from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
 from lorafold.execution.options import RunOptions
@@ -17,19 +16,24 @@ from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
 from lorafold.merging.edits import ApplyModule
 from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
+from lorafold.merging.recipes import Recipe
 from lorafold.models.model import Model
 from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import Adapters, open_inputs, parse_hints
 from lorafold.operations.reports import Report, UsedAdapter
-from lorafold.operations.verify import judging
-from lorafold.operations.verify.comparing import CompareTask, LeastSquaresSums
+from lorafold.operations.verify import grid_judging, judging
+from lorafold.operations.verify.comparing import LeastSquaresSums
 from lorafold.operations.verify.judging import Finding
-from lorafold.operations.verify.pairing import Pairing, pair_up
+from lorafold.operations.verify.measuring import compare_all
+from lorafold.operations.verify.pairing import Pairing, pair_up, pair_up_as_stored
+from lorafold.operations.verify.quantised import GridSums
+from lorafold.quantisation.base import QuantisedWeight
 from lorafold.quantisation.rounding import LOW_SHARE_KEPT
-from lorafold.quantisation.schemes import quantisation
+from lorafold.quantisation.schemes import quantisation, unclaimed_scheme
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
+from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import some
 
 
@@ -107,49 +111,27 @@ def verify(
 
     model, weighted = open_inputs(base, adapters, hints, access)
     plan = plan_merge(model, weighted, options)
-    actual = _open_comparable(merged, access)
-    pairing = pair_up(plan, actual)
-    sums = _compare(plan, actual, pairing, run)
+    actual = _open_comparable(merged, model, access)
+    inputs = [actual.checkpoint, model.checkpoint]
+    inputs += [checkpoint for adapter in plan.adapters for checkpoint in adapter.checkpoints]
+    if quantisation(actual) or (actual.gguf_layout and not model.checkpoint.is_gguf):
+        plan, pairing = pair_up_as_stored(plan, actual)
+    else:
+        pairing = pair_up(plan, actual)
+    with run.started(inputs) as (runner, _):
+        sums = compare_all(pairing, len(plan.adapters), run.device, runner.at("Verifying"))
     return _report(plan, pairing, sums, actual=actual, base=model, weighted=weighted)
 
 
-def _open_comparable(merged: Source, access: HubAccess) -> Model:
-    """Opens the checkpoint to verify. Refuses one that is quantised."""
+def _open_comparable(merged: Source, base: Model, access: HubAccess) -> Model:
+    """Opens the checkpoint to verify. Refuses one that was quantised in a scheme with no codec."""
     actual = open_model(merged, access)
-    if scheme := quantisation(actual):
+    if (scheme := unclaimed_scheme(actual)) and not unclaimed_scheme(base):
         raise UnsupportedError(
-            f"{actual.label} is {scheme}, which verify cannot allow "
-            "for; the report of `lorafold merge` tells how much of an update quantisation keeps"
+            f"{actual.label} is quantised ({scheme}), which lorafold cannot decode; verify the "
+            "merge before it is quantised"
         )
     return actual
-
-
-def _compare(plan: MergePlan, actual: Model, pairing: Pairing, run: RunOptions) -> dict[str, Any]:
-    """Compares each paired tensor with what the plan makes of it, and returns the sums by name.
-
-    An edited tensor gets `LeastSquaresSums`, and any other the number of elements that differ.
-    """
-    took_effect("device")
-    roundings = 1 + len(plan.adapters) // 2
-    named = [
-        (
-            name,
-            CompareTask(
-                recipe=recipe, actual=tensor, elements=span, roundings=roundings, device=run.device
-            ),
-        )
-        for name, (recipe, tensor) in pairing.pairs.items()
-        for span in recipe.spans(run.device)
-    ]
-    tasks = [task for _, task in named]
-    of_adapters = [checkpoint for adapter in plan.adapters for checkpoint in adapter.checkpoints]
-    with run.started([actual.checkpoint, plan.model.checkpoint, *of_adapters]) as (runner, _):
-        results = runner.at("Verifying").map(CompareTask.run, tasks, lambda task: task.size_bytes)
-    sums: dict[str, Any] = {}
-    for (name, _), result in zip(named, results, strict=True):
-        found = result if isinstance(result, int) else LeastSquaresSums.of(result)
-        sums[name] = sums[name] + found if name in sums else found
-    return sums
 
 
 def _report(
@@ -174,11 +156,7 @@ def _report(
         verdict = judging.OTHERS
     warnings = [f"{actual.label} is of another class, and lacks {some(lost)}"] if lost else []
     kept = judging.share_kept(sums.values()) if verdict == judging.MERGED else None
-    if kept is not None and kept < LOW_SHARE_KEPT:
-        warnings.append(
-            f"only {kept:.0%} of the update survived the rounding of {actual.label}; merge again "
-            "with --dtype float32 to keep all of it"
-        )
+    warnings += _rounding_warnings(sums, kept, actual.label) if verdict == judging.MERGED else ()
     return VerifyReport(
         merged=actual.label,
         base=base.label,
@@ -200,7 +178,9 @@ def _lost_head(plan: MergePlan, pairing: Pairing, is_same_class: bool) -> list[s
     """Returns the base's head, if the checkpoint lacks it because it was saved with another one."""
     if is_same_class and not plan.config_changes.get("architectures"):
         return []
-    lost = [name for name in pairing.missing if plan.recipes[name].is_copy]
+    lost = [
+        name for name in pairing.missing if not plan.recipes.get(name) or plan.recipes[name].is_copy
+    ]
     is_in_a_block = any(part.isdigit() for name in lost for part in name.split("."))
     return [] if is_in_a_block else lost
 
@@ -211,7 +191,8 @@ def _modules(plan: MergePlan, sums: Mapping[str, Any]) -> Iterator[tuple[Verifie
     for name, recipe in plan.recipes.items():
         own = [Finding(judging.ALTERED, 0.0, 1e-30)] * len(recipe.updates)
         if recipe.updates and name in sums:
-            own = judging.findings(sums[name])
+            is_quantised = isinstance(sums[name], GridSums)
+            own = (grid_judging.grid_findings if is_quantised else judging.findings)(sums[name])
         for edit, finding in zip(recipe.updates, own, strict=True):
             assert isinstance(edit, ApplyModule)  # as every method is
             found[id(edit.operands.update)].append(finding)
@@ -237,10 +218,38 @@ def _wrong_tensors(
     """
     names = list(pairing.reshaped)
     for name, result in sums.items():
-        outliers = result.outliers if isinstance(result, LeastSquaresSums) else result
-        names += [name] if outliers and not pairing.pairs[name][0].updates else []
+        recipe, actual = pairing.pairs[name]
+        names += [] if recipe.updates or _is_right(result, recipe, actual) else [name]
     recipes = plan.recipes
     replaced = [
         n for n in names if n in recipes and (recipes[n].is_replaced or recipes[n].overwrites)
     ]
     return replaced, [name for name in names if name not in replaced]
+
+
+def _is_right(
+    result: LeastSquaresSums | GridSums | int, recipe: Recipe, actual: LazyTensor
+) -> bool:
+    """Says whether a tensor that no update changes has its values, as far as rounding allows."""
+    if not isinstance(result, GridSums):
+        return not (result if isinstance(result, int) else result.outliers)
+    source = recipe.source
+    assert isinstance(actual, QuantisedWeight)
+    was_on_grid = isinstance(source, QuantisedWeight) and source.scheme == actual.scheme
+    return grid_judging.is_within_rounding(result, was_on_grid and not recipe.edits)
+
+
+def _rounding_warnings(sums: Mapping[str, Any], kept: float | None, label: str) -> Iterator[str]:
+    """Says what a faithful merge has lost to rounding, and where its check was a loose one."""
+    quantised = [own for own in sums.values() if isinstance(own, GridSums)]
+    if not all(map(grid_judging.is_nearest, quantised)):
+        yield (
+            f"{label} is not rounded to nearest, as after calibration or stochastic rounding, so "
+            "its strengths are confirmed only roughly"
+        )
+    elif kept is not None and kept < LOW_SHARE_KEPT:
+        remedy = "--calibrate to keep more" if quantised else "--dtype float32 to keep all"
+        yield (
+            f"only {kept:.0%} of the update survived the rounding of {label}; merge again with "
+            f"{remedy} of it"
+        )

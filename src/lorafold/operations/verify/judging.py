@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from lorafold.deferred import torch
 from lorafold.operations.verify.comparing import SLACK, LeastSquaresSums
+from lorafold.operations.verify.quantised import GridSums
 
 MERGED, NOT_MERGED, TWICE, RESCALED = "merged", "not merged", "merged twice", "another scale"
 ALTERED, INVISIBLE = "altered", "too small to tell"
@@ -59,20 +60,25 @@ def findings(stats: LeastSquaresSums) -> list[Finding]:
         elif is_nearest or is_random:
             status = MERGED
         else:
-            near = {NOT_MERGED: abs(share), TWICE: abs(share - 2) / 2}
-            status = next((s for s, gap in near.items() if gap < _ROUGHLY / 2), RESCALED)
+            status = status_at(share)
         found.append(Finding(status, share, size))
     if not is_clean and all(finding.status == MERGED for finding in found):
         return [Finding(ALTERED, finding.share, finding.weight) for finding in found]
     return found
 
 
-def share_kept(results: Iterable[LeastSquaresSums | int]) -> float | None:
+def status_at(share: float) -> str:
+    """Returns the verdict on an update that was applied so many times, which is not once."""
+    near = {NOT_MERGED: abs(share), TWICE: abs(share - 2) / 2}
+    return next((status for status, gap in near.items() if gap < _ROUGHLY / 2), RESCALED)
+
+
+def share_kept(results: Iterable[LeastSquaresSums | GridSums | int]) -> float | None:
     """Returns the share of the updates that survived rounding, or None if they are all zero.
 
     It is the figure of a merge's report, but measured over all weights.
     """
-    sums = [result.as_one() for result in results if isinstance(result, LeastSquaresSums)]
+    sums = [result.as_one() for result in results if not isinstance(result, int)]
     meant = sum(stats.gram.item() for stats in sums)
     return sum(stats.shown.item() for stats in sums) / meant if meant else None
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field, replace
 
+from lorafold.errors import MismatchError
 from lorafold.matching.names import WeightIndex, matrix_shape
+from lorafold.merging.formats.counterparts import Counterpart, Counterparts
+from lorafold.merging.formats.gguf_keys import under_template_keys
 from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
 from lorafold.models.gguf_views import AssembledTensor
@@ -12,6 +16,9 @@ from lorafold.models.model import BUFFERS, Model
 from lorafold.models.ties import find_tie
 from lorafold.storage.sources import in_memory
 from lorafold.storage.tensors import LazyTensor
+
+# llama.cpp keeps towers in another file, and may leave out the blocks that predict further tokens.
+_NOT_IN_GGUF = re.compile(r"vision|visual|audio|multi_?modal|\bmtp\b")
 
 
 @dataclass
@@ -45,6 +52,46 @@ def pair_up(plan: MergePlan, merged: Model) -> Pairing:
             pairing.pairs[name] = _as_read_back(recipe, stored[found]), stored[found]
     pairing.unexpected = [name for name in unused if not BUFFERS.search(name)]
     return pairing
+
+
+def pair_up_as_stored(plan: MergePlan, merged: Model) -> tuple[MergePlan, Pairing]:
+    """Moves a plan to the tensors of a quantised or GGUF checkpoint, and pairs it with those.
+
+    Their grids follow the stored order, which need not be the base's.
+    """
+    base, recipes, pairing = plan.model, dict(plan.recipes), Pairing()
+    tie = find_tie(base, base.architecture)
+    tied = tie.members(base) if tie else []
+    recipes = {name: recipes[tie.names[0]] for name in tied if tie} | recipes
+    sources = {name: replace(r.source, shape=r.spec.shape) for name, r in recipes.items()}
+    search = Counterparts(merged, base, sources)
+    found: dict[str, Counterpart] = {}
+    for name in merged.weights:
+        try:
+            found |= {name: own} if (own := search.of(name)) else {}
+        except MismatchError:
+            pairing.reshaped.append(name)
+    used = {source for own in found.values() for source in own.sources}
+    same = {recipes[name] for name in used if name in tied}  # a tied table is stored once
+    is_converted = merged.checkpoint.is_gguf and not base.checkpoint.is_gguf
+    for name, recipe in plan.recipes.items():
+        is_left_out = is_converted and _NOT_IN_GGUF.search(name) and recipe.is_copy
+        if not (name in used or recipe in same or is_left_out or BUFFERS.search(name)):
+            pairing.missing += [] if name in pairing.reshaped else [name]
+    for name, weight in merged.weights.items():
+        is_computed = is_converted and len(weight.shape) < 2  # such as RoPE's factors
+        if not (name in found or name in pairing.reshaped or is_computed or BUFFERS.search(name)):
+            pairing.unexpected.append(name)
+
+    moved = {
+        name: found[name].recipe(name, weight, recipes) if name in found else Recipe(weight, weight)
+        for name, weight in merged.weights.items()
+    }
+    plan = under_template_keys(replace(plan, model=merged, recipes=moved))
+    for key, recipe in plan.recipes.items():
+        if recipe.source is not (weight := merged.decoded_tensors[key]) and not BUFFERS.search(key):
+            pairing.pairs[key] = recipe, weight
+    return plan, pairing
 
 
 def _as_read_back(recipe: Recipe, actual: LazyTensor) -> Recipe:

@@ -95,6 +95,10 @@ class BlockGrid(ScaledGrid):
             codes.view(old.shape)[rows] = old.index_select(0, rows).to(codes)
         return codes
 
+    def closer_to(self, target: torch.Tensor, codes: torch.Tensor) -> Self:
+        """Keeps the scales. For Q4_0, a refit measured worse than llama.cpp's own choice."""
+        return self
+
     def fitted_to(self, target: torch.Tensor) -> Self:
         """Returns the grid in which each block that no longer fits has the best scales found.
 

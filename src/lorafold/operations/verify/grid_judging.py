@@ -1,0 +1,80 @@
+"""Judges a quantised weight against the error of its own rounding.
+
+Rounding to nearest may lose nearly all of a small update, so the share that a weight shows tells
+little. What counts is how its codes differ from those that the exact merge would get on its grid.
+"""
+
+from __future__ import annotations
+
+import math
+
+from lorafold.deferred import torch
+from lorafold.operations.verify.comparing import SLACK
+from lorafold.operations.verify.judging import (
+    ALTERED,
+    INVISIBLE,
+    MERGED,
+    Finding,
+    status_at,
+)
+from lorafold.operations.verify.quantised import GridSums
+
+# Stochastic rounding has twice the squared error of nearest, and calibration may have more.
+_MOST_ERROR = 9
+_REQUANTISED_ERROR = 0.25  # of values that were on such a grid already
+_CLOSE, _CLOSE_IF_FITTED = 0.02, 0.1
+_ONE_SIDED = 0.8  # the net share of the gaps with one direction, above which they are no fit's
+_NOT_NEAREST = 0.25  # the size of the gaps, relative to the usual squared error
+
+
+def is_within_rounding(sums: GridSums, was_on_grid: bool) -> bool:
+    """Says whether a weight that no update changes has the right values.
+
+    `was_on_grid` says that the base has it in the same format.
+    """
+    return bool(sums.missed <= sums.rounding * (_REQUANTISED_ERROR if was_on_grid else _MOST_ERROR))
+
+
+def is_nearest(sums: GridSums) -> bool:
+    """Says whether nearly all codes are the nearest ones, so that the check is a close one."""
+    return bool(sums.gaps <= _NOT_NEAREST * torch.minimum(sums.rounding, sums.missed))
+
+
+def grid_findings(sums: GridSums) -> list[Finding]:
+    """Returns a finding for each update of one quantised weight."""
+    inverse, sizes = torch.linalg.pinv(sums.gram, rtol=1e-6, hermitian=True), sums.gram.diagonal()
+    explained = sums.shown @ inverse @ sums.shown
+    allowed = _MOST_ERROR * sums.rounding + SLACK**2 * (explained + sizes.sum())
+    # Updates that are nearly parallel cannot be told apart, so their sum is judged instead.
+    overlap = inverse.diagonal() * sizes
+    if len(sizes) > 1 and ((overlap[sizes > 0] - 1).abs() > 0.5).any():
+        (whole,) = grid_findings(sums.as_one())
+        return [Finding(whole.status, whole.share, size) for size in sizes.tolist()]
+    found = [_finding(sums, inverse, number) for number in range(len(sizes))]
+    if sums.moved - explained <= allowed:
+        return found
+    return [Finding(ALTERED, finding.share, finding.weight or 1e-30) for finding in found]
+
+
+def _finding(sums: GridSums, inverse: torch.Tensor, number: int) -> Finding:
+    if not (size := sums.gram[number, number].item()):
+        return Finding(MERGED, 1.0, size)
+    shown, visible, excess = (
+        (inverse[number] @ own).item() for own in (sums.shown, sums.visible, sums.excess)
+    )
+    noise, chance = (
+        4 * math.sqrt(own[number]) / size for own in (sums.excess_variance, sums.shown_variance)
+    )
+    margin, lost = _CLOSE * visible + noise, max(0.0, 1 - visible)
+    is_two_sided = abs(sums.excess[number]) < _ONE_SIDED * sums.swing[number]
+    is_right = sums.moved > 0 and (
+        abs(excess) <= margin  # as rounding to nearest gives
+        or abs(excess - lost) <= _CLOSE + noise  # as stochastic rounding gives
+        or (is_two_sided and -_CLOSE_IF_FITTED * visible <= excess <= lost + _CLOSE_IF_FITTED)
+    )
+    if is_right and (shown > chance or visible > 2 * margin):
+        return Finding(MERGED, 1.0, size)
+    if is_right or visible <= 0:
+        return Finding(INVISIBLE, 0.0, size)
+    share = 1 + excess / visible
+    return Finding(status_at(share), share, size)
