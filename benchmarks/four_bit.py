@@ -1,9 +1,9 @@
 """Measure uncalibrated merges that keep a 4-bit base in its format.
 
-q4_k_m, int4: a 4 GB base with rank 16 on all seven projections, beside the usual route, which is
-lorafold's merge into the same model as a float16 GGUF file and then `llama-quantize Q4_K_M`. The
-update is about half a step, so nearly every block gets new scales; at a tenth of the strength,
-nearly none does. Together the two cases need about 40 GB of disk.
+speed: a 4 GB base in Q4_K_M and in int4, with rank 16 on all seven projections, beside the usual
+route, which is lorafold's merge into the same model as a float16 GGUF file and then
+`llama-quantize Q4_K_M`. The update is about half a step, so nearly every block gets new scales; at
+a tenth of the strength, nearly none does. It needs about 40 GB of disk.
 
 errors: each GGUF type's RMS error, as a ratio to that of `llama-quantize --pure` on the same
 weights. These are Gaussian, heavy-tailed, and the projections of three of SmolLM2-135M's layers.
@@ -148,21 +148,22 @@ def write_int4_base(folder: Path, model: Llama) -> None:
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
 
-def speed(case: str, work: Path, scale: float, repeats: int) -> None:
+def speed(work: Path, scale: float, repeats: int) -> None:
     model = in_whole_blocks(MODEL.scaled(scale))
     wide = models.generated(work / f"{model.name}-f16", write_gguf_base, model, False)
-    writer = (write_int4_base, model)
-    if case == "q4_k_m":
-        writer = (write_gguf_base, model, True)
-    base = models.generated(work / f"{model.name}-{case}", *writer)
+    bases = {
+        "Q4_K_M": models.generated(work / f"{model.name}-q4_k_m", write_gguf_base, model, True),
+        "int4": models.generated(work / f"{model.name}-int4", write_int4_base, model),
+    }
     adapter, output = models.adapter(work, model, Lora()), work / "merge-output"
     threads = str(len(os.sched_getaffinity(0)))
     usual = ["sh", "-c", USUAL, sys.executable, wide / "model.gguf", adapter, output, threads]
     contenders = [Contender("usual route", usual, [wide], output, once=True)]
-    for name, strength in (("lorafold", 1), ("lorafold, strength 0.1", 0.1)):
-        command = [*LORAFOLD, "merge", base, f"{adapter}:{strength}", "--quantize=same"]
-        contenders.append(Contender(name, [*command, "-o", output], [base], output))
-    title = f"{case}, {measure.size(base) / 1e9:.2g} GB"
+    for kind, strength in (("Q4_K_M", 1), ("Q4_K_M", 0.1), ("int4", 1)):
+        base, options = bases[kind], ["--quantize=same", "-o", output]
+        command = [*LORAFOLD, "merge", base, f"{adapter}:{strength}", *options]
+        contenders.append(Contender(f"{kind} at strength {strength}", command, [base], output))
+    title = ", ".join(f"{kind} {measure.size(base) / 1e9:.2g} GB" for kind, base in bases.items())
     measure.report(title, contenders, measure.compare(contenders, repeats), ["usual route"])
 
 
@@ -208,7 +209,7 @@ def errors(work: Path, scale: float) -> None:
 
 
 def main() -> None:
-    options = measure.parse_options(__doc__, ["q4_k_m", "int4", "errors"])
+    options = measure.parse_options(__doc__, ["speed", "errors"])
     if not shutil.which("llama-quantize"):
         sys.exit("llama-quantize is not on the PATH; install llama.cpp")
     print(measure.machine(["lorafold", "torch", "gguf"]), flush=True)
@@ -216,7 +217,7 @@ def main() -> None:
         if case == "errors":
             measure.in_child(errors, options.work, options.scale)
         else:
-            speed(case, options.work, options.scale, options.repeats)
+            speed(options.work, options.scale, options.repeats)
 
 
 if __name__ == "__main__":
