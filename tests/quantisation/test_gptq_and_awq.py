@@ -19,6 +19,14 @@ from tests.support import models, plain, widths
 SHAPE, GROUP, WEIGHT = (96, 128), 32, f"{LAYER}.weight"
 
 
+@pytest.fixture(autouse=True, scope="module")
+def without_leftovers():
+    """PEFT would take the packages that `imported` has begun for whole ones."""
+    yield
+    for name in [n for n in sys.modules if n.partition(".")[0] in ("awq", "gptqmodel")]:
+        del sys.modules[name]
+
+
 def imported(name, *skipped):
     """One module of a package, without the `__init__`s that need a GPU or an older transformers."""
     package = name.partition(".")[0]
