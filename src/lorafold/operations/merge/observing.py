@@ -14,6 +14,7 @@ from lorafold.deferred import torch
 from lorafold.quantisation.fitting.inputs import LayerInputs
 
 _HELD_BACK_EVERY = 8  # one window in so many is held back
+_TOKENS_PER_OPENING, _MOST_OPENINGS = 32, 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +42,22 @@ class SplitText:
             return SplitText([batches[0][:, :cut]], [batches[0][:, cut:]])
         marks = (torch.arange(sum(sizes)).flip(0) % _HELD_BACK_EVERY == 0).split(sizes)
         pairs = list(zip(batches, marks, strict=True))
-        return SplitText(
-            [batch[~is_held] for batch, is_held in pairs if not is_held.all()],
-            [batch[is_held] for batch, is_held in pairs if is_held.any()],
-        )
+        fitting = [batch[~is_held] for batch, is_held in pairs if not is_held.all()]
+        held_back = [batch[is_held] for batch, is_held in pairs if is_held.any()]
+        return SplitText([*fitting, _openings(fitting)], held_back)
+
+
+def _openings(batches: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Returns windows of two tokens from all over a text, which begin as its own windows do.
+
+    A model makes the first token an attention sink, whose huge activations must come out right
+    whichever token it is. A few long windows show too little of that.
+    """
+    pairs = torch.cat([batch.unfold(1, 2, 1).flatten(0, 1) for batch in batches])
+    openings = pairs[:: max(_TOKENS_PER_OPENING, len(pairs) // _MOST_OPENINGS)].clone()
+    if len(firsts := torch.cat([batch[:, 0] for batch in batches]).unique()) == 1:
+        openings[:, 0] = firsts
+    return openings
 
 
 def inputs_by_block(

@@ -7,15 +7,13 @@ from itertools import pairwise
 from lorafold.deferred import torch
 
 _BAND_COLUMNS = 512  # XᵀX is summed in bands this wide, and only on one side of its diagonal
-_MOST_ENERGY = 1000  # no token's squared length counts for more than so many typical ones
 
 
 class LayerInputs:
     """The inputs X of one layer, (tokens, width), held as X or as XᵀX, whichever is smaller.
 
     So an expert that gets few tokens takes little memory, and a long text takes no more than a
-    short one. The outsize activations of an attention sink are scaled down, since they would
-    otherwise hide every other token.
+    short one.
     """
 
     def __init__(self, width: int) -> None:
@@ -26,12 +24,11 @@ class LayerInputs:
 
     def add(self, inputs: torch.Tensor) -> None:
         """Takes more inputs, which it does not keep a view of."""
-        lengths = torch.linalg.vector_norm(inputs, dim=1, keepdim=True)
-        limit = lengths.median() * _MOST_ENERGY**0.5
-        self._rows.append(inputs * (limit / lengths).where((lengths > limit) & (limit > 0), 1.0))
         self.tokens += len(inputs)
         if self.tokens <= self.width:
+            self._rows.append(inputs.clone())
             return
+        self._rows.append(inputs)
         if self._moments is None:
             self._moments = inputs.new_zeros(self.width, self.width)
         while self._rows:
