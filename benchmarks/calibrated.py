@@ -74,8 +74,11 @@ def updates(adapter: Path, only: str) -> dict:
     return found
 
 
-def divergences(source: Path, base: Path, adapter: Path | None, only: str, results: list[Path]):
-    """Return each result's KL on either text, and the exact model's perplexity on the first."""
+def divergences(source: Path, base: Path, adapter: Path | None, only: str, results: list):
+    """Return each result's KL on either text, and the exact model's perplexity on the first.
+
+    A result of None stands for the nearest codes under an int4 base's old scales.
+    """
     import torch
 
     model, changes = shrink.load(source), updates(adapter, only) if adapter else {}
@@ -83,8 +86,8 @@ def divergences(source: Path, base: Path, adapter: Path | None, only: str, resul
         shrink.windows(source, own, WINDOWS) for own in (text("test"), Path(argparse.__file__))
     ]
 
-    def predictions(path: Path, added: dict):
-        weights = smollm_formats.decoded(path)
+    def predictions(path: Path | None, added: dict):
+        weights = smollm_formats.decoded(path) if path else smollm_formats.nearest(base, changes)
         weights |= {name: weights[name] + update for name, update in added.items()}
         missing = model.load_state_dict(weights, strict=False).missing_keys
         assert missing == ["lm_head.weight"], missing
@@ -156,6 +159,7 @@ def against_plain(case: str, work: Path, source: Path, adapter: Path) -> None:
     arguments = base, adapter, "--only", only, "--quantize", "same"
     merged(results["plain"], *arguments)
     cost = merged(results["calibrated"], *arguments, "--calibrate", text("valid"))
+    results = ({"nearest, on the old scales": None} if name == "int4" else {}) | results
     scores = measure.in_child(divergences, source, base, adapter, only, list(results.values()))
     show(case, source, results, scores, cost)
 

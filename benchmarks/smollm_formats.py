@@ -80,6 +80,17 @@ def decoded(path: Path) -> dict:
     return {name: tensor.float() for name, tensor in tensors.items()}
 
 
+def nearest(folder: Path, updates: dict) -> dict:
+    """Return an int4 model's weights with updates added, and rounded under its own scales."""
+    from safetensors.torch import load_file
+
+    weights, stored = decoded(folder), load_file(folder / "model.safetensors")
+    for name, update in updates.items():
+        scales = stored[f"{name}_scale"].float().repeat_interleave(GROUP, 1)
+        weights[name] = ((weights[name] + update) / scales).round().clamp(-8, 7) * scales
+    return weights
+
+
 def decoded_gguf(path: Path) -> dict:
     import gguf
     import torch

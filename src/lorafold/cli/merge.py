@@ -49,12 +49,16 @@ def lines(report: "lorafold.MergeReport") -> Iterator[str]:
     size = size_text(report.size_bytes)
     place = f"into {report.output} ({size})" if report.output else f"({size} of tensors)"
     modules = counted(len(report.modules), "module")
+    if not report.adapters:
+        verb, modules = "Would write" if report.dry_run else "Wrote", "the base"
     yield f"{verb} {modules} {place}"
     yield from facts(report, _facts(report))
 
 
 def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
     yield "base", report.base + (f" ({report.quantisation})" if report.quantisation else "")
+    if report.output_quantisation != report.quantisation:
+        yield "written as", report.output_quantisation or "plain floats"
     for index, adapter in enumerate(report.adapters):
         modules = [module for module in report.modules if module.adapter == index]
         kinds = ", ".join(f"{n:,} {kind}" for kind, n in Counter(m.kind for m in modules).items())
@@ -81,9 +85,10 @@ def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
         yield "copied", f"{some(report.adapter_files, 8)}, from the adapter"
     yield "left out", some(report.left_out, 8)
     if loss := report.rounding:
+        fate = "would survive plain rounding" if report.dry_run else "survived"
         yield (
             "rounding",
-            f"{loss.kept:.1%} of the update survived, with {loss.error:.1%} error; "
+            f"{loss.kept:.1%} of the update {fate}, with {loss.error:.1%} error; "
             f"{loss.unchanged:.0%} of adapted weights unchanged ({loss.sampled:,} measured)",
         )
     yield from _text_facts(report)

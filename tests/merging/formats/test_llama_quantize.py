@@ -84,6 +84,7 @@ def test_a_mixed_type_gives_more_bits_to_some_layers_and_falls_back_for_short_ro
         fields = quantised.fields(output)
         assert (fields["general.file_type"], fields["general.quantization_version"]) == (15, 2)
         assert not report.warnings
+        assert report.output_quantisation == f"GGUF {usual}, GGUF {more}"
 
 
 @pytest.mark.parametrize("name", ["gpt_neox", "mixtral"])

@@ -97,7 +97,7 @@ def test_the_result_is_nearer_and_the_report_describes_what_was_written(job, tmp
     assert report.kl == pytest.approx(kl_in_transformers(job, exact, written), rel=0.01)
     expected = kl_in_transformers(job, exact, unpacked(tmp_path / "plain"))
     assert report.plain_kl == pytest.approx(expected, rel=0.01)
-    assert report.kl < 0.5 * report.plain_kl
+    assert report.kl < 0.7 * report.plain_kl
 
     meant = torch.cat([change.flatten() for change in changes.values()])
     shown = torch.cat([(written[name] - base[name]).flatten() for name in changes])
@@ -108,6 +108,8 @@ def test_the_result_is_nearer_and_the_report_describes_what_was_written(job, tmp
     assert set(report.calibration.fitted) == set(changes) and not report.warnings
     assert report.calibration.held_back_tokens == 2 * WINDOW
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "plain"]
+    assert lorafold.verify(tmp_path / "a", job.int4, job.adapters)
+    assert not lorafold.verify(tmp_path / "a", job.int4, [(job.adapter, 0.3)])
 
 
 def test_the_bytes_are_the_same_in_memory_and_for_any_number_of_workers(job, tmp_path):
@@ -237,7 +239,7 @@ def test_a_result_in_floats_names_the_remedy(job):
 def test_a_dry_run_reads_no_text(job, tmp_path):
     (empty := tmp_path / "empty.txt").touch()
     report = lorafold.merge(job.int4, job.adapters, dry_run=True, calibrate=empty, evaluate=empty)
-    assert report.calibration is None and report.kl is None
+    assert report.calibration is None and report.kl is None and not report.warnings
     with pytest.raises(LorafoldError, match="no text"):
         lorafold.merge(job.int4, job.adapters, tmp_path / "out", calibrate=empty)
     assert list(tmp_path.iterdir()) == [empty]

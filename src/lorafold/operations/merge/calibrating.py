@@ -60,6 +60,7 @@ class TextScores:
     """What running text through a merged model showed."""
 
     fit: TextFit | None = None
+    is_fitted: bool = False  # some weight was fitted, or in a dry run would be tried
     rounding_loss: RoundingLoss | None = None  # of the fitted result, if any weight was fitted
     kl: float | None = None
     plain_kl: float | None = None
@@ -84,7 +85,7 @@ def calibrated(
     can_fit = bool(texts.calibrate) and any(r.packed for r in merged.plan.recipes.values())
     if request.dry_run or not (can_fit or texts.evaluate):
         took_effect("tokenizer", "window_tokens", *["windows"] * bool(texts.calibrate))
-        yield merged, TextScores(warnings=tuple(warnings))
+        yield merged, TextScores(is_fitted=can_fit, warnings=tuple(warnings))
         return
     trained = {n: f for a in merged.plan.adapters for n, f in tokenizer_files(a.checkpoint).items()}
     session = TextSession(base, config, texts, merged.plan.model.checkpoint.location, trained)
@@ -94,7 +95,8 @@ def calibrated(
         scores = TextScores(fit=fit, warnings=(*warnings, *session.warnings, *job.warnings))
         if fit and fit.fitted:
             notes = (*scores.warnings, *stochastic_warnings(rounding, merged.plan))
-            scores = replace(scores, rounding_loss=job.rounding_loss(), warnings=notes)
+            loss = job.rounding_loss()
+            scores = replace(scores, is_fitted=True, rounding_loss=loss, warnings=notes)
             merged = replace(merged, plan=job.staged.as_copies())
         yield merged, job.evaluated(session, scores) if texts.evaluate else scores
 

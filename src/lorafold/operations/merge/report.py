@@ -66,8 +66,9 @@ class MergeReport(Report):
     adapter_files: tuple[str, ...]  # tokenizer, settings and heads that an adapter brought
     config_changes: Mapping[str, object]
     quantisation: str | None  # of the base
+    output_quantisation: str | None  # the schemes that were written
     retyped: tuple[Retyped, ...]  # changed tensors whose type could not be written
-    rounding: RoundingLoss | None  # None in a dry run, or when no weight was meant to move
+    rounding: RoundingLoss | None  # estimated or None in a dry run; None if nothing was to move
     calibration: TextFit | None  # None unless `--calibrate` ran its text
     kl: float | None  # from the unrounded merge on the `--evaluate` text, in nats a token
     plain_kl: float | None  # the same under plain rounding, which without a fit is `kl`
@@ -89,8 +90,9 @@ def merge_report(
     plan = merged.plan
     matched = [applied.matched_adapter for applied in plan.applied_adapters]
     replaced = [name for name, r in plan.recipes.items() if r.is_replaced or r.overwrites]
-    # Fitted tensors are only copied at the end, which their writer takes for a lack of change.
-    untrue = set(rounding_warnings(None, plan, ran=True)) if scores.rounding_loss else set()
+    # The writer knows only plain rounding, and takes its copies of fitted tensors for no change.
+    of_rounding = rounding_warnings(written.rounding_loss, plan, not request.dry_run)
+    untrue = set(of_rounding) if scores.is_fitted else set()
     of_writing = (warning for warning in written.warnings if warning not in untrue)
     return MergeReport(
         base=base.label,
@@ -110,6 +112,7 @@ def merge_report(
         adapter_files=written.adapter_files,
         config_changes=plan.config_changes,
         quantisation=quantisation(base),
+        output_quantisation=merged.quantisation,
         retyped=tuple(merged.retyped),
         rounding=scores.rounding_loss or written.rounding_loss,
         calibration=scores.fit,
