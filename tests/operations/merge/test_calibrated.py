@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import lorafold
@@ -36,7 +37,8 @@ class Job:
         path = self.folder / "q4.gguf"
         if self.name == "mistral":
             return quantised.save_model(path, model, quantised.Type.Q4_0)
-        gguf_files.save(path, model, self.name, quantised.Type.Q4_0)
+        gguf_files.save(floats := self.folder / "f32.gguf", model, self.name)
+        lorafold.merge(floats, output=path, quantize="Q4_0")
         return path
 
 
@@ -259,3 +261,44 @@ def test_the_terminal_shows_the_fit_and_both_divergences(job):
     shown = " ".join(" ".join(lines(report)).split())
     assert f"{report.kl:.3g} nats a token" in shown and f"has {report.plain_kl:.3g}" in shown
     assert "(512 tokens), of which 64 were held back" in shown and "fitted 14 weights" in shown
+
+
+@pytest.mark.sweep
+def test_bitsandbytes_is_fitted_only_where_it_keeps_its_format(job, tmp_path):
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        job.floats, quantization_config=config, device_map="cpu"
+    )
+    base, options = widths.saved(model, tmp_path / "base"), {"evaluate": job.other, **job.options}
+    report = lorafold.merge(base, job.adapters, quantize="same", **options)
+    assert report.kl < 0.7 * report.plain_kl
+    report = lorafold.merge(base, job.adapters, **options)
+    assert report.calibration is None and "--quantize same" in report.warnings[-1]
+
+
+def test_a_k_quant_that_is_widened_names_the_remedy_and_a_tied_head_is_fitted(job, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(
+        vocab_size=96, num_hidden_layers=1, tie_word_embeddings=True, **sizes
+    )
+    torch.manual_seed(0)
+    floats = quantised.save_model(tmp_path / "f32.gguf", transformers.LlamaForCausalLM(config))
+    options = {"tokenizer": job.floats, "evaluate": job.other, **job.options}
+    report = lorafold.merge(floats, output=tmp_path / "q4.gguf", quantize="Q4_K_M", **options)
+    assert report.kl < 0.5 * report.plain_kl and "token_embd.weight" in report.calibration.fitted
+
+    pairs = plain.factors(["model.layers.0.mlp.up_proj"], (256, 256))
+    adapters = [(plain.save_peft(tmp_path / "adapter", pairs), 0.01)]
+    report = lorafold.merge(tmp_path / "q4.gguf", adapters, tmp_path / "out.gguf", **options)
+    assert report.kl < report.plain_kl and "--quantize same" in report.warnings[-1]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["mixtral", "gemma3", "qwen3_next"])
+def test_a_folder_of_another_architecture_is_quantised_and_fitted(name, tmp_path):
+    own = Job(tmp_path, name)
+    options = {"quantize": "int8", "evaluate": own.other, **own.options}
+    report = lorafold.merge(own.floats, own.adapters, tmp_path / "out", **options)
+    assert report.kl < report.plain_kl and report.calibration.fitted
