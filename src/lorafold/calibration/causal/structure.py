@@ -37,11 +37,12 @@ class ModelParts:
         above = [p for p in models if f"{paths.get(embedding)}.".startswith(p)]
         body = max(above, key=len, default="")
         lists = [p for p, m in modules.items() if isinstance(m, torch.nn.ModuleList)]
-        lists = [p for p in lists if p.startswith(body)] or lists
+        others = tuple(p for p in models if p not in (".", *above))
+        lists = [p for p in lists if p.startswith(body) and not p.startswith(others)] or lists
         if not lists or not isinstance(head, torch.nn.Linear):
             raise UnsupportedError(f"{label} has no list of blocks and linear head to run text by")
         stack = max(lists, key=lambda path: sum(p.numel() for p in modules[path].parameters()))
-        towers = tuple(p for p in models if p not in (".", *above) and not stack.startswith(p))
+        towers = tuple(path for path in others if not stack.startswith(path))
         names = [name for name in root.state_dict() if not name.startswith(towers)]
         tables = [
             f"{path}.weight"
