@@ -21,6 +21,12 @@ def some(names: Collection[str], limit: int = 3) -> str:
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 
+def listed(names: Iterable[str]) -> str:
+    """Returns all of some names in alphabetical order, as in "a, b and c"."""
+    *others, last = sorted(names)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def shape_text(shape: Iterable[int]) -> str:
     """Returns a shape as messages write it, such as `768x64` or `a scalar`."""
     return "x".join(map(str, shape)) or "a scalar"

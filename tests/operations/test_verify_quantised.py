@@ -105,3 +105,26 @@ def test_a_dry_run_estimates_what_survives(root, tmp_path, monkeypatch, kind, is
     assert estimate.kept == pytest.approx(actual.kept, abs=0.05 if is_sampled else 1e-6)
     assert estimate.error == pytest.approx(actual.error, rel=0.1)
     assert (estimate.sampled < actual.sampled) == (is_sampled and kind != "fp8")
+
+
+@pytest.mark.parametrize("kind", ["int4", "Q4_K_M"])
+def test_a_wrong_strength_is_estimated_where_rounding_lost_most_of_the_update(root, tmp_path, kind):
+    output, base = merged(root, tmp_path, kind, (root / "small", 0.5), False)
+    report = lorafold.verify(output, base, root / "small")
+    wrong = [module.strength for module in report.modules if module.status == "another scale"]
+    assert not report.faithful and wrong
+    assert wrong == pytest.approx([0.5] * len(wrong), rel=0.45)
+
+
+def test_a_further_small_adapter_is_named_as_a_possible_cause(root, tmp_path):
+    output, base = merged(root, tmp_path, "int4", [root / "small", root / "other"], True)
+    report = lorafold.verify(output, base, root / "small")
+    assert not report.faithful or "further adapter" in report.warnings[0]
+
+
+def test_a_single_file_needs_the_config_of_its_quantised_base(root, tmp_path):
+    job = root / "int4", root / "small"
+    report = lorafold.merge(*job, output := tmp_path / "out.safetensors")
+    assert any("loads only with the config.json" in warning for warning in report.warnings)
+    with pytest.raises(lorafold.LorafoldError, match=r"give its folder, with the config\.json"):
+        lorafold.verify(output, *job)

@@ -72,7 +72,9 @@ def _facts(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
         yield "scale", f"{scales}, from {sources}" if scales else f"unknown: {sources}"
     yield "extra", f"{counted(len(extra), 'tensor')}: {some(extra)}" if extra else ""
     types = [f"{count:,} {name}" for name, count in report.dtypes.items()]
-    yield "parameters", f"{report.parameters:,}: {', '.join(types)}" if types[1:] else types[0]
+    is_sum = sum(report.dtypes.values()) == report.parameters  # packed words hold several each
+    total = f"{report.parameters:,}{': ' if is_sum else ', stored as '}"
+    yield "parameters", total + ", ".join(types) if types[1:] or not is_sum else types[0]
     yield "quantised", report.quantisation or ""
     yield "blocks", str(report.blocks or "")
     tensors = counted(sum(shard.tensor_count for shard in report.shards), "tensor")

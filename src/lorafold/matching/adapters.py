@@ -230,6 +230,8 @@ def require_fit(
 
 def _hint(model: Model, unmatched: Sequence[str]) -> str:
     """Returns the likely cause of unmatched modules, if the base's format suggests one."""
+    if any(".switch_mlp." in name for name in model.weights) and "experts" in str(unmatched):
+        return "; mlx-lm renames experts, so merge into the original with this base as --like"
     if model.gguf_layout and any(map(_TOWER.search, unmatched)):
         return "; llama.cpp keeps a vision or audio tower in another file, so --skip its modules"
     if not model.model_type or loads_as_stored(model) or find_spec("transformers"):

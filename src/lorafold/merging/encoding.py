@@ -22,7 +22,7 @@ from lorafold.storage import gguf
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32, DType
 from lorafold.storage.tensors import LazyTensor, TensorSpec
-from lorafold.wording import counted, size_text
+from lorafold.wording import counted, listed, size_text
 
 _FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}  # as general.file_type numbers them
 _IMATRIX = "quantize.imatrix."
@@ -212,7 +212,7 @@ def _retyped_warnings(
     for tensor in retyped:
         groups[not keeps_formats and _can_be_kept(weights.get(tensor.name))].append(tensor)
     for can_be_kept, own in groups.items():
-        kinds = " and ".join(sorted({tensor.before for tensor in own}))
+        kinds = listed({tensor.before for tensor in own})
         growth = size_text(sum(tensor.size_change_bytes for tensor in own))
         remedy = "--quantize same keeps their types"
         if not can_be_kept:
@@ -228,7 +228,7 @@ def _retyped_warnings(
 def _unpacked_warnings(weights: Collection[QuantisedWeight], keeps_formats: bool) -> Iterator[str]:
     """Names the formats that became plain floats, although no `--dtype` asked for that."""
     if weights:
-        schemes = " and ".join(sorted({weight.scheme for weight in weights}))
+        schemes = listed({weight.scheme for weight in weights})
         remedy = "lorafold cannot encode that format"
         if not keeps_formats and all(map(_can_be_kept, weights)):
             remedy = "--quantize same keeps the format"

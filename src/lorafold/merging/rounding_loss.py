@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, fields
 
@@ -13,6 +14,7 @@ from lorafold.execution.tasks import Measured
 from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
 from lorafold.quantisation.rounding import LOW_SHARE_KEPT, Rounding
+from lorafold.wording import listed
 
 _HIGH_ERROR = 0.3  # a report warns if the rounding error is above this share of the update
 
@@ -82,22 +84,33 @@ def rounding_warnings(loss: RoundingLoss | None, plan: MergePlan, ran: bool) -> 
         if ran and not any(r.is_replaced or r.overwrites for r in plan.recipes.values()):
             yield "no weight changed: the strength is 0, or the adapter is untrained"
     elif loss.kept < LOW_SHARE_KEPT or loss.error > _HIGH_ERROR:
-        remedies = ["--dtype float32 keeps all of it"]
-        if "bfloat16" in types:
-            remedies.append("--dtype float16 keeps most of it at the same size")
-        elif not types <= {"float16", "float32"}:
-            remedies.append("--dtype float16 keeps most of it")
-        is_possible = any(_can_round_stochastically(r) for r in plan.recipes.values() if r.updates)
-        if loss.mode == "nearest" and loss.kept < LOW_SHARE_KEPT and is_possible:
-            remedies.append("--rounding stochastic keeps it on average, with more noise")
-        if plan.model.checkpoint.gguf_field("tokenizer.ggml.model"):
-            remedies.append("`lorafold convert --to gguf` keeps the adapter apart, and whole")
+        remedies = list(_remedies(loss, plan, types))
         verdict = ", which is worse than not merging" if loss.error > 1 else ""
         yield (
-            f"the update is small for {' and '.join(sorted(types))}: rounding left "
+            f"the update is small for {listed(types)}: rounding left "
             f"{loss.unchanged:.0%} of the adapted weights unchanged, for an error of "
             f"{loss.error:.0%} of the update{verdict}. {'; '.join(remedies)}"
         )
+
+
+def _remedies(loss: RoundingLoss, plan: MergePlan, types: set[str]) -> Iterator[str]:
+    """Yields the ways to keep more of an update, beginning with those that keep the size."""
+    updated, model = [recipe for recipe in plan.recipes.values() if recipe.updates], plan.model
+    is_gguf_text = model.checkpoint.gguf_field("tokenizer.ggml.model")
+    if any(recipe.packed for recipe in updated):
+        if is_gguf_text or re.search("CausalLM|LMHead|ConditionalGen", model.architecture):
+            yield "--calibrate TEXT keeps more of its effect at the same size"
+        yield "a merge into the 16-bit original with this base as --like keeps it"
+    yield "--dtype float32 keeps all of it"
+    if "bfloat16" in types:
+        yield "--dtype float16 keeps most of it at the same size"
+    elif not types <= {"float16", "float32"}:
+        yield "--dtype float16 keeps most of it"
+    is_possible = any(map(_can_round_stochastically, updated))
+    if loss.mode == "nearest" and loss.kept < LOW_SHARE_KEPT and is_possible:
+        yield "--rounding stochastic keeps it on average, with more noise"
+    if is_gguf_text:
+        yield "`lorafold convert --to gguf` keeps the adapter apart, and whole"
 
 
 def stochastic_warnings(rounding: Rounding, plan: MergePlan) -> Iterator[str]:
@@ -110,7 +123,7 @@ def stochastic_warnings(rounding: Rounding, plan: MergePlan) -> Iterator[str]:
     if types := {_type_name(r) for r in computed if r.packed and not _can_round_stochastically(r)}:
         took_effect("rounding")
         yield (
-            f"--rounding stochastic does not apply to {' and '.join(sorted(types))}, so those "
+            f"--rounding stochastic does not apply to {listed(types)}, so those "
             "tensors are rounded to nearest; --dtype float16 keeps more of a small update"
         )
 

@@ -25,6 +25,7 @@ from lorafold.merging.rounding_loss import (
 from lorafold.merging.tasks import MergeTasks
 from lorafold.models.model import CONFIG
 from lorafold.quantisation.rounding import Rounding
+from lorafold.quantisation.schemes import stated_settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +112,11 @@ def _rounding_warnings(loss: RoundingLoss | None, plan: MergePlan, ran: bool) ->
 def _lost_config_warnings(plan: MergePlan) -> Iterator[str]:
     """Names the changes to the config that an output without a `config.json` cannot hold."""
     changed = [key for key in plan.config_changes if key not in ("dtype", "torch_dtype")]
+    if not changed and stated_settings(plan.model):
+        yield (
+            f"the result loads only with the {CONFIG} of {plan.model.label}, which describes its "
+            "quantisation; a folder as the output gets one"
+        )
     if changed and not plan.model.checkpoint.is_gguf:
         yield (
             f"the result loads rightly only with a changed {CONFIG} ({', '.join(changed)}); "

@@ -57,7 +57,8 @@ class DecodedModel(Protocol):
 def refuse_quantised(model: DecodedModel) -> None:
     """Raises `UnsupportedError` if the model is quantised in a scheme that no codec claims."""
     if scheme := unclaimed_scheme(model):
-        raise UnsupportedError(f"{model.label} is quantised ({scheme}); {_REMEDY}")
+        folder = "" if stated_settings(model) else "give its folder with its config.json, or "
+        raise UnsupportedError(f"{model.label} is quantised ({scheme}); {folder}{_REMEDY}")
 
 
 def refuse_unless_copyable(model: DecodedModel) -> None:

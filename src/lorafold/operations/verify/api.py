@@ -17,7 +17,7 @@ from lorafold.matching.selection import Patterns, Selection
 from lorafold.merging.edits import ApplyModule
 from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
 from lorafold.merging.recipes import Recipe
-from lorafold.models.model import Model
+from lorafold.models.model import CONFIG, Model
 from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
 from lorafold.operations.inputs import Adapters, open_inputs, parse_hints
@@ -127,9 +127,11 @@ def _open_comparable(merged: Source, base: Model, access: HubAccess) -> Model:
     """Opens the checkpoint to verify. Refuses one that was quantised in a scheme with no codec."""
     actual = open_model(merged, access)
     if (scheme := unclaimed_scheme(actual)) and not unclaimed_scheme(base):
+        remedy = "verify the merge before it is quantised"
+        if not actual.config:
+            remedy = f"give its folder, with the {CONFIG} that describes the format"
         raise UnsupportedError(
-            f"{actual.label} is quantised ({scheme}), which lorafold cannot decode; verify the "
-            "merge before it is quantised"
+            f"{actual.label} is quantised ({scheme}), which lorafold cannot decode; {remedy}"
         )
     return actual
 
@@ -146,6 +148,9 @@ def _report(
     """Judges each module and the other tensors, and returns the verdict with its reasons."""
     modules = list(_modules(plan, sums))
     whole = judging.pooled([finding for _, finding in modules])
+    quantised = [own for own in sums.values() if isinstance(own, GridSums)]
+    if overall := grid_judging.overall_finding(quantised):
+        whole = judging.with_overall(whole, overall)
     not_replaced, changed = _wrong_tensors(plan, pairing, sums)
     lost = _lost_head(plan, pairing, is_same_class=actual.architecture == base.architecture)
     missing = [name for name in pairing.missing if name not in lost]
@@ -156,7 +161,9 @@ def _report(
         verdict = judging.OTHERS
     warnings = [f"{actual.label} is of another class, and lacks {some(lost)}"] if lost else []
     kept = judging.share_kept(sums.values()) if verdict == judging.MERGED else None
-    warnings += _rounding_warnings(sums, kept, actual.label) if verdict == judging.MERGED else ()
+    warnings += (
+        _rounding_warnings(quantised, kept, actual.label) if verdict == judging.MERGED else ()
+    )
     return VerifyReport(
         merged=actual.label,
         base=base.label,
@@ -239,17 +246,16 @@ def _is_right(
     return grid_judging.is_within_rounding(result, was_on_grid and not recipe.edits)
 
 
-def _rounding_warnings(sums: Mapping[str, Any], kept: float | None, label: str) -> Iterator[str]:
+def _rounding_warnings(quantised: list[GridSums], kept: float | None, label: str) -> Iterator[str]:
     """Says what a faithful merge has lost to rounding, and where its check was a loose one."""
-    quantised = [own for own in sums.values() if isinstance(own, GridSums)]
     if not all(map(grid_judging.is_nearest, quantised)):
         yield (
-            f"{label} is not rounded to nearest, as after calibration or stochastic rounding, so "
-            "its strengths are confirmed only roughly"
+            f"the codes of {label} are not the nearest to this merge, so it is confirmed only "
+            "roughly. That is as it should be after calibration or stochastic rounding; otherwise "
+            "it holds another small change, such as a further adapter"
         )
-    elif kept is not None and kept < LOW_SHARE_KEPT:
-        remedy = "--calibrate to keep more" if quantised else "--dtype float32 to keep all"
-        yield (
-            f"only {kept:.0%} of the update survived the rounding of {label}; merge again with "
-            f"{remedy} of it"
-        )
+    if kept is not None and kept < LOW_SHARE_KEPT:
+        remedy = "merge again with --dtype float32 to keep all of it"
+        if quantised:
+            remedy = "a merge into the 16-bit original, with --like, loses none of it"
+        yield f"only {kept:.0%} of the update survived the rounding of {label}; {remedy}"

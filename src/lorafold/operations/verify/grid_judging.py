@@ -7,6 +7,7 @@ little. What counts is how its codes differ from those that the exact merge woul
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from lorafold.deferred import torch
 from lorafold.operations.verify.comparing import SLACK
@@ -17,13 +18,14 @@ from lorafold.operations.verify.judging import (
     Finding,
     status_at,
 )
-from lorafold.operations.verify.quantised import GridSums
+from lorafold.operations.verify.quantised import OTHER_STRENGTHS, GridSums
 
 # Stochastic rounding has twice the squared error of nearest, and calibration may have more.
 _MOST_ERROR = 9
 _REQUANTISED_ERROR = 0.25  # of values that were on such a grid already
 _CLOSE, _CLOSE_IF_FITTED = 0.02, 0.1
 _ONE_SIDED = 0.8  # the net share of the gaps with one direction, above which they are no fit's
+_EXPLAINED = 0.4  # the share of the gaps that may be left at a strength which explains them
 _NOT_NEAREST = 0.25  # the size of the gaps, relative to the usual squared error
 
 
@@ -66,15 +68,34 @@ def _finding(sums: GridSums, inverse: torch.Tensor, number: int) -> Finding:
         4 * math.sqrt(own[number]) / size for own in (sums.excess_variance, sums.shown_variance)
     )
     margin, lost = _CLOSE * visible + noise, max(0.0, 1 - visible)
+    other = _other_strength(sums)
+    # A fit moves codes both ways, unless the update is so small that it moves only a few.
     is_two_sided = abs(sums.excess[number]) < _ONE_SIDED * sums.swing[number]
+    may_be_fitted = other is None and (is_two_sided or lost > 0.5)
     is_right = sums.moved > 0 and (
         abs(excess) <= margin  # as rounding to nearest gives
-        or abs(excess - lost) <= _CLOSE + noise  # as stochastic rounding gives
-        or (is_two_sided and -_CLOSE_IF_FITTED * visible <= excess <= lost + _CLOSE_IF_FITTED)
+        or (other is None and abs(excess - lost) <= _CLOSE + noise)  # as stochastic rounding gives
+        or (may_be_fitted and -_CLOSE_IF_FITTED * visible <= excess <= lost + _CLOSE_IF_FITTED)
     )
     if is_right and (shown > chance or visible > 2 * margin):
         return Finding(MERGED, 1.0, size)
-    if is_right or visible <= 0:
+    if is_right or (visible <= 0 and not sums.gaps):
         return Finding(INVISIBLE, 0.0, size)
-    share = 1 + excess / visible
+    share = shown if visible < 0.5 else 1 + excess / visible
+    if other is not None and (visible < 0.9 or not other) and len(sums.gram) == 1:
+        share = other
     return Finding(status_at(share), share, size)
+
+
+def _other_strength(sums: GridSums) -> float | None:
+    """Returns any other multiple of the updates at which nearest rounding explains the codes."""
+    best = int(sums.other_gaps.argmin())
+    if sums.other_gaps[OTHER_STRENGTHS.index(0)] == sums.other_gaps[best]:
+        best = OTHER_STRENGTHS.index(0)
+    return OTHER_STRENGTHS[best] if sums.other_gaps[best] < _EXPLAINED * sums.gaps else None
+
+
+def overall_finding(weights: Iterable[GridSums]) -> Finding | None:
+    """Judges all adapted weights as one, which shows a wrong strength that none of them shows."""
+    adapted = [sums.as_one() for sums in weights if len(sums.gram)]
+    return grid_findings(sum(adapted[1:], adapted[0]))[0] if adapted else None

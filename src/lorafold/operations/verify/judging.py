@@ -95,3 +95,16 @@ def pooled(parts: Sequence[Finding]) -> Finding:
     else:
         status = PARTLY if {MERGED, NOT_MERGED} & statuses else RESCALED
     return Finding(status, share, weight)
+
+
+def with_overall(of_modules: Finding, overall: Finding) -> Finding:
+    """Corrects the pooled finding of quantised modules by that of all their sums together.
+
+    A small update shows in few codes, so a single module may be too small to tell.
+    """
+    is_open = of_modules.status in (MERGED, INVISIBLE)
+    if is_open and overall.status != INVISIBLE:
+        return overall
+    return (
+        overall if overall.status == NOT_MERGED and abs(of_modules.share) < _CLOSE else of_modules
+    )

@@ -13,6 +13,9 @@ from lorafold.quantisation.grid import Grid
 from lorafold.storage.tensors import LazyTensor, same_values
 
 _OFF_THE_GRID = 0.5**0.5  # times this, the values of a grid fall anywhere between its levels
+# The multiples of the updates that are tried, where the gaps suggest that another was merged.
+OTHER_STRENGTHS = (-1.0, 0.0, *(2 ** (half / 2) for half in range(-7, 8) if half))
+_LEANING = 0.3  # the net share of the gaps in one direction that suggests so
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,7 @@ class GridSums:
     missed: torch.Tensor  # <A − T, A − T>
     moved: torch.Tensor  # <A − B, A − B>
     gaps: torch.Tensor  # <G, G>
+    other_gaps: torch.Tensor  # the same if T had each of `OTHER_STRENGTHS`
     gram: torch.Tensor  # <D_i, D_j>
     shown: torch.Tensor  # <A − B, D_i>
     visible: torch.Tensor  # <N(T) − N(B), D_i>, which is how much of an update the codes can show
@@ -110,7 +114,10 @@ class GridTask:
                 grid, (actual,) = None, self.actual.chunks(span, len(span))
             found.append(self._sums(before, tile.values, actual.to(before), grid, updates))
         total = sum(found[1:], found[0])
-        return [self._for_all(getattr(total, f.name), list(steps)) for f in fields(total)]
+        return [
+            own.tolist() if name == "other_gaps" else self._for_all(own, list(steps))
+            for name, own in vars(total).items()
+        ]
 
     def _sums(
         self,
@@ -128,6 +135,10 @@ class GridTask:
         shape, actual = actual.shape, actual.reshape(-1)
         rounded, probe = nearest(exact), actual * _OFF_THE_GRID
         shown, gaps, squares = actual - before, actual - rounded, updates.square()
+        change, other_gaps = exact - before, _square(gaps).repeat(len(OTHER_STRENGTHS))
+        if grid and gaps.dot(change).abs() > _LEANING * gaps.abs().dot(change.abs()):
+            others = (nearest(before.add(change, alpha=times)) for times in OTHER_STRENGTHS)
+            other_gaps = torch.stack([_square(other.sub_(actual)) for other in others])
         bits = 8 * self.actual.stored_codes.size_bytes / self.actual.count
         sums = {
             "rounding": _square(nearest(probe) - probe)
@@ -136,6 +147,7 @@ class GridTask:
             "missed": _square(actual - exact),
             "moved": _square(shown),
             "gaps": _square(gaps),
+            "other_gaps": other_gaps,
             "gram": updates @ updates.T,
             "shown": updates @ shown,
             "visible": updates @ (rounded - nearest(before) if len(updates) else rounded),
