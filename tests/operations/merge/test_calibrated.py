@@ -302,3 +302,9 @@ def test_a_folder_of_another_architecture_is_quantised_and_fitted(name, tmp_path
     options = {"quantize": "int8", "evaluate": own.other, **own.options}
     report = lorafold.merge(own.floats, own.adapters, tmp_path / "out", **options)
     assert report.kl < report.plain_kl and report.calibration.fitted
+
+
+def test_a_fit_that_keeps_nearly_nothing_of_the_update_says_so(job):
+    report = lorafold.merge(job.int4, (job.adapter, 0.003), **job.options)
+    assert report.calibration.fitted and report.rounding.kept < 0.1
+    assert any("even with calibration only" in warning for warning in report.warnings)

@@ -41,6 +41,7 @@ from lorafold.quantisation.rounding import Rounding
 from lorafold.storage.tensors import FileTensor, LazyTensor
 from lorafold.wording import counted, some
 
+_LITTLE_KEPT = 0.1
 _TABLE_DAMPING = 1.0  # a tied head's rows are also looked up, and there every error counts alike
 
 
@@ -94,8 +95,9 @@ def calibrated(
         fit = job.fit(session) if can_fit else None
         scores = TextScores(fit=fit, warnings=(*warnings, *session.warnings, *job.warnings))
         if fit and fit.fitted:
-            notes = (*scores.warnings, *stochastic_warnings(rounding, merged.plan))
             loss = job.rounding_loss()
+            notes = (*scores.warnings, *stochastic_warnings(rounding, merged.plan))
+            notes += () if texts.evaluate else tuple(_lost_update_warnings(loss))
             scores = replace(scores, is_fitted=True, rounding_loss=loss, warnings=notes)
             merged = replace(merged, plan=job.staged.as_copies())
         yield merged, job.evaluated(session, scores) if texts.evaluate else scores
@@ -232,6 +234,15 @@ def _language_config(
         return {}
     of_base = {} if merged.base.checkpoint.is_gguf else merged.base.config
     return gguf_config(model, model.decoded_tensors, [of_base, config_beside(texts.tokenizer)])
+
+
+def _lost_update_warnings(loss: RoundingLoss | None) -> Iterator[str]:
+    """Warns of a fit that holds so little of the update that only its KL could speak for it."""
+    if loss and loss.kept < _LITTLE_KEPT:
+        yield (
+            f"even with calibration only {loss.kept:.0%} of the update survived; --evaluate TEXT "
+            "measures what is left of its effect, and a merge into the 16-bit original keeps it"
+        )
 
 
 def _format_warnings(merged: MergedModel) -> Iterator[str]:
