@@ -165,7 +165,7 @@ def test_the_files_that_a_page_names_exist(name):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_to_a_page_and_a_heading(name):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
         path = PAGES[name].parent / target if target else PAGES[name]
         assert path.is_file(), target
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]

@@ -83,6 +83,7 @@ def write_merged_model(
         *stochastic_warnings(rounding, plan),
         *lost_file_warnings(merged, request.is_folder),
         *(() if request.is_folder else _lost_config_warnings(plan)),
+        *(_lost_format_warnings(merged) if request.is_file else ()),
     ]
     has_side_files = destination and request.is_folder
     return WrittenModel(
@@ -112,13 +113,18 @@ def _rounding_warnings(loss: RoundingLoss | None, plan: MergePlan, ran: bool) ->
 def _lost_config_warnings(plan: MergePlan) -> Iterator[str]:
     """Names the changes to the config that an output without a `config.json` cannot hold."""
     changed = [key for key in plan.config_changes if key not in ("dtype", "torch_dtype")]
-    if not changed and stated_settings(plan.model):
-        yield (
-            f"the result loads only with the {CONFIG} of {plan.model.label}, which describes its "
-            "quantisation; a folder as the output gets one"
-        )
     if changed and not plan.model.checkpoint.is_gguf:
         yield (
             f"the result loads rightly only with a changed {CONFIG} ({', '.join(changed)}); "
             "a folder as the output gets one"
+        )
+
+
+def _lost_format_warnings(merged: MergedModel) -> Iterator[str]:
+    """Warns of a single file in a format that only a config describes. fp8 describes itself."""
+    model, scheme = merged.plan.model, merged.quantisation
+    if scheme and stated_settings(model) and not scheme.endswith("fp8"):
+        yield (
+            f"the result loads only with the {CONFIG} of {model.label}, which describes its "
+            "quantisation; a folder as the output gets one"
         )
