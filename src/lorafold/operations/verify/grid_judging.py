@@ -69,9 +69,9 @@ def _finding(sums: GridSums, inverse: torch.Tensor, number: int) -> Finding:
     )
     margin, lost = _CLOSE * visible + noise, max(0.0, 1 - visible)
     other = _other_strength(sums)
-    # A fit moves codes both ways, unless the update is so small that it moves only a few.
+    # A fit moves codes both ways, or mostly toward the update if rounding would lose that.
     is_two_sided = abs(sums.excess[number]) < _ONE_SIDED * sums.swing[number]
-    may_be_fitted = other is None and (is_two_sided or lost > 0.5)
+    may_be_fitted = other is None and (is_two_sided or lost > _CLOSE_IF_FITTED)
     is_right = sums.moved > 0 and (
         abs(excess) <= margin  # as rounding to nearest gives
         or (other is None and abs(excess - lost) <= _CLOSE + noise)  # as stochastic rounding gives
