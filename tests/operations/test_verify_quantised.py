@@ -128,3 +128,14 @@ def test_a_single_file_needs_the_config_of_its_quantised_base(root, tmp_path):
     assert any("loads only with the config.json" in warning for warning in report.warnings)
     with pytest.raises(lorafold.LorafoldError, match=r"give its folder, with the config\.json"):
         lorafold.verify(output, *job)
+
+
+@pytest.mark.parametrize(("rounding", "is_faithful"), [("stochastic", True), ("nearest", False)])
+def test_one_layer_may_be_far_off_only_if_no_layer_is_nearest(
+    root, tmp_path, rounding, is_faithful
+):
+    """A calibrated model has such layers, where some of the inputs are huge."""
+    output, base = merged(
+        root, tmp_path, "int8", root / "other", True, rounding=rounding, only="q_p"
+    )
+    assert lorafold.verify(output, base, (root / "other", 0)).faithful == is_faithful

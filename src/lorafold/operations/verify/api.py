@@ -146,12 +146,13 @@ def _report(
     weighted: Sequence[tuple[Adapter, float]],
 ) -> VerifyReport:
     """Judges each module and the other tensors, and returns the verdict with its reasons."""
-    modules = list(_modules(plan, sums))
-    whole = judging.pooled([finding for _, finding in modules])
     quantised = [own for own in sums.values() if isinstance(own, GridSums)]
+    limit = grid_judging.most_error(quantised)
+    modules = list(_modules(plan, sums, limit))
+    whole = judging.pooled([finding for _, finding in modules])
     if overall := grid_judging.overall_finding(quantised):
         whole = judging.with_overall(whole, overall)
-    not_replaced, changed = _wrong_tensors(plan, pairing, sums)
+    not_replaced, changed = _wrong_tensors(plan, pairing, sums, limit)
     lost = _lost_head(plan, pairing, is_same_class=actual.architecture == base.architecture)
     missing = [name for name in pairing.missing if name not in lost]
     verdict = whole.status
@@ -192,14 +193,17 @@ def _lost_head(plan: MergePlan, pairing: Pairing, is_same_class: bool) -> list[s
     return [] if is_in_a_block else lost
 
 
-def _modules(plan: MergePlan, sums: Mapping[str, Any]) -> Iterator[tuple[VerifiedModule, Finding]]:
+def _modules(
+    plan: MergePlan, sums: Mapping[str, Any], limit: float
+) -> Iterator[tuple[VerifiedModule, Finding]]:
     """Yields each module's entry for the report, with the finding that it was made from."""
     found: dict[int, list[Finding]] = defaultdict(list)
     for name, recipe in plan.recipes.items():
         own = [Finding(judging.ALTERED, 0.0, 1e-30)] * len(recipe.updates)
-        if recipe.updates and name in sums:
-            is_quantised = isinstance(sums[name], GridSums)
-            own = (grid_judging.grid_findings if is_quantised else judging.findings)(sums[name])
+        if recipe.updates and isinstance(sums.get(name), GridSums):
+            own = grid_judging.grid_findings(sums[name], limit)
+        elif recipe.updates and name in sums:
+            own = judging.findings(sums[name])
         for edit, finding in zip(recipe.updates, own, strict=True):
             assert isinstance(edit, ApplyModule)  # as every method is
             found[id(edit.operands.update)].append(finding)
@@ -217,7 +221,7 @@ def _modules(plan: MergePlan, sums: Mapping[str, Any]) -> Iterator[tuple[Verifie
 
 
 def _wrong_tensors(
-    plan: MergePlan, pairing: Pairing, sums: Mapping[str, Any]
+    plan: MergePlan, pairing: Pairing, sums: Mapping[str, Any], limit: float
 ) -> tuple[list[str], list[str]]:
     """Returns the tensors that no update changes and that have wrong values, in two lists.
 
@@ -226,7 +230,7 @@ def _wrong_tensors(
     names = list(pairing.reshaped)
     for name, result in sums.items():
         recipe, actual = pairing.pairs[name]
-        names += [] if recipe.updates or _is_right(result, recipe, actual) else [name]
+        names += [] if recipe.updates or _is_right(result, recipe, actual, limit) else [name]
     recipes = plan.recipes
     replaced = [
         n for n in names if n in recipes and (recipes[n].is_replaced or recipes[n].overwrites)
@@ -235,7 +239,7 @@ def _wrong_tensors(
 
 
 def _is_right(
-    result: LeastSquaresSums | GridSums | int, recipe: Recipe, actual: LazyTensor
+    result: LeastSquaresSums | GridSums | int, recipe: Recipe, actual: LazyTensor, limit: float
 ) -> bool:
     """Says whether a tensor that no update changes has its values, as far as rounding allows."""
     if not isinstance(result, GridSums):
@@ -243,7 +247,7 @@ def _is_right(
     source = recipe.source
     assert isinstance(actual, QuantisedWeight)
     was_on_grid = isinstance(source, QuantisedWeight) and source.scheme == actual.scheme
-    return grid_judging.is_within_rounding(result, was_on_grid and not recipe.edits)
+    return grid_judging.is_within_rounding(result, was_on_grid and not recipe.edits, limit)
 
 
 def _rounding_warnings(quantised: list[GridSums], kept: float | None, label: str) -> Iterator[str]:

@@ -7,7 +7,7 @@ little. What counts is how its codes differ from those that the exact merge woul
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from lorafold.deferred import torch
 from lorafold.operations.verify.comparing import SLACK
@@ -22,6 +22,8 @@ from lorafold.operations.verify.quantised import OTHER_STRENGTHS, GridSums
 
 # Stochastic rounding has twice the squared error of nearest, and calibration may have more.
 _MOST_ERROR = 9
+# A fit gives a few layers far more, where some inputs are huge. The typical layer stays near 2.
+_MOST_FITTED_ERROR, _USUAL_FITTED_ERROR = 100, 3
 _REQUANTISED_ERROR = 0.25  # of values that were on such a grid already
 _CLOSE, _CLOSE_IF_FITTED = 0.02, 0.1
 _ONE_SIDED = 0.8  # the net share of the gaps with one direction, above which they are no fit's
@@ -29,12 +31,18 @@ _EXPLAINED = 0.4  # the share of the gaps that may be left at a strength which e
 _NOT_NEAREST = 0.25  # the size of the gaps, relative to the usual squared error
 
 
-def is_within_rounding(sums: GridSums, was_on_grid: bool) -> bool:
+def most_error(weights: Sequence[GridSums]) -> float:
+    """Returns the squared error that any of a checkpoint's weights may have, in roundings."""
+    usual = [not is_nearest(s) and s.missed <= _USUAL_FITTED_ERROR * s.rounding for s in weights]
+    return _MOST_FITTED_ERROR if sum(usual) > 0.8 * len(usual) else _MOST_ERROR
+
+
+def is_within_rounding(sums: GridSums, was_on_grid: bool, limit: float) -> bool:
     """Says whether a weight that no update changes has the right values.
 
-    `was_on_grid` says that the base has it in the same format.
+    `was_on_grid` says that the base has it in the same format, and `limit` is `most_error`.
     """
-    return bool(sums.missed <= sums.rounding * (_REQUANTISED_ERROR if was_on_grid else _MOST_ERROR))
+    return bool(sums.missed <= sums.rounding * (_REQUANTISED_ERROR if was_on_grid else limit))
 
 
 def is_nearest(sums: GridSums) -> bool:
@@ -42,15 +50,15 @@ def is_nearest(sums: GridSums) -> bool:
     return bool(sums.gaps <= _NOT_NEAREST * torch.minimum(sums.rounding, sums.missed))
 
 
-def grid_findings(sums: GridSums) -> list[Finding]:
+def grid_findings(sums: GridSums, limit: float = _MOST_ERROR) -> list[Finding]:
     """Returns a finding for each update of one quantised weight."""
     inverse, sizes = torch.linalg.pinv(sums.gram, rtol=1e-6, hermitian=True), sums.gram.diagonal()
     explained = sums.shown @ inverse @ sums.shown
-    allowed = _MOST_ERROR * sums.rounding + SLACK**2 * (explained + sizes.sum())
+    allowed = limit * sums.rounding + SLACK**2 * (explained + sizes.sum())
     # Updates that are nearly parallel cannot be told apart, so their sum is judged instead.
     overlap = inverse.diagonal() * sizes
     if len(sizes) > 1 and ((overlap[sizes > 0] - 1).abs() > 0.5).any():
-        (whole,) = grid_findings(sums.as_one())
+        (whole,) = grid_findings(sums.as_one(), limit)
         return [Finding(whole.status, whole.share, size) for size in sizes.tolist()]
     found = [_finding(sums, inverse, number) for number in range(len(sizes))]
     if sums.moved - explained <= allowed:
