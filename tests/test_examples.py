@@ -20,6 +20,7 @@ from lorafold.dialects import reading
 from lorafold.methods import registry as methods
 from lorafold.quantisation import codecs
 from tests.support import examples, plain
+from tests.support.stand_ins import save_all
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -46,6 +47,7 @@ def stand_ins(tmp_path_factory):
     for save in (examples.language_models, examples.diffusion_models, examples.native_models):
         save(root)
     examples.wan_models(root)
+    save_all(root)
     return root
 
 

@@ -52,20 +52,23 @@ def surface():
     yield from (f"$ lorafold compat {script}" for script in compat.SCRIPTS)
 
 
+def manual():
+    return "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+
+
 def test_the_surface_is_the_pinned_one():
     assert list(surface()) == (ROOT / "tests/public_surface.txt").read_text().splitlines()
 
 
 def test_the_manual_has_every_report_field():
-    words = set(re.findall(r"`(\w+)`", (ROOT / "docs/python.md").read_text()))
+    words = set(re.findall(r"`(\w+)`", manual()))
     fields = {found[1] for line in surface() if (found := re.match(r"\w+Report\S*\.(\w+):", line))}
     assert fields and fields - words == set()
 
 
 def test_the_manual_has_every_option():
-    text = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     flags = set(re.findall(r"--[\w-]+", " ".join(surface())))
-    assert flags and flags - set(re.findall(r"--[\w-]+", text)) == set()
+    assert flags and flags - set(re.findall(r"--[\w-]+", manual())) == set()
 
 
 if __name__ == "__main__":

@@ -174,6 +174,10 @@ _OPTIONS = {
     "calibrate": option(
         "--calibrate", "TEXT", "Text or JSON Lines like the model's use. May repeat.", list[str]
     ),
+    "evaluate": option(
+        "--evaluate", "TEXT", "Run the model on this text, and report whether it answers the same."
+    ),
+    "each": switch("--each", "The source is a folder of adapters. An output mirrors its tree."),
     "windows": option("--windows", "N", "Windows of calibration text. Default 32.", int),
     "window_tokens": option("--window-tokens", "N", "Tokens in a window. Default 256.", int),
     "tokenizer": option("--tokenizer", "FOLDER", "The tokenizer, if the model has none."),
