@@ -1,0 +1,100 @@
+"""Names an input for a recipe: by its Hub repository and commit, or else without its folders."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from lorafold import limits
+from lorafold.adapters.files import ADAPTER_WEIGHTS_NAMES, PEFT_CONFIG
+from lorafold.call_log import call_log
+from lorafold.errors import InputError, LorafoldError
+from lorafold.publishing.provenance import RecordedInput
+from lorafold.storage.checkpoints import WEIGHTS_NAMES
+from lorafold.storage.files import File, LocalFile
+from lorafold.storage.hub import HubAccess, HubReference
+from lorafold.storage.opening import open_checkpoint
+from lorafold.storage.sources import local_path
+from lorafold.storage.tensors import FileTensor
+
+_IN_HUB_CACHE = re.compile(
+    r"(?:^|/)models--(?P<repo>[\w.-]+)/snapshots/(?P<commit>[0-9a-f]{40})(?:/(?P<path>.+))?$"
+)
+_SAMPLE_BYTES = 256  # of each tensor
+_FINGERPRINT_LENGTH = 16
+
+
+def recorded_input(role: str, source: object) -> RecordedInput:
+    """Returns what a recipe says of a source. One that lies in memory has no name.
+
+    A path into the Hub's cache counts as the repository and commit that it was downloaded from.
+    """
+    if not isinstance(source, str | os.PathLike):
+        return RecordedInput(role=role)
+    text = os.fspath(source)
+    path = Path(os.path.abspath(local_path(text)))
+    reference = None if os.path.exists(path) else HubReference.parse(text)
+    if reference and (commit := call_log().hub_commits.get(reference.repo_at_revision)):
+        name = reference.path or None
+        return RecordedInput(role=role, name=name, repo=reference.repo, commit=commit)
+    # A cached file is a link to a blob, whose own name tells nothing.
+    linked = path if os.path.isdir(path) else path.parent
+    for spelling in (path, Path(os.path.realpath(linked), path.relative_to(linked))):
+        if cached := _IN_HUB_CACHE.search(spelling.as_posix()):
+            repo = cached["repo"].replace("--", "/")
+            return RecordedInput(role=role, name=cached["path"], repo=repo, commit=cached["commit"])
+    return RecordedInput(role=role, name=path.name, fingerprint=_fingerprint(role, path))
+
+
+def _fingerprint(role: str, path: Path) -> str | None:
+    """Returns a short hash by which a local adapter or config can be told from another one."""
+    with suppress(LorafoldError):  # the command itself reports what is wrong with an input
+        if role in ("adapter", "config"):
+            parts = _adapter_samples(path) if role == "adapter" else [_settings(LocalFile(path))]
+            return hashlib.sha256(b"".join(parts)).hexdigest()[:_FINGERPRINT_LENGTH]
+    return None
+
+
+def _adapter_samples(path: Path) -> Iterator[bytes]:
+    """Yields an adapter's config and header, and the bytes in the middle of each of its tensors.
+
+    Training changes every tensor throughout, so these samples tell two saves apart, at far less
+    than the cost of reading the file.
+    """
+    names = (*ADAPTER_WEIGHTS_NAMES, *WEIGHTS_NAMES)
+    checkpoint = open_checkpoint(path, HubAccess(download=False), names)
+    if config := checkpoint.beside(PEFT_CONFIG):
+        yield _settings(config)
+    yield _canonical(checkpoint.metadata)
+    for shard in checkpoint.shards:
+        yield from (entry.data for entry in (shard.header or {}).values())
+        assert shard.file
+        with shard.file.open() as stream:
+            for name, tensor in sorted(shard.tensors.items()):
+                yield _canonical([name, tensor.dtype.name, tensor.shape])
+                if isinstance(tensor, FileTensor):
+                    size_bytes = min(tensor.size_bytes, _SAMPLE_BYTES)
+                    stream.seek(tensor.offset_bytes + (tensor.size_bytes - size_bytes) // 2)
+                    yield stream.read(size_bytes)
+
+
+def _settings(config: File) -> bytes:
+    """Returns what a config says, apart from where its base lies and how its sets were ordered."""
+    try:
+        settings = config.read_json()
+    except InputError:  # it is YAML or Python
+        return config.read_within(limits.HEADER_BYTES)
+    settings.pop("base_model_name_or_path", None)
+    settings.pop("_name_or_path", None)
+    if isinstance(targets := settings.get("target_modules"), list):
+        settings["target_modules"] = sorted(map(str, targets))
+    return _canonical(settings)
+
+
+def _canonical(value: Mapping[str, object] | list[object]) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()
