@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lorafold
+from lorafold.adapters.curves import Curve
 from lorafold.errors import MismatchError, UsageError
-from lorafold.matching.schedules import Curve
 from tests.support import families, plain
 
 SCALE = plain.ALPHA / plain.RANK

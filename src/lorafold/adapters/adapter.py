@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from lorafold.adapters.curves import Curve
 from lorafold.adapters.packings import ExpertPacking, Packing
 from lorafold.architectures.core.gguf_mappings import GgufTensorName
 from lorafold.architectures.core.layer_kinds import is_token_embedding
@@ -214,6 +215,9 @@ class Adapter:
     has_component_prefixes: bool = False  # its keys begin with a pipeline's component, as `unet.`
     # In a single file, whose keys may mix dialects, this returns the dialect of one name's prefix.
     dialect_of_name: Callable[[str], str] | None = None
+    # What the user gave after this adapter's name. `Schedule.of` applies them.
+    own_strength: Curve | None = None
+    own_alpha: Curve | None = None
 
     @property
     def label(self) -> str:

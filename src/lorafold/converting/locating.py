@@ -102,7 +102,7 @@ def locate_updates(
         warnings.append(
             "the adapters share no stack of blocks; are they for one model? --base checks"
         )
-    if not base and options.schedule.counts_adapted_blocks(detected):
+    if not base and any(options.schedule.of(a).counts_adapted_blocks(detected) for a in adapters):
         warnings.append("with no --base, depth runs over the blocks that the adapters change")
     return LocatedUpdates(group_by_weight(changes), detected, skipped, warnings)
 
@@ -183,7 +183,11 @@ class _UpdateLocator:
 
     def updates(self, strength: float, options: ConvertOptions) -> Iterator[WeightUpdate]:
         """Yields an update for each weight that the adapter's modules or replacements change."""
-        matched, model, schedule = self.matched_adapter, self.model, options.schedule
+        matched, model, schedule = (
+            self.matched_adapter,
+            self.model,
+            options.schedule.of(self.adapter),
+        )
         loaders = weight_loaders(model, matched, self.tie) if self.has_base else {}
         modules = list(
             schedule.scaled_matches(matched.matches, strength, model.weights, self.detected)

@@ -35,7 +35,7 @@ def skipped_squared_norm(
     base, adapters = bind_to_base(base, adapters) if base else (None, adapters)
     squares: list[float] = []
     for adapter, (_, strength) in zip(adapters, weighted, strict=True):
-        own = _module_squares(adapter, set(skipped), schedule, base)
+        own = _module_squares(adapter, set(skipped), schedule.of(adapter), base)
         squares += (strength**2 * s for s in own)
         wholes = (r for r in adapter.replacements if r.parameter in skipped and not r.frozen)
         squares += (_squared_change(replacement, base) for replacement in wholes)
@@ -65,7 +65,7 @@ def _module_squares(
         if schedule.alpha and scale.divisor:
             value = schedule.alpha.at(depth) / scale.divisor
         square = effects.get(module.name) or squared_norm(module)
-        yield (value * schedule.strength.at(depth)) ** 2 * square
+        yield (value * schedule.strength_at(depth)) ** 2 * square
 
 
 def _squared_change(replacement: Replacement, base: Model | None) -> float:

@@ -2,93 +2,23 @@
 
 from __future__ import annotations
 
-import math
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from lorafold.adapters.adapter import Adapter, Scale
+from lorafold.adapters.curves import Curve, parse_numbers
 from lorafold.architectures.core.blocks import Block, BlockOrder
 from lorafold.architectures.core.components import ENCODERS
 from lorafold.architectures.core.depths import block_names, lbw_list, main_blocks
 from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError, UsageError
-from lorafold.limits import LARGEST_NUMBER
 from lorafold.matching.modules import MatchedModule
 from lorafold.matching.separation import require_apart
 from lorafold.storage.tensors import TensorSpec
 from lorafold.wording import counted
 
-
-@dataclass(frozen=True)
-class Curve:
-    """A value that varies with depth, along straight lines between some points."""
-
-    points: tuple[tuple[float, float], ...]  # (depth, value), by rising depth
-
-    @staticmethod
-    def parse(curve: float | str, option: str) -> Curve:
-        """Reads a curve, which `option` names in errors.
-
-        `0.8` is constant, `1..0.5` is linear, and `0:1,0.5:2,1:0` lists points in any order.
-        """
-        text = str(curve)
-        try:
-            if ":" in text:
-                pairs = [point.split(":") for point in text.split(",")]
-                points = sorted(
-                    (parse_number(depth), parse_number(value)) for depth, value in pairs
-                )
-            elif ".." in text and "..." not in text:
-                first, last = text.split("..")
-                points = [(0.0, parse_number(first)), (1.0, parse_number(last))]
-            else:
-                points = [(0.0, parse_number(text))]
-        except ValueError:
-            raise UsageError(
-                f"{option} {text!r} is not a curve; write a number (0.8), a line from the first "
-                "block to the last (1..0.5), or depth:value points (0:1,0.5:2,1:0)"
-            ) from None
-        depths = [depth for depth, _ in points]
-        if repeated := [depth for depth, after in pairwise(depths) if depth == after]:
-            raise UsageError(f"{option} {text!r} gives the depth {repeated[0]:g} twice")
-        if depths[0] < 0 or depths[-1] > 1:
-            raise UsageError(f"{option} {text!r}: depths run from 0 (first block) to 1 (last)")
-        return Curve(tuple(points))
-
-    @property
-    def varies(self) -> bool:
-        """Whether the value differs between depths."""
-        return len({value for _, value in self.points}) > 1
-
-    def at(self, depth: float) -> float:
-        """Returns the value at a depth. Beyond the first and the last point, the curve is flat."""
-        after = bisect_right(self.points, (depth, math.inf))
-        if after in (0, len(self.points)):
-            return self.points[max(after - 1, 0)][1]
-        (start, low), (stop, high) = self.points[after - 1 : after + 1]
-        return low + (high - low) * (depth - start) / (stop - start)
-
-
-def parse_number(value: object) -> float:
-    """Returns a value as a float, and raises ValueError unless it is safely finite in float32."""
-    parsed = float(str(value))
-    if not abs(parsed) < LARGEST_NUMBER:
-        raise ValueError(value)
-    return parsed
-
-
-def parse_numbers(values: str | Iterable[float], option: str) -> tuple[float, ...]:
-    """Reads numbers from a sequence, or from text such as `1,0,0.5` or `[1, 0, 0.5]`."""
-    try:
-        items = values.strip().strip("[]").split(",") if isinstance(values, str) else values
-        return tuple(parse_number(int(item) if isinstance(item, bool) else item) for item in items)
-    except (ValueError, TypeError):
-        raise UsageError(f"{option} is a list of numbers such as 1,0,1, not {values!r}") from None
-
-
+OWN_ALPHA = ":alpha="  # how reports name an alpha that was given for one adapter
 _ENCODERS_OWN = Block("", -1)  # stands for the weights of text encoders that are in no block
 
 
@@ -112,6 +42,8 @@ class Schedule:
     alpha: Curve | None
     by_tensor: bool  # depth counts the adapted layers, and not the blocks
     block_weights: tuple[float, ...] | None
+    own_strength: Curve | None = None  # of one adapter, which multiplies `strength`
+    alpha_source: str = "--alpha"
 
     @staticmethod
     def parse(
@@ -130,6 +62,19 @@ class Schedule:
             None if block_weights is None else parse_numbers(block_weights, "--block-weights"),
         )
 
+    def of(self, adapter: Adapter) -> Schedule:
+        """Returns the schedule of one adapter, whose own alpha comes before --alpha."""
+        own = replace(self, own_strength=adapter.own_strength)
+        return (
+            replace(own, alpha=adapter.own_alpha, alpha_source=OWN_ALPHA)
+            if adapter.own_alpha
+            else own
+        )
+
+    def strength_at(self, depth: float) -> float:
+        """Returns what the curves multiply the strength by at a depth."""
+        return self.strength.at(depth) * (self.own_strength.at(depth) if self.own_strength else 1)
+
     @property
     def varies(self) -> bool:
         """Whether modules at different depths may be treated differently."""
@@ -137,8 +82,9 @@ class Schedule:
 
     @property
     def _has_curve(self) -> bool:
-        curves = filter(None, [self.strength, self.alpha])
-        return any(len({value for _, value in curve.points}) > 1 for curve in curves)
+        return any(
+            curve and curve.varies for curve in (self.strength, self.own_strength, self.alpha)
+        )
 
     def counts_adapted_blocks(self, detected: DetectedLayout) -> bool:
         """Says whether, with no base, a block's strength depends on which others are adapted."""
@@ -149,15 +95,17 @@ class Schedule:
         return not is_listed and not lbw_list(length, blocks, detected)
 
     def warnings(self, adapters: Sequence[Adapter]) -> Iterator[str]:
-        """Warns where an --alpha that one adapter needs also overrides another adapter's own."""
+        """Warns of an alpha that has no effect, or that overrides more than the user may think."""
         scales = {a: [m.scale for m in a.modules if m.scale.divisor] for a in adapters}
+        for adapter in (a for a in adapters if a.own_alpha and not scales.pop(a, True)):
+            yield f"{OWN_ALPHA} has no effect on {adapter.label}, since no module takes an alpha"
         if self.alpha and any(s.alpha is None for own in scales.values() for s in own):
             given = {value for _, value in self.alpha.points}
             for adapter, own in scales.items():
                 if any(s.alpha is not None and {s.alpha} != given for s in own):
                     yield (
                         f"--alpha also replaces the alpha that {adapter.label} records; to keep "
-                        "that, first convert the adapter that has none, with --alpha"
+                        "that, name the adapter that has none as ADAPTER:alpha=N instead"
                     )
 
     def scaled_matches(
@@ -172,7 +120,7 @@ class Schedule:
         `strength` is the adapter's own, and `detected` the layout of `base` if it is already known.
         """
         require_apart(matches)
-        if any(curve and curve.varies for curve in (self.strength, self.alpha)):
+        if self._has_curve:
             took_effect("depth_by")
         detected = detected or DetectedLayout.of(base)
         names = block_names(detected) if detected.is_known else {}
@@ -195,12 +143,16 @@ class Schedule:
                 depth = adapted[_layer(match)] / (len(adapted) - 1) if len(adapted) > 1 else 0.5
             block, scale = blocks.of(place(match)), match.module.scale
             if self.alpha and scale.divisor is not None:
-                took_effect("alpha")
-                scale = replace(scale, source="--alpha", alpha=self.alpha.at(depth))
+                if self.alpha_source != OWN_ALPHA:
+                    took_effect("alpha")
+                scale = replace(scale, source=self.alpha_source, alpha=self.alpha.at(depth))
             if scale.value is None:
-                raise MismatchError(f"{scale.source}; pass the value used in training as --alpha")
+                raise MismatchError(
+                    f"{scale.source}; pass the value used in training as --alpha, or for this "
+                    "adapter alone as ADAPTER:alpha=N"
+                )
             outside = _ENCODERS_OWN if place(match).startswith(ENCODERS) else None
-            total = strength * self.strength.at(depth) * weights.get(block or outside, 1.0)
+            total = strength * self.strength_at(depth) * weights.get(block or outside, 1.0)
             yield ScaledMatch(
                 match=match,
                 block=block,

@@ -111,7 +111,11 @@ def plan_merge(
         require_fit(matched_adapters, model, options.allow_unmatched, "--allow-unmatched")
     applied_adapters = tuple(
         AppliedAdapter(
-            m, strength, tuple(options.schedule.scaled_matches(m.matches, strength, model.weights))
+            m,
+            strength,
+            tuple(
+                options.schedule.of(m.adapter).scaled_matches(m.matches, strength, model.weights)
+            ),
         )
         for m, (_, strength) in zip(matched_adapters, weighted, strict=True)
     )

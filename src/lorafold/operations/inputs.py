@@ -3,70 +3,34 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import open_base, open_named_base
+from lorafold.adapters.curves import parse_numbers
 from lorafold.adapters.files import PEFT_CONFIG, QKV_ORDERS, AdapterHints, ConfigSource
 from lorafold.call_log import call_log
 from lorafold.dialects.peft.wrapped import holds_its_base, split_off_base
 from lorafold.dialects.reading import open_adapter
 from lorafold.errors import NotAnAdapterError, UsageError
 from lorafold.execution.options import OutputRequest
-from lorafold.matching.schedules import parse_number, parse_numbers
 from lorafold.merging.frozen_base import without_frozen_base
 from lorafold.models.model import CONFIG, Model
 from lorafold.models.opening import open_model
+from lorafold.operations.named_adapters import (
+    Adapters,
+    NamedAdapter,
+    OneAdapter,
+    parse_adapter,
+    parse_adapters,
+)
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.pipelines import Pipeline
 from lorafold.storage.sources import Source, locate
 
-Adapters: TypeAlias = "Source | Iterable[Source | tuple[Source, float]]"
-
-
-def parse_adapters(adapters: Adapters) -> list[tuple[Source, float]]:
-    """Returns each adapter's source and strength, from one adapter or a list of them.
-
-    An adapter is given as a source, as `"source:strength"` or as `(source, strength)`.
-    """
-    is_pair = isinstance(adapters, tuple) and isinstance((None, *adapters)[-1], Real)
-    if isinstance(adapters, str | os.PathLike | Mapping) or is_pair:
-        return [_parse_adapter(adapters)]
-    if not isinstance(adapters, Iterable):
-        raise UsageError(
-            f"expected an adapter or a list of adapters, not a {type(adapters).__name__}"
-        )
-    return [_parse_adapter(adapter) for adapter in adapters]
-
-
-def _parse_adapter(adapter: object) -> tuple[Source, float]:
-    match adapter:
-        case str() if ":" in adapter and not os.path.exists(adapter):
-            source, _, strength = adapter.rpartition(":")
-            if re.search(r"[/\\]", strength):  # a drive, or hf://
-                return adapter, 1.0
-            if curve := re.search(r":(-?[\d.]+:-?[\d.]+(,.*)?)$", adapter):
-                strength = curve[1]
-        case str() if re.fullmatch(r"-?\d*\.?\d+", adapter) and not os.path.exists(adapter):
-            raise UsageError(f"{adapter} is no adapter; a strength is written ADAPTER:{adapter}")
-        case (source, strength):
-            pass
-        case str() | os.PathLike() | Mapping():
-            return adapter, 1.0
-        case _:
-            raise UsageError(
-                f"expected an adapter or (adapter, strength), not a {type(adapter).__name__}"
-            )
-    try:
-        return source, parse_number(strength)
-    except ValueError:
-        raise UsageError(
-            f"an adapter's strength, {strength!r}, is not a number; a curve goes in --strength"
-        ) from None
+__all__ = ["Adapters", "OneAdapter", "parse_adapters"]  # commands take these from here
 
 
 def parse_hints(
@@ -88,10 +52,10 @@ def parse_hints(
 
 
 def open_adapters(
-    listed: Sequence[tuple[Source, float]], access: HubAccess, hints: AdapterHints
+    listed: Sequence[NamedAdapter], access: HubAccess, hints: AdapterHints
 ) -> list[tuple[Adapter, float]]:
     """Opens each adapter, and warns where a `--config` that one needs reaches another too."""
-    weighted = [(open_adapter(source, access, hints), strength) for source, strength in listed]
+    weighted = [_opened(named, access, hints) for named in listed]
     for adapter, _ in weighted if hints.config is not None and len(weighted) > 1 else ():
         own = adapter.checkpoint.beside(PEFT_CONFIG)
         if own and not any(own.path and own.path.samefile(p) for p in hints.paths if p.exists()):
@@ -100,6 +64,20 @@ def open_adapters(
                 "keep that, put each config beside its adapter instead"
             )
     return weighted
+
+
+def open_one_adapter(
+    adapter: OneAdapter, access: HubAccess, hints: AdapterHints
+) -> tuple[Adapter, float]:
+    """Opens the adapter of a command that takes only one, and returns it with its strength."""
+    [weighted] = open_adapters([parse_adapter(adapter)], access, hints)
+    return weighted
+
+
+def _opened(named: NamedAdapter, access: HubAccess, hints: AdapterHints) -> tuple[Adapter, float]:
+    adapter = open_adapter(named.source, access, hints)
+    own = replace(adapter, own_strength=named.strength_curve, own_alpha=named.alpha)
+    return own, named.strength
 
 
 def open_inputs(
@@ -134,7 +112,7 @@ def open_inputs(
     if request and isinstance(base, str | os.PathLike):
         request.check([*paths, Path(base)])
     first = weighted[0][0]
-    is_own_base = _is_same(base, listed[0][0]) if listed else not _names_a_fuller_base(first)
+    is_own_base = _is_same(base, listed[0].source) if listed else not _names_a_fuller_base(first)
     if is_own_base and holds_its_base(first):
         model, first = split_off_base(first)
         weighted[0] = first, weighted[0][1]

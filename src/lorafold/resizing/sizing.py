@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate
 
+from lorafold.adapters.curves import parse_number
 from lorafold.errors import OutputError, UsageError
 from lorafold.linalg.allocation import Knapsack
-from lorafold.matching.schedules import parse_number
 from lorafold.resizing.modules import ResizeModule
 from lorafold.resizing.plans import KeptRanks, OutputOptions
 from lorafold.wording import parse_count, parse_size, size_text
