@@ -15,7 +15,14 @@ from lorafold.storage.containers import ARCHIVE, container_for, read_shard
 from lorafold.storage.files import File, Folder
 from lorafold.storage.gguf import SPLIT
 from lorafold.storage.hub import HubAccess, is_contained
-from lorafold.storage.sources import IN_MEMORY, Location, Source, locate, shard_in_memory
+from lorafold.storage.sources import (
+    IN_MEMORY,
+    Location,
+    Source,
+    locate,
+    location_in_memory,
+    shard_in_memory,
+)
 from lorafold.wording import some
 
 _ANY_INDEX = re.compile(r"\.index(\.\w+)?\.json$", re.IGNORECASE)  # also `.index.fp16.json`
@@ -29,7 +36,9 @@ def open_checkpoint(
     In a folder, `names` are the weights files to look for first.
     """
     if isinstance(source, Mapping):
-        return Checkpoint(IN_MEMORY, (shard_in_memory(source),))
+        location = location_in_memory(source)
+        label = location.label if location else IN_MEMORY
+        return Checkpoint(label, (shard_in_memory(source),), location=location)
     return read_checkpoint(locate(source, access), names, access)
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
@@ -15,7 +16,7 @@ from lorafold.errors import InputError, UsageError
 from lorafold.storage import hub
 from lorafold.storage.containers import container_for
 from lorafold.storage.dtypes import DTYPES
-from lorafold.storage.files import File, Folder, LocalFolder
+from lorafold.storage.files import File, Folder, LocalFolder, MemoryFile
 from lorafold.storage.shards import Shard
 from lorafold.storage.tensors import LazyTensor, MemoryTensor
 
@@ -71,6 +72,38 @@ def local_path(text: str) -> Path:
     if _ILLEGAL_IN_PATHS.search(text):
         raise UsageError(f"{text[:200]!r} cannot be the name of a file")
     return Path(os.path.expanduser(text))
+
+
+class SavedInMemory(dict[str, "torch.Tensor"]):
+    """A state dict with the small files that would lie beside it, had it been saved."""
+
+    def __init__(
+        self, label: str, tensors: Mapping[str, torch.Tensor], files: Mapping[str, bytes]
+    ) -> None:
+        super().__init__(tensors)
+        self.label, self.files = label, files
+
+
+class _MemoryFolder(Folder):
+    """The folder that a `SavedInMemory` stands for."""
+
+    def __init__(self, saved: SavedInMemory) -> None:
+        self.label, self._files = saved.label, saved.files
+
+    @cached_property
+    def names(self) -> list[str]:
+        return sorted(self._files)
+
+    def find(self, name: str) -> File | None:
+        content = self._files.get(name)
+        return None if content is None else MemoryFile(f"{self.label}'s {name}", content)
+
+
+def location_in_memory(state: Mapping[str, torch.Tensor]) -> Location | None:
+    """Returns the folder of files that go with a state dict, or None for a bare one."""
+    if not isinstance(state, SavedInMemory):
+        return None
+    return Location(state.label, _MemoryFolder(state), None)
 
 
 def shard_in_memory(state: Mapping[str, torch.Tensor]) -> Shard:
