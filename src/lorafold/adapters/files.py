@@ -2,22 +2,50 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
+from typing import Any, Protocol
 
 from lorafold.call_log import took_effect
+from lorafold.errors import UsageError
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import File
 from lorafold.storage.sources import Source, local_path
 from lorafold.storage.tensors import LazyTensor
+from lorafold.wording import counted
 
 PEFT_CONFIG = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."  # of every key that PEFT saves
 # The rows of a fused projection: all of Q, then K, then V; or Q, K and V for one head at a time.
 QKV_ORDERS = ("stacked", "interleaved")
-ConfigSource = str | os.PathLike[str] | Mapping[str, object]  # a file, or its fields
+
+
+class ConfigObject(Protocol):
+    """A config as a library holds it, such as PEFT's `LoraConfig`."""
+
+    def to_dict(self) -> Mapping[str, object]:
+        """Returns its fields."""
+
+
+PlainConfig = str | os.PathLike[str] | Mapping[str, object]  # a file, or its fields
+OneConfig = PlainConfig | ConfigObject
+ConfigSource = OneConfig | Sequence[OneConfig | None]  # a list has one for each adapter
+
+
+def config_bytes(fields: Mapping[str, object]) -> bytes:
+    """Returns a config in memory as JSON. PEFT keeps names in sets, which get a fixed order."""
+
+    def plain(value: Any) -> object:
+        if isinstance(value, Set):
+            return sorted(value)
+        if isinstance(value, Iterable):
+            return list(value)
+        raise UsageError(f"the config holds a {type(value).__name__}, which JSON cannot store")
+
+    return json.dumps(dict(fields), default=plain, indent=2).encode()
 
 
 @dataclass(frozen=True)
@@ -32,10 +60,23 @@ class AdapterHints:
     @property
     def paths(self) -> list[Path]:
         """The files that the hints name, which an output must never replace."""
-        named = (
-            hint for hint in (self.config, self.initial) if isinstance(hint, str | os.PathLike)
-        )
-        return [local_path(os.fspath(hint)) for hint in named]
+        hints = [
+            *(self.config if isinstance(self.config, list | tuple) else [self.config]),
+            self.initial,
+        ]
+        return [local_path(os.fspath(h)) for h in hints if isinstance(h, str | os.PathLike)]
+
+    def for_each(self, count: int) -> list[AdapterHints]:
+        """Returns the hints of each of `count` adapters, which differ if configs are listed."""
+        if not isinstance(self.config, list | tuple):
+            return [self] * count
+        if len(self.config) != count:
+            raise UsageError(
+                f"config lists {counted(len(self.config), 'config')} for "
+                f"{counted(count, 'adapter')}; give one for each, with None where an adapter "
+                "has its own"
+            )
+        return [replace(self, config=config) for config in self.config]
 
 
 @dataclass(frozen=True)

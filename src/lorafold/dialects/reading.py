@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-import json
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Protocol
 
 from lorafold.adapters import companions
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.files import ADAPTER_WEIGHTS_NAMES, AdapterFiles, AdapterHints, ConfigSource
+from lorafold.adapters.files import (
+    ADAPTER_WEIGHTS_NAMES,
+    AdapterFiles,
+    AdapterHints,
+    ConfigSource,
+    config_bytes,
+)
 from lorafold.call_log import took_effect
 from lorafold.dialects import gguf, mlx
 from lorafold.dialects.loralib import lit_llama, litgpt, plain, rwkv
@@ -59,9 +65,12 @@ DIALECTS: tuple[Dialect, ...] = (
 
 
 def _config_file(config: ConfigSource | None, access: HubAccess) -> File | None:
-    if isinstance(config, Mapping):
-        return MemoryFile("the config", json.dumps(dict(config), default=list).encode())
-    return None if config is None else locate(config, access).file
+    if config is None or isinstance(config, str | os.PathLike):
+        return None if config is None else locate(config, access).file
+    fields = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(fields, Mapping):
+        raise UsageError(f"config is a path, a dict or a LoraConfig, not a {type(config).__name__}")
+    return MemoryFile("the config", config_bytes(fields))
 
 
 def open_adapter(source: Source, access: HubAccess, hints: AdapterHints) -> Adapter:
@@ -77,7 +86,7 @@ def read_adapter(checkpoint: Checkpoint, access: HubAccess, hints: AdapterHints)
     Raises `NotAnAdapterError` if none does.
     """
     initial = None if hints.initial is None else open_checkpoint(hints.initial, access)
-    config = _config_file(hints.config, access)
+    config = _config_file(hints.for_each(1)[0].config, access)
     base_weights = tuple(_base_weights(checkpoint, access))
     files = AdapterFiles(
         checkpoint,

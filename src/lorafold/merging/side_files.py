@@ -78,7 +78,8 @@ def dropped_weights_warnings(model: Model, adapters: Sequence[Adapter]) -> Itera
     names = [] if model.is_pipeline else checkpoint.side_files()[1]
     names = [n for n in names if not known & {n, n.partition(".")[0]} and not _COPY.search(n)]
     names = [name for name in names if not companions.TRAINER_STATE.match(f"{name}/")]
-    if any(set(adapter.checkpoint.paths) & set(checkpoint.paths) for adapter in adapters):
+    sources = [adapter.checkpoint for adapter in adapters]
+    if any({*s.paths} & {*checkpoint.paths} or s.location is checkpoint.location for s in sources):
         names = [name for name in names if not name.startswith(("adapter_", "non_lora_"))]
     if names:
         yield (

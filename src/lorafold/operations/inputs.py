@@ -6,12 +6,14 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import open_base, open_named_base
 from lorafold.adapters.curves import parse_numbers
 from lorafold.adapters.files import PEFT_CONFIG, QKV_ORDERS, AdapterHints, ConfigSource
 from lorafold.call_log import call_log
+from lorafold.dialects.peft.live import LiveModel, is_live_model, with_own_weights
 from lorafold.dialects.peft.wrapped import holds_its_base, split_off_base
 from lorafold.dialects.reading import open_adapter
 from lorafold.errors import NotAnAdapterError, UsageError
@@ -55,8 +57,10 @@ def open_adapters(
     listed: Sequence[NamedAdapter], access: HubAccess, hints: AdapterHints
 ) -> list[tuple[Adapter, float]]:
     """Opens each adapter, and warns where a `--config` that one needs reaches another too."""
-    weighted = [_opened(named, access, hints) for named in listed]
-    for adapter, _ in weighted if hints.config is not None and len(weighted) > 1 else ():
+    each = zip(listed, hints.for_each(len(listed)), strict=True)
+    weighted = [_opened(named, access, own) for named, own in each]
+    is_shared = len(weighted) > 1 and not isinstance(hints.config, list | tuple | None)
+    for adapter, _ in weighted if is_shared else ():
         own = adapter.checkpoint.beside(PEFT_CONFIG)
         if own and not any(own.path and own.path.samefile(p) for p in hints.paths if p.exists()):
             call_log().warnings.append(
@@ -81,7 +85,7 @@ def _opened(named: NamedAdapter, access: HubAccess, hints: AdapterHints) -> tupl
 
 
 def open_inputs(
-    base: Source,
+    base: Source | LiveModel,
     adapters: Adapters,
     hints: AdapterHints,
     access: HubAccess,
@@ -95,6 +99,9 @@ def open_inputs(
     any output is checked, before the base, which may be a long download.
     """
     listed = parse_adapters(adapters)
+    if is_live_model(base):
+        return _open_live_model(cast(LiveModel, base), listed, hints, access, request)
+    base = cast(Source, base)
     if hints.initial is not None and len(listed) > 1:
         raise UsageError("--initial belongs to one adapter; merge that one on its own")
     if may_stand_alone and not listed and _is_pipeline(base, access):
@@ -121,6 +128,30 @@ def open_inputs(
     if request:
         request.check([*paths, *model.checkpoint.paths])
     return model, weighted
+
+
+def _open_live_model(
+    live: LiveModel,
+    listed: Sequence[NamedAdapter],
+    hints: AdapterHints,
+    access: HubAccess,
+    request: OutputRequest | None,
+) -> tuple[Model, Sequence[tuple[Adapter, float]]]:
+    """Opens a PEFT model in memory. The base that it names lends its layout and its tokenizer."""
+    if listed:
+        raise UsageError(
+            f"the base is a {type(live).__name__} with adapters of its own; pass it alone to merge "
+            "those, or give the base as a path and this model as an adapter"
+        )
+    saved = with_own_weights(live)
+    (first, _), *others = open_adapters([NamedAdapter(own) for own in saved], access, hints)
+    if first.training.base or not holds_its_base(first):
+        model = open_named_base(first, access)
+    else:
+        model, first = split_off_base(first)
+    if request:
+        request.check(model.checkpoint.paths)
+    return model, [(first, 1.0), *others]
 
 
 def open_alone(source: Source, access: HubAccess, request: OutputRequest | None) -> Model:

@@ -10,13 +10,14 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 from lorafold.adapters.curves import Curve
+from lorafold.dialects.peft.live import LiveModel, active_adapters, is_live_model
 from lorafold.errors import UsageError
 from lorafold.storage.sources import Source
 
 # A source, "source:strength:alpha=alpha", (source, strength) or (source, strength, alpha).
-OneAdapter: TypeAlias = (
-    "Source | tuple[Source, float | str] | tuple[Source, float | str, float | str | None]"
-)
+_Given: TypeAlias = "Source | LiveModel"
+_Value: TypeAlias = "float | str"
+OneAdapter: TypeAlias = "_Given | tuple[_Given, _Value] | tuple[_Given, _Value, _Value | None]"
 Adapters: TypeAlias = "OneAdapter | Iterable[OneAdapter]"
 
 _NUMBER = r"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
@@ -36,14 +37,29 @@ class NamedAdapter:
 
 
 def parse_adapters(adapters: Adapters) -> list[NamedAdapter]:
-    """Reads one adapter or a list of them."""
-    if isinstance(adapters, str | os.PathLike | Mapping) or _has_own_values(adapters):
-        return [parse_adapter(adapters)]
+    """Reads one adapter or a list of them. A PEFT model stands for all its active adapters."""
+    if _is_one(adapters) or _has_own_values(adapters):
+        return _parse(adapters)
     if not isinstance(adapters, Iterable):
         raise UsageError(
             f"expected an adapter or a list of adapters, not a {type(adapters).__name__}"
         )
-    return [parse_adapter(adapter) for adapter in adapters]
+    return [named for adapter in adapters for named in _parse(adapter)]
+
+
+def parse_adapter(adapter: OneAdapter) -> NamedAdapter:
+    """Reads the adapter of a command that takes only one."""
+    named, *others = _parse(adapter)
+    if others:
+        raise UsageError(
+            f"the model has {len(others) + 1} active adapters; choose one with set_adapter(), or "
+            "make one of them with lorafold.combine"
+        )
+    return named
+
+
+def _is_one(given: object) -> bool:
+    return isinstance(given, str | os.PathLike | Mapping) or is_live_model(given)
 
 
 def _has_own_values(given: object) -> bool:
@@ -55,8 +71,8 @@ def _has_own_values(given: object) -> bool:
     return isinstance(given[1], Real)
 
 
-def parse_adapter(adapter: Any) -> NamedAdapter:
-    """Reads one adapter. An existing path is taken whole, whatever colons it has."""
+def _parse(adapter: Any) -> list[NamedAdapter]:
+    """Reads one entry. An existing path is taken whole, whatever colons it has."""
     match adapter:
         case str() if ":" in adapter and not os.path.exists(adapter):
             return _with_values(*_split(adapter))
@@ -66,8 +82,8 @@ def parse_adapter(adapter: Any) -> NamedAdapter:
             return _with_values(source, strength, None)
         case (source, strength, alpha):
             return _with_values(source, strength, alpha)
-        case str() | os.PathLike() | Mapping():
-            return NamedAdapter(adapter)
+        case _ if _is_one(adapter):
+            return _with_values(adapter, 1.0, None)
     raise UsageError(f"expected an adapter or (adapter, strength), not a {type(adapter).__name__}")
 
 
@@ -86,12 +102,12 @@ def _split(text: str) -> tuple[str, str, str | None]:
     return source, strength, alpha
 
 
-def _with_values(source: Source, strength: float | str, alpha: float | str | None) -> NamedAdapter:
+def _with_values(given: Any, strength: _Value, alpha: _Value | None) -> list[NamedAdapter]:
     curve = _curve(strength, "strength")
     own_alpha = None if alpha is None else _curve(alpha, "alpha")
-    if curve.varies:
-        return NamedAdapter(source, strength_curve=curve, alpha=own_alpha)
-    return NamedAdapter(source, curve.at(0), alpha=own_alpha)
+    constant, varying = (1.0, curve) if curve.varies else (curve.at(0), None)
+    sources = active_adapters(given) if is_live_model(given) else [given]
+    return [NamedAdapter(source, constant, varying, own_alpha) for source in sources]
 
 
 def _curve(value: float | str, meaning: str) -> Curve:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorafold.adapters.files import ConfigSource
+from lorafold.adapters.files import PlainConfig
 from lorafold.architectures.core.widths import Widths
 from lorafold.calibration.session import CalibrationSession, CalibrationSource
 from lorafold.calibration.settings import CalibrationOptions, TextSource
@@ -70,7 +70,7 @@ def shrink(
     refit: bool = True,
     windows: int = 32,
     window_tokens: int = 256,
-    config: ConfigSource | None = None,
+    config: PlainConfig | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     dtype: str | torch.dtype | None = None,
     device: str | torch.device = "auto",

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
-from lorafold.adapters.files import ConfigSource
+from lorafold.adapters.files import PlainConfig
 from lorafold.call_log import took_effect
 from lorafold.errors import UsageError
 from lorafold.models.labelling import LabelledModel, label_model
@@ -37,7 +37,7 @@ class ShrinkSource(LabelledModel):
 
 
 def open_shrink_source(
-    source: Source, config: ConfigSource | None, access: HubAccess
+    source: Source, config: PlainConfig | None, access: HubAccess
 ) -> ShrinkSource:
     """Opens a model with its config, and finds the role of every axis of its tensors.
 
