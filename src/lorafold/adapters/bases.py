@@ -21,7 +21,9 @@ def open_base(base: Source, adapter: Adapter, access: HubAccess) -> Model:
     return open_model(base, access, adapter.training.weights_name)
 
 
-def open_named_base(adapter: Adapter, access: HubAccess) -> Model:
+def open_named_base(
+    adapter: Adapter, access: HubAccess, remedy: str = "give the base before the adapter"
+) -> Model:
     """Opens the base that the adapter's own config names, at the revision that it names."""
     name, revision = adapter.training.base, adapter.training.revision
     if not name:
@@ -30,9 +32,7 @@ def open_named_base(adapter: Adapter, access: HubAccess) -> Model:
     try:
         return open_base(f"hf://{name}@{revision}" if pinned else name, adapter, access)
     except InputError as error:
-        raise InputError(
-            f"{adapter.label} names the base {name}, but {error}; give the base before the adapter"
-        ) from error
+        raise InputError(f"{adapter.label} names the base {name}, but {error}; {remedy}") from error
 
 
 def other_base_warning(adapter: Adapter, model: Model) -> str | None:

@@ -27,12 +27,18 @@ from lorafold.storage.sources import Location, locate
 from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import counted
 
-_EVALUATED_WINDOWS = 16  # taken from the start of the evaluation text
 _QUIET_TRANSFORMERS = SharedOverride(
     lambda: transformers.logging.get_verbosity(),
     lambda level: transformers.logging.set_verbosity(level),
     logging.ERROR,
 )
+
+
+@contextmanager
+def running_quietly() -> Iterator[None]:
+    """Turns gradients off for a `with` block, and lets transformers log only errors."""
+    with _QUIET_TRANSFORMERS.applied(), torch.no_grad():
+        yield
 
 
 @dataclass(frozen=True)
@@ -61,8 +67,11 @@ class TextSession:
         adapters_tokenizer: Mapping[str, File] | None = None,
     ) -> None:
         self._adapters_tokenizer = adapters_tokenizer or {}
-        self._model, self._config, self._options = model, config, options
+        self._model, self._options = model, options
         self._config_location = config_location
+        longest = config.get("n_positions") or config.get("max_position_embeddings")
+        is_limited = isinstance(longest, int) and 0 < longest < options.window_tokens
+        self.window_tokens = int(longest or 0) if is_limited else options.window_tokens
         self.sources: tuple[CalibrationSource, ...] = ()
         self.warnings: list[str] = []
 
@@ -77,12 +86,12 @@ class TextSession:
         parent = next(filter(Path.is_dir, (output, *output.parents))) if output else None
         try:
             with (
-                _QUIET_TRANSFORMERS.applied(),
+                running_quietly(),
                 tempfile.TemporaryDirectory(".lorafold", ".", parent) as folder,
-                torch.no_grad(),
             ):
                 self.scratch = Path(folder)
-                self._read_texts(self._tokenizer())
+                self.tokenizer = self._tokenizer()
+                self._read_texts(self.tokenizer)
                 yield
         except OSError as error:
             raise OutputError(f"cannot write temporary files: {error}") from error
@@ -98,10 +107,8 @@ class TextSession:
 
     def _read_texts(self, tokenizer: Any) -> None:
         """Tokenises the texts. The calibration files get equal shares of the windows."""
-        options, config = self._options, self._config
+        options, length = self._options, self.window_tokens
         took_effect("tokenizer", "window_tokens", "device", *["windows"] * bool(options.calibrate))
-        longest = config.get("n_positions") or config.get("max_position_embeddings")
-        length = min(options.window_tokens, longest if isinstance(longest, int) else 2**62)
         each, spare = divmod(options.windows, len(options.calibrate) or 1)
         windows_by_file = []
         for index, path in enumerate(options.calibrate):
@@ -118,7 +125,7 @@ class TextSession:
         if options.evaluate:
             file = LocalFile(options.evaluate)
             self.evaluated = texts.batches(
-                [texts.windows_of(file, tokenizer, _EVALUATED_WINDOWS, length, spread=False)]
+                [texts.windows_of(file, tokenizer, texts.EVALUATED_WINDOWS, length, spread=False)]
             )
             if any(path.samefile(options.evaluate) for path in options.calibrate):
                 self.warnings.append(

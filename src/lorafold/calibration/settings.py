@@ -63,6 +63,16 @@ class CalibrationOptions:
             device=choose_device(device),
         )
 
+    @staticmethod
+    def for_evaluation(
+        evaluate: TextSource | None,
+        tokenizer: TextSource | None,
+        window_tokens: int,
+        device: str | torch.device,
+    ) -> CalibrationOptions:
+        """Checks the options of a command that has `--evaluate`, but no `--calibrate`."""
+        return CalibrationOptions.parse(None, evaluate, tokenizer, 1, window_tokens, device)
+
     @property
     def paths(self) -> list[Path]:
         """All the text files, which are none for a job that runs no text."""

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from contextlib import closing
 from io import TextIOWrapper
+from itertools import islice
 from typing import Any
 
 from lorafold.deferred import torch
@@ -13,6 +14,7 @@ from lorafold.errors import InputError
 from lorafold.storage.files import File
 from lorafold.wording import some
 
+EVALUATED_WINDOWS = 16  # taken from the start of the evaluation text
 _BATCH_TOKENS = 2048
 _CHARACTERS_PER_TOKEN = 128  # of a large file, only this many for each wanted token are read
 _JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
@@ -28,28 +30,58 @@ _FIELD_GROUPS = (
 )
 
 
-def windows_of(file: File, tokenizer: Any, count: int, length: int, spread: bool) -> torch.Tensor:
+def windows_of(
+    file: File, tokenizer: Any, count: int, length: int, spread: bool, least: int = 1
+) -> torch.Tensor:
     """Returns up to `count` windows of a file's text as tokens: (windows, length).
 
     They are spread evenly over the part of the file that is read if `spread`, and else taken from
     its start. Each includes the special tokens that the tokenizer puts around a text. A file too
-    short for one window gives one shorter window.
+    short for `least` windows gives that many shorter ones.
     """
     text = _read_start(file, tokenizer, count * length * _CHARACTERS_PER_TOKEN)
     tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
     if len(tokens) < 2 or not text.strip():
         raise InputError(f"{file.label} holds no text to speak of")
-    # A one-letter text shows which special tokens the tokenizer puts before and after any text.
-    probe = tokenizer("a", return_special_tokens_mask=True)
-    added = probe["special_tokens_mask"]
-    first = added.index(0) if 0 in added else len(added)
-    head = probe["input_ids"][:first]
-    tail = [token for token, is_added in zip(probe["input_ids"], added, strict=True) if is_added]
-    step = max(1, min(length - len(tail), len(tokens)))
+    head, tail = _special_tokens(tokenizer)
+    step = max(1, min(length - len(head) - len(tail), len(tokens) // least))
     starts = list(range(0, len(tokens) - step + 1, step))
     count = min(count, len(starts))
     starts = [starts[i * len(starts) // count if spread else i] for i in range(count)]
-    return torch.tensor([[*head, *tokens[at : at + step], *tail[first:]] for at in starts])
+    return torch.tensor([[*head, *tokens[at : at + step], *tail] for at in starts])
+
+
+def lines_of(
+    file: File, tokenizer: Any, count: int, length: int, most_tokens: int
+) -> list[torch.Tensor]:
+    """Returns the first lines of a file's text as tokens, in one tensor for each length.
+
+    A line of more than `length` tokens is cut into pieces, which count as lines. It stops after
+    `count` lines, or once they have `most_tokens`.
+    """
+    text = _read_start(file, tokenizer, most_tokens * _CHARACTERS_PER_TOKEN)
+    head, tail = _special_tokens(tokenizer)
+    step = max(1, length - len(head) - len(tail))
+    filled = filter(None, map(str.strip, text.split("\n")))
+    lines = (tokenizer(line, add_special_tokens=False)["input_ids"] for line in filled)
+    pieces = (line[at : at + step] for line in lines for at in range(0, len(line), step))
+    by_length: dict[int, list[list[int]]] = {}
+    for piece in islice(pieces, count):
+        by_length.setdefault(len(piece), []).append([*head, *piece, *tail])
+        if (most_tokens := most_tokens - len(piece)) <= 0:
+            break
+    if not by_length:
+        raise InputError(f"{file.label} holds no text to speak of")
+    return [torch.tensor(same) for same in by_length.values()]
+
+
+def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """Returns the tokens that go before and after any text, which a one-letter text shows."""
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    added = probe["special_tokens_mask"]
+    first = added.index(0) if 0 in added else len(added)
+    special = [token for token, is_added in zip(probe["input_ids"], added, strict=True) if is_added]
+    return special[:first], special[first:]
 
 
 def batches(windows: list[torch.Tensor]) -> list[torch.Tensor]:

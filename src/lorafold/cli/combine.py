@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import lorafold
+from lorafold.cli import evaluation, written
 from lorafold.cli import options as o
-from lorafold.cli import written
 from lorafold.cli.running import run_command
 from lorafold.wording import some
 
 
 @o.with_options(
-    f"output method density to base {o.SIZES} {o.SCHEDULE} only skip config fused_parts "
-    "fan_in_fan_out qkv_order dtype seed device workers plot dry_run force",
+    f"output method density to base {o.SIZES} {o.SCHEDULE} only skip {evaluation.OPTIONS} "
+    "config fused_parts fan_in_fan_out qkv_order dtype seed device workers plot dry_run force",
     method=o.option(
         "--method", "NAME", "sum (default, exact), ties or dare.", words="sum ties dare"
     ),

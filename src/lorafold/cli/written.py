@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from lorafold.cli.evaluation import evaluation_lines
 from lorafold.cli.terminal import facts, percent, table, value_range
 from lorafold.wording import counted, size_text, some
 
@@ -35,7 +36,7 @@ def error_table(report: WrittenAdapter, every_module: bool = False) -> Iterator[
 def summary(
     report: WrittenAdapter, verbs: tuple[str, str], dialect: str, **own: str | Iterable[str]
 ) -> Iterator[str]:
-    """Yields the headline and the labelled facts of a written adapter.
+    """Yields the headline and the labelled facts of a written adapter, and any evaluation.
 
     `verbs` begin the headline of a run and of a dry run. The facts in `own` come first, or replace
     the usual ones of the same label.
@@ -59,6 +60,7 @@ def summary(
         for text in ([texts] if isinstance(texts, str) else texts)
     )
     yield from facts(report, rows)
+    yield from evaluation_lines(getattr(report, "evaluation", None))
 
 
 def error_text(report: WrittenAdapter) -> str:

@@ -10,6 +10,7 @@ from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import ConfigSource
 from lorafold.adapters.noise_levels import kept_apart
 from lorafold.adapters.output_dialects import OutputDialect
+from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.converting.combining import CombineMethod
 from lorafold.converting.conversion import convert_adapters
 from lorafold.converting.locating import ConvertOptions
@@ -20,10 +21,11 @@ from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
 from lorafold.operations.calls import operation
+from lorafold.operations.evaluating import Evaluation
+from lorafold.operations.evaluating_adapters import AdapterEvaluator, open_base_for, write_evaluated
 from lorafold.operations.inputs import (
     Adapters,
     open_adapters,
-    open_optional_base,
     parse_adapters,
     parse_hints,
 )
@@ -42,6 +44,7 @@ class CombineReport(WrittenAdapter):
     method: str
     to: str
     skipped: tuple[str, ...]
+    evaluation: Evaluation | None = None  # against the base with all the adapters
 
 
 @operation
@@ -65,6 +68,9 @@ def combine(
     block_weights: str | Iterable[float] | None = None,
     only: Patterns = None,
     skip: Patterns = None,
+    evaluate: TextSource | None = None,
+    window_tokens: int = 256,
+    tokenizer: str | os.PathLike[str] | None = None,
     config: ConfigSource | None = None,
     fused_parts: str | Iterable[int] | None = None,
     fan_in_fan_out: bool | None = None,
@@ -93,6 +99,7 @@ def combine(
     run = RunOptions.parse(device=device, workers=workers, progress=progress)
     schedule = Schedule.parse(strength, alpha, depth_by, block_weights)
     hints = parse_hints(config, fused_parts, None, qkv_order)
+    texts = CalibrationOptions.for_evaluation(evaluate, tokenizer, window_tokens, device)
 
     weighted = open_adapters(parse_adapters(adapters), HubAccess(progress=progress), hints)
     target = _output_dialect(to, weighted)
@@ -100,7 +107,7 @@ def combine(
     weighted = [(adapter, weight) for adapter, (_, weight) in zip(placed, weighted, strict=True)]
     if method != "sum":
         rank_target = _with_default_rank(rank_target, weighted)
-    model, weighted = open_optional_base(base, weighted, hints, request, progress)
+    model, weighted = open_base_for(texts, base, weighted, hints, request, progress)
     writer = AdapterWriter(rank_target=rank_target, request=request, run=run, pad=pad, seed=seed)
     options = ConvertOptions(
         schedule=schedule,
@@ -109,13 +116,16 @@ def combine(
         reduces=writer.reduces,
         is_one_file=request.is_file,
     )
+    evaluator = AdapterEvaluator.of_adapters(texts, model, weighted, options, progress)
     result = convert_adapters(weighted, model, options, target, mixer)
+    written, evaluation = write_evaluated(writer, result, evaluator)
     return CombineReport(
-        **vars(writer.write(result)),
+        **vars(written),
         adapters=UsedAdapter.all_of(weighted),
         method=method,
         to=target.name,
         skipped=tuple(result.skipped),
+        evaluation=evaluation,
     )
 
 

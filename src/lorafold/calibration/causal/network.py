@@ -1,4 +1,4 @@
-"""Runs text through a causal language model, with only one block's weights in memory.
+"""Runs text through a model of transformers, with only one block's weights in memory.
 
     network = CausalNetwork(CausalModel(model, weights), weights, "cpu", progress)
     with network.started(windows) as batches:
@@ -18,14 +18,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import zip_longest
 from typing import Any
 
 from lorafold.calibration.causal.parameters import CausalModel
 from lorafold.calibration.causal.pausing import PausableCall, pause
-from lorafold.calibration.causal.products import intercepting, looked_up, products_in, projected
+from lorafold.calibration.causal.products import (
+    intercepting,
+    looked_up,
+    products_in,
+    projected,
+    require_row,
+)
 from lorafold.calibration.causal.structure import ModelParts
 from lorafold.calibration.causal.uses import StoredMatrix
 from lorafold.calibration.network import release_freed_memory, require_finite
+from lorafold.calibration.tasks import TextTask
 from lorafold.deferred import torch
 from lorafold.errors import LorafoldError, UnsupportedError
 from lorafold.storage.sources import in_memory
@@ -60,10 +68,11 @@ class TextBatch:
 
 
 class CausalNetwork:
-    """A causal language model in float32, whose blocks get their weights only while they are run.
+    """A text model in float32, whose blocks get their weights only while they are run.
 
     `weights` are decoded and under their stored keys, as for `CausalModel`. The token tables and
-    the head are never in memory whole. `advance` is told the progress.
+    the head are never in memory whole. `advance` is told the progress. `borrowed` has
+    parameters, by their names in memory, that take the place of the model's own.
     """
 
     def __init__(
@@ -72,11 +81,12 @@ class CausalNetwork:
         weights: Mapping[str, LazyTensor],
         device: str,
         advance: Callable[[str, int, int], None],
+        borrowed: Mapping[str, LazyTensor] | None = None,
     ) -> None:
         self.model, self.device, self._advance = model, device, advance
         self._weights = dict(weights)
-        self._parameters = model.parameters(self._weights)
-        self.parts = ModelParts.of(model.skeleton.with_buffers(device), model.label)
+        self._parameters = model.parameters(self._weights) | dict(borrowed or {})
+        self.parts = ModelParts.of(model.skeleton.with_buffers(device), model.task, model.label)
         self.loaded: dict[str, torch.Tensor] = {}  # the parameters in memory, by their names there
         self._batches: list[TextBatch] = []
         self._matrices_of = cache(model.matrices_of)
@@ -101,13 +111,24 @@ class CausalNetwork:
         """The keys of the head's weight, whose input is a batch's `stream` after the last block."""
         return self.model.keys_of(self.parts.head)
 
+    def require_known(self, windows: Iterable[torch.Tensor]) -> None:
+        """Refuses tokens that the model has no rows for, before any are run."""
+        highest = max(int(tokens.max()) for tokens in windows)
+        require_row(highest, max(self._parameters[name].shape[0] for name in self.parts.tables))
+
     @contextmanager
-    def started(self, windows: Iterable[torch.Tensor]) -> Iterator[list[TextBatch]]:
-        """Yields batches of tokens, each (windows, positions), that wait before the first block."""
+    def started(
+        self, windows: Iterable[torch.Tensor], continuations: Iterable[torch.Tensor | None] = ()
+    ) -> Iterator[list[TextBatch]]:
+        """Yields batches of tokens, each (windows, positions), that wait before the first block.
+
+        For a model with a decoder, `continuations` has the tokens that each batch's should predict.
+        """
         with ExitStack() as stack:
             stack.callback(self._batches.clear)
-            for tokens in (own.to(self.device) for own in windows):
-                forward = PausableCall(partial(self._forward, tokens))
+            for window, continuation in zip_longest(windows, continuations):
+                tokens = window.to(self.device)
+                forward = PausableCall(partial(self._forward, tokens, continuation))
                 stack.callback(forward.close)
                 self._batches.append(TextBatch(tokens, forward, self._resume(forward)))
             yield list(self._batches)
@@ -176,14 +197,30 @@ class CausalNetwork:
         self._load([name for name in self.loaded if key in self.model.keys_of(name)])
 
     def logits(self, batch: TextBatch) -> torch.Tensor:
-        """Ends the pass of a batch that is past the blocks: (windows, positions, vocabulary)."""
+        """Ends the pass of a batch that is past the blocks, and returns the model's output.
+
+        That of a language model is (windows, positions, vocabulary). For embeddings it is the last
+        states, and for questions the logits of the answer's start and end, (windows, 2, positions).
+        """
         logits = self._resume(batch.forward)
         return require_finite(logits, len(self.parts.blocks) - 1)
 
-    def _forward(self, tokens: torch.Tensor) -> torch.Tensor:
+    def _forward(self, tokens: torch.Tensor, continuation: torch.Tensor | None) -> torch.Tensor:
+        root, task = self.parts.root, self.model.task
+        options: dict[str, Any] = {"input_ids": tokens}
+        if task is TextTask.CAUSAL or hasattr(root.config, "use_cache"):
+            options["use_cache"] = False
+        if continuation is not None:  # the model's own code makes the decoder's input of them
+            options["labels"] = continuation.to(self.device)
         with torch.no_grad(), intercepting(self._read_tables):
-            logits: torch.Tensor = self.parts.root(input_ids=tokens, use_cache=False).logits
-        return logits
+            found = root(**options)
+        if task is TextTask.QUESTION_ANSWERING:
+            output = torch.stack([found.start_logits, found.end_logits], 1)
+        else:
+            output = found.last_hidden_state if task is TextTask.EMBEDDING else found.logits
+        if not self.parts.head:
+            pause(_Waiting(None, (output,)))
+        return output
 
     def _read_tables(self, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """Computes a lookup in a token table, or the head's product, from the stored weight."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from lorafold.calibration.causal.configs import GGUF_REMEDY, causal_class, gguf_config
 from lorafold.calibration.causal.uses import StoredMatrix, stored_keys, stored_matrices
+from lorafold.calibration.tasks import TextTask, class_for
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError, UnsupportedError
 from lorafold.models.gguf_views import as_in_transformers
@@ -36,11 +37,12 @@ class _CurrentWeight(LazyTensor):
 
 
 class CausalModel:
-    """A causal language model as transformers builds it, and where its parameters are stored.
+    """A text model as transformers builds it, and where its parameters are stored.
 
     `model` is the decoded model, with the config that applies. `weights` are its decoded weights
     under their stored keys: llama.cpp's for a GGUF file, and otherwise those of `model.weights`.
     Only their shapes count here. `originals` are configs that a GGUF file may have been made from.
+    `task` chooses the class; without one, the model must be a causal language model.
     It reads no weights, and refuses a model that cannot be run.
     """
 
@@ -49,14 +51,18 @@ class CausalModel:
         model: Model,
         weights: Mapping[str, LazyTensor],
         originals: Iterable[Mapping[str, Any]] = (),
+        task: TextTask | None = None,
     ) -> None:
+        self.task = task or TextTask.CAUSAL
         self.label, self._model, self._is_gguf = model.label, model, model.checkpoint.is_gguf
         self.config = gguf_config(model, weights, originals) if self._is_gguf else model.config
         view = self._view(weights)
         self._gguf = view.gguf_layout
         plain = Model(Checkpoint(self.label, (Shard("", view.weights),)), self.config)
+        config, label = self.config, self.label
+        name = class_for(task, config, label) if task else causal_class(config, label)
         try:
-            self.skeleton = Skeleton(plain, causal_class(self.config, self.label))
+            self.skeleton = Skeleton(plain, name)
         except NoSkeletonError as error:
             raise UnsupportedError(f"{self.label} cannot be run, since {error}") from error
         self._layouts = self.skeleton.layouts(view.weights)

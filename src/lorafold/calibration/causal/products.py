@@ -74,14 +74,19 @@ def products_in(
         yield from (Product(name, e, is_transposed, own) for e, own in enumerate(inputs))
 
 
+def require_row(token: int, rows: int) -> None:
+    """Refuses a token that lies beyond the rows of a model's embedding."""
+    if token >= rows:
+        raise MismatchError(
+            f"the tokenizer gives token {token}, but the model has only {rows}; is it this model's "
+            "tokenizer?"
+        )
+
+
 def looked_up(table: LazyTensor, tokens: torch.Tensor) -> torch.Tensor:
     """Returns the rows of an embedding for some tokens, and holds no others in memory."""
     used, indices = tokens.cpu().unique(return_inverse=True)
-    if used[-1] >= table.shape[0]:
-        raise MismatchError(
-            f"the tokenizer gives token {int(used[-1])}, but the model has only "
-            f"{table.shape[0]}; is it this model's tokenizer?"
-        )
+    require_row(int(used[-1]), table.shape[0])
     rows = [
         tile[used[(used >= start) & (used < start + len(tile))] - start].float()
         for start, tile in row_tiles(table, elements=_TILE_ELEMENTS)

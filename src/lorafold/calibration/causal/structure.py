@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lorafold.calibration.tasks import TextTask
 from lorafold.deferred import torch, transformers
 from lorafold.errors import UnsupportedError
 
@@ -18,19 +19,24 @@ class ModelParts:
     """
 
     root: Any
-    blocks: Sequence[Any]
+    blocks: Sequence[Any]  # an encoder's come before its decoder's
     in_block: Sequence[Sequence[str]]
-    head: str
+    head: str  # the weight of the language head, or "" for a task that has none
     tables: Sequence[str]  # the head, and the embeddings with a row for each token
     outside: Sequence[str]  # the other ones outside the blocks
     required: Sequence[str]  # those of all these that have no default, as a buffer has
 
     @staticmethod
-    def of(root: Any, label: str) -> ModelParts:
+    def of(root: Any, task: TextTask, label: str) -> ModelParts:
         """Sorts the parameters of a model, and refuses one that has no blocks or no head."""
+        if task is TextTask.EMBEDDING and hasattr(root, "pooler"):
+            root.pooler = None  # embeddings do not pass it, and many checkpoints lack it
+        if task is TextTask.CLASSIFICATION and root.config.get_text_config().pad_token_id is None:
+            root.config.get_text_config().pad_token_id = -1  # GPT-2 takes no batch without one
         modules = dict(root.named_modules(remove_duplicate=False))
         paths = {module: path for path, module in reversed(modules.items())}
-        embedding, head = root.get_input_embeddings(), root.get_output_embeddings()
+        embedding = root.get_input_embeddings()
+        head = root.get_output_embeddings() if task.predicts_tokens else None
         models = [
             f"{p}." for p, m in modules.items() if isinstance(m, transformers.PreTrainedModel)
         ]
@@ -38,11 +44,17 @@ class ModelParts:
         body = max(above, key=len, default="")
         lists = [p for p, m in modules.items() if isinstance(m, torch.nn.ModuleList)]
         others = tuple(p for p in models if p not in (".", *above))
-        lists = [p for p in lists if p.startswith(body) and not p.startswith(others)] or lists
-        if not lists or not isinstance(head, torch.nn.Linear):
+        groups = [[p for p in lists if p.startswith(body) and not p.startswith(others)] or lists]
+        if root.config.is_encoder_decoder:
+            groups = [[p for p in lists if side in p.split(".")] for side in ("encoder", "decoder")]
+        if not any(groups) or (task.predicts_tokens and not isinstance(head, torch.nn.Linear)):
             raise UnsupportedError(f"{label} has no list of blocks and linear head to run text by")
-        stack = max(lists, key=lambda path: sum(p.numel() for p in modules[path].parameters()))
-        towers = tuple(path for path in others if not stack.startswith(path))
+        stacks = [
+            max(group, key=lambda path: sum(p.numel() for p in modules[path].parameters()))
+            for group in filter(None, groups)
+        ]
+        blocks = [f"{stack}.{number}" for stack in stacks for number in range(len(modules[stack]))]
+        towers = tuple(p for p in others if not any(stack.startswith(p) for stack in stacks))
         names = [name for name in root.state_dict() if not name.startswith(towers)]
         tables = [
             f"{path}.weight"
@@ -53,17 +65,16 @@ class ModelParts:
         ]
         tables = [name for name in tables if name in names]
         learnt = dict(root.named_parameters(remove_duplicate=False))
+        stacked = tuple(f"{stack}." for stack in stacks)
+        needed = body if task is TextTask.CAUSAL else ""  # other heads have layers of their own
         return ModelParts(
             root=root.eval(),
-            blocks=list(modules[stack]),
-            in_block=[
-                [name for name in names if name.startswith(f"{stack}.{number}.")]
-                for number in range(len(modules[stack]))
-            ],
-            head=f"{paths[head]}.weight",
+            blocks=[modules[path] for path in blocks],
+            in_block=[[name for name in names if name.startswith(f"{path}.")] for path in blocks],
+            head="" if head is None else f"{paths[head]}.weight",
             tables=tables,
-            outside=[n for n in names if n not in tables and not n.startswith(f"{stack}.")],
-            required=[n for n in names if n in learnt and (n.startswith(body) or n in tables)],
+            outside=[n for n in names if n not in tables and not n.startswith(stacked)],
+            required=[n for n in names if n in learnt and (n.startswith(needed) or n in tables)],
         )
 
     def assign(self, name: str, values: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,47 @@
+"""Shows what `--evaluate` found, as a table with a row for each model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from lorafold.cli.terminal import table
+from lorafold.wording import counted, some
+
+if TYPE_CHECKING:
+    from lorafold.operations.evaluating import Evaluation
+
+OPTIONS = "evaluate window_tokens tokenizer"
+_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "loss": ("loss", "{:.4f}".format),
+    "kl": ("KL", "{:.3g}".format),
+    "top1_agreement": ("same top-1", "{:.1%}".format),
+    "cosine": ("cosine", "{:.6f}".format),
+}
+_ANSWERS = {
+    "causal-lm": "next token",
+    "masked-lm": "masked token",
+    "seq2seq": "decoded token",
+    "token-classification": "labelled token",
+    "embedding": "embedding",
+}
+
+
+def evaluation_lines(evaluation: Evaluation | None) -> Iterator[str]:
+    """Yields a blank line, a heading and the table, or nothing if there was no text to run."""
+    if evaluation is None:
+        return
+    reference, base = evaluation.reference, evaluation.base
+    columns = {f: column for f, column in _COLUMNS.items() if getattr(reference, f) is not None}
+    first = [f"{reference.name} (reference)"]
+    first += [show(reference.loss or 0) if f == "loss" else "-" for f, (_, show) in columns.items()]
+    rows = [
+        [score.name, *(show(getattr(score, f)) for f, (_, show) in columns.items())]
+        for score in (*evaluation.results, *filter(None, [base]))
+    ]
+    answers = counted(evaluation.answers, _ANSWERS.get(evaluation.task, "prediction"))
+    yield ""
+    yield f"On {answers} of {evaluation.text}:"
+    yield from table(["model", *(title for title, _ in columns.values())], [first, *rows])
+    if base and base.borrowed:
+        yield f"The base ran with what it lacks taken from the reference: {some(base.borrowed, 2)}"
