@@ -12,6 +12,7 @@ from lorafold.errors import LorafoldError
 if TYPE_CHECKING:
     from lorafold.operations.combine import CombineReport, combine
     from lorafold.operations.convert import ConvertReport, convert
+    from lorafold.operations.each.report import EachReport
     from lorafold.operations.extract.api import extract
     from lorafold.operations.extract.report import ExtractReport
     from lorafold.operations.inspect.api import inspect
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CombineReport",
     "ConvertReport",
+    "EachReport",
     "ExtractReport",
     "InspectReport",
     "LorafoldError",

@@ -20,7 +20,8 @@ _LAYOUTS = {
 
 
 @o.with_options(
-    f"base spectrum {o.HINTS} plot",
+    f"each base spectrum {o.HINTS} plot",
+    each=o.switch("--each", "List the adapters in a folder, and mark duplicates."),
     base=o.option("--base", "BASE", "Say whether the adapter fits this model."),
     spectrum=o.switch("--spectrum", "Add norms, effective ranks and each rank's error."),
 )
@@ -31,9 +32,11 @@ def command(path: Annotated[str, o.argument("PATH", o.SOURCE)], **options: Any) 
     Examples:
       lorafold inspect my-adapter --base HuggingFaceTB/SmolLM2-135M
       lorafold inspect style.safetensors --spectrum --plot style.png
+      lorafold inspect loras --each
     """
     spectrum = bool(options["spectrum"] or options["plot"])
-    options |= {"spectrum": spectrum, "quiet": options["quiet"] or not spectrum}
+    is_quick = not spectrum and not options["each"]
+    options |= {"spectrum": spectrum, "quiet": options["quiet"] or is_quick}
     run_command(lorafold.inspect, path, options=options, lines=_lines, figure="inspect")
 
 
@@ -58,6 +61,7 @@ def _facts(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
     yield "class", report.architecture or ""
     yield "task", report.task or ""
     yield "trained on", report.trained_on or ""
+    yield "recipe", report.recipe.text if report.recipe else ""
     if fit := report.fit:
         changes = f"yes, it changes {counted(fit.weights_changed, 'weight')} of {fit.base}"
         if any(module.scale is None for module in modules):
@@ -83,7 +87,9 @@ def _facts(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
 
 
 def _metadata(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
-    entries = [f"{key}: {value}" for key, value in sorted(report.metadata.items())]
+    from lorafold.publishing.provenance import KEY  # the recipe has a line of its own
+
+    entries = [f"{key}: {value}" for key, value in sorted(report.metadata.items()) if key != KEY]
     lines = [entry if len(entry) <= 64 else f"{entry[:61]}..." for entry in entries]
     if len(lines) > _METADATA_LINES:
         lines[_METADATA_LINES:] = [f"and {len(lines) - _METADATA_LINES} more, which --json has"]

@@ -39,11 +39,17 @@ def _begin_commit() -> None:
 
 
 @contextmanager
-def progress_bar(quiet: bool, resumes: bool = False) -> Iterator[Progress]:
-    """Yields the library's progress callback, and reports a Ctrl-C once the bar is gone."""
-    token = BEFORE_COMMIT.set(_begin_commit)
+def progress_bar(
+    quiet: bool, resumes: bool = False, counts_adapters: bool = False
+) -> Iterator[Progress]:
+    """Yields the library's progress callback, and reports a Ctrl-C once the bar is gone.
+
+    A job that `counts_adapters`, and not bytes, has many outputs. So Ctrl-C stops it even after the
+    first has been moved into place.
+    """
+    token = BEFORE_COMMIT.set(_stop_if_interrupted if counts_adapters else _begin_commit)
     try:
-        with nullcontext() if quiet or not sys.stderr.isatty() else _bar() as bar:
+        with nullcontext() if quiet or not sys.stderr.isatty() else _bar(counts_adapters) as bar:
 
             def progress(stage: str, done: int, total: int) -> None:
                 _stop_if_interrupted()
@@ -61,15 +67,15 @@ def progress_bar(quiet: bool, resumes: bool = False) -> Iterator[Progress]:
 
 
 @contextmanager
-def _bar() -> Iterator[Progress]:
+def _bar(counts_adapters: bool) -> Iterator[Progress]:
     from rich import progress as parts
     from rich.console import Console
 
+    of_bytes = [parts.DownloadColumn(), parts.TransferSpeedColumn()]
     bar = parts.Progress(
         parts.TextColumn("{task.description}", markup=False),
         parts.BarColumn(),
-        parts.DownloadColumn(),
-        parts.TransferSpeedColumn(),
+        *([parts.MofNCompleteColumn()] if counts_adapters else of_bytes),
         parts.TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,

@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import typer
@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from lorafold.operations.reports import Report
 
 _Report = TypeVar("_Report", bound="Report")
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {"error": "red", "warning": "yellow", "assumed": "cyan"}
+_NOTE_WIDTH = 20  # the least room for the last column of a listing
 
 
 def printable(text: str) -> str:
@@ -91,16 +92,45 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[s
         yield "  ".join([first.ljust(left), *aligned]).rstrip()
 
 
+def listing(
+    header: Sequence[str], rows: Iterable[Sequence[str]], numbers: Collection[int]
+) -> Iterator[str]:
+    """Yields a table whose first column has names, and whose last one has text that wraps.
+
+    The columns in `numbers` are aligned right. A name that is too long gets a line of its own, and
+    so does a note that has a word too long for its column.
+    """
+    from rich.cells import cell_len  # East Asian characters take two columns
+
+    cells = [[*map(printable, row), *[""] * (len(header) - len(row))] for row in (header, *rows)]
+    *widths, note_width = (max(map(cell_len, column)) for column in zip(*cells, strict=True))
+    room = _columns() - sum(width + 2 for width in widths[1:]) - 2
+    limit = room - min(note_width, _NOTE_WIDTH)
+    widths[0] = max(n for row in cells if (n := cell_len(row[0])) <= limit or row is cells[0])
+    room = max(room - widths[0], 1)
+    indent = " " * (sum(widths) + 2 * len(widths))
+    for *row, note in cells:
+        if cell_len(row[0]) > widths[0]:
+            yield row[0]
+            row[0] = ""
+        gaps = (" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True))
+        padded = [gap + row[i] if i in numbers else row[i] + gap for i, gap in enumerate(gaps)]
+        first, *others = _wrapped(note, "", "", room) if len(note) > room else [note]
+        is_too_wide = max(map(cell_len, [first, *others])) > room
+        yield "  ".join([*padded, "" if is_too_wide else first]).rstrip()
+        yield from _wrapped(note, "  ", "  ") if is_too_wide else (indent + n for n in others)
+
+
 def _columns() -> int:
     """Returns the terminal's width, at least 60. In a pipe it is 80, unless COLUMNS is set."""
     return max(shutil.get_terminal_size().columns, 60)
 
 
-def _wrapped(text: str, first_indent: str, indent: str) -> list[str]:
+def _wrapped(text: str, first_indent: str, indent: str, width: int = 0) -> list[str]:
     """Wraps text to the terminal. Names and paths stay whole, so that they can be copied."""
     return textwrap.wrap(
         text,
-        _columns(),
+        width or _columns(),
         initial_indent=first_indent,
         subsequent_indent=indent,
         break_long_words=False,

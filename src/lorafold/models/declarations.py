@@ -8,7 +8,7 @@ from lorafold.models.model import Model, model_of
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.pipelines import WholePipeline
 
-_HEADER_KEYS = ("ss_base_model_version", "modelspec.architecture", "ss_network_module")
+HEADER_KEYS = ("ss_base_model_version", "modelspec.architecture", "ss_network_module")
 _DENOISER_FOLDERS = ("transformer", "unet", "prior", *SECOND_DENOISERS)
 
 
@@ -24,6 +24,6 @@ def declared_in(model: Model) -> Declarations:
 
 def header_notes(checkpoint: Checkpoint) -> tuple[str, ...]:
     """Returns the entries in which trainers and GGUF converters name a file's model."""
-    notes = [*map(checkpoint.metadata.get, _HEADER_KEYS)]
+    notes = [*map(checkpoint.metadata.get, HEADER_KEYS)]
     notes.append(checkpoint.gguf_field("general.architecture"))
     return tuple(note for note in notes if isinstance(note, str) and note)

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
 from lorafold.adapters.adapter import Adapter, Module
 from lorafold.adapters.bases import open_base, other_base_warning
 from lorafold.adapters.files import ADAPTER_WEIGHTS_NAMES, ConfigSource
 from lorafold.architectures.core.blocks import BlockOrder, block_and_role, natural
 from lorafold.call_log import took_effect
+from lorafold.dialects.peft.live import LiveModel, is_live_model
 from lorafold.dialects.reading import read_adapter
 from lorafold.errors import LorafoldError, NotAnAdapterError, UsageError
 from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters
@@ -23,9 +25,13 @@ from lorafold.methods.updates import NoUpdate
 from lorafold.models.decoding import decoded
 from lorafold.models.model import Model, model_of
 from lorafold.operations.calls import operation
+from lorafold.operations.each.api import with_each
 from lorafold.operations.inputs import parse_hints
-from lorafold.operations.inspect.identity import with_adapter_family, with_model_family
+from lorafold.operations.inspect.identity import named_base, with_adapter_family, with_model_family
+from lorafold.operations.inspect.listing import list_each
 from lorafold.operations.inspect.report import Fit, InspectedModule, InspectReport, ShardSummary
+from lorafold.operations.named_adapters import parse_adapter
+from lorafold.publishing.stamps import read_provenance
 from lorafold.quantisation.schemes import quantisation
 from lorafold.storage import checkpoints
 from lorafold.storage.checkpoints import Checkpoint
@@ -34,9 +40,10 @@ from lorafold.storage.pipelines import open_weights
 from lorafold.storage.sources import Source
 
 
+@with_each(list_each)
 @operation
 def inspect(
-    path: Source,
+    path: Source | LiveModel,
     *,
     base: Source | None = None,
     spectrum: bool = False,
@@ -49,13 +56,18 @@ def inspect(
 ) -> InspectReport:
     """Describes an adapter or a model from its headers and configs.
 
-    `path` and `base` may each be a file, a folder, a Hub reference or a state dict. `base` adds
-    whether the adapter fits it. Only `spectrum` reads the factors, or downloads them.
+    `path` and `base` may each be a file, a folder, a Hub reference or a state dict. `path` may also
+    be a `PeftModel`. `base` adds whether the adapter fits it. Only `spectrum` reads the factors, or
+    downloads them.
+
+    With `each=True`, `path` is a folder of adapters, and the result is an `EachReport` that lists
+    them, marks duplicates, and names the files that cannot be read.
 
     Raises `LorafoldError`.
     """
+    source = parse_adapter(path).source if is_live_model(path) else cast(Source, path)
     access = HubAccess(download=spectrum, progress=progress)
-    checkpoint = open_weights(path, access, (*ADAPTER_WEIGHTS_NAMES, *checkpoints.WEIGHTS_NAMES))
+    checkpoint = open_weights(source, access, (*ADAPTER_WEIGHTS_NAMES, *checkpoints.WEIGHTS_NAMES))
     hints = parse_hints(config, fused_parts, initial, qkv_order)
     try:
         adapter = read_adapter(checkpoint, access, hints)
@@ -90,7 +102,7 @@ def _of_adapter(
     return replace(
         _of_files(checkpoint, "adapter"),
         dialect=adapter.dialect,
-        trained_on=adapter.training.base or _named_base(checkpoint),
+        trained_on=adapter.training.base or named_base(checkpoint.metadata),
         modules=tuple(entries.values()),
         extra_tensors=tuple(key for key in adapter.checkpoint.tensors if key not in of_modules),
         warnings=tuple(_warnings(adapter, spectrum)),
@@ -110,6 +122,7 @@ def _of_files(checkpoint: Checkpoint, kind: str) -> InspectReport:
         dtypes=dict(dtypes.most_common()),
         shards=tuple(ShardSummary(s.name, len(s.tensors), s.size_bytes) for s in checkpoint.shards),
         metadata=checkpoint.metadata,
+        recipe=read_provenance(checkpoint),
     )
 
 
@@ -139,12 +152,6 @@ def _entry(module: Module) -> InspectedModule:
         scale=scale.value,
         scale_source=scale.source,
     )
-
-
-def _named_base(checkpoint: Checkpoint) -> str | None:
-    """Returns the base that a trainer named in the file's header, if any."""
-    keys = ("ss_base_model_version", "modelspec.architecture")
-    return next(filter(None, map(checkpoint.metadata.get, keys)), None)
 
 
 def _warnings(adapter: Adapter, spectrum: bool) -> Iterator[str]:

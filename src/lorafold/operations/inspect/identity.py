@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter
@@ -37,6 +38,21 @@ def with_adapter_family(
     report: InspectReport, adapter: Adapter, checkpoint: Checkpoint
 ) -> InspectReport:
     """Adds the family and the layout of an adapter's base, and the task that its config names."""
+    return _with(replace(report, task=adapter.training.task), _identity_of(adapter, checkpoint))
+
+
+def family_of(adapter: Adapter) -> str | None:
+    """Returns the family of an adapter's base, as the report's field of that name has it."""
+    return " or ".join(_identity_of(adapter, adapter.checkpoint).families) or None
+
+
+def named_base(metadata: Mapping[str, str]) -> str | None:
+    """Returns the base that a trainer named in a file's header, if any."""
+    keys = ("ss_base_model_version", "modelspec.architecture")
+    return next(filter(None, map(metadata.get, keys)), None)
+
+
+def _identity_of(adapter: Adapter, checkpoint: Checkpoint) -> Identity:
     task, name = adapter.training.task, adapter.training.model_class
     identity = _in_llama_cpp(checkpoint)
     if not identity and name not in diffusers_classes.by_name() and (task or name):
@@ -44,7 +60,7 @@ def with_adapter_family(
     identity = identity or identify(detect_layout(adapter))
     if not identity.families and name:
         identity = Identity((diffusers_classes.title_of(name),), DIFFUSERS)
-    return _with(replace(report, task=task), identity)
+    return identity
 
 
 def _in_llama_cpp(checkpoint: Checkpoint) -> Identity | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorafold.operations.reports import Report
+from lorafold.publishing.provenance import Provenance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +71,7 @@ class InspectReport(Report):
     family: str | None = None  # `families`, joined by "or"
     families: tuple[str, ...] = ()  # all that fit equally well
     layout: str | None = None  # whose names the modules have
+    recipe: Provenance | None = None  # how lorafold made it, if it did
     # Only for a model:
     architecture: str | None = None
     blocks: int | None = None

@@ -1,0 +1,1 @@
+"""Runs `inspect`, `resize` or `convert` on every adapter in a folder."""
