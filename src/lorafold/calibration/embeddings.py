@@ -51,7 +51,7 @@ class Embedder:
             for kind, path in listed
             if kind not in ("Transformer", "Dropout")
         ]
-        if not any(kind == "Pooling" for kind, _ in listed):
+        if not lists_pooling(files):
             self._steps.insert(0, _POOLINGS["mean"][1])
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
@@ -90,6 +90,11 @@ class Embedder:
     def _weights(self, path: str) -> dict[str, torch.Tensor]:
         tensors = read_shard(self._file(path, *_WEIGHTS), path).tensors
         return {name: tensor.load().float() for name, tensor in tensors.items()}
+
+
+def lists_pooling(files: Mapping[str, File]) -> bool:
+    """Tells whether the files beside a model make it one for sentence embeddings."""
+    return MODULES in files and any(kind == "Pooling" for kind, _ in _listed_steps(files[MODULES]))
 
 
 def _listed_steps(file: File) -> list[tuple[str, str]]:

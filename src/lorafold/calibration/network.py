@@ -159,10 +159,10 @@ class Network:
                     setattr(part, name, buffer.to(self.device))
 
 
-def require_finite(stream: torch.Tensor, block: int) -> torch.Tensor:
+def require_finite(stream: torch.Tensor, block: int, label: str = "the model") -> torch.Tensor:
     """Returns the stream after a block, and refuses the model if it has NaN or infinite values."""
     if not all_finite(stream):
-        raise InputError(f"the model gives NaN or infinite values by block {block}; is it damaged?")
+        raise InputError(f"{label} gives NaN or infinite values by block {block}; is it damaged?")
     return stream
 
 

@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from lorafold.errors import UnsupportedError
+from lorafold.models.heads import label_count
 from lorafold.models.model import CONFIG, Model
 
 
@@ -19,6 +20,7 @@ class TextTask(Enum):
     MASKED = "masked-lm"
     SEQ2SEQ = "seq2seq"
     CLASSIFICATION = "classification"
+    SCORING = "scoring"  # a classifier whose outputs are numbers, such as a reranker
     TOKEN_CLASSIFICATION = "token-classification"
     QUESTION_ANSWERING = "question-answering"
     EMBEDDING = "embedding"
@@ -33,6 +35,7 @@ class TextTask(Enum):
 # in the tables of two tasks, as BART's is, belongs to the first.
 _TABLES = {
     TextTask.CLASSIFICATION: ("FOR_SEQUENCE_CLASSIFICATION_",),
+    TextTask.SCORING: ("FOR_SEQUENCE_CLASSIFICATION_",),
     TextTask.TOKEN_CLASSIFICATION: ("FOR_TOKEN_CLASSIFICATION_",),
     TextTask.QUESTION_ANSWERING: ("FOR_QUESTION_ANSWERING_",),
     TextTask.SEQ2SEQ: ("FOR_SEQ_TO_SEQ_CAUSAL_LM_",),
@@ -72,7 +75,16 @@ def task_of(model: Model, is_for_embeddings: bool = False) -> TextTask:
             f"{model.label} is {name or model_type}, which the installed transformers cannot run "
             "on text alone; --evaluate and --calibrate are for text models"
         )
+    is_regression = model.config.get("problem_type") == "regression"
+    if task is TextTask.CLASSIFICATION and (is_regression or label_count(model.weights) == 1):
+        return TextTask.SCORING
     return TextTask.EMBEDDING if is_for_embeddings and task.predicts_tokens else task
+
+
+def is_headless(class_name: str | None) -> bool:
+    """Tells whether a class of transformers ends in the last states, as `BertModel` does."""
+    tasks = [task for task in _TABLES if class_name and _has_class(task, class_name)]
+    return tasks == [TextTask.EMBEDDING]
 
 
 def class_for(task: TextTask, config: Mapping[str, Any], label: str) -> str:

@@ -17,6 +17,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "kl": ("KL", "{:.3g}".format),
     "top1_agreement": ("same top-1", "{:.1%}".format),
     "cosine": ("cosine", "{:.6f}".format),
+    "score_error": ("score error", "{:.3g}".format),
 }
 _ANSWERS = {
     "causal-lm": "next token",
@@ -24,6 +25,7 @@ _ANSWERS = {
     "seq2seq": "decoded token",
     "token-classification": "labelled token",
     "embedding": "embedding",
+    "scoring": "score",
 }
 
 

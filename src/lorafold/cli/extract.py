@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import lorafold
+from lorafold.cli import evaluation, written
 from lorafold.cli import options as o
-from lorafold.cli import written
 from lorafold.cli.running import run_command
 from lorafold.cli.terminal import percent
 from lorafold.wording import counted, some
 
 
 @o.with_options(
-    f"output to {o.SIZES} only skip fan_in_fan_out dtype seed device workers resume ray plot "
-    "dry_run force"
+    f"output to {o.SIZES} only skip {evaluation.OPTIONS} fan_in_fan_out dtype seed device "
+    "workers resume ray plot dry_run force"
 )
 def command(
     base: Annotated[str, o.argument("BASE", "The model before fine-tuning.")],

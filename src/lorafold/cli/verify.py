@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import lorafold
+from lorafold.cli import evaluation
 from lorafold.cli import options as o
 from lorafold.cli.running import run_command
 from lorafold.cli.terminal import facts, table
@@ -15,10 +16,14 @@ from lorafold.wording import some
 _SHOWN = 10
 
 
-@o.with_options(f"{o.SCHEDULE} only skip allow_unmatched {o.HINTS} device workers ray")
+@o.with_options(
+    f"{o.SCHEDULE} only skip allow_unmatched {evaluation.OPTIONS} {o.HINTS} device workers ray"
+)
 def command(
     merged: Annotated[str, o.argument("MERGED", "The checkpoint to check.")],
-    base: Annotated[str, o.argument("BASE", "The model before the merge.")],
+    base: Annotated[
+        str, o.argument("BASE", "The model before the merge, or an adapter that names it.")
+    ],
     adapters: Annotated[
         list[str] | None, o.argument("ADAPTER[:STRENGTH]...", "What it should hold.")
     ] = None,
@@ -47,7 +52,7 @@ def _lines(report: "lorafold.VerifyReport") -> Iterator[str]:
         rows = [(m.name, m.expected_strength, round(m.strength, 3), m.status) for m in odd[:_SHOWN]]
         yield from table((title, "expected", "found", "status"), rows)
         yield ""
-    yield f"{report.merged}: {'a faithful merge' if report.faithful else report.verdict}"
+    yield f"{report.merged}: {_verdict(report)}"
     counts = Counter(module.status for module in report.modules)
     yield from facts(
         report,
@@ -64,6 +69,13 @@ def _lines(report: "lorafold.VerifyReport") -> Iterator[str]:
             ("unexpected", some(report.unexpected)),
         ],
     )
+    yield from evaluation.evaluation_lines(report.evaluation)
+
+
+def _verdict(report: "lorafold.VerifyReport") -> str:
+    if report.adapters:
+        return "a faithful merge" if report.faithful else report.verdict
+    return f"{'a' if report.faithful else 'not a'} faithful copy of {report.base}"
 
 
 def _times_applied(times: float) -> str:

@@ -9,6 +9,7 @@ No variant is ever written or whole in memory.
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -19,11 +20,11 @@ from lorafold.adapters.companions import MODULES
 from lorafold.adapters.families import detect_layout
 from lorafold.calibration.causal.network import CausalNetwork
 from lorafold.calibration.causal.scores import ScoreSums, outputs_of, prediction_sums
-from lorafold.calibration.embeddings import Embedder
+from lorafold.calibration.embeddings import Embedder, lists_pooling
 from lorafold.calibration.examples import examples_for
 from lorafold.calibration.session import TextSession, running_quietly
 from lorafold.calibration.settings import CalibrationOptions
-from lorafold.calibration.tasks import TextTask, task_of
+from lorafold.calibration.tasks import TextTask, is_headless, task_of
 from lorafold.calibration.tokenizers import config_beside
 from lorafold.calibration.variants import Variant, VariantNetworks
 from lorafold.call_log import call_log
@@ -40,6 +41,8 @@ from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 from lorafold.wording import some
 
+_VARIANTS_AT_ONCE = 7  # each holds its states for the whole text, until the last has run
+
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
@@ -50,6 +53,7 @@ class Score:
     kl: float | None  # KL(reference ‖ this model), in nats
     top1_agreement: float | None  # the share of answers whose first choice is the reference's
     cosine: float | None  # between its embeddings and the reference's
+    score_error: float | None  # the root mean square of its scores minus the reference's
     borrowed: tuple[str, ...] = ()  # what it lacks, or lacks rows of, and took from the reference
 
 
@@ -112,8 +116,13 @@ def planned_model(name: str, plan: MergePlan) -> Variant:
         weights={key: ExactWeight.of(key, recipe) for key, recipe in plan.recipes.items()},
         config_changes=plan.config_changes,
         files=side_files(plan.model, plan.adapters).merged,
-        is_for_embeddings=any(a.training.task == "FEATURE_EXTRACTION" for a in plan.adapters),
+        is_for_embeddings=any(map(_is_for_embeddings, plan.adapters)),
     )
+
+
+def _is_for_embeddings(adapter: Adapter) -> bool:
+    task = adapter.training.task
+    return task == "FEATURE_EXTRACTION" if task else is_headless(adapter.training.model_class)
 
 
 def with_adapters(
@@ -156,10 +165,11 @@ class Evaluator:
         self._files = next((own.files for own in known if MODULES in own.files), {})
         with running_quietly():
             model = reference.described(self._configs)
-            self.task = task_of(model, reference.is_for_embeddings or bool(self._files))
+            self.task = task_of(model, reference.is_for_embeddings or lists_pooling(self._files))
             self._networks = VariantNetworks(model, self.task, texts.device, progress)
             self._configs.insert(0, model.config)
-            self._of_base = [self._network(base, is_base=True)] if base else []
+            if base:
+                self._network(base)
             if self.task is TextTask.EMBEDDING:
                 Embedder(self._files)  # which refuses steps that it cannot run
         session = TextSession(
@@ -179,22 +189,11 @@ class Evaluator:
 
     def run(self, results: Sequence[Variant]) -> Evaluation:
         """Runs the text through the reference, each of the `results` and the base."""
-        variants = [self._reference, *results, *filter(None, [self._base])]
+        variants, others = [*results, *filter(None, [self._base])], list[Score]()
         with running_quietly():
-            of_results = [self._network(result, is_base=False) for result in results]
-            built = [(self._networks.reference, ()), *of_results, *self._of_base]
-            stages = [
-                (f"Evaluating {variant.name}", network)
-                for variant, (network, _) in zip(variants, built, strict=True)
-            ]
-            if self.task is TextTask.EMBEDDING:
-                sums = self._embedding_sums(stages, variants)
-            else:
-                sums = prediction_sums(stages, self._examples)
-        reference, *others = (
-            self._score(variant.name, own, borrowed)
-            for variant, own, (_, borrowed) in zip(variants, sums, built, strict=True)
-        )
+            for start in range(0, len(variants) or 1, _VARIANTS_AT_ONCE):
+                answers, (reference, *scores) = self._scores(variants[start:][:_VARIANTS_AT_ONCE])
+                others += scores
         call_log().warnings += [
             f"{score.name} lacks all or part of {some(score.borrowed)}, and was evaluated with "
             f"the values of {reference.name} in their place; on its own it would do worse"
@@ -205,14 +204,28 @@ class Evaluator:
             text=str(self._text),
             task=self.task.value,
             examples=sum(len(batch.tokens) for batch in self._examples),
-            answers=sums[0].answers,
+            answers=answers,
             reference=reference,
             results=tuple(others[: len(results)]),
             base=others[-1] if self._base else None,
         )
 
-    def _network(self, variant: Variant, is_base: bool) -> tuple[CausalNetwork, tuple[str, ...]]:
-        return self._networks.like_reference(variant.described(self._configs), is_base)
+    def _scores(self, others: Sequence[Variant]) -> tuple[int, list[Score]]:
+        """Returns the number of answers, and the scores of the reference and of some others."""
+        variants = [self._reference, *others]
+        networks, borrowed = zip(
+            (self._networks.reference, ()), *map(self._network, others), strict=True
+        )
+        stages = [(f"Evaluating {v.name}", own) for v, own in zip(variants, networks, strict=True)]
+        if self.task is TextTask.EMBEDDING:
+            sums = self._embedding_sums(stages, variants)
+        else:
+            sums = prediction_sums(stages, self._examples)
+        return sums[0].answers, list(map(self._score, variants, sums, borrowed))
+
+    def _network(self, variant: Variant) -> tuple[CausalNetwork, tuple[str, ...]]:
+        model = variant.described(self._configs)
+        return self._networks.like_reference(model, is_base=variant is self._base)
 
     def _embedding_sums(
         self, stages: Sequence[tuple[str, CausalNetwork]], variants: Sequence[Variant]
@@ -234,13 +247,16 @@ class Evaluator:
             sums[index].add_embeddings(reference, vectors)
         return sums
 
-    def _score(self, name: str, sums: ScoreSums, borrowed: tuple[str, ...]) -> Score:
-        count, is_embedding = sums.answers, self.task is TextTask.EMBEDDING
+    def _score(self, variant: Variant, sums: ScoreSums, borrowed: tuple[str, ...]) -> Score:
+        count, task = sums.answers, self.task
+        chooses = task not in (TextTask.EMBEDDING, TextTask.SCORING)
+        score_error = math.sqrt(sums.squared_difference / count)
         return Score(
-            name=name,
-            loss=sums.loss / count if self.task.predicts_tokens else None,
-            kl=None if is_embedding else max(0.0, sums.kl / count),
-            top1_agreement=None if is_embedding else sums.agreements / count,
-            cosine=min(1.0, sums.cosine / count) if is_embedding else None,
+            name=variant.name,
+            loss=sums.loss / count if task.predicts_tokens else None,
+            kl=max(0.0, sums.kl / count) if chooses else None,
+            top1_agreement=sums.agreements / count if chooses else None,
+            cosine=min(1.0, sums.cosine / count) if task is TextTask.EMBEDDING else None,
+            score_error=score_error if task is TextTask.SCORING else None,
             borrowed=borrowed,
         )

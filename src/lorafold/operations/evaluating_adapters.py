@@ -105,12 +105,18 @@ class AdapterEvaluator:
 
     def run(self, results: Mapping[str, ResizedAdapter]) -> Evaluation:
         """Evaluates each result, under its name in the report, as a loader would apply it."""
-        with new_call_log():  # no option of the user's bears on reading a result
-            variants = [
-                with_adapters(name, self._base, [(as_stored(result), 1.0)], self._options)
-                for name, result in results.items()
-            ]
-        return self._evaluator.run([replace(own, files=self._files) for own in variants])
+        return self._evaluator.run([self._variant(name, own) for name, own in results.items()])
+
+    def _variant(self, name: str, result: ResizedAdapter) -> Variant:
+        try:
+            with new_call_log():  # no option of the user's bears on reading a result
+                variant = with_adapters(name, self._base, [(as_stored(result), 1.0)], self._options)
+        except MismatchError as error:
+            raise MismatchError(
+                f"the {name} cannot be evaluated in its dialect ({error}); use --to peft, or leave "
+                "out --evaluate"
+            ) from error
+        return replace(variant, files=self._files)
 
 
 def as_stored(result: ResizedAdapter) -> Adapter:

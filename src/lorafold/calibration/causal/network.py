@@ -149,7 +149,7 @@ class CausalNetwork:
             yield number
             for batch in self._batches:
                 batch.waiting = self._resume(batch.forward)
-                require_finite(batch.stream, number)
+                require_finite(batch.stream, number, self.model.label)
             for name in self.parts.in_block[number]:
                 if self.loaded.pop(name, None) is not None:
                     self._unload(name)
@@ -203,7 +203,7 @@ class CausalNetwork:
         states, and for questions the logits of the answer's start and end, (windows, 2, positions).
         """
         logits = self._resume(batch.forward)
-        return require_finite(logits, len(self.parts.blocks) - 1)
+        return require_finite(logits, len(self.parts.blocks) - 1, self.model.label)
 
     def _forward(self, tokens: torch.Tensor, continuation: torch.Tensor | None) -> torch.Tensor:
         root, task = self.parts.root, self.model.task

@@ -23,6 +23,7 @@ class ScoreSums:
     kl: float = 0.0
     agreements: int = 0
     cosine: float = 0.0
+    squared_difference: float = 0.0
 
     def add_predictions(
         self, reference: torch.Tensor, own: torch.Tensor, targets: torch.Tensor | None
@@ -43,6 +44,11 @@ class ScoreSums:
         # Where q is far above p, exp(d) could overflow, and nothing cancels in q - p.
         gain = torch.where(log_ratio > 1, q.sub_(p), log_ratio.expm1().mul_(p))
         self.kl += gain.sub_(log_ratio.mul_(p)).sum().item()
+
+    def add_scores(self, reference: torch.Tensor, own: torch.Tensor) -> None:
+        """Adds numbers that are answers in themselves, as those of a reranker are."""
+        self.answers += own.numel()
+        self.squared_difference += (own.double() - reference.double()).square().sum().item()
 
     def add_embeddings(self, reference: torch.Tensor, own: torch.Tensor) -> None:
         """Adds vectors, (answers, width)."""
@@ -81,17 +87,19 @@ def prediction_sums(
     sums, model = [ScoreSums() for _ in networks], networks[0][1].model
     is_multi_label = model.config.get("problem_type") == "multi_label_classification"
     for example, index, logits in outputs_of(networks, examples):
-        if model.task is TextTask.CLASSIFICATION and (is_multi_label or logits.shape[-1] == 1):
+        if model.task is TextTask.CLASSIFICATION and is_multi_label:
             logits = torch.stack([torch.zeros_like(logits), logits], -1)  # each label is no or yes
         if index == 0:
             reference = logits
         ours, theirs = reference.flatten(0, -2), logits.flatten(0, -2)
-        if example.targets is None:
+        if model.task is TextTask.SCORING:
+            sums[index].add_scores(ours.cpu(), theirs.cpu())
+        elif example.targets is None:
             sums[index].add_predictions(ours.cpu().double(), theirs.cpu().double(), None)
-            continue
-        targets = example.targets.flatten()
-        for rows in (targets != UNSCORED).nonzero()[:, 0].split(_PREDICTIONS_AT_ONCE):
-            sums[index].add_predictions(ours[rows], theirs[rows], targets[rows])
+        else:
+            targets = example.targets.flatten()
+            for rows in (targets != UNSCORED).nonzero()[:, 0].split(_PREDICTIONS_AT_ONCE):
+                sums[index].add_predictions(ours[rows], theirs[rows], targets[rows])
     return sums
 
 

@@ -31,8 +31,9 @@ class ModelParts:
         """Sorts the parameters of a model, and refuses one that has no blocks or no head."""
         if task is TextTask.EMBEDDING and hasattr(root, "pooler"):
             root.pooler = None  # embeddings do not pass it, and many checkpoints lack it
-        if task is TextTask.CLASSIFICATION and root.config.get_text_config().pad_token_id is None:
-            root.config.get_text_config().pad_token_id = -1  # GPT-2 takes no batch without one
+        config = root.config.get_text_config()
+        if task in (TextTask.CLASSIFICATION, TextTask.SCORING) and config.pad_token_id is None:
+            config.pad_token_id = -1  # GPT-2 takes no batch without one
         modules = dict(root.named_modules(remove_duplicate=False))
         paths = {module: path for path, module in reversed(modules.items())}
         embedding = root.get_input_embeddings()

@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.architectures.core.detection import DetectedLayout
+from lorafold.calibration.settings import CalibrationOptions, TextSource
+from lorafold.call_log import call_log, took_effect
 from lorafold.converting.conversion import ConvertedAdapter
 from lorafold.deferred import torch
 from lorafold.dialects.single_file.binding import require_known_qkv_order
@@ -22,6 +24,8 @@ from lorafold.matching.selection import Patterns, Selection
 from lorafold.models.model import Model
 from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
+from lorafold.operations.evaluating import whole_model
+from lorafold.operations.evaluating_adapters import AdapterEvaluator, write_evaluated
 from lorafold.operations.extract.building import build_adapter
 from lorafold.operations.extract.classifier import DifferenceClassifier
 from lorafold.operations.extract.differences import Difference, differences
@@ -59,6 +63,9 @@ def extract(
     pad: bool = False,
     only: Patterns = None,
     skip: Patterns = None,
+    evaluate: TextSource | None = None,
+    window_tokens: int = 256,
+    tokenizer: str | os.PathLike[str] | None = None,
     fan_in_fan_out: bool | None = None,
     dtype: str | torch.dtype | None = None,
     seed: int = 0,
@@ -78,9 +85,7 @@ def extract(
 
     Raises `LorafoldError`, and then leaves no output.
     """
-    rank_target = RankTarget.parse(rank, conv_rank, max_size, max_error, rule)
-    if rank_target == RankTarget():
-        raise UsageError("say how large: give --rank, --max-size, --max-error or --rule")
+    rank_target = _for_all_layers(RankTarget.parse(rank, conv_rank, max_size, max_error, rule))
     request = OutputRequest.parse(
         output, dtype=dtype, force=force, dry_run=dry_run, is_adapter=True
     )
@@ -89,28 +94,49 @@ def extract(
     )
     writer = AdapterWriter(rank_target=rank_target, request=request, run=run, pad=pad, seed=seed)
     asked, selection = None if to is None else output_dialect_named(to), Selection(only, skip)
+    texts = CalibrationOptions.for_evaluation(evaluate, tokenizer, window_tokens, device)
 
+    request.check(texts.paths)  # before a download, which may be long
     old, new = _open_models(base, tuned, request, progress)
     target = asked or output_dialect_named(_usual_dialect(new, request.is_file))
     models = pair_models(old, new, is_for_peft=target.name == "peft")
     paired, missing = differences(models.base, models.tuned, models.ignored)
+    evaluator = None
+    if texts.evaluate:
+        reference = whole_model("fine-tune", new)
+        evaluator = AdapterEvaluator(texts, reference, old, fan_in_fan_out, progress)
     plan = [target.name, only, skip, fan_in_fan_out, old.config, new.config]
     with writer.started([old.checkpoint, new.checkpoint], plan) as writer:
         classifier = DifferenceClassifier(models, target, selection, fan_in_fan_out)
         files = carried_files(new) if target.replaces and request.destination else {}
         warnings = list(settings_warnings(old, new, files))
         unchanged = _classify(paired, classifier, writer.run.runner)
-        report = _write(classifier, writer, files=files, tuned=new, unchanged_tensors=unchanged)
+        report = _write(
+            classifier, writer, evaluator, files=files, tuned=new, unchanged_tensors=unchanged
+        )
     warnings += option_warnings(report, rank_target, classifier)
     warnings += loss_warnings(report, missing, models)
     return replace(report, warnings=(*report.warnings, *warnings))
+
+
+def _for_all_layers(asked: RankTarget) -> RankTarget:
+    """Returns a target that limits every layer, since factors of full rank outgrow their weight."""
+    if asked.rank is not None or asked.needs_spectra:
+        return asked
+    if asked.conv_rank is None:
+        raise UsageError("say how large: give --rank, --max-size, --max-error or --rule")
+    took_effect("conv_rank")
+    call_log().warnings.append(
+        f"--conv-rank is the only size option, so linear layers are also kept to rank "
+        f"{asked.conv_rank}; give --rank to set theirs"
+    )
+    return replace(asked, rank=asked.conv_rank)
 
 
 def _open_models(
     base: Source, tuned: Source, request: OutputRequest, progress: Progress | None
 ) -> tuple[Model, Model]:
     """Opens both models, and refuses those whose stored values cannot simply be subtracted."""
-    request.check()  # before a download, which may be long
     old, new = (open_model(source, HubAccess(progress=progress)) for source in (base, tuned))
     for model in (old, new):
         refuse_quantised(model)
@@ -150,6 +176,7 @@ def _classify(
 def _write(
     classifier: DifferenceClassifier,
     writer: AdapterWriter,
+    evaluator: AdapterEvaluator | None,
     *,
     files: dict[str, File],
     tuned: Model,
@@ -164,9 +191,8 @@ def _write(
         for d in classifier.carried
     ]
     _require_within_size(adapter, writer)
-    written = writer.write(
-        ConvertedAdapter(adapter=adapter, warnings=warnings, left_out=left_out, files=files)
-    )
+    converted = ConvertedAdapter(adapter=adapter, warnings=warnings, left_out=left_out, files=files)
+    written, evaluation = write_evaluated(writer, converted, evaluator)
 
     whole = math.hypot(*norms, *(module.norm for module in written.modules)) or 1.0
     omitted = [Omission(d.name, n / whole) for d, n in zip(classifier.omitted, norms, strict=False)]
@@ -180,6 +206,7 @@ def _write(
         unchanged_tensors=unchanged_tensors,
         omitted=tuple(omitted),
         total_error=math.hypot(*errors, *(omission.error for omission in omitted)),
+        evaluation=evaluation,
     )
 
 

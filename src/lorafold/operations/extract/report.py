@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lorafold.dialects.peft.memory_names import has_own_code
+from lorafold.operations.evaluating import Evaluation
 from lorafold.operations.extract.classifier import DifferenceClassifier
 from lorafold.operations.extract.differences import changed_integers
 from lorafold.operations.extract.models import ModelPair
@@ -33,6 +34,7 @@ class ExtractReport(WrittenAdapter):
     unchanged_tensors: int
     omitted: tuple[Omission, ...]  # changed tensors that the adapter does not hold
     total_error: float  # of the whole change: low-rank, carried and omitted
+    evaluation: Evaluation | None = None  # against the fine-tune
 
 
 def option_warnings(

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.files import ConfigSource
+from lorafold.adapters.files import AdapterHints, ConfigSource
+from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.deferred import torch
-from lorafold.errors import UnsupportedError
+from lorafold.dialects.peft.live import LiveModel
+from lorafold.errors import InputError, MismatchError, UnsupportedError
 from lorafold.execution.options import RunOptions
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
@@ -20,7 +23,8 @@ from lorafold.merging.recipes import Recipe
 from lorafold.models.model import CONFIG, Model
 from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
-from lorafold.operations.inputs import Adapters, open_inputs, parse_hints
+from lorafold.operations.evaluating import Evaluation, Evaluator, planned_model, whole_model
+from lorafold.operations.inputs import Adapters, open_inputs, parse_adapters, parse_hints
 from lorafold.operations.reports import Report, UsedAdapter
 from lorafold.operations.verify import grid_judging, judging
 from lorafold.operations.verify.comparing import LeastSquaresSums
@@ -64,6 +68,7 @@ class VerifyReport(Report):
     changed: tuple[str, ...]  # tensors that should be the base's, and are not
     missing: tuple[str, ...]
     unexpected: tuple[str, ...]
+    evaluation: Evaluation | None = None  # against the merge without any rounding
 
     def __bool__(self) -> bool:
         return self.faithful
@@ -72,7 +77,7 @@ class VerifyReport(Report):
 @operation
 def verify(
     merged: Source,
-    base: Source,
+    base: Source | LiveModel,
     adapters: Adapters = (),
     *,
     strength: float | str = 1.0,
@@ -82,6 +87,9 @@ def verify(
     only: Patterns = None,
     skip: Patterns = None,
     allow_unmatched: bool = False,
+    evaluate: TextSource | None = None,
+    window_tokens: int = 256,
+    tokenizer: str | os.PathLike[str] | None = None,
     config: ConfigSource | None = None,
     fused_parts: str | Iterable[int] | None = None,
     initial: Source | None = None,
@@ -95,7 +103,8 @@ def verify(
     """Tells whether `merged` is `base` with the adapters merged in, by whichever tool.
 
     The arguments after `merged` are those of `merge`. An unfaithful merge is no error: the report's
-    `faithful` and `verdict` tell.
+    `faithful` and `verdict` tell. With no adapters, a GGUF or quantised checkpoint is checked as a
+    copy of `base`. `evaluate` adds figures to the report, and has no bearing on the verdict.
 
     Raises `LorafoldError`.
     """
@@ -107,11 +116,11 @@ def verify(
     )
     run = RunOptions.parse(device=device, workers=workers, progress=progress, ray=ray)
     hints = parse_hints(config, fused_parts, initial, qkv_order)
-    access = HubAccess(progress=progress)
+    texts = CalibrationOptions.for_evaluation(evaluate, tokenizer, window_tokens, device)
 
-    model, weighted = open_inputs(base, adapters, hints, access)
+    actual, model, weighted = _open(merged, base, adapters, hints, HubAccess(progress=progress))
     plan = plan_merge(model, weighted, options)
-    actual = _open_comparable(merged, model, access)
+    evaluator = _evaluator(texts, plan, progress)
     inputs = [actual.checkpoint, model.checkpoint]
     inputs += [checkpoint for adapter in plan.adapters for checkpoint in adapter.checkpoints]
     if quantisation(actual) or (actual.gguf_layout and not model.checkpoint.is_gguf):
@@ -120,20 +129,55 @@ def verify(
         pairing = pair_up(plan, actual)
     with run.started(inputs) as (runner, _):
         sums = compare_all(pairing, len(plan.adapters), run.device, runner.at("Verifying"))
-    return _report(plan, pairing, sums, actual=actual, base=model, weighted=weighted)
+    report = _report(plan, pairing, sums, actual=actual, base=model, weighted=weighted)
+    return _evaluated(report, evaluator, actual) if evaluator else report
 
 
-def _open_comparable(merged: Source, base: Model, access: HubAccess) -> Model:
-    """Opens the checkpoint to verify. Refuses one that was quantised in a scheme with no codec."""
-    actual = open_model(merged, access)
-    if (scheme := unclaimed_scheme(actual)) and not unclaimed_scheme(base):
+def _open(
+    merged: Source,
+    base: Source | LiveModel,
+    adapters: Adapters,
+    hints: AdapterHints,
+    access: HubAccess,
+) -> tuple[Model, Model, Sequence[tuple[Adapter, float]]]:
+    """Opens the checkpoint to verify, its base, and the adapters with their strengths.
+
+    It refuses a checkpoint that was quantised in a scheme with no codec.
+    """
+    lone = None if parse_adapters(adapters) else open_model(merged, access)
+    may_be_copy = bool(lone and (lone.checkpoint.is_gguf or quantisation(lone)))
+    model, weighted = open_inputs(base, adapters, hints, access, may_stand_alone=may_be_copy)
+    actual = lone or open_model(merged, access)
+    if (scheme := unclaimed_scheme(actual)) and not unclaimed_scheme(model):
         remedy = "verify the merge before it is quantised"
         if not actual.config:
             remedy = f"give its folder, with the {CONFIG} that describes the format"
         raise UnsupportedError(
             f"{actual.label} is quantised ({scheme}), which lorafold cannot decode; {remedy}"
         )
-    return actual
+    return actual, model, weighted
+
+
+def _evaluator(
+    texts: CalibrationOptions, plan: MergePlan, progress: Progress | None
+) -> Evaluator | None:
+    """Returns an evaluator whose reference is the exact merge, or None if there is no text."""
+    if not texts.evaluate:
+        return None
+    base = whole_model("base", plan.model)
+    if not plan.adapters:
+        return Evaluator(texts, base, None, progress)
+    return Evaluator(texts, planned_model("exact merge", plan), base, progress)
+
+
+def _evaluated(report: VerifyReport, evaluator: Evaluator, actual: Model) -> VerifyReport:
+    """Adds the evaluation. A checkpoint that is too wrong to be run keeps its verdict."""
+    try:
+        return replace(report, evaluation=evaluator.run([whole_model("checkpoint", actual)]))
+    except (InputError, MismatchError, UnsupportedError) as error:
+        if report.faithful:
+            raise
+        return replace(report, warnings=(*report.warnings, f"--evaluate has no figures: {error}"))
 
 
 def _report(
