@@ -50,7 +50,7 @@ def test_an_untrained_adapter_gives_the_same_file(kind, tmp_path):
     base = quantised.write(tmp_path / "base.gguf", tensors, "flux", Type[kind])
     adapter, _ = adapter_for(tmp_path / "a", ["a"], (16, 256), size=0)
     lorafold.merge(base, adapter, out := tmp_path / "out.gguf", quantize="same")
-    assert out.read_bytes() == base.read_bytes()
+    assert quantised.contents(out) == quantised.contents(base)
 
 
 def test_a_type_with_no_quantiser_becomes_q8_0_even_if_asked_to_stay(tmp_path):
@@ -94,7 +94,7 @@ def test_nvfp4_follows_its_scale_which_grows_if_it_must(gain, size, rounding, tm
     values = quantised.read(out)[0]
     if rounding == "nearest":  # which may clip a value by half a step
         assert (values[f"{DOWN}.scale"] > gain).item() == (size >= 1)
-    assert (out.read_bytes() == base.read_bytes()) == (size == 0)
+    assert (quantised.contents(out) == quantised.contents(base)) == (size == 0)
     assert f"{DOWN}.input_scale" in values
     lorafold.merge(base, adapter, wide := tmp_path / "wide.gguf", dtype="float32")
     plain.assert_same(quantised.read(wide)[0], {f"{DOWN}.weight": target}, 1e-4)

@@ -25,7 +25,7 @@ def names(folder):
 def test_shards_and_index_are_mirrored(sharded):
     base, adapter, out = sharded
     lorafold.merge(base, adapter.path, out)
-    assert names(out) == names(base) and len(names(out)) > 5
+    assert set(names(out)) == {*names(base), "README.md"} and len(names(out)) > 5
     assert models.read_config(out, INDEX) == models.read_config(base, INDEX)
     models.assert_merged(out, adapter)
 

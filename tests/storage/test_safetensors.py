@@ -1,6 +1,7 @@
 """Reading and writing safetensors, against the library that defines it."""
 
 import json
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -89,4 +90,8 @@ def test_hashes_of_the_old_weights_are_dropped(job, tmp_path):
     save_file(job.tensors, tmp_path / "in.safetensors", metadata)
     lorafold.merge(tmp_path / "in.safetensors", job.adapter, tmp_path / "out.safetensors")
     with safe_open(tmp_path / "out.safetensors", "pt") as file:
-        assert file.metadata() == {"format": "pt", "modelspec.title": "mine"}
+        assert file.metadata() == {
+            "format": "pt",
+            "modelspec.title": "mine",
+            "lorafold.recipe": ANY,
+        }

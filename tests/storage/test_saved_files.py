@@ -165,7 +165,7 @@ def test_an_empty_yaml_file_is_called_empty():
 
 
 def test_other_files_are_copied_as_they_are(job):
-    names = ["README.md", "LICENSE.txt", "results.json", "preprocessing_v2.py", "tokenizer.model"]
+    names = ["NOTICE.md", "LICENSE.txt", "results.json", "preprocessing_v2.py", "tokenizer.model"]
     contents = dict.fromkeys(names, "café\n".encode("cp1252"))
     contents["vocab.txt"] = "模型\n".encode() * 100_000  # its characters lie across blocks
     contents["tokenizer_config.json"] = (

@@ -85,5 +85,10 @@ def read(*paths):
 
 
 def fields(path):
-    found = gguf.GGUFReader(path).fields
-    return {key: field.contents() for key, field in found.items() if not key.startswith("GGUF.")}
+    """The header's entries, without the recipe, which every output gains."""
+    found, others = gguf.GGUFReader(path).fields, ("GGUF.", "lorafold.")
+    return {key: field.contents() for key, field in found.items() if not key.startswith(others)}
+
+
+def contents(path):
+    return fields(path), read(path)[1]

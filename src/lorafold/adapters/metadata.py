@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 DIFFUSERS_CONFIGS = "lora_adapter_metadata"  # the entry in which diffusers keeps its PEFT configs
+RECIPE = "lorafold.recipe"  # the entry that says how lorafold made a file
 _LYCORIS_METHODS = ("loha", "lokr", "diag-oft", "boft", "glora", "ia3")
 _KOHYA_OFT = {"networks.oft": "networks.lora", "networks.oft_flux": "networks.lora_flux"}
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.families import detect_layout
+from lorafold.adapters.metadata import RECIPE
 from lorafold.architectures import wan
 from lorafold.architectures.core.components import (
     DENOISER,
@@ -75,7 +76,7 @@ def _signs(checkpoint: Checkpoint) -> Iterator[NoiseLevel]:
     for key, value in header.items():
         if key in _TITLES:
             yield from _in_name(value[:_LONGEST_NOTE], f"{key} in its header")
-        elif len(value) <= _LONGEST_NOTE and _SPELLED_OUT.search(value):
+        elif key != RECIPE and len(value) <= _LONGEST_NOTE and _SPELLED_OUT.search(value):
             # A trainer that adapts both models at once names only one of them as its base.
             for sign in _in_name(value, f"{key} in its header"):
                 yield sign._replace(is_sure=False)

@@ -12,6 +12,10 @@ from lorafold.merging.merged_model import MergedModel
 from lorafold.merging.planning import MergePlan
 from lorafold.merging.recipes import Recipe
 from lorafold.models.model import CONFIG, QUANTISATION, Model, dtype_settings, model_of, updated
+from lorafold.publishing.cards import ModelCard, stated_fields
+from lorafold.publishing.naming import repo_of_copy
+from lorafold.publishing.provenance import Provenance
+from lorafold.publishing.stamps import current_provenance, stamped
 from lorafold.storage.arrangement import OutputLayout, OutputTensors, arrange
 from lorafold.storage.dtypes import DType
 from lorafold.storage.files import File, MemoryFile, json_bytes
@@ -38,15 +42,18 @@ class MergeOutput:
         dtype: DType | None,
     ) -> None:
         self._destination, self._max_shard_bytes = destination, max_shard_bytes
+        self._provenance = current_provenance(merged.base.checkpoint)
         plan, checkpoint = merged.plan, merged.plan.model.checkpoint
         if isinstance(checkpoint, WholePipeline):
             self._lay_out_pipeline(plan, checkpoint, dtype)
-            return
-        tensors = _output_tensors(plan.recipes, plan.model.weights)
-        changes = {} if checkpoint.is_gguf else plan.config_changes
-        self.layout = self._model_layout(plan.model, tensors, changes, merged.files.merged, dtype)
-        left_out = checkpoint.left_out(destination.path)
-        self.left_out = [name for name in left_out if name not in self.layout.copies]
+        else:
+            tensors, files = _output_tensors(plan.recipes, plan.model.weights), merged.files.merged
+            changes = {} if checkpoint.is_gguf else plan.config_changes
+            self.layout = self._model_layout(plan.model, tensors, changes, files, dtype)
+            left_out = checkpoint.left_out(destination.path)
+            self.left_out = [name for name in left_out if name not in self.layout.copies]
+        if self._provenance and not destination.is_file:
+            self.layout = _card(merged, self._provenance).added_to(self.layout)
 
     def _model_layout(
         self,
@@ -57,8 +64,8 @@ class MergeOutput:
         dtype: DType | None,
     ) -> OutputLayout:
         """Returns the files of one model: its weights, its config with `changes`, and `copies`."""
-        destination = self._destination
-        layout = arrange(model.checkpoint, tensors, destination.path, self._max_shard_bytes)
+        destination, checkpoint = self._destination, stamped(model.checkpoint, self._provenance)
+        layout = arrange(checkpoint, tensors, destination.path, self._max_shard_bytes)
         if destination.is_file:
             return layout
         edited = {
@@ -97,6 +104,20 @@ class MergeOutput:
                 self.left_out += [f"{component}/{name}" for name in names]
         self.layout = whole.pipeline.layout_with(changed)
         self.left_out += whole.pipeline.other_files(changed)[1]
+
+
+def _card(merged: MergedModel, provenance: Provenance) -> ModelCard:
+    plan, base = merged.plan, merged.base
+    named = [base.config.get("_name_or_path"), *(a.training.base for a in plan.adapters)]
+    return ModelCard(
+        provenance=provenance,
+        inherited=stated_fields(base.checkpoint),
+        copy_of=repo_of_copy(base.checkpoint, named),
+        stored_like=plan.model.checkpoint,
+        config=updated(plan.model.config, plan.config_changes),
+        has_new_head="architectures" in plan.config_changes,
+        adapter_cards=[stated_fields(adapter.checkpoint) for adapter in plan.adapters],
+    )
 
 
 def _within(component: str, named: Mapping[str, _Value]) -> dict[str, _Value]:

@@ -21,6 +21,8 @@ from lorafold.deferred import torch
 from lorafold.errors import UsageError
 from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.operations.reports import Report, unreported
+from lorafold.publishing.adapter_cards import adapter_card
+from lorafold.publishing.stamps import CARD, current_provenance, stamped
 from lorafold.resizing import outcomes, storing
 from lorafold.resizing.methods import ResizeMethod
 from lorafold.resizing.modules import FullRankModule, resize_modules_of
@@ -30,7 +32,8 @@ from lorafold.resizing.reducer import RankReducer, ResizedAdapter
 from lorafold.resizing.sizing import RankTarget
 from lorafold.resizing.stacks import by_expert
 from lorafold.storage.checkpoints import Checkpoint
-from lorafold.storage.containers import SAFETENSORS, container_for
+from lorafold.storage.containers import ARCHIVE, SAFETENSORS, container_for
+from lorafold.storage.files import File, MemoryFile
 from lorafold.wording import some
 
 
@@ -86,10 +89,11 @@ class AdapterWriter:
     def output_options(self, adapter: Adapter, highest: KeptRanks) -> OutputOptions:
         """Returns how the adapter will be stored. Refuses an output that cannot hold its scales.
 
-        `highest` has the highest rank that each module may get.
+        `highest` has the highest rank that each module may get. The header gets the recipe here,
+        so that it counts toward `--max-size`.
         """
         options = OutputOptions(
-            adapter=adapter,
+            adapter=replace(adapter, checkpoint=stamped(adapter.checkpoint, current_provenance())),
             path=self.request.path or OutputOptions.path,
             dtype=self.request.dtype,
             pad=self.pad or adapter.has_one_rank,
@@ -138,7 +142,8 @@ class AdapterWriter:
         tensors = metadata = None
         if not request.dry_run:
             local = replace(self.run.runner, stage="Writing", cluster=None, journal=None)
-            tensors, metadata = storing.store(result, request.destination, local, origin.files)
+            files = {**(origin.files or {}), **(_card(result, origin) if request.is_folder else {})}
+            tensors, metadata = storing.store(result, request.destination, local, files)
         self._note_effective_options(result)
         stored = result.plan.output_options.adapter.checkpoint.tensors
         factors = {t.name for each in result.reductions for t in each.module.tensors.values()}
@@ -187,6 +192,24 @@ class AdapterWriter:
                     f"the result lacks the trigger words of {checkpoint.label} ({some(keys)}), "
                     "which only a safetensors file can hold"
                 )
+
+
+def _card(result: ResizedAdapter, origin: ConvertedAdapter) -> dict[str, File]:
+    """Returns the card of an adapter's folder by its name, if the folder gets one.
+
+    The card of one adapter does not describe a combination of several.
+    """
+    written, provenance = result.plan.output_options.adapter, current_provenance()
+    source = origin.sources[0] if len(origin.sources) == 1 else None
+    own = source.checkpoint.side_files()[0].get(CARD) if source else None
+    text = provenance and adapter_card(
+        own,
+        provenance,
+        new_dialect=written.dialect if source and source.dialect != written.dialect else None,
+        has_header=ARCHIVE not in map(container_for, result.plan.arrangement().plans),
+    )
+    card = MemoryFile(CARD, text) if text else own
+    return {CARD: card} if card else {}
 
 
 def _whole_error(result: ResizedAdapter, skipped: float) -> float:

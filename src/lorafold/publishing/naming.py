@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,8 +15,8 @@ from lorafold.adapters.files import ADAPTER_WEIGHTS_NAMES, PEFT_CONFIG
 from lorafold.call_log import call_log
 from lorafold.errors import InputError, LorafoldError
 from lorafold.publishing.provenance import RecordedInput
-from lorafold.storage.checkpoints import WEIGHTS_NAMES
-from lorafold.storage.files import File, LocalFile
+from lorafold.storage.checkpoints import WEIGHTS_NAMES, Checkpoint
+from lorafold.storage.files import File, LocalFile, LocalFolder
 from lorafold.storage.hub import HubAccess, HubReference
 from lorafold.storage.opening import open_checkpoint
 from lorafold.storage.sources import local_path
@@ -25,6 +25,9 @@ from lorafold.storage.tensors import FileTensor
 _IN_HUB_CACHE = re.compile(
     r"(?:^|/)models--(?P<repo>[\w.-]+)/snapshots/(?P<commit>[0-9a-f]{40})(?:/(?P<path>.+))?$"
 )
+_REPO = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<model>\w[\w.-]*)", re.ASCII)
+# A relative path looks like a repository, and most begin with one of these.
+_FOLDER_WORDS = "model models checkpoint checkpoints ckpt weights output outputs out data".split()
 _SAMPLE_BYTES = 256  # of each tensor
 _FINGERPRINT_LENGTH = 16
 
@@ -37,7 +40,7 @@ def recorded_input(role: str, source: object) -> RecordedInput:
     if not isinstance(source, str | os.PathLike):
         return RecordedInput(role=role)
     text = os.fspath(source)
-    path = Path(os.path.abspath(local_path(text)))
+    path = Path(os.path.normpath(local_path(text).absolute()))  # a link keeps its own name
     reference = None if os.path.exists(path) else HubReference.parse(text)
     if reference and (commit := call_log().hub_commits.get(reference.repo_at_revision)):
         name = reference.path or None
@@ -46,9 +49,33 @@ def recorded_input(role: str, source: object) -> RecordedInput:
     linked = path if os.path.isdir(path) else path.parent
     for spelling in (path, Path(os.path.realpath(linked), path.relative_to(linked))):
         if cached := _IN_HUB_CACHE.search(spelling.as_posix()):
-            repo = cached["repo"].replace("--", "/")
+            repo = cached_repo(cached[0])
             return RecordedInput(role=role, name=cached["path"], repo=repo, commit=cached["commit"])
-    return RecordedInput(role=role, name=path.name, fingerprint=_fingerprint(role, path))
+    return RecordedInput(
+        role=role, name=path.name, fingerprint=_fingerprint(role, local_path(text))
+    )
+
+
+def cached_repo(path: str) -> str | None:
+    """Returns the repository that a path in a Hub cache holds, even one of another machine."""
+    cached = _IN_HUB_CACHE.search(path.replace("\\", "/").rstrip("/"))
+    return cached["repo"].replace("--", "/") if cached else None
+
+
+def repo_of_copy(base: Checkpoint, named: Iterable[object]) -> str | None:
+    """Returns the Hub repository that a local folder is a copy of, if its name shows that.
+
+    `named` are the bases that configs state. One counts if the folder has the name that `git clone`
+    gives it. A folder of any other name may well hold another model of the same shape.
+    """
+    folder = base.location.folder if base.location and base.is_folder else None
+    if isinstance(folder, LocalFolder):
+        spelled = Path(os.path.normpath(folder.path.absolute())).as_posix()
+        for name in filter(None, (_REPO.fullmatch(str(name)) for name in named)):
+            is_path = spelled.endswith(f"/{name[0]}") or name["owner"].lower() in _FOLDER_WORDS
+            if spelled.lower().endswith(f"/{name['model'].lower()}") and not is_path:
+                return name[0]
+    return None
 
 
 def _fingerprint(role: str, path: Path) -> str | None:

@@ -12,10 +12,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeAlias
 
+from lorafold.adapters.metadata import RECIPE
 from lorafold.errors import InputError
 from lorafold.storage.files import parse_json_object
 
-KEY = "lorafold.recipe"  # in the header of a safetensors or GGUF file
+KEY = RECIPE  # in the header of a safetensors or GGUF file
 VERSION = 1  # Fields may be added within a version, but never changed or removed.
 OptionValue: TypeAlias = "str | int | float | bool | tuple[str, ...]"
 
@@ -87,7 +88,7 @@ class Provenance:
 
     def command_line(self, commit_length: int | None = None) -> str:
         """Returns the command that makes the result again, without its `-o`."""
-        return shlex.join(["lorafold", self.command, *self._words(commit_length)])
+        return shlex.join(["lorafold", *self.command.split(), *self._words(commit_length)])
 
     @property
     def text(self) -> str:
@@ -95,6 +96,11 @@ class Provenance:
         return self.problem or self.command_line(_SHORT_COMMIT)
 
     def _words(self, commit_length: int | None) -> Iterator[str]:
+        if self.command.startswith("compat "):  # it keeps the flags of the script that it replaces
+            named = [("model", one.reference(commit_length)) for one in self.inputs]
+            for name, value in (*named, *sorted(self.options.items())):
+                yield from (f"--{name}", _spelled(value))
+            return
         for one in self.inputs:
             is_first = one.role == "base" and self.command in _BASE_COMES_FIRST
             if one.role not in _POSITIONAL and not is_first:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import cache, partial
 
 from lorafold import limits
 from lorafold.errors import InputError
@@ -17,7 +18,7 @@ from lorafold.storage.containers import ARCHIVE, container_of
 from lorafold.storage.shards import Shard
 
 CARD = "README.md"
-_IN_CARD = re.compile(rf"^<!-- {re.escape(KEY)} (.*) -->\r?$", re.MULTILINE)
+IN_CARD = re.compile(rf"^<!-- {re.escape(KEY)} (.*) -->\r?$", re.MULTILINE)
 # Returns the recipe of the running call. It is given the base that a merge has opened, since the
 # arguments may name only an adapter.
 Recorder = Callable[[Checkpoint | None], Provenance]
@@ -52,7 +53,7 @@ def _stored(checkpoint: Checkpoint) -> Iterator[object]:
 def _in_card(checkpoint: Checkpoint) -> Provenance | None:
     card = checkpoint.beside(CARD) if checkpoint.is_folder else None
     with suppress(InputError):
-        if card and (found := _IN_CARD.findall(card.read_text(limits.CONFIG_BYTES))):
+        if card and (found := IN_CARD.findall(card.read_text(limits.CONFIG_BYTES))):
             return Provenance.from_json(found[-1])
     return None
 
@@ -66,7 +67,8 @@ def card_comment(provenance: Provenance) -> str:
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     """Makes `current_provenance` ask this recorder, for the code in the block."""
-    token = _RECORDER.set(recorder)
+    plain = cache(partial(recorder, None))  # a command may ask several times
+    token = _RECORDER.set(lambda base: recorder(base) if base else plain())
     try:
         yield
     finally:

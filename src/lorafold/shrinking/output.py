@@ -14,10 +14,15 @@ from lorafold.execution.staging import Destination
 from lorafold.execution.tasks import copies
 from lorafold.models.model import CONFIG
 from lorafold.models.tokenizers import tokenizer_files
+from lorafold.publishing.cards import ModelCard, stated_fields
+from lorafold.publishing.naming import repo_of_copy
+from lorafold.publishing.provenance import Provenance
+from lorafold.publishing.stamps import current_provenance, stamped
 from lorafold.shrinking.sources import COMPONENT, ShrinkSource
 from lorafold.storage.arrangement import OutputLayout, OutputTensors, arrange
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.files import json_bytes
+from lorafold.storage.sources import Location
 from lorafold.storage.tensors import LazyTensor, TensorSpec
 
 # The pooling and dense layers that sentence-transformers puts after a model. They have its width.
@@ -96,7 +101,9 @@ class ShrinkOutput:
     def layout(self, tensors: OutputTensors) -> OutputLayout:
         """Returns the files of the output, inside a copy of the pipeline if the input is one."""
         checkpoint, pipeline = self.source.model.checkpoint, self.source.pipeline
-        layout = arrange(self._as_loaders_name_it(checkpoint), tensors, self.destination.path)
+        provenance = current_provenance()
+        stored = stamped(self._as_loaders_name_it(checkpoint), provenance)
+        layout = arrange(stored, tensors, self.destination.path)
         if self.destination.is_file:
             return layout
         layout.texts[CONFIG] = json_bytes(self.config)
@@ -108,7 +115,21 @@ class ShrinkOutput:
         for name, file in files.items():
             if name != CONFIG and not self._no_longer_fits(name):
                 layout.copies[name] = file
-        return pipeline.layout_with({COMPONENT: layout}) if pipeline else layout
+        layout = pipeline.layout_with({COMPONENT: layout}) if pipeline else layout
+        return self._card(provenance).added_to(layout) if provenance else layout
+
+    def _card(self, provenance: Provenance) -> ModelCard:
+        checkpoint, pipeline = self.source.model.checkpoint, self.source.pipeline
+        if pipeline:  # its card is at its top, and not in the component's folder
+            top = Location(pipeline.label, pipeline.folder, None)
+            checkpoint = replace(checkpoint, location=top)
+        return ModelCard(
+            provenance=provenance,
+            inherited=stated_fields(checkpoint),
+            copy_of=repo_of_copy(checkpoint, [self.source.model.config.get("_name_or_path")]),
+            stored_like=checkpoint,
+            config=self.config,
+        )
 
     def _no_longer_fits(self, name: str) -> bool:
         return self.changes_output and bool(_SENTENCE_MODULES.fullmatch(name))

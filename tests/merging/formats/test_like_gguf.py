@@ -106,7 +106,7 @@ def test_a_split_copy_and_a_gguf_base_serve_too(llama, tmp_path):
     save_copy(tmp_path / "part.gguf", original(tmp_path), split_max_tensors=9)
     expected = quantised.read(merge(tmp_path).output)[1]
     merge(tmp_path, "part-00002-of-00003.gguf", output="parts")
-    assert quantised.read(*sorted((tmp_path / "parts").iterdir()))[1] == expected
+    assert quantised.read(*sorted((tmp_path / "parts").glob("*.gguf")))[1] == expected
     base = save_copy(tmp_path / "f32.gguf", original(tmp_path), Type.F32)
     output = tmp_path / "from-gguf.gguf"
     lorafold.merge(base, tmp_path / "adapter", output, like=tmp_path / "like.gguf")

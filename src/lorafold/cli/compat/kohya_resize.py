@@ -1,5 +1,9 @@
 """Resizes an adapter to the ranks that kohya's resize_lora.py chooses, replacing any old output."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+
 from lorafold.adapters.files import AdapterHints
 from lorafold.cli import resize
 from lorafold.cli.compat import Parser
@@ -10,11 +14,15 @@ from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.operations.calls import operation
 from lorafold.operations.resize.api import ResizeReport, resize_opened
 from lorafold.operations.writing import AdapterWriter
+from lorafold.publishing.naming import recorded_input
+from lorafold.publishing.provenance import OptionValue, Provenance
+from lorafold.publishing.stamps import recording
 from lorafold.resizing.methods import ResizeMethod
 from lorafold.resizing.sizing import RULE_NAMES, KohyaRankRule, RankRule, RankTarget
 from lorafold.storage.hub import HubAccess
 from lorafold.wording import parse_count
 
+_RECORDED = ("new_rank", "new_conv_rank", "dynamic_method", "dynamic_param", "save_precision")
 _TYPES = {"float": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -53,11 +61,19 @@ def main(arguments: list[str]) -> None:
         request = OutputRequest.parse(flags.save_to, dtype=dtype, force=True, is_adapter=True)
         run = RunOptions.parse(device=flags.device, progress=progress)
         writer = AdapterWriter(rank_target=rank_target, request=request, run=run)
-        report = _resize(flags.model, writer)
+        report = _resize(flags.model, writer, {name: getattr(flags, name) for name in _RECORDED})
     show(report, lambda report: resize.lines(report, every_module=flags.verbose))
 
 
 @operation
-def _resize(model: str, writer: AdapterWriter) -> ResizeReport:
+def _resize(
+    model: str, writer: AdapterWriter, flags: Mapping[str, OptionValue | None]
+) -> ResizeReport:
     adapter = open_adapter(model, HubAccess(progress=writer.run.runner.progress), AdapterHints())
-    return resize_opened(adapter, writer, ResizeMethod())
+    provenance = Provenance(
+        command="compat kohya-resize",
+        inputs=(recorded_input("adapter", model),),
+        options={name: value for name, value in flags.items() if value is not None},
+    )
+    with recording(lambda _: provenance):
+        return resize_opened(adapter, writer, ResizeMethod())
