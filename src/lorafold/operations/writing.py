@@ -113,17 +113,20 @@ class AdapterWriter:
         )
 
     def write(self, converted: ConvertedAdapter) -> WrittenAdapter:
-        """Computes an adapter's factors, at the ranks that the size options ask, and stores it."""
+        """Computes an adapter's factors, and stores it."""
+        result = self.compute(converted)
+        return self.store(result, converted, plain_svd=result)
+
+    def compute(self, converted: ConvertedAdapter) -> ResizedAdapter:
+        """Computes an adapter's factors, at the ranks that the size options ask."""
         modules = map(by_expert, resize_modules_of(converted.adapter, self.run.device))
         reducer = RankReducer(list(modules), self.run.runner)
         ranks = {resizable: max(1, resizable.rank) for resizable in reducer.resizables}
         options = self.output_options(converted.adapter, ranks)
         method = ResizeMethod(seed=self.seed)
         if self.reduces and ranks:
-            result = reducer.sized(options, self.rank_target, method)
-        else:
-            result = reducer.at(options, ranks, method)
-        return self.store(result, converted, plain_svd=result)
+            return reducer.sized(options, self.rank_target, method)
+        return reducer.at(options, ranks, method)
 
     def store(
         self, result: ResizedAdapter, origin: ConvertedAdapter, *, plain_svd: ResizedAdapter
