@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from lorafold.adapters import companions
 from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.companions import GENERATION_CONFIG
 from lorafold.merging.altered_bases import refuse_altered, refuse_unlisted, smoothing_warnings
 from lorafold.merging.encoding import Retyped, as_stored
 from lorafold.merging.formats.like import like
@@ -107,7 +108,10 @@ def lost_file_warnings(merged: MergedModel, is_folder: bool) -> Iterator[str]:
     if not is_folder:
         remedy = "only a folder as the output can hold such files"
     checkpoints = [adapter.checkpoint for adapter in merged.plan.adapters]
-    yield from companions.lost_file_warnings(checkpoints, _kept_files(merged, is_folder), remedy)
+    kept = _kept_files(merged, is_folder)
+    if merged.plan.model.checkpoint.is_gguf and (own := merged.files.merged.get(GENERATION_CONFIG)):
+        kept = {**kept, GENERATION_CONFIG: own}  # llama.cpp reads none, so it is not missed
+    yield from companions.lost_file_warnings(checkpoints, kept, remedy)
     if is_folder:
         yield from dropped_weights_warnings(merged.plan.model, merged.plan.adapters)
 
