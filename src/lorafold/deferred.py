@@ -1,6 +1,7 @@
 """Heavy libraries, imported on first use so that `--help` and `inspect` start at once."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 __all__ = ["gguf", "huggingface_hub", "numpy", "regex", "torch", "transformers", "yaml"]
@@ -13,7 +14,11 @@ class _Deferred:
         self._module = module
 
     def __getattr__(self, name: str) -> object:
-        value = getattr(import_module(self._module), name)
+        module, inner = import_module(self._module), f"{self._module}.{name}"
+        # A package that loads lazily has no attribute for a submodule that is not yet imported.
+        if not hasattr(module, name) and hasattr(module, "__path__") and find_spec(inner):
+            import_module(inner)
+        value = getattr(module, name)
         setattr(self, name, value)
         return value
 
