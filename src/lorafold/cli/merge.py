@@ -14,8 +14,9 @@ from lorafold.wording import counted, size_text, some
 @o.with_options(
     f"output {o.SCHEDULE} only skip allow_unmatched {o.HINTS} dtype quantize like "
     f"{o.TEXTS} rounding seed "
-    "max_shard_size device workers resume ray plot dry_run force",
+    "max_shard_size device workers stream resume ray plot dry_run force",
     evaluate=o.option("--evaluate", "TEXT", "Report the KL that rounding costs on this text."),
+    stream=o.switch("--stream", "Read a Hub base by byte ranges, and keep no copy of it."),
 )
 def command(
     base: Annotated[str, o.argument("BASE", o.SOURCE)],
@@ -57,6 +58,10 @@ def lines(report: "lorafold.MergeReport") -> Iterator[str]:
 
 def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
     yield "base", report.base + (f" ({report.quantisation})" if report.quantisation else "")
+    if sent := report.streamed:
+        retries = f", {sent.retries:,} of them repeated" if sent.retries else ""
+        amount = f"{size_text(sent.size_bytes)} in {counted(sent.requests, 'request')}{retries}"
+        yield "streamed", amount if sent.requests else "nothing, since the cache has the base"
     if report.output_quantisation != report.quantisation:
         yield "written as", report.output_quantisation or "plain floats"
     for index, adapter in enumerate(report.adapters):

@@ -23,6 +23,7 @@ from lorafold.wording import some
 
 VERSION = 2
 LAID_OUT = "laid out"  # the key that says that the output's files exist at their full sizes
+_FILE = "journal.jsonl"
 _FLUSH_SECONDS = 1.0
 
 
@@ -33,9 +34,12 @@ class JobIdentity:
     releases: dict[str, str]  # of lorafold and torch
     plan: str  # a hash
     inputs: dict[str, list[int]]  # each file's size and time of change
+    commits: dict[str, str]  # of the Hub repositories that are streamed
 
     @staticmethod
-    def of(plan: Iterable[object], inputs: Iterable[Path]) -> JobIdentity:
+    def of(
+        plan: Iterable[object], inputs: Iterable[Path], commits: Mapping[str, str]
+    ) -> JobIdentity:
         """Returns the identity of a run, given the parts of its plan and its input files.
 
         The parts are hashed by their `ascii` text, so that must be the same in every process.
@@ -51,6 +55,7 @@ class JobIdentity:
             releases={package: version(package) for package in ("lorafold", "torch")},
             plan=digest.hexdigest(),
             inputs={n: [s.st_size, s.st_mtime_ns] for n, s in states.items()},
+            commits=dict(commits),
         )
 
 
@@ -71,13 +76,15 @@ class Journal:
     """
 
     def __init__(self, folder: Path, identity: JobIdentity, label: str) -> None:
-        self._folder, self._path = folder, folder / "journal.jsonl"
+        self._folder, self._path = folder, folder / _FILE
         self._done: dict[str, tuple[Any, str | None]] = {}
         self.is_writing = False  # whether this run has got as far as its output
         self._pending: list[str] = []
         self._unflushed: set[Path] = set()
         self._flushed_at = time.monotonic()
         head = {"version": VERSION, **asdict(identity)}
+        if not identity.commits:
+            del head["commits"]
         lines = self._read()
         if len(lines) > 1:
             self._require_same(lines[0], head, label)
@@ -145,12 +152,25 @@ class Journal:
         cause, remedy = "it had other options", "repeat that run's command"
         if package := _other_release(old, new):
             cause, remedy = f"another release of {package} began it", "finish it with that release"
+        elif ("commits" in old) != ("commits" in new):
+            cause = f"it was begun {'with' if 'commits' in old else 'without'} --stream"
+        elif old.get("commits") != new.get("commits"):
+            cause = f"it read {some([f'{n} at {sha[:7]}' for n, sha in old['commits'].items()])}"
         elif changed := [n for n, state in new["inputs"].items() if old["inputs"].get(n) != state]:
             cause = f"{some(changed)} changed since, or was not its input"
         raise OutputError(
             f"cannot resume the interrupted run to {label}: {cause}; {remedy}, "
             f"or delete {self._folder.parent} to start again"
         )
+
+
+def streamed_commits(folder: Path) -> dict[str, str]:
+    """Returns the Hub commits that the run of the journal in a folder was streaming, if any."""
+    with suppress(OSError, ValueError), (folder / _FILE).open("rb") as stream:
+        match json.loads(stream.readline()):
+            case {"commits": dict(commits)} if stream.readline():  # it has done some work
+                return {name: sha for name, sha in commits.items() if isinstance(sha, str)}
+    return {}
 
 
 def _other_release(old: Any, new: dict[str, Any]) -> str | None:

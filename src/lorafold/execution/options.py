@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lorafold.deferred import torch
@@ -92,6 +92,7 @@ class RunOptions:
     runner: Runner
     ray: str | None
     resume: bool
+    streamed_commits: Mapping[str, str] = field(default_factory=dict)  # by `org/name@branch`
 
     @staticmethod
     def parse(
@@ -121,7 +122,7 @@ class RunOptions:
         the output's bytes: a run resumes only one that had the same.
         """
         paths = [*self._files(checkpoints), *other_inputs] if self.ray or self.resume else []
-        identity = JobIdentity.of(plan, paths) if self.resume else None
+        identity = JobIdentity.of(plan, paths, self.streamed_commits) if self.resume else None
         with (
             destination.claimed(identity) if destination else nullcontext() as claimed,
             connected(self.ray, paths, self.runner.workers) as cluster,
@@ -131,7 +132,7 @@ class RunOptions:
 
     def _files(self, checkpoints: Iterable[Checkpoint]) -> list[Path]:
         files = [shard.file for checkpoint in checkpoints for shard in checkpoint.shards]
-        if not all(file and file.path for file in files):
+        if not all(file and (file.path or file.is_streamed) for file in files):
             option = "--ray" if self.ray else "--resume"
             raise UsageError(f"{option} needs inputs that are files, and not state dicts")
         return [file.path.resolve() for file in files if file and file.path]

@@ -14,7 +14,7 @@ from lorafold.execution.journal import LAID_OUT, Journal, JournalRecord, flush
 from lorafold.execution.runner import JournalFormat, Runner
 from lorafold.execution.sinks import FileOffset, FileSink, MemorySink, WrittenRange, checksums
 from lorafold.execution.staging import Destination
-from lorafold.execution.tasks import Measured, Task, copies, needs_torch
+from lorafold.execution.tasks import Measured, Task, copies, needs_torch, reading_order
 from lorafold.storage.arrangement import OutputLayout
 from lorafold.storage.checkpoints import is_model_file
 from lorafold.storage.dtypes import DTYPES
@@ -91,6 +91,7 @@ def write_files(
                 [str(index) for index in range(len(placed))], _dump, _load
             ),
             lanes=_lanes(placed) if runner.cluster else None,
+            order=reading_order([item.task for item in placed]),
         )
         _write_headers_and_texts(root, layout, results)
     return [done.measured for done in results]
@@ -141,7 +142,13 @@ def write_memory(
     """Runs the tasks into new tensors, and returns what each task measured and those tensors."""
     sink = MemorySink(specs)
     tasks = [task for name in specs for task in tasks_for(name)]
-    measured = runner.map(lambda task: task.run(sink), tasks, lambda t: t.size_bytes, needs_torch)
+    measured = runner.map(
+        lambda task: task.run(sink),
+        tasks,
+        lambda t: t.size_bytes,
+        needs_torch,
+        order=reading_order(tasks),
+    )
     return measured, sink.tensors
 
 

@@ -48,6 +48,7 @@ class Runner:
         *,
         journal_format: JournalFormat[_Result] | None = None,
         lanes: Sequence[Hashable] | None = None,
+        order: Sequence[int] | None = None,
         keep: Callable[[_Result], _Result] = lambda result: result,
     ) -> list[_Result]:
         """Applies `work` to the items in parallel, and returns the results in the items' order.
@@ -55,15 +56,15 @@ class Runner:
         `size_bytes` weighs an item, for progress and batching. Items for which `needs_torch` is
         false start while torch is being imported. With a journal and a `journal_format`, results
         are recorded, and recorded ones are not computed again. On a cluster, items with the same
-        entry in `lanes` never run on two nodes at once. Each result passes through `keep`, on this
-        thread.
+        entry in `lanes` never run on two nodes at once. With an `order` of their indexes, all items
+        start in that order. Each result passes through `keep`, on this thread.
         """
         sizes, results, journal = list(map(size_bytes, items)), dict[int, _Result](), self.journal
         for index, key in enumerate(journal_format.keys) if journal_format and journal else ():
             if journal_format and journal and (record := journal.get(key)):
                 with suppress(TypeError, ValueError):  # a damaged record is done again
                     results[index] = keep(journal_format.load(record))
-        pending = [index for index in range(len(items)) if index not in results]
+        pending = [index for index in order or range(len(items)) if index not in results]
         total, done = sum(sizes), sum(sizes[index] for index in results)
 
         def finished(place: int, result: _Result) -> None:
@@ -82,5 +83,5 @@ class Runner:
             own = lanes and [lanes[index] for index in pending]
             self.cluster.run_all(work, left, [sizes[index] for index in pending], own, finished)
         else:
-            run_all(work, left, self.workers, finished, needs_torch)
+            run_all(work, left, self.workers, finished, (lambda _: True) if order else needs_torch)
         return [results[index] for index in range(len(items))]

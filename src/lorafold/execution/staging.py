@@ -25,7 +25,7 @@ from lorafold.execution.earlier_result import (
     plan_update,
     visible_names,
 )
-from lorafold.execution.journal import LAID_OUT, JobIdentity, Journal, flush
+from lorafold.execution.journal import LAID_OUT, JobIdentity, Journal, flush, streamed_commits
 from lorafold.storage.containers import container_for
 from lorafold.storage.files import real_path
 from lorafold.storage.sources import local_path
@@ -122,6 +122,11 @@ class Destination:
                 f"{self.label} needs {size_text(size_bytes)}, but its disk has only "
                 f"{size_text(free_bytes)} free; make room or choose another output"
             )
+
+    def interrupted_commits(self) -> dict[str, str]:
+        """Returns the Hub commits that an interrupted run to this output was streaming, if any."""
+        with _as_output_error(self.label):
+            return streamed_commits(self._work_folder() / "journal")
 
     @contextmanager
     def claimed(self, identity: JobIdentity | None = None) -> Iterator[Destination]:

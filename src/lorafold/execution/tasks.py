@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from lorafold.execution.sinks import Sink
-from lorafold.storage.tensors import FileTensor, LazyTensor, bytes_of
+from lorafold.storage.tensors import FileTensor, LazyTensor, bytes_of, is_streamed
 
 TASK_BYTES = 2**25
 
@@ -24,6 +24,10 @@ class Task(Protocol):
     @property
     def outputs(self) -> Sequence[str]:
         """The names of the tensors that it writes to."""
+
+    @property
+    def source(self) -> LazyTensor:
+        """The tensor that it reads."""
 
     def run(self, sink: Sink) -> Measured:
         """Writes to the sink, and returns the numbers that it measured, if any."""
@@ -60,6 +64,18 @@ def needs_torch(task: Task) -> bool:
     """Tells whether a task needs torch, as all do but a copy of consecutive bytes of a file."""
     source = task.source if isinstance(task, Copy) else None
     return not isinstance(source, FileTensor) or source.strides is not None
+
+
+def reading_order(tasks: Sequence[Task]) -> list[int] | None:
+    """Returns the tasks' indexes as their sources lie in the files, if any source is streamed.
+
+    In that order, neighbouring tensors find the block that they share still in memory.
+    """
+    if not any(is_streamed(task.source) for task in tasks):
+        return None
+    anchors = [task.source.anchor for task in tasks]
+    places = [(own.origin, own.offset_bytes) if own else ("", 0) for own in anchors]
+    return sorted(range(len(tasks)), key=places.__getitem__)
 
 
 def spans(count: int, step: int) -> Iterator[range]:

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from lorafold.deferred import torch
 from lorafold.linalg.isolation import use_one_torch_thread
+from lorafold.storage.hub_failures import STOP
 from lorafold.wording import parse_count
 
 _Item = TypeVar("_Item")
@@ -47,6 +48,7 @@ def run_all(
     stop = threading.Event()
 
     def serve(pending: Iterator[tuple[int, _Item]]) -> None:
+        STOP.set(stop)
         try:
             while not stop.is_set() and (entry := next(pending, None)):
                 outcomes.put((entry[0], work(entry[1])))

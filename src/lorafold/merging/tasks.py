@@ -28,6 +28,7 @@ from lorafold.quantisation.rounding import (
 )
 from lorafold.quantisation.slices import Slice
 from lorafold.storage.dtypes import DTYPES
+from lorafold.storage.tensors import LazyTensor
 
 _MEASURED_ELEMENTS = 2**25  # in a larger merge, rounding is measured on a sample of about this many
 
@@ -81,6 +82,11 @@ class MergeTask:
     def outputs(self) -> Sequence[str]:
         """The keys of the tensors that the task writes to."""
         return self.recipe.outputs or (self.name,)
+
+    @property
+    def source(self) -> LazyTensor:
+        """The weight before its edits."""
+        return self.recipe.source
 
     @property
     def size_bytes(self) -> int:

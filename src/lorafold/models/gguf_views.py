@@ -20,7 +20,7 @@ from lorafold.quantisation.base import QuantisedWeight
 from lorafold.quantisation.unexplained import UnexplainedWeight
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import FLOAT32
-from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor
+from lorafold.storage.tensors import CHUNK_ELEMENTS, FileTensor, LazyTensor
 
 _BATCH_ELEMENTS = 2**22  # even a few rows may lie all over a tensor, so many are gathered at once
 
@@ -33,6 +33,10 @@ class AssembledTensor(LazyTensor):
     placements: tuple[Placement, ...]  # from that matrix to the stored tensors
     stored: Mapping[str, LazyTensor]  # those tensors, decoded, by their keys
     values: ValueChange | None  # that the converter made
+
+    @property
+    def anchor(self) -> FileTensor | None:
+        return self.stored[self.placements[0].target].anchor
 
     @property
     def identity(self) -> Hashable:

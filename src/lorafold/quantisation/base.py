@@ -12,7 +12,7 @@ from lorafold.quantisation.grid import Grid, QuantisedTile
 from lorafold.quantisation.slices import Slice
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.dtypes import DTYPES, FLOAT32, DType
-from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor, TensorSpec
+from lorafold.storage.tensors import CHUNK_ELEMENTS, FileTensor, LazyTensor, TensorSpec
 
 
 class Codec(Protocol):
@@ -65,6 +65,10 @@ class QuantisedWeight(LazyTensor):
     def stored_codes(self) -> LazyTensor:
         """The stored tensor that holds the codes."""
         return next(iter(self.parts.values()))
+
+    @property
+    def anchor(self) -> FileTensor | None:
+        return self.stored_codes.anchor
 
     @property
     def identity(self) -> Hashable:

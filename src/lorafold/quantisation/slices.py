@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from lorafold.deferred import torch
 from lorafold.errors import InputError
-from lorafold.storage.tensors import FileTensor, LazyTensor, bytes_of
+from lorafold.storage.tensors import FileTensor, LazyTensor, bytes_of, is_streamed
 
 _BAND_BYTES = 2**22
+_STREAMED_BAND_BYTES = 2**25  # each band costs a pass over the tensor, which may be fetched anew
 _SKIPPED_BYTES = 2**14  # reading past a gap of this size is quicker than a seek
 _KEPT_BANDS = 4
 
@@ -62,7 +63,8 @@ class _Bands(threading.local):
                     return values[:, run.start - band.start : run.stop - band.start]
                 del self._kept[number]
                 break
-        fitting = _BAND_BYTES * stride // tensor.size_bytes
+        band_bytes = _STREAMED_BAND_BYTES if is_streamed(tensor) else _BAND_BYTES
+        fitting = band_bytes * stride // tensor.size_bytes
         length = max(1, fitting // len(run)) * len(run)
         band = range(stride) if fitting >= stride else range(run.start, stride)[:length]
         self._kept.append((tensor, band, _read_runs(tensor, band, stride)))

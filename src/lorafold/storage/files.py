@@ -40,6 +40,8 @@ class File(ABC):
 
     label: str  # what messages call it
     path: Path | None  # where it lies on this machine, if it does
+    is_skimmed = False  # it lies on the Hub, and the job fetches little more than its header
+    is_streamed = False  # it is read by ranges from one commit on the Hub
 
     @abstractmethod
     def open(self) -> AbstractContextManager[BufferedReader]:
@@ -68,11 +70,11 @@ class File(ABC):
         """Refuses a file that a model's loader needs and would fail on.
 
         That is a file that cannot be read, a Git LFS pointer, text in no Unicode encoding, or
-        tokenizer settings that are not JSON. The text of a Hub file that was not downloaded is left
+        tokenizer settings that are not JSON. The text of a Hub file that is only skimmed is left
         unchecked, since all of it would have to be fetched.
         """
         self.read(len(_LFS_POINTER))
-        if not self.path:
+        if self.is_skimmed:
             return
         self.as_utf8()
         if _TOKENIZER_SETTINGS.search(self.label):

@@ -15,7 +15,10 @@ from urllib.parse import unquote
 from lorafold.call_log import call_log
 from lorafold.deferred import huggingface_hub
 from lorafold.errors import InputError, LorafoldError
+from lorafold.storage.containers import container_for
 from lorafold.storage.files import File, Folder, LocalFile, LocalFolder
+from lorafold.storage.hub_failures import cause_of, retried
+from lorafold.storage.streaming import Stream
 
 Progress = Callable[[str, int, int], None]  # is given the stage, bytes done and total bytes
 
@@ -58,6 +61,7 @@ class HubAccess:
 
     download: bool = True  # false for a job that needs little more than headers
     progress: Progress | None = None
+    stream: Stream | None = None  # if given, even a job that reads all values does so by ranges
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +89,8 @@ class HubFolder(Folder):
         return sorted(name.removeprefix(self._prefix) for name in inside if is_contained(name))
 
     def find(self, name: str) -> File | None:
-        return HubFile(self._repository, self._prefix + name) if name in self.names else None
+        kind = StreamedFile if self._repository.access.stream else HubFile
+        return kind(self._repository, self._prefix + name) if name in self.names else None
 
 
 class HubFile(File):
@@ -96,6 +101,7 @@ class HubFile(File):
         self._name = name
         self.label = f"{repository.name}/{name}"
         self.path = None
+        self.is_skimmed = not repository.access.download
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader]:
@@ -138,6 +144,32 @@ class HubFile(File):
         return Path(path)
 
 
+class StreamedFile(HubFile):
+    """A Hub file that is read by ranges, unless the cache has it already. It has no `path`."""
+
+    is_streamed = True
+
+    @cached_property
+    def _copy(self) -> File | None:
+        repository = self._repository
+        found = huggingface_hub.try_to_load_from_cache(
+            repository.name, self._name, revision=repository.commit
+        )
+        return LocalFile(Path(found), self.label) if isinstance(found, str) else None
+
+    @contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
+        repository, stream = self._repository, self._repository.access.stream
+        assert stream
+        place = repository.name, repository.commit, self._name
+        with self._copy.open() if self._copy else stream.open(*place) as reader:
+            yield reader
+
+    def download(self) -> None:
+        """Puts it into the cache after all, from where it is read from now on."""
+        self._copy = self._copy or LocalFile(self._download(), self.label)
+
+
 def _record_revision(repository: _Repository, downloaded: Path, name: str) -> None:
     """Records in the cache which commit a branch is at, as a download by that branch would.
 
@@ -161,9 +193,13 @@ def locate(reference: HubReference, access: HubAccess) -> tuple[Folder, str | No
     revision = commits.get(key, reference.revision)
     try:
         with _as_input_error(reference.repo):
-            info = huggingface_hub.model_info(reference.repo, revision=revision)
+            if access.stream:
+                info = _streamed_info(reference, revision, access.stream)
+            else:
+                info = huggingface_hub.model_info(reference.repo, revision=revision)
     except InputError as error:
-        if not (cached := _from_cache(reference, revision, error)):
+        cached = _from_cache(reference, revision, error)
+        if not cached or (access.stream and not any(map(container_for, cached[0].names))):
             raise
         return cached
     if not info.sha:
@@ -186,6 +222,28 @@ def locate(reference: HubReference, access: HubAccess) -> tuple[Folder, str | No
     return folder, None
 
 
+def _streamed_info(reference: HubReference, revision: str | None, stream: Stream) -> Any:
+    """Returns the Hub's listing of a repository, at the commit of any run that is resumed."""
+
+    def info_at(revision: str | None) -> Any:
+        timeout = huggingface_hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        return retried(
+            lambda: huggingface_hub.model_info(reference.repo, revision=revision, timeout=timeout)
+        )
+
+    key, info = reference.repo_at_revision, info_at(revision)
+    if (earlier := stream.resumed_commits.get(key, info.sha)) != info.sha:
+        # If that commit is gone, the journal refuses to go on with another one.
+        with suppress(huggingface_hub.errors.RevisionNotFoundError):
+            newest, info = info.sha, info_at(earlier)
+            call_log().warnings.append(
+                f"{key} has moved on to commit {newest[:7]}, but the interrupted run began at "
+                f"{earlier[:7]}, and was finished from that"
+            )
+    stream.commits[key] = info.sha
+    return info
+
+
 def _from_cache(
     reference: HubReference, revision: str | None, failure: InputError
 ) -> tuple[Folder, str | None] | None:
@@ -202,7 +260,7 @@ def _from_cache(
         stale = "" if reference.revision == commit else "may be out of date, and "
         log.warnings.append(
             f"{reference.repo} was read from the local cache, at commit {commit[:7]}, because the "
-            f"Hub did not give it ({_cause(failure.__cause__ or failure)}); that copy {stale}has "
+            f"Hub did not give it ({cause_of(failure.__cause__ or failure)}); that copy {stale}has "
             "only the files that were downloaded before"
         )
         if name == reference.path:
@@ -225,21 +283,5 @@ def _as_input_error(label: str, kind: type[Exception] = Exception) -> Iterator[N
         raise
     except kind as error:
         raise InputError(
-            f"{label} is not a local path, and cannot be fetched from the Hub: {_cause(error)}"
+            f"{label} is not a local path, and cannot be fetched from the Hub: {cause_of(error)}"
         ) from error
-
-
-def _cause(error: BaseException) -> str:
-    """Returns why a request to the Hub failed, with the remedy if one is known."""
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(error, huggingface_hub.errors.GatedRepoError):
-        return "it is gated; accept its terms on the Hub, then run `hf auth login`"
-    if isinstance(error, huggingface_hub.errors.RevisionNotFoundError):
-        return "it has no such revision"
-    if isinstance(error, huggingface_hub.errors.OfflineModeIsEnabled):
-        return "HF_HUB_OFFLINE is set"
-    if status in (401, 403, 404):
-        return "it is missing or private; check the name, or run `hf auth login`"
-    if status:
-        return f"it answers with HTTP status {status}"
-    return str(error).strip().partition("\n")[0] or type(error).__name__

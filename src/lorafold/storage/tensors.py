@@ -57,6 +57,11 @@ class LazyTensor(TensorSpec, ABC):
     def identity(self) -> Hashable:
         """A key that is equal for tensors that are the same view of the same storage."""
 
+    @property
+    def anchor(self) -> FileTensor | None:
+        """The stored tensor that most of its values come from, if it is known to have one."""
+        return None
+
     def load(self) -> torch.Tensor:
         """Returns the whole tensor, which must not be changed."""
         if not self.count:
@@ -81,6 +86,10 @@ class FileTensor(LazyTensor):
     @property
     def identity(self) -> Hashable:
         return (self.origin, self.offset_bytes, self.dtype, self.shape, self.strides)
+
+    @property
+    def anchor(self) -> FileTensor:
+        return self
 
     def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
         with self.file.open() as stream:
@@ -165,6 +174,11 @@ class MetaTensor(LazyTensor):
 
     def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
         raise AssertionError(f"{self.name} has no values")
+
+
+def is_streamed(tensor: LazyTensor) -> bool:
+    """Returns whether a tensor's values are read from the Hub by ranges."""
+    return bool(tensor.anchor and tensor.anchor.file.is_streamed)
 
 
 def scalars(tensors: Sequence[LazyTensor]) -> list[float]:

@@ -18,7 +18,7 @@ from lorafold.methods.matrices import LazyMatrix
 from lorafold.placement import Placement
 from lorafold.storage.dtypes import FLOAT32
 from lorafold.storage.sources import in_memory
-from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor, TensorSpec
+from lorafold.storage.tensors import CHUNK_ELEMENTS, FileTensor, LazyTensor, TensorSpec
 
 _BATCH_ELEMENTS = 2**22  # even a few rows may lie all over a source, so many are gathered at once
 
@@ -37,6 +37,10 @@ class RearrangedTensor(LazyTensor):
     """A tensor that is put together from pieces of others, and is zero where it has no piece."""
 
     pieces: tuple[Overwrite, ...]
+
+    @property
+    def anchor(self) -> FileTensor | None:
+        return self.pieces[0].values.stored.anchor
 
     @property
     def identity(self) -> Hashable:

@@ -35,7 +35,7 @@ def require_same_values(
     """
     names = [name for name, (copy, _) in pairs.items() if copy.count]
     files = [shard.file for model in (template, base) for shard in model.checkpoint.shards]
-    if not all(file.path for file in files if file):
+    if any(file.is_skimmed for file in files if file):
         names = names[:: max(1, len(names) // _FROM_THE_HUB)]
     settings = stated_settings(template.stored or template)
     method = settings.get("quant_method") if isinstance(settings, dict) else None

@@ -9,7 +9,7 @@ from itertools import chain
 from lorafold.deferred import torch
 from lorafold.models.loading.skeleton import Skeleton
 from lorafold.models.loading.strips import StoredLayout, Strip, Strips, take_rows
-from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor
+from lorafold.storage.tensors import CHUNK_ELEMENTS, FileTensor, LazyTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,10 @@ class GatheredTensor(LazyTensor):
 
     strips: Strips
     sources: Mapping[str, LazyTensor]
+
+    @property
+    def anchor(self) -> FileTensor | None:
+        return self.sources[self.strips[0].tensor].anchor
 
     @property
     def identity(self) -> Hashable:

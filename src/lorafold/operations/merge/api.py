@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 
 from lorafold.adapters.files import ConfigSource
 from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.deferred import torch
+from lorafold.dialects.peft.live import LiveModel
 from lorafold.errors import UsageError
 from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.matching.schedules import Schedule
@@ -23,6 +25,12 @@ from lorafold.operations.calls import operation
 from lorafold.operations.inputs import Adapters, open_alone, open_inputs, parse_hints
 from lorafold.operations.merge.calibrating import calibrated
 from lorafold.operations.merge.report import MergeReport, merge_report
+from lorafold.operations.merge.streaming import (
+    download_adapters,
+    for_streaming,
+    opened_stream,
+    streamed,
+)
 from lorafold.quantisation.rounding import Rounding
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
@@ -30,7 +38,7 @@ from lorafold.storage.sources import Source
 
 @operation
 def merge(
-    base: Source,
+    base: Source | LiveModel,
     adapters: Adapters = (),
     output: str | os.PathLike[str] | None = None,
     *,
@@ -59,6 +67,7 @@ def merge(
     max_shard_size: int | str | None = None,
     device: str | torch.device = "auto",
     workers: int | None = None,
+    stream: bool = False,
     resume: bool = False,
     ray: str | None = None,
     dry_run: bool = False,
@@ -71,7 +80,8 @@ def merge(
     one of these or a list, in which an entry may be `(adapter, strength)`. With no adapters, `base`
     is itself an adapter whose config names its base, or a model that `quantize` or `like` only
     quantises. With no `output`, the report carries the tensors. `progress` is called with a stage,
-    the bytes done and the bytes in all. The other options are those of the command line.
+    the bytes done and the bytes in all. With `stream`, a base on the Hub is read by byte ranges
+    and not kept. The other options are those of the command line.
 
     Raises `LorafoldError`, and then leaves no output.
     """
@@ -98,15 +108,22 @@ def merge(
     if (resume or ray) and request.is_in_memory:
         raise UsageError("--resume and --ray need an output on the disk")
     hints = parse_hints(config, fused_parts, initial, qkv_order)
-    access = HubAccess(download=not dry_run, progress=progress)
+    run = for_streaming(run) if stream else run
 
-    if like is not None:
-        options = replace(options, like=open_alone(like, access, request))
-    changes_format = bool(options.like or options.quantize)
-    model, weighted = open_inputs(base, adapters, hints, access, request, changes_format)
-    merged = plan_merged_model(model, weighted, options)
-    with calibrated(merged, model, texts, how_to_round, request, run) as (fitted, scores):
-        written = write_merged_model(fitted, how_to_round, request, run, hints)
+    with opened_stream(request, run) if stream else nullcontext() as ranges:
+        access = HubAccess(download=not dry_run, progress=progress, stream=ranges)
+        if like is not None:
+            options = replace(options, like=open_alone(like, access, request))
+        changes_format = bool(options.like or options.quantize)
+        model, weighted = open_inputs(base, adapters, hints, access, request, changes_format)
+        if ranges and not dry_run:
+            download_adapters(weighted, model)
+        merged = plan_merged_model(model, weighted, options)
+        if ranges and not dry_run:
+            ranges.reads_everything = True
+            run = replace(run, streamed_commits=ranges.commits)
+        with calibrated(merged, model, texts, how_to_round, request, run) as (fitted, scores):
+            written = write_merged_model(fitted, how_to_round, request, run, hints)
     return merge_report(
         merged,
         written,
@@ -116,4 +133,5 @@ def merge(
         schedule=schedule,
         depth_by=depth_by,
         request=request,
+        streamed=streamed(ranges, model, options.like) if ranges else None,
     )

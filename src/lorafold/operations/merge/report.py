@@ -21,6 +21,7 @@ from lorafold.merging.rounding_loss import (
 from lorafold.merging.writing import WrittenModel
 from lorafold.models.model import Model
 from lorafold.operations.merge.calibrating import TextFit, TextScores
+from lorafold.operations.merge.streaming import Streamed
 from lorafold.operations.reports import Report, UsedAdapter, unreported
 from lorafold.quantisation.schemes import quantisation
 
@@ -72,6 +73,7 @@ class MergeReport(Report):
     calibration: TextFit | None  # None unless `--calibrate` ran its text
     kl: float | None  # from the unrounded merge on the `--evaluate` text, in nats a token
     plain_kl: float | None  # the same under plain rounding, which without a fit is `kl`
+    streamed: Streamed | None = None  # None unless `--stream` read the base from the Hub
     tensors: Mapping[str, torch.Tensor] | None = unreported()
 
 
@@ -85,6 +87,7 @@ def merge_report(
     schedule: Schedule,
     depth_by: str,
     request: OutputRequest,
+    streamed: Streamed | None,
 ) -> MergeReport:
     """Returns the report of a merge that was planned and, unless it is a dry run, written."""
     plan = merged.plan
@@ -118,6 +121,7 @@ def merge_report(
         calibration=scores.fit,
         kl=scores.kl,
         plain_kl=scores.plain_kl,
+        streamed=streamed,
         warnings=(*plan.warnings, *of_writing, *scores.warnings),
         tensors=written.tensors,
     )
