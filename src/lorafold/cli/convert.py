@@ -1,28 +1,38 @@
 """Declares the command `lorafold convert`, and turns its report into text."""
 
+import json
+import shlex
 from collections.abc import Iterator
 from typing import Annotated, Any
 
 import lorafold
+from lorafold.cli import adjusting, evaluation, written
 from lorafold.cli import options as o
-from lorafold.cli import written
 from lorafold.cli.running import run_command
 from lorafold.errors import UsageError
 from lorafold.wording import size_text, some
 
 
 @o.with_options(
-    f"output to base {o.SIZES} alpha depth_by only skip {o.HINTS} dtype seed device workers plot "
-    "dry_run force"
+    f"output each to for_ base {o.SIZES} tables {o.SCHEDULE} only skip {evaluation.OPTIONS} "
+    f"{o.HINTS} dtype seed device workers plot dry_run force",
+    for_=o.option("--for", "RUNTIME", "vllm: keep within what that server loads.", words="vllm"),
+    tables=adjusting.TABLES,
+    base=o.option("--base", "BASE", "The base model. Default: the one that the adapter names."),
 )
-def command(adapter: Annotated[str, o.argument("ADAPTER", o.SOURCE)], **options: Any) -> None:
+def command(adapter: Annotated[str, adjusting.ADAPTER], **options: Any) -> None:
     """Write an adapter in another dialect, with the same update.
 
     \b
     Examples:
       lorafold convert style.safetensors -o new.safetensors --to diffusers
       lorafold convert lokr.safetensors -o new.safetensors --to kohya --rank 32
+      lorafold convert style.safetensors:0.7 -o weaker.safetensors --to comfy
+      lorafold convert my-adapter -o served --to peft --for vllm
+      lorafold convert loras --each -o comfy-loras --to comfy
     """
+    if options["to"] is None and options["for_"]:
+        options["to"] = "peft"
     if options["to"] is None:
         raise UsageError(f"name the dialect with --to: {', '.join(o.dialect_names())}")
     run_command(lorafold.convert, adapter, options=options, lines=_lines, figure="written")
@@ -35,6 +45,27 @@ def _lines(report: "lorafold.ConvertReport") -> Iterator[str]:
         ("Converted", "Would convert"),
         report.to,
         adapter=f"{report.adapter} ({report.dialect})",
+        strength=adjusting.strength_text(report.strength),
         skipped=some(report.skipped),
+        tables=adjusting.table_facts(report.tables),
         size=f"{size_text(report.size_bytes)}, from {size_text(report.size_before_bytes)}",
     )
+    yield from _serving_lines(report)
+
+
+def _serving_lines(report: "lorafold.ConvertReport") -> Iterator[str]:
+    """Yields the command that serves the result, broken so that it can be pasted into a shell."""
+    if not (serving := report.serving):
+        return
+    yield ""
+    if serving.is_supported is False:
+        yield f"vLLM {serving.runtime_version} has no LoRA for {serving.architecture}."
+        return
+    yield f"To serve it with vLLM (checked against the source of {serving.runtime_version}):"
+    path = report.output or "OUT"
+    module, is_stacked = f"adapter={path}", "--enable-mixed-moe-lora-format" in serving.arguments
+    if is_stacked or "," in path:  # vLLM reads a value with a comma as JSON
+        module = json.dumps({"name": "adapter", "path": path, "is_3d_lora_weight": is_stacked})
+    yield f"  vllm serve {shlex.quote(serving.base or 'BASE')} \\"
+    yield f"    {' '.join(serving.arguments)} \\"
+    yield f"    --lora-modules {shlex.quote(module)}"

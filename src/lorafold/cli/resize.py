@@ -4,30 +4,32 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import lorafold
+from lorafold.cli import adjusting, written
 from lorafold.cli import options as o
-from lorafold.cli import written
 from lorafold.cli.running import run_command
 from lorafold.cli.terminal import percent, value_range
-from lorafold.wording import size_text
+from lorafold.wording import size_text, some
 
 _METHODS = "svd (default, optimal), or random: gaussian, sparse."
 
 
 @o.with_options(
-    f"output {o.SIZES} method density seed base {o.TEXTS} {o.HINTS} dtype device workers plot "
-    "dry_run force",
+    f"output each {o.SIZES} tables {o.SCHEDULE} only skip method density seed base "
+    f"{o.TEXTS} {o.HINTS} dtype device workers plot dry_run force",
+    tables=adjusting.TABLES,
     method=o.option("--method", "NAME", _METHODS, words="svd gaussian sparse"),
     density=o.option("--density", "SHARE", "What a sparse projection keeps. Default 0.1.", float),
-    base=o.option("--base", "BASE", "The base model, for calibration, DoRA and the like."),
-    evaluate=o.option("--evaluate", "TEXT", "Report the KL to the unreduced adapter on this."),
+    base=o.option("--base", "BASE", "The base model. Default: the one that the adapter names."),
 )
-def command(adapter: Annotated[str, o.argument("ADAPTER", o.SOURCE)], **options: Any) -> None:
+def command(adapter: Annotated[str, adjusting.ADAPTER], **options: Any) -> None:
     """Lower an adapter's ranks, and report the error.
 
     \b
     Examples:
       lorafold resize style.safetensors -o small.safetensors --max-size 20MB
       lorafold resize my-adapter --rank 8 --dry-run
+      lorafold resize my-adapter:0.7 -o attention --only self_attn
+      lorafold resize loras --each -o small-loras --rank 8
     """
     run_command(lorafold.resize, adapter, options=options, lines=lines, figure="written")
 
@@ -37,9 +39,6 @@ def lines(report: "lorafold.ResizeReport", every_module: bool = False) -> Iterat
     modules, error = report.modules, [written.error_text(report)]
     if report.method != "svd":
         error[0] += f" by {report.method} projection; the SVD has {percent(report.svd_error)}"
-    if report.kl is not None:
-        plain = f"; the plain SVD has {report.svd_kl:.3g}" if report.svd_kl != report.kl else ""
-        error.append(f"KL {report.kl:.3g} nats a token from the unreduced adapter{plain}")
     ranks_before = value_range(module.rank_before for module in modules)
     yield from written.error_table(report, every_module)
     yield from written.summary(
@@ -47,6 +46,9 @@ def lines(report: "lorafold.ResizeReport", every_module: bool = False) -> Iterat
         ("Resized", "Would resize"),
         report.dialect,
         adapter=report.adapter,
+        strength=adjusting.strength_text(report.strength),
+        skipped=some(report.skipped),
+        tables=adjusting.table_facts(report.tables),
         rank=f"{value_range(m.rank for m in modules)}, from {ranks_before}",
         size=f"{size_text(report.size_bytes)}, from {size_text(report.size_before_bytes)}",
         error=error,

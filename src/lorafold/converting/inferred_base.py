@@ -42,9 +42,13 @@ def infer_base_shapes(adapters: Sequence[Adapter], reduces: bool) -> Model:
     return Model(Checkpoint(adapters[0].label, (Shard("", tensors),)), {})
 
 
-def base_required(label: str, cause: str) -> UnsupportedError:
+class BaseRequiredError(UnsupportedError):
+    """The job could go on with a base."""
+
+
+def base_required(label: str, cause: str) -> BaseRequiredError:
     """Returns the error for something that only `--base` could settle."""
-    return UnsupportedError(f"{label}: {cause}; pass the model that it is for as --base")
+    return BaseRequiredError(f"{label}: {cause}; pass the model that it is for as --base")
 
 
 def _shape(

@@ -32,6 +32,7 @@ from lorafold.architectures.core.layer_kinds import (
 )
 from lorafold.architectures.core.name_tables import flat
 from lorafold.architectures.core.qkv_order import QkvOrders, unmarked
+from lorafold.call_log import call_log
 from lorafold.converting.experts import expert_update, with_inferred_stacks
 from lorafold.converting.inferred_base import base_required, infer_base_shapes
 from lorafold.errors import UnsupportedError
@@ -55,6 +56,8 @@ from lorafold.models.ties import Tie
 from lorafold.placement import IndexMap, Placement
 from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import TensorSpec
+
+_DEPTH_WITHOUT_BASE = "with no --base, depth runs over the blocks that the adapters change"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,8 +106,44 @@ def locate_updates(
             "the adapters share no stack of blocks; are they for one model? --base checks"
         )
     if not base and any(options.schedule.of(a).counts_adapted_blocks(detected) for a in adapters):
-        warnings.append("with no --base, depth runs over the blocks that the adapters change")
+        warnings.append(_DEPTH_WITHOUT_BASE)
     return LocatedUpdates(group_by_weight(changes), detected, skipped, warnings)
+
+
+def scaled_modules(
+    adapter: Adapter,
+    strength: float,
+    schedule: Schedule,
+    base: Model | None,
+    fan_in_fan_out: bool | None,
+) -> list[ScaledMatch]:
+    """Returns each module of one adapter with the depth and strength that a merge would give it."""
+    if base:
+        model, adapters = bind_to_base(base, [adapter])
+    else:
+        alone = [replace(adapter, replacements=())]
+        model, adapters = with_inferred_stacks(infer_base_shapes(alone, reduces=False), alone)
+    (matched,), _ = match_adapters(model, adapters, Selection(), fan_in_fan_out if base else False)
+    require_fit([matched], model, allow_unmatched=False)
+    said = declared_in(base) if base else declared_by(adapters)
+    detected = DetectedLayout.of(model.weights, model.label, bool(base), said)
+    if not base and schedule.counts_adapted_blocks(detected):
+        call_log().warnings.append(_DEPTH_WITHOUT_BASE)
+    return _scaled(matched, strength, schedule, model, detected)
+
+
+def _scaled(
+    matched: MatchedAdapter,
+    strength: float,
+    schedule: Schedule,
+    model: Model,
+    detected: DetectedLayout,
+) -> list[ScaledMatch]:
+    modules = list(schedule.scaled_matches(matched.matches, strength, model.weights, detected))
+    needs_blocks = schedule.varies and not schedule.by_tensor and not detected.is_whole
+    if needs_blocks and modules and not any(scaled.block for scaled in modules):
+        raise base_required(matched.adapter.label, "its names do not show its blocks")
+    return modules
 
 
 def _model_to_match_on(
@@ -189,13 +228,7 @@ class _UpdateLocator:
             options.schedule.of(self.adapter),
         )
         loaders = weight_loaders(model, matched, self.tie) if self.has_base else {}
-        modules = list(
-            schedule.scaled_matches(matched.matches, strength, model.weights, self.detected)
-        )
-        needs_blocks = schedule.varies and not schedule.by_tensor and not self.has_base
-        if needs_blocks and modules and not any(scaled.block for scaled in modules):
-            raise base_required(self.adapter.label, "its names do not show its blocks")
-        for scaled in modules:
+        for scaled in _scaled(matched, strength, schedule, model, self.detected):
             yield from self._of_module(scaled, loaders.get(scaled.match.module), options.keeps_dora)
         replacements = matched.replacements
         if replacements and self.tie and not options.keeps_ties:

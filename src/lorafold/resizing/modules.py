@@ -16,6 +16,7 @@ from lorafold.methods.pissa import Pissa
 from lorafold.methods.transforms import WeightLoader
 from lorafold.methods.updates import LowRankUpdate, Update
 from lorafold.quantisation.rounding import seeded
+from lorafold.resizing.table_changes import TableChange
 from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import MetaTensor, TensorSpec
 
@@ -193,6 +194,36 @@ class FullRankModule(ResizeModule):
         return 8 * math.prod(self.update.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class TableModule(FullRankModule):
+    """The change of a saved table, which is too large to be formed whole."""
+
+    update: TableChange
+
+    @property
+    def rank(self) -> int:
+        return self.update.highest_rank
+
+    def leading(
+        self, weight: torch.Tensor | None, rank: int, seed: int
+    ) -> tuple[list[Factors], float]:
+        pair, rest = self.update.leading(min(rank, self.rank), self.precision)
+        return [pair], rest
+
+    def spectrum(self) -> list[float]:
+        return self.update.singular_values().tolist()
+
+    @property
+    def working_bytes(self) -> int:
+        return 24 * int(self.update.old.shape[1] ** 2)
+
+
+def _kind_for(update: Update) -> type[ResizeModule]:
+    if isinstance(update, TableChange):
+        return TableModule
+    return ResizeModule if isinstance(update, LowRankUpdate) else FullRankModule
+
+
 def resize_modules_of(
     adapter: Adapter, device: str = "cpu", bases: Mapping[Module, WeightLoader] | None = None
 ) -> list[ResizeModule]:
@@ -203,8 +234,7 @@ def resize_modules_of(
     double = any(t.dtype.name == "float64" for m in adapter.modules for t in m.tensors.values())
     precision = Precision(double, "cpu" if device == "mps" else device)  # mps has no float64
     return [
-        kind(m, m.update, precision, (bases or {}).get(m) if m.needs_base else None)
+        _kind_for(m.update)(m, m.update, precision, (bases or {}).get(m) if m.needs_base else None)
         for m in adapter.modules
-        for kind in [ResizeModule if isinstance(m.update, LowRankUpdate) else FullRankModule]
         if m.has_factors
     ]

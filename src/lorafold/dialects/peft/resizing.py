@@ -15,6 +15,7 @@ _ADALORA_FIELDS = "target_r init_r tinit tfinal deltaT beta1 beta2 orth_reg_weig
 # Some releases of transformers have no `text_model` level, and diffusers drops it from the keys.
 _OPTIONAL_LEVEL = "text_model."
 PEFT_WEIGHTS_STEM = "adapter_model"
+ADDED = "--tables reduce"  # the source of the scale of a module that the config does not know yet
 _MIXED_RANKS = (
     "the ranks are mixed, which PEFT loads rightly but not every runtime does; --pad writes one "
     "rank, which vLLM and llama.cpp read alike"
@@ -31,7 +32,9 @@ def plan_resized(
     if config.is_adalora:  # its gains are folded into the factors, which leaves plain LoRA
         fields = {k: v for k, v in fields.items() if k not in _ADALORA_FIELDS.split()}
         fields["peft_type"] = "LORA"
-        keys = {m: (_as_layer(m, "up"), _as_layer(m, "down")) for m in ranks}
+        keys = {
+            m: (_as_layer(m, "up"), _as_layer(m, "down")) for m in ranks if m.scale.source != ADDED
+        }
     if config.base_init:
         fields["init_lora_weights"] = True
     return ScaleSettings(
@@ -55,7 +58,10 @@ def resized_fields(
     `names` are the modules under the config, as its patterns know them.
     """
     ranked = {name: module for module, name in names.items() if module in ranks}
-    scales = {name: config.scale_of(name, m.rank or 0).known for name, m in ranked.items()}
+    scales = {
+        name: (m.scale if m.scale.source == ADDED else config.scale_of(name, m.rank or 0)).known
+        for name, m in ranked.items()
+    }
     if not scales:
         return dict(config.fields), {}
     usual = Counter(filter(None, scales.values())).most_common(1) or [(1.0, 0)]
@@ -77,8 +83,8 @@ def resized_fields(
 def scale_fields(modules: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
     """Returns the config's fields that give each module its (rank, scale).
 
-    The highest rank and the commonest scale go into `r` and `lora_alpha`, which are all that vLLM
-    reads.
+    The highest rank and the commonest scale go into `r` and `lora_alpha`, which are all that some
+    runtimes read.
     """
     alphas = {name: _tidy(rank * scale) for name, (rank, scale) in modules.items()}
     rank = max(rank for rank, _ in modules.values())

@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from lorafold.adapters.adapter import Adapter, Module
-from lorafold.adapters.bases import open_base, other_base_warning
+from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import ConfigSource
 from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch
-from lorafold.dialects.reading import open_adapter
-from lorafold.dialects.single_file.pairs import as_lora_pairs
-from lorafold.errors import UnsupportedError, UsageError
+from lorafold.errors import UsageError
 from lorafold.execution.options import OutputRequest, RunOptions
-from lorafold.matching.packed import may_be_convolution
-from lorafold.merging.base_weights import on_base
-from lorafold.merging.frozen_base import without_frozen_base
-from lorafold.methods.transforms import WeightLoader
-from lorafold.models.model import Model
+from lorafold.matching.schedules import Schedule
+from lorafold.matching.selection import Patterns, Selection
 from lorafold.operations.calls import operation
-from lorafold.operations.inputs import parse_hints
-from lorafold.operations.resize.calibrating import Calibration
+from lorafold.operations.each.api import writes_each
+from lorafold.operations.evaluating import Evaluation
+from lorafold.operations.inputs import OneAdapter, open_one_adapter, parse_hints
+from lorafold.operations.named_adapters import parse_adapter
+from lorafold.operations.resize.preparing import Adjustments, PreparedAdapter, prepare
+from lorafold.operations.tables import SavedTable, TableSettler
 from lorafold.operations.writing import AdapterWriter, WrittenAdapter
 from lorafold.resizing.methods import ResizeMethod
-from lorafold.resizing.modules import resize_modules_of
+from lorafold.resizing.modules import TableModule, resize_modules_of
 from lorafold.resizing.outcomes import relative_error
 from lorafold.resizing.reducer import RankReducer, ResizedAdapter
 from lorafold.resizing.sizing import RankTarget
@@ -46,11 +43,16 @@ class ResizeReport(WrittenAdapter):
     svd_error: float  # under --method svd, at the same ranks
     kl: float | None  # from the unreduced adapter, on the text of --evaluate
     svd_kl: float | None  # the same for a plain SVD at these ranks
+    strength: float = 1.0  # the adapter's own, which is baked into the result
+    skipped: tuple[str, ...] = ()
+    tables: tuple[SavedTable, ...] = ()
+    evaluation: Evaluation | None = None  # against the base with the original adapter
 
 
+@writes_each
 @operation
 def resize(
-    adapter: Source,
+    adapter: OneAdapter,
     output: str | os.PathLike[str] | None = None,
     *,
     rank: int | None = None,
@@ -59,6 +61,13 @@ def resize(
     max_error: float | None = None,
     rule: str | None = None,
     pad: bool = False,
+    tables: str = "auto",
+    strength: float | str = 1.0,
+    alpha: float | str | None = None,
+    depth_by: str = "block",
+    block_weights: str | Iterable[float] | None = None,
+    only: Patterns = None,
+    skip: Patterns = None,
     method: str = "svd",
     density: float | None = None,
     seed: int = 0,
@@ -82,15 +91,24 @@ def resize(
 ) -> ResizeReport:
     """Lowers an adapter's ranks, and writes it in the dialect that it was read in.
 
-    `adapter` and `base` may each be a file, a folder, a Hub reference or a state dict. With no
-    `output`, the report carries the tensors, and the config or metadata that go with them.
-    `progress` is called with a stage, the bytes done and the bytes in all. The other options are
-    those of the command line.
+    `adapter` and `base` may each be a file, a folder, a Hub reference or a state dict. `adapter`
+    may also be `(adapter, strength)`, which bakes the strength in. With no `output`, the report
+    carries the tensors, and the config or metadata that go with them. `progress` is called with a
+    stage, the bytes done and the bytes in all. The other options are those of the command line.
+
+    With `each=True`, `adapter` is a folder of adapters, `output` mirrors its tree, and the result
+    is an `EachReport`, which names the adapters that failed.
 
     Raises `LorafoldError`, and then leaves no output.
     """
     rank_target = RankTarget.parse(rank, conv_rank, max_size, max_error, rule)
-    if rank_target == RankTarget() and not pad:
+    adjustments = Adjustments(
+        schedule=Schedule.parse(strength, alpha, depth_by, block_weights),
+        selection=None if only is None and skip is None else Selection(only, skip),
+        tables=TableSettler(tables),
+        fan_in_fan_out=fan_in_fan_out,
+    )
+    if rank_target == RankTarget() and not (pad or adjustments.changes(parse_adapter(adapter))):
         raise UsageError("say how small: give --rank, --max-size, --max-error or --rule")
     request = OutputRequest.parse(
         output, dtype=dtype, force=force, dry_run=dry_run, is_adapter=True
@@ -107,155 +125,85 @@ def resize(
     )
     hints = parse_hints(config, fused_parts, initial, qkv_order)
     chosen = ResizeMethod(name=method, density=density, seed=seed)
-    _require_compatible(chosen, rank_target, texts, has_base=base is not None)
+    _require_compatible(chosen, rank_target, texts, tables)
     request.check([*hints.paths, *texts.paths])
 
-    source = open_adapter(adapter, HubAccess(progress=progress), hints)
-    return resize_opened(
-        source, writer, chosen, base=base, fan_in_fan_out=fan_in_fan_out, texts=texts
-    )
+    source, own_strength = open_one_adapter(adapter, HubAccess(progress=progress), hints)
+    adjustments = replace(adjustments, strength=own_strength)
+    return resize_opened(source, writer, chosen, adjustments, base=base, texts=texts)
 
 
 def resize_opened(
     source: Adapter,
     writer: AdapterWriter,
     method: ResizeMethod,
+    adjustments: Adjustments | None = None,
     *,
     base: Source | None = None,
-    fan_in_fan_out: bool | None = None,
     texts: CalibrationOptions | None = None,
 ) -> ResizeReport:
     """Resizes an adapter that is open already, and returns the report. `resize` ends in this."""
-    _require_resizable(source, has_base=base is not None)
-    prepared = _prepare(
-        source, base, fan_in_fan_out, texts if texts and texts.paths else None, writer
+    adjustments = adjustments or Adjustments(tables=TableSettler("keep"))
+    prepared = prepare(source, adjustments, base, texts if texts and texts.paths else None, writer)
+    result, plain_svd = _reduce(prepared, method, writer)
+    results = {"result": result} | ({} if plain_svd is result else {"plain SVD": plain_svd})
+    evaluation = prepared.evaluator.run(results) if prepared.evaluator else None
+    origin = replace(
+        writer.mirrored(source, prepared.warnings()),
+        skipped_squared_norm=prepared.skipped_squared_norm,
     )
-    reduced = _reduce(prepared, method, writer)
-    origin = writer.mirrored(source, prepared.warnings())
+    written = writer.store(result, origin, plain_svd=plain_svd)
     return ResizeReport(
-        **vars(writer.store(reduced.result, origin, plain_svd=reduced.plain_svd)),
+        **vars(written),
         adapter=source.label,
         dialect=source.dialect,
         method=method.name,
         size_before_bytes=source.checkpoint.size_bytes,
-        svd_error=relative_error(reduced.plain_svd),
-        kl=reduced.kl,
-        svd_kl=reduced.svd_kl,
+        svd_error=written.error if plain_svd is result else relative_error(plain_svd),
+        kl=evaluation.results[0].kl if evaluation else None,
+        svd_kl=evaluation.results[-1].kl if evaluation else None,
+        strength=adjustments.strength,
+        skipped=prepared.skipped,
+        tables=adjustments.tables.outcomes(prepared.adapter, written.modules, prepared.has_base),
+        evaluation=evaluation,
     )
 
 
-@dataclass(frozen=True)
-class _PreparedAdapter:
-    """An adapter that is ready to be reduced, with what any `--base` contributes."""
-
-    adapter: Adapter
-    model: Model | None
-    bases: dict[Module, WeightLoader]  # they read each module's weight in the base
-    calibration: Calibration | None
-
-    def warnings(self) -> list[str]:
-        """Returns the warnings about the texts that have run, and about a base of another name."""
-        other_base = other_base_warning(self.adapter, self.model) if self.model else None
-        of_texts = self.calibration.session.warnings if self.calibration else ()
-        return [*of_texts, *filter(None, [other_base])]
-
-
-@dataclass(frozen=True)
-class _ReducedAdapter:
-    """An adapter's new factors, beside those of a plain SVD at the same ranks."""
-
-    result: ResizedAdapter
-    plain_svd: ResizedAdapter  # is `result` itself, unless that is random or calibrated
-    kl: float | None = None  # from the unreduced adapter, on the text of --evaluate
-    svd_kl: float | None = None
-
-
-def _prepare(
-    source: Adapter,
-    base: Source | None,
-    fan_in_fan_out: bool | None,
-    texts: CalibrationOptions | None,
-    writer: AdapterWriter,
-) -> _PreparedAdapter:
-    """Opens any base, matches the adapter to it, and checks the output against both."""
-    progress, model, calibration = writer.run.runner.progress, None, None
-    loaders: dict[Module, WeightLoader] = {}
-    kernels: dict[Module, tuple[int, ...]] = {}
-    if base is not None:
-        access = HubAccess(download=source.reads_base or bool(texts), progress=progress)
-        model = open_base(base, source, access)
-    adapter = without_frozen_base(source, model)
-    if model:
-        adapter, loaders, kernels = on_base(model, adapter, fan_in_fan_out)
-    if model and texts:
-        calibration = Calibration(model, adapter, texts, fan_in_fan_out, progress)
-    writer.request.check([*source.checkpoint.paths, *(model.checkpoint.paths if model else ())])
-
-    stored, adapter = adapter.modules, as_lora_pairs(adapter, kernels)
-    bases = {new: loaders[old] for old, new in zip(stored, adapter.modules, strict=True) if loaders}
-    return _PreparedAdapter(adapter, model, bases, calibration)
-
-
 def _reduce(
-    prepared: _PreparedAdapter, method: ResizeMethod, writer: AdapterWriter
-) -> _ReducedAdapter:
-    """Chooses the ranks and computes the factors, and runs any texts through the model."""
+    prepared: PreparedAdapter, method: ResizeMethod, writer: AdapterWriter
+) -> tuple[ResizedAdapter, ResizedAdapter]:
+    """Chooses the ranks and computes the factors, and those of a plain SVD at the same ranks.
+
+    The two are one object, unless the method is random or there is a text to calibrate on.
+    """
     if method.is_random:
         took_effect("seed")
     adapter, calibration = prepared.adapter, prepared.calibration
     modules = resize_modules_of(adapter, writer.run.device, prepared.bases)
     plain = reducer = RankReducer(modules, writer.run.runner)
     options = writer.output_options(adapter, writer.rank_target.highest(modules))
-    with calibration.session.started(writer.request.path) if calibration else nullcontext():
-        if calibration and calibration.texts.calibrate:
-            reducer = replace(plain, resizables=calibration.weighted(modules))
-        result = plain_svd = reducer.sized(options, writer.rank_target, method)
-        if method.is_random or reducer is not plain:
-            kept = {each.module: plan.kept for each, plan in result.plan.module_plans.items()}
-            ranks = {each: kept[each.module] for each in modules}
-            plain_svd = plain.at(options, ranks, ResizeMethod())
-        if not (calibration and calibration.texts.evaluate):
-            return _ReducedAdapter(result, plain_svd)
-        kl = svd_kl = calibration.divergence(result, "Evaluating the result")
-        if plain_svd is not result:
-            svd_kl = calibration.divergence(plain_svd, "Evaluating the plain SVD")
-    return _ReducedAdapter(result, plain_svd, kl, svd_kl)
+    if calibration:
+        tables = [each for each in modules if isinstance(each, TableModule)]
+        with calibration.session.started(writer.request.path):
+            weighted = calibration.weighted([each for each in modules if each not in tables])
+        reducer = replace(plain, resizables=[*weighted, *tables])
+    result = reducer.sized(options, writer.rank_target, method)
+    if not method.is_random and reducer is plain:
+        return result, result
+    kept = {each.module: plan.kept for each, plan in result.plan.module_plans.items()}
+    return result, plain.at(options, {each: kept[each.module] for each in modules}, ResizeMethod())
 
 
 def _require_compatible(
-    method: ResizeMethod, rank_target: RankTarget, texts: CalibrationOptions, has_base: bool
+    method: ResizeMethod, rank_target: RankTarget, texts: CalibrationOptions, tables: str
 ) -> None:
     """Refuses options that cannot go together."""
     bounds_error = rank_target.max_error is not None
     if method.is_random and bounds_error:
         raise UsageError(f"--method {method.name} cannot keep to a --max-error; use svd")
-    if texts.paths and not has_base:
-        raise UsageError("--calibrate and --evaluate run the model, so they need --base")
     if texts.calibrate and (method.is_random or bounds_error):
         raise UsageError("--calibrate goes with --method svd, and --rank, --max-size or --rule")
-
-
-def _require_resizable(adapter: Adapter, has_base: bool) -> None:
-    """Refuses an adapter that has no factors, or that cannot be understood without its base."""
-    adapter.require_usable()
-    if not resize_modules_of(adapter) and not any(m.is_of_other_method for m in adapter.modules):
-        raise UnsupportedError(f"{adapter.label} has no low-rank module to resize")
-    others = as_lora_pairs(adapter, dict.fromkeys(adapter.modules, ())).modules
-    if other := next((module for module in others if module.is_of_other_method), None):
-        raise UnsupportedError(
-            f"{adapter.label} is {other.kind}, which resize cannot write in its own dialect; "
-            f"`lorafold convert` with {'--base and ' * other.needs_base}--rank turns it into "
-            "plain LoRA"
-        )
-    dependent = next((module for module in adapter.modules if module.needs_base), None)
-    if dependent and not has_base:
-        named = f" (it names {adapter.training.base})" if adapter.training.base else ""
-        raise UnsupportedError(
-            f"{adapter.label} is {'DoRA' if dependent.dora else dependent.kind}, whose effect "
-            f"depends on the base; pass that as --base{named}"
-        )
-    if not has_base and (unsure := next(filter(may_be_convolution, adapter.modules), None)):
-        raise UnsupportedError(
-            f"{adapter.label}: {unsure.name} has the shapes of a convolution, whose rank loralib "
-            "counts in kernels; pass the base as --base, which shows its kernel"
+    if texts.calibrate and tables == "reduce" and rank_target.max_size_bytes:
+        raise UsageError(
+            "--calibrate does not weigh tables, so with --tables reduce give --rank or --rule"
         )

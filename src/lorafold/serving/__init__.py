@@ -1,0 +1,1 @@
+"""Knows what an inference server loads, and brings a PEFT adapter within that."""
