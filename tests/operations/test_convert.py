@@ -261,6 +261,9 @@ def test_a_selection_that_takes_every_module_changes_no_file(job, tmp_path, sele
     (job.adapter / "README.md").write_text("my card")
     lorafold.convert(job.adapter, tmp_path / "usual", to="peft")
     report = lorafold.convert(job.adapter, job.out, to="peft", **selection)
-    assert plain.listing(job.out) == plain.listing(tmp_path / "usual")
+    ours, usual = plain.listing(job.out), plain.listing(tmp_path / "usual")
+    (weights,) = (name for name in usual if ours[name] != usual[name])  # its recipe differs
+    plain.assert_same(load_file(job.out / weights), load_file(tmp_path / "usual" / weights), 0)
+    assert ours.keys() == usual.keys()
     assert (job.out / "README.md").read_text() == "my card"
     assert any("no effect" in warning for warning in report.warnings) == ("skip" in selection)
