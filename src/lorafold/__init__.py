@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from lorafold.operations.inspect.report import InspectReport
     from lorafold.operations.merge.api import merge
     from lorafold.operations.merge.report import MergeReport
+    from lorafold.operations.metadata.api import metadata
+    from lorafold.operations.metadata.report import MetadataReport
     from lorafold.operations.resize.api import ResizeReport, resize
     from lorafold.operations.shrink import ShrinkReport, shrink
     from lorafold.operations.verify.api import VerifyReport, verify
@@ -31,6 +33,7 @@ __all__ = [
     "InspectReport",
     "LorafoldError",
     "MergeReport",
+    "MetadataReport",
     "ResizeReport",
     "ShrinkReport",
     "VerifyReport",
@@ -39,6 +42,7 @@ __all__ = [
     "extract",
     "inspect",
     "merge",
+    "metadata",
     "resize",
     "shrink",
     "verify",

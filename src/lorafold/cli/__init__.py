@@ -9,7 +9,18 @@ from typing import Annotated
 
 import typer
 
-from lorafold.cli import combine, compat, convert, extract, inspect, merge, resize, shrink, verify
+from lorafold.cli import (
+    combine,
+    compat,
+    convert,
+    extract,
+    inspect,
+    merge,
+    metadata,
+    resize,
+    shrink,
+    verify,
+)
 from lorafold.cli.options import Command
 from lorafold.cli.progress import interrupt
 from lorafold.cli.terminal import print_notice
@@ -21,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (inspect, merge, verify, resize, extract, combine, convert, shrink):
+for _module in (inspect, merge, verify, resize, extract, combine, convert, shrink, metadata):
     app.command(_module.__name__.rpartition(".")[2], cls=Command)(_module.command)
 app.add_typer(compat.app, name="compat")
 

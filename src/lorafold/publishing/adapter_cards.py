@@ -35,12 +35,7 @@ def adapter_card(
         return (
             None if has_header else f"---\n{fields}---\n\n{recipe_section(provenance)}\n".encode()
         )
-    if own.size_bytes > limits.CONFIG_BYTES or own.is_lfs_pointer:
-        return None
-    data = own.read()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:  # rewriting it would lose characters
+    if (text := _whole_text(own)) is None:
         return None
     if has_header and not FRONT_MATTER.match(text) and not IN_CARD.search(text):
         return None
@@ -48,6 +43,24 @@ def adapter_card(
     text = with_fields(_without_recipe(text, newline), _mended(fields_of(text), new_dialect))
     added = _added_text(provenance).replace("\n", newline)
     return (text + added).encode(errors="backslashreplace")
+
+
+def without_local_base(card: File) -> bytes | None:
+    """Returns a card whose front matter names no base by its path, or None if it never did."""
+    text = _whole_text(card) or ""
+    mended = with_fields(text, _mended(fields_of(text), None))
+    return None if mended == text else mended.encode(errors="backslashreplace")
+
+
+def _whole_text(card: File) -> str | None:
+    """Returns a card's text, or None if writing it again would lose something."""
+    if card.size_bytes > limits.CONFIG_BYTES or card.is_lfs_pointer:
+        return None
+    data = card.read()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        return None
 
 
 def _added_text(provenance: Provenance) -> str:

@@ -104,7 +104,13 @@ class ModelCard:
             which = {0: "its own adapter", 1: "this adapter"}.get(len(adapters), "these adapters")
             yield f"This is {base} with {which} merged in."
         if adapters:
-            yield "\n".join(f"- {_linked(one)}, at strength {_strength(one)}" for one in adapters)
+            yield "\n".join(f"- {_linked(one)}{self._strength(one)}" for one in adapters)
+
+    def _strength(self, adapter: RecordedInput) -> str:
+        """Returns the words for an adapter's strength, unless the recipe has more to say of it."""
+        if {"strength", "block_weights"} & self.provenance.options.keys():
+            return ""
+        return f", at strength {str(adapter.strength).removesuffix('.0')}"
 
     def _terms(
         self, licence: Mapping[str, Any], adapters: Sequence[RecordedInput]
@@ -190,10 +196,6 @@ def _stated_licence(fields: Mapping[str, Any]) -> dict[str, Any]:
 def _licence_name(licence: Mapping[str, Any]) -> str:
     name = licence.get("license_name") or licence.get("license") or []
     return ", ".join(map(_code, [name] if isinstance(name, str) else name))
-
-
-def _strength(adapter: RecordedInput) -> str:
-    return str(adapter.strength).removesuffix(".0")
 
 
 def _url(source: RecordedInput) -> str:

@@ -25,7 +25,7 @@ from lorafold.storage.tensors import FileTensor
 _IN_HUB_CACHE = re.compile(
     r"(?:^|/)models--(?P<repo>[\w.-]+)/snapshots/(?P<commit>[0-9a-f]{40})(?:/(?P<path>.+))?$"
 )
-_REPO = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<model>\w[\w.-]*)", re.ASCII)
+_REPO = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*", re.ASCII)
 # A relative path looks like a repository, and most begin with one of these.
 _FOLDER_WORDS = "model models checkpoint checkpoints ckpt weights output outputs out data".split()
 _SAMPLE_BYTES = 256  # of each tensor
@@ -62,6 +62,12 @@ def cached_repo(path: str) -> str | None:
     return cached["repo"].replace("--", "/") if cached else None
 
 
+def is_repo(name: str) -> bool:
+    """Tells whether a name looks like a Hub repository with its owner, and not like a path."""
+    found = _REPO.fullmatch(name)
+    return found is not None and found["owner"].lower() not in _FOLDER_WORDS
+
+
 def repo_of_copy(base: Checkpoint, named: Iterable[object]) -> str | None:
     """Returns the Hub repository that a local folder is a copy of, if its name shows that.
 
@@ -71,10 +77,10 @@ def repo_of_copy(base: Checkpoint, named: Iterable[object]) -> str | None:
     folder = base.location.folder if base.location and base.is_folder else None
     if isinstance(folder, LocalFolder):
         spelled = Path(os.path.normpath(folder.path.absolute())).as_posix()
-        for name in filter(None, (_REPO.fullmatch(str(name)) for name in named)):
-            is_path = spelled.endswith(f"/{name[0]}") or name["owner"].lower() in _FOLDER_WORDS
-            if spelled.lower().endswith(f"/{name['model'].lower()}") and not is_path:
-                return name[0]
+        for name in filter(is_repo, map(str, named)):
+            is_its_path = spelled.endswith(f"/{name}")
+            if spelled.lower().endswith(name[name.index("/") :].lower()) and not is_its_path:
+                return name
     return None
 
 

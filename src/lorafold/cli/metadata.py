@@ -1,0 +1,98 @@
+"""Declares the command `lorafold metadata`, and turns its report into text."""
+
+import json
+import shutil
+import textwrap
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Annotated, Any
+
+import lorafold
+from lorafold.cli import options as o
+from lorafold.cli.running import run_command
+from lorafold.cli.terminal import facts, printable
+from lorafold.wording import size_text, some
+
+_VALUE_LINES = 3  # a list of tags or a chat template would fill the screen
+
+
+@o.with_options(
+    "output set remove strip dry_run force",
+    output=o.option("--output -o", "OUT", "The copy: a file of the same format, or a folder."),
+    set=o.option("--set", "KEY=VALUE", "Add or replace an entry. May repeat.", list[str]),
+    remove=o.option("--remove", "REGEX", "Drop the keys that match. May repeat.", list[str]),
+    strip=o.switch("--strip", "Drop paths, dataset and tag lists, and comments."),
+)
+def command(file: Annotated[str, o.argument("FILE", o.SOURCE)], **options: Any) -> None:
+    """Show a header, or write a copy with another one.
+
+    \b
+    Examples:
+      lorafold metadata trained.safetensors
+      lorafold metadata trained.safetensors -o public.safetensors --strip
+    """
+    edits = any(options[name] for name in ("set", "remove", "strip"))
+    if not edits and options["output"] is None:
+        del options["output"]  # showing needs none
+    run_command(lorafold.metadata, file, options=options, lines=partial(_lines, edits=edits))
+
+
+def _lines(report: "lorafold.MetadataReport", edits: bool) -> Iterator[str]:
+    return _changes(report) if edits else _headers(report)
+
+
+def _changes(report: "lorafold.MetadataReport") -> Iterator[str]:
+    verb, to = "Would copy" if report.dry_run else "Copied", f" to {report.output}"
+    yield f"{verb} {report.source}{to * bool(report.output)} ({size_text(report.size_bytes)})"
+    kept = sorted(report.metadata.keys() - {*report.changed, *report.added})
+    touched = (report.removed, report.changed, report.added, report.edited_files, report.left_out)
+    yield from facts(
+        report,
+        [
+            ("changes", "" if any(touched) else "none were needed"),
+            ("removed", ", ".join(report.removed)),
+            ("changed", ", ".join(report.changed)),
+            ("added", ", ".join(report.added)),
+            ("kept", some(kept, 8)),
+            ("edited", some(report.edited_files, 8)),
+            ("left out", some(report.left_out, 8)),
+        ],
+    )
+
+
+def _headers(report: "lorafold.MetadataReport") -> Iterator[str]:
+    """Yields each header once, under the names of all the files that have it."""
+    from lorafold.publishing.provenance import KEY
+
+    count = len(report.metadata)
+    yield f"{report.source} has {count or 'no'} metadata {'entry' if count == 1 else 'entries'}"
+    yield from facts(report, [("recipe", report.recipe.text if report.recipe else "")])
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for file in report.files:
+        is_shown = report.recipe and not report.recipe.problem
+        entries = {k: v for k, v in file.metadata.items() if not (k == KEY and is_shown)}
+        groups.setdefault(tuple(_entries(entries)), []).append(file.name)
+    for lines, names in groups.items():
+        if lines:
+            yield from ["", some(names)] if len(groups) > 1 else [""]
+            yield from lines
+    if any(line.endswith(" ...") for lines in groups for line in lines):
+        yield from ("", "Values that end in ... are cut short. --json has them whole.")
+
+
+def _entries(entries: Mapping[str, object]) -> Iterator[str]:
+    from rich.cells import chop_cells  # East Asian characters take two columns
+
+    width = max(shutil.get_terminal_size().columns, 60) - 4
+    for key, value in sorted(entries.items()):
+        text = f"{key}: {value if isinstance(value, str) else _spelled(value)}"
+        wrapped = textwrap.wrap(printable(text[: 8 * width]), width, break_on_hyphens=False)
+        lines = [part for line in wrapped for part in chop_cells(line, width)]
+        if len(lines) > _VALUE_LINES or len(text) > 8 * width:
+            *lines, last = lines[:_VALUE_LINES]
+            lines.append(f"{chop_cells(last, width - 4)[0]} ...")
+        yield from (" " * (4 if index else 2) + line for index, line in enumerate(lines))
+
+
+def _spelled(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=repr, skipkeys=True)
