@@ -50,6 +50,13 @@ def test_verify_runs_bare_weights_by_the_config_of_the_base(job):
     assert_evaluation(report.evaluation, next_tokens, job.tuned, job.tuned, job.bare)
 
 
+def test_a_class_under_an_old_name_is_run_by_its_model_type(job, tmp_path):
+    base = shutil.copytree(job.base, tmp_path / "base")
+    models.edit_config(base, architectures=["LLaMAForCausalLM"])
+    report = lorafold.verify(job.merged, base, job.first, **job.text)
+    assert_evaluation(report.evaluation, next_tokens, job.tuned, job.tuned, job.bare)
+
+
 def test_a_checkpoint_that_cannot_be_run_keeps_its_verdict(job):
     tensors = models.read_tensors(job.merged)
     del tensors["model.layers.1.mlp.down_proj.weight"]

@@ -62,6 +62,9 @@ def task_of(model: Model, is_for_embeddings: bool = False) -> TextTask:
         task = next((task for task in possible if task.predicts_tokens), None)
     else:
         task = next((task for task in tasks if _has_class(task, name)), None)
+    # Old configs spell some classes otherwise, as LLaMAForCausalLM. Loaders go by the model type.
+    if not task and name.endswith("ForCausalLM") and "auto_map" not in model.config:
+        task = TextTask.CAUSAL if TextTask.CAUSAL in possible else None
     reads_text = any(own.predicts_tokens for own in possible) or bool(
         _table("FOR_TEXT_ENCODING_").get(model_type)
     )
@@ -69,7 +72,8 @@ def task_of(model: Model, is_for_embeddings: bool = False) -> TextTask:
         if not model_type:
             raise UnsupportedError(
                 f"{model.label} has no {CONFIG} of transformers, so text cannot be run through it; "
-                "--evaluate and --calibrate are for text models, and not for diffusion models"
+                "a diffusion model cannot be evaluated, and for a text model pass a folder with "
+                "its config and tokenizer as --tokenizer"
             )
         raise UnsupportedError(
             f"{model.label} is {name or model_type}, which the installed transformers cannot run "

@@ -36,10 +36,7 @@ from lorafold.operations.evaluating import (
 from lorafold.operations.inputs import open_optional_base
 from lorafold.operations.writing import AdapterWriter, WrittenAdapter
 from lorafold.resizing import storing
-from lorafold.resizing.methods import ResizeMethod
-from lorafold.resizing.modules import resize_modules_of
-from lorafold.resizing.reducer import RankReducer, ResizedAdapter
-from lorafold.resizing.stacks import by_expert
+from lorafold.resizing.reducer import ResizedAdapter
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 
@@ -136,18 +133,6 @@ def write_evaluated(
     writer: AdapterWriter, converted: ConvertedAdapter, evaluator: AdapterEvaluator | None
 ) -> tuple[WrittenAdapter, Evaluation | None]:
     """Does what `writer.write` does, and with an evaluator also evaluates the result."""
-    if not evaluator:
-        return writer.write(converted), None
-    modules = map(by_expert, resize_modules_of(converted.adapter, writer.run.device))
-    reducer = RankReducer(list(modules), writer.run.runner)
-    ranks = {resizable: max(1, resizable.rank) for resizable in reducer.resizables}
-    options, method = (
-        writer.output_options(converted.adapter, ranks),
-        ResizeMethod(seed=writer.seed),
-    )
-    if writer.reduces and ranks:
-        result = reducer.sized(options, writer.rank_target, method)
-    else:
-        result = reducer.at(options, ranks, method)
-    evaluation = evaluator.run({"result": result})
+    result = writer.compute(converted)
+    evaluation = evaluator.run({"result": result}) if evaluator else None
     return writer.store(result, converted, plain_svd=result), evaluation
