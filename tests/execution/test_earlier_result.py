@@ -54,15 +54,15 @@ def test_only_the_earlier_result_goes(job, tmp_path, command, is_marked):
     others = save(job.out, OTHERS)
     run(tmp_path / "fresh")
     for _ in range(2):
-        assert not run(job.out, force=True).warnings
+        warnings = run(job.out, force=True).warnings
+        assert ["keeps its own README.md" in w for w in warnings] == [True] * (command == "merge")
         assert files(job.out) == files(tmp_path / "fresh") | others
 
 
 def test_a_readme_is_replaced_until_the_user_edits_it(job):
-    for text in ("first", "second"):
-        (job.base / "README.md").write_text(text)
-        assert not lorafold.merge(job.base, job.adapter, job.out, force=True).warnings
-        assert (job.out / "README.md").read_text() == text
+    for strength in (2, 3):
+        assert not lorafold.merge(job.base, (job.adapter, strength), job.out, force=True).warnings
+        assert f"adapter:{strength}" in (job.out / "README.md").read_text()
     (job.out / "README.md").write_text("my model card")
     (warning,) = lorafold.merge(job.base, job.adapter, job.out, force=True).warnings
     assert (job.out / "README.md").read_text() == "my model card"
@@ -75,7 +75,8 @@ def test_an_earlier_tokenizer_goes_but_one_that_the_user_added_stays(job):
     (job.base / "added_tokens.json").unlink()
     own = save(job.out, ["chat_template.jinja"])
     (warning,) = lorafold.merge(job.base, job.adapter, job.out, force=True).warnings
-    assert set(files(job.out)) == {Path("config.json"), Path("model.safetensors"), *own}
+    assert set(files(job.out)) - set(own) == set(files(job.base)) | {Path("README.md")}
+    assert own.items() <= files(job.out).items()
     assert "keeps chat_template.jinja" in warning
 
 
@@ -86,7 +87,8 @@ def test_a_result_that_the_user_renamed_or_nested_stays(job):
     before = files(job.out)
     lorafold.merge(job.base, job.adapter, job.out, force=True)
     after = files(job.out)
-    assert [name for name in before if before[name] != after[name]] == [Path("model.safetensors")]
+    changed = {str(name) for name in before if before[name] != after[name]}
+    assert changed == {"model.safetensors", "README.md"}
 
 
 @pytest.mark.parametrize("is_forced", [True, False])

@@ -23,6 +23,7 @@ def test_the_working_folder_keeps_its_identity_and_mode(job, monkeypatch):
         lorafold.merge(job.base, job.adapter, ".", force=force)
         assert (job.out.stat().st_ino, job.out.stat().st_mode) == (before.st_ino, before.st_mode)
         assert {p.name for p in Path().iterdir()} == {
+            "README.md",
             "config.json",
             "model.safetensors",
             "lost+found",

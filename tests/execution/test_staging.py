@@ -35,7 +35,7 @@ def test_an_existing_output_needs_force(job, intact):
 def test_force_leaves_nothing_of_the_old_output(job, tmp_path):
     lorafold.merge(job.base, (job.adapter, 2), job.out, max_shard_size=1500)
     lorafold.merge(job.base, job.adapter, job.out, force=True)
-    assert names(job.out) == ["config.json", "model.safetensors"]
+    assert names(job.out) == ["README.md", "config.json", "model.safetensors"]
     assert names(tmp_path) == ["adapter", "base", "out"]
     plain.assert_same(load_file(job.out / "model.safetensors"), job.expected)
 

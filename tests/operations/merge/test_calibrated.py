@@ -86,7 +86,9 @@ def kl_in_transformers(job, exact, weights):
 
 
 def weights_of(folder):
-    return (folder / "model.safetensors").read_bytes()
+    """The bytes after the header, whose recipe differs with the options."""
+    data = (folder / "model.safetensors").read_bytes()
+    return data[8 + int.from_bytes(data[:8], "little") :]
 
 
 def test_the_result_is_nearer_and_the_report_describes_what_was_written(job, tmp_path):
