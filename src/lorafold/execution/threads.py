@@ -40,7 +40,7 @@ def run_all(
     """Applies `work` to every item on threads, and calls `finished` with each index and result.
 
     `finished` runs on this thread. A failure stops all work, and is raised here. Items that need no
-    torch start at once, and keep the disk busy while torch is imported.
+    torch start at once, and keep the disk busy while torch is imported, if any item needs it.
     """
     light = iter([entry for entry in enumerate(items) if not needs_torch(entry[1])])
     heavy = iter([entry for entry in enumerate(items) if needs_torch(entry[1])])
@@ -60,13 +60,14 @@ def run_all(
         with torch.inference_mode():
             serve(chain(heavy, light))
 
-    count = worker_count(workers)
+    count, has_heavy = worker_count(workers), any(map(needs_torch, items))
     with ThreadPoolExecutor(count + 1) as pool:
         try:
             pool.submit(serve, light)
-            import_module("torch")  # on this thread, which Ctrl-C reaches
+            if has_heavy:
+                import_module("torch")  # on this thread, which Ctrl-C reaches
             for _ in range(count):
-                pool.submit(compute)
+                pool.submit(compute if has_heavy else lambda: serve(light))
             for _ in items:
                 if isinstance(outcome := outcomes.get(), BaseException):
                     raise outcome
