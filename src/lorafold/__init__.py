@@ -11,6 +11,8 @@ from lorafold.errors import LorafoldError
 
 if TYPE_CHECKING:
     from lorafold.operations.combine import CombineReport, combine
+    from lorafold.operations.compare.api import compare
+    from lorafold.operations.compare.report import CompareReport
     from lorafold.operations.convert import ConvertReport, convert
     from lorafold.operations.each.report import EachReport
     from lorafold.operations.extract.api import extract
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CombineReport",
+    "CompareReport",
     "ConvertReport",
     "EachReport",
     "ExtractReport",
@@ -38,6 +41,7 @@ __all__ = [
     "ShrinkReport",
     "VerifyReport",
     "combine",
+    "compare",
     "convert",
     "extract",
     "inspect",

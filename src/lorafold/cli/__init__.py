@@ -11,6 +11,7 @@ import typer
 
 from lorafold.cli import (
     combine,
+    compare,
     compat,
     convert,
     extract,
@@ -32,7 +33,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (inspect, merge, verify, resize, extract, combine, convert, shrink, metadata):
+for _module in (
+    inspect,
+    merge,
+    verify,
+    resize,
+    extract,
+    combine,
+    convert,
+    shrink,
+    compare,
+    metadata,
+):
     app.command(_module.__name__.rpartition(".")[2], cls=Command)(_module.command)
 app.add_typer(compat.app, name="compat")
 

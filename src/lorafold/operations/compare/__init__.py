@@ -1,0 +1,1 @@
+"""The operation `compare`, which tells how adapters, checkpoints or models differ."""

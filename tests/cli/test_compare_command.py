@@ -1,0 +1,58 @@
+"""What `lorafold compare` prints and draws."""
+
+import json
+
+import pytest
+
+from tests.support import plain
+
+
+@pytest.fixture(autouse=True)
+def _in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+
+
+@pytest.mark.parametrize(
+    ("line", "verdict"),
+    [
+        (
+            "adapter adapter:-0.5",
+            "The 2 updates have a cosine of -1.0000, and #2 is 150.0% away from #1.",
+        ),
+        ("adapter adapter", "The 2 updates are identical."),
+        ("adapter:0 adapter", "Of the 2 inputs, only one has an update."),
+        ("adapter:0 adapter:0 --base base --plot a.svg", "The 2 updates are zero."),
+        ("base base", "The 2 models are identical."),
+    ],
+)
+def test_the_verdict_comes_first(line, verdict, job, cli):
+    done = cli("compare", *line.split())
+    assert (done.status, done.out.splitlines()[0]) == (0, verdict)
+
+
+def test_updates_that_agree_do_not_hide_heads_that_differ(job, cli, tmp_path):
+    for seed in (1, 2):
+        head = {"score.weight": plain.noise(2, 10, seed=seed)}
+        plain.save_peft(tmp_path / f"a{seed}", job.pairs, head, modules_to_save=["score"])
+    assert "but their saved tensors are not" in cli("compare", "a1", "a2").out
+
+
+@pytest.mark.parametrize("count", [2, 4, 8, 12])
+def test_a_run_fits_80_columns_and_is_drawn(count, cli, tmp_path):
+    run = "a \x1b[31m$run^$"
+    for step in range(count):
+        pairs = plain.factors(plain.projections(45), seed=step)
+        plain.save_peft(tmp_path / run / f"checkpoint-{step}", pairs)
+    done = cli("compare", run, *["--plot", "a.svg"] * (count in (2, 12)))
+    assert done.status == 0 and "\x1b" not in done.out
+    assert max(map(len, done.out.splitlines())) <= 80
+    assert "The 20 of 45 blocks that differ most" in done.out
+    assert count not in (2, 12) or "checkpoint-0" in (tmp_path / "a.svg").read_text()
+
+
+def test_json_has_the_matrices(job, cli):
+    report = json.loads(cli("compare", "adapter", "adapter:2", "adapter:0", "--json").out)
+    assert report["overall"]["distance"][1] == pytest.approx([0.5, 0, 1])
+    assert report["blocks"][0]["cosine"][0] == pytest.approx([1, 1, None])
+    assert [own["name"] for own in report["inputs"]] == ["adapter", "adapter:2", "adapter:0"]
