@@ -17,6 +17,7 @@ from lorafold.dialects.writing import OUTPUT_DIALECTS
 from tests.support import plain
 
 COMMANDS = [name for name in lorafold.__all__ if name.islower()]
+NEED_NO_OUTPUT = ("inspect", "verify", "compare", "metadata")
 LONG = "a_rather_long_name_for_a_module." * 2
 
 
@@ -69,7 +70,7 @@ def test_a_report_fits_80_columns_with_no_name_cut(line, cli, tmp_path, monkeypa
     assert f"{LONG}proj".replace(".", "_") in printed.replace(".", "_")
 
 
-@pytest.mark.parametrize("command", [c for c in COMMANDS if c not in ("inspect", "verify")])
+@pytest.mark.parametrize("command", [c for c in COMMANDS if c not in NEED_NO_OUTPUT])
 def test_a_missing_output_is_one_message(command, cli):
     done = cli(
         command, *["a", "b"][: 1 + (command == "extract")], *["--to=peft"] * (command == "convert")
