@@ -52,7 +52,7 @@ class Network:
         advance: Callable[[str, int, int], None],
     ) -> None:
         self.tensors, self.language, self.device = tensors, language, device
-        self._advance = advance
+        self.advance = advance
         self.model = _without_weights(config).eval()
         self.embedding = self.stored(f"{language.embedding}.weight")
         self.blocks = list(self.model.get_submodule(language.blocks))
@@ -109,7 +109,7 @@ class Network:
             return stream
 
         skipped = (f"{self.language.blocks}.", f"{self.language.embedding}.", "pooler.")
-        self._load(self.model, "", skipped)
+        self.load(self.model, "", skipped)
         for block in self.blocks:
             block.forward = partial(record_call, block)
         for tokens, own_indices in zip(
@@ -129,12 +129,12 @@ class Network:
         """
         size_bytes = 4 * sum(parameter.numel() for parameter in self.blocks[0].parameters())
         for number, block in enumerate(self.blocks):
-            self._advance(stage, number * size_bytes, len(self.blocks) * size_bytes)
-            self._load(block, f"{self.language.blocks}.{number}.")
+            self.advance(stage, number * size_bytes, len(self.blocks) * size_bytes)
+            self.load(block, f"{self.language.blocks}.{number}.")
             yield number, block
             block.to("meta")
             release_freed_memory()
-        self._advance(stage, len(self.blocks) * size_bytes, len(self.blocks) * size_bytes)
+        self.advance(stage, len(self.blocks) * size_bytes, len(self.blocks) * size_bytes)
 
     def run(self, number: int, batches: list[Batch]) -> None:
         """Runs the loaded block of that number, whose output becomes each batch's stream."""
@@ -148,7 +148,7 @@ class Network:
         """Returns the norm between the last block and the head. `start` loads its weights."""
         return self.model.get_submodule(self.language.final_norm)
 
-    def _load(self, module: Any, prefix: str, skipped: tuple[str, ...] = ()) -> None:
+    def load(self, module: Any, prefix: str, skipped: tuple[str, ...] = ()) -> None:
         """Loads a module's parameters, except those whose names start with one of `skipped`."""
         names = [name for name, _ in module.named_parameters() if not name.startswith(skipped)]
         values = {name: self.take(self.stored(prefix + name).load()) for name in names}

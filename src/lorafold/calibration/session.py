@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lorafold.architectures.core.widths import CalibrationModules
 from lorafold.calibration import texts
 from lorafold.calibration.network import Network
 from lorafold.calibration.scores import perplexity, predict
@@ -37,7 +38,7 @@ _QUIET_TRANSFORMERS = SharedOverride(
 @contextmanager
 def running_quietly() -> Iterator[None]:
     """Turns gradients off for a `with` block, and lets transformers log only errors."""
-    with _QUIET_TRANSFORMERS.applied(), torch.no_grad():
+    with _QUIET_TRANSFORMERS.applied(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
@@ -67,7 +68,7 @@ class TextSession:
         adapters_tokenizer: Mapping[str, File] | None = None,
     ) -> None:
         self._adapters_tokenizer = adapters_tokenizer or {}
-        self._model, self._options = model, options
+        self._model, self.options = model, options
         self._config_location = config_location
         longest = config.get("n_positions") or config.get("max_position_embeddings")
         is_limited = isinstance(longest, int) and 0 < longest < options.window_tokens
@@ -98,7 +99,7 @@ class TextSession:
 
     def _tokenizer(self) -> Any:
         model, trained = self._model, self._adapters_tokenizer
-        if (given := self._options.tokenizer) is not None:
+        if (given := self.options.tokenizer) is not None:
             return load_tokenizer([locate(given, HubAccess())], {}, str(given), self.scratch)
         if model.checkpoint.is_gguf:
             return load_gguf_tokenizer((model.stored or model).checkpoint)
@@ -107,8 +108,8 @@ class TextSession:
 
     def _read_texts(self, tokenizer: Any) -> None:
         """Tokenises the texts. The calibration files get equal shares of the windows."""
-        options, length = self._options, self.window_tokens
-        took_effect("tokenizer", "window_tokens", "device", *["windows"] * bool(options.calibrate))
+        options, length = self.options, self.window_tokens
+        took_effect("tokenizer", "window_tokens", "device", *["windows"] * options.calibrates)
         each, spare = divmod(options.windows, len(options.calibrate) or 1)
         windows_by_file = []
         for index, path in enumerate(options.calibrate):
@@ -147,7 +148,14 @@ class CalibrationSession(TextSession):
         config = labelled.width_table.config
         super().__init__(labelled.model, config, options, config_location, adapters_tokenizer)
         self._labelled = labelled
-        self._progress = progress or (lambda stage, done, total: None)
+        self.width_table = labelled.width_table
+        self.progress = progress or (lambda stage, done, total: None)
+
+    @property
+    def language(self) -> CalibrationModules:
+        """The modules that text runs through."""
+        assert self.width_table.CALIBRATION
+        return self.width_table.CALIBRATION
 
     def perplexity(
         self, stage: str, tensors: Mapping[str, LazyTensor], config: Mapping[str, Any]
@@ -156,7 +164,7 @@ class CalibrationSession(TextSession):
 
         The tensors are read in their stored types, so the score includes their rounding.
         """
-        if not self._options.evaluate:
+        if not self.options.evaluate:
             return None
         return perplexity(predict(self.network(tensors, config), self.evaluated, stage))
 
@@ -168,8 +176,7 @@ class CalibrationSession(TextSession):
         """Returns a network with these tensors and this config, by default the model's own."""
         labelled = self._labelled
         width_table, tensors = labelled.width_table, tensors or labelled.model.weights
-        language = width_table.CALIBRATION
-        assert language
+        language = self.language
         by_module_name = {width_table.module_name(name): tensor for name, tensor in tensors.items()}
         if table := next((tensors[name] for name in labelled.tied if name in tensors), None):
             by_module_name = (
@@ -180,6 +187,6 @@ class CalibrationSession(TextSession):
             config or width_table.config,
             by_module_name,
             language,
-            self._options.device,
-            self._progress,
+            self.options.device,
+            self.progress,
         )

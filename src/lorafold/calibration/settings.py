@@ -28,6 +28,7 @@ class CalibrationOptions:
     windows: int  # over all the files of `calibrate`
     window_tokens: int
     device: str
+    generates: bool = False  # whether the model writes text of its own to calibrate on
 
     @staticmethod
     def parse(
@@ -37,6 +38,8 @@ class CalibrationOptions:
         windows: int,
         window_tokens: int,
         device: str | torch.device,
+        *,
+        generates: bool = False,
     ) -> CalibrationOptions:
         """Checks the options as a user gave them, and returns them as one record.
 
@@ -47,11 +50,10 @@ class CalibrationOptions:
         windows = parse_count(windows, "--windows", max(1, len(given)))
         window_tokens = parse_count(window_tokens, "--window-tokens", 4)
         evaluated = None if evaluate is None else _text_file(evaluate)
-        runs = bool(given or evaluated)
+        runs = bool(given or evaluated or generates)
         if runs and not find_spec("transformers"):
-            raise UnsupportedError(
-                "--calibrate and --evaluate need transformers: pip install 'lorafold[calibrate]'"
-            )
+            needs = "--heal needs" if generates else "--calibrate and --evaluate need"
+            raise UnsupportedError(f"{needs} transformers: pip install 'lorafold[calibrate]'")
         device = "cuda" if runs and device == "auto" and torch.cuda.is_available() else device
         files = tuple(map(_text_file, given))
         return CalibrationOptions(
@@ -61,6 +63,7 @@ class CalibrationOptions:
             windows=windows,
             window_tokens=window_tokens,
             device=choose_device(device),
+            generates=generates,
         )
 
     @staticmethod
@@ -72,6 +75,11 @@ class CalibrationOptions:
     ) -> CalibrationOptions:
         """Checks the options of a command that has `--evaluate`, but no `--calibrate`."""
         return CalibrationOptions.parse(None, evaluate, tokenizer, 1, window_tokens, device)
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether there is text to fit the result to, given or generated."""
+        return bool(self.calibrate) or self.generates
 
     @property
     def paths(self) -> list[Path]:

@@ -17,6 +17,7 @@ from lorafold.wording import some
 EVALUATED_WINDOWS = 16  # taken from the start of the evaluation text
 _BATCH_TOKENS = 2048
 _CHARACTERS_PER_TOKEN = 128  # of a large file, only this many for each wanted token are read
+_MOST_SPREAD_CHARACTERS = 2**22  # beyond which many windows lie closer together
 _JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 # Groups of field names. A record's text comes from the first group of which it has any field,
 # and is those fields joined in this order.
@@ -39,11 +40,13 @@ def windows_of(
     its start. Each includes the special tokens that the tokenizer puts around a text. A file too
     short for `least` windows gives that many shorter ones.
     """
-    text = _read_start(file, tokenizer, count * length * _CHARACTERS_PER_TOKEN)
-    tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
+    wanted = count * length
+    characters = min(wanted * _CHARACTERS_PER_TOKEN, max(_MOST_SPREAD_CHARACTERS, 8 * wanted))
+    text = _read_start(file, tokenizer, characters)
+    tokens = tokenizer(text, addspecial_tokens=False)["input_ids"]
     if len(tokens) < 2 or not text.strip():
         raise InputError(f"{file.label} holds no text to speak of")
-    head, tail = _special_tokens(tokenizer)
+    head, tail = special_tokens(tokenizer)
     step = max(1, min(length - len(head) - len(tail), len(tokens) // least))
     starts = list(range(0, len(tokens) - step + 1, step))
     count = min(count, len(starts))
@@ -60,10 +63,10 @@ def lines_of(
     `count` lines, or once they have `most_tokens`.
     """
     text = _read_start(file, tokenizer, most_tokens * _CHARACTERS_PER_TOKEN)
-    head, tail = _special_tokens(tokenizer)
+    head, tail = special_tokens(tokenizer)
     step = max(1, length - len(head) - len(tail))
     filled = filter(None, map(str.strip, text.split("\n")))
-    lines = (tokenizer(line, add_special_tokens=False)["input_ids"] for line in filled)
+    lines = (tokenizer(line, addspecial_tokens=False)["input_ids"] for line in filled)
     pieces = (line[at : at + step] for line in lines for at in range(0, len(line), step))
     by_length: dict[int, list[list[int]]] = {}
     for piece in islice(pieces, count):
@@ -75,7 +78,7 @@ def lines_of(
     return [torch.tensor(same) for same in by_length.values()]
 
 
-def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+def special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     """Returns the tokens that go before and after any text, which a one-letter text shows."""
     probe = tokenizer("a", return_special_tokens_mask=True)
     added = probe["special_tokens_mask"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import astuple
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import lorafold
 from lorafold.cli import options as o
@@ -10,17 +10,25 @@ from lorafold.cli.running import run_command
 from lorafold.cli.terminal import facts, table
 from lorafold.wording import counted, size_text, some
 
+if TYPE_CHECKING:
+    from lorafold.shrinking.healing.healer import Healing
+
 _WIDTHS = ("hidden", "MLP", "heads", "key-value heads", "head size")
 _METHODS = "slice, activation or rotate. Default: the best possible."
+_HEAL = "Then train it toward the original for this many steps, or auto."
+_HEAL_BY = "Train the whole model, or one block at a time. Default: the model if it fits."
 
 
 @o.with_options(
-    f"output hidden mlp heads method no_refit {o.TEXTS} config dtype device workers dry_run force",
+    f"output hidden mlp heads method no_refit heal heal_by {o.TEXTS} config dtype device workers "
+    "dry_run force",
     hidden=o.option("--hidden", "N", "The residual stream's width.", int),
     mlp=o.option("--mlp", "N", "The units of each MLP.", int),
     heads=o.option("--heads", "N", "The attention heads.", int),
     method=o.option("--method", "NAME", _METHODS, words="slice activation rotate"),
     no_refit=o.switch("--no-refit", "Rotate without the least-squares refit."),
+    heal=o.option("--heal", "STEPS", _HEAL, words="auto"),
+    heal_by=o.option("--heal-by", "FORM", _HEAL_BY, words="auto model block"),
     evaluate=o.option("--evaluate", "TEXT", "Report perplexity on this, before and after."),
     config=o.option("--config", "FILE", "The model's config, if it has none of its own."),
 )
@@ -30,7 +38,7 @@ def command(model: Annotated[str, o.argument("MODEL", o.SOURCE)], **options: Any
     \b
     Examples:
       lorafold shrink pixart-sigma -o small --hidden 1024 --dtype float16
-      lorafold shrink my-llama -o small --mlp 1152 --calibrate sample.txt
+      lorafold shrink my-llama -o small --mlp 1152 --calibrate sample.txt --heal auto
     """
     options["refit"] = not options.pop("no_refit")
     run_command(lorafold.shrink, model, options=options, lines=_lines)
@@ -55,7 +63,16 @@ def _lines(report: "lorafold.ShrinkReport") -> Iterator[str]:
         [
             ("method", report.method + ", refitted" * report.refit),
             ("calibration", ", ".join(texts)),
+            ("healing", _healing(report.healing) if report.healing else ""),
             ("config", report.config_file or ""),
             ("left out", some(report.left_out, 8)),
         ],
+    )
+
+
+def _healing(healing: "Healing") -> str:
+    trained = "the whole model" if healing.by == "model" else "each block, at most"
+    return (
+        f"{counted(healing.steps, 'step')} on {trained}; the held-back loss went from "
+        f"{healing.loss_before:.3g} to {healing.loss:.3g}"
     )

@@ -16,6 +16,7 @@ _WHY_IDLE = {
     "device": "this job runs on the CPU",
     "fan_in_fan_out": "no square weight of a base leaves its orientation open",
     "fused_parts": "the adapter's format has no fused factors",
+    "heal_by": "there is no --heal",
     "initial": "there is no adapter to apply it to",
     "max_shard_size": "the result stays in memory",
     "qkv_order": "no adapter is applied to the fused QKV weights of a MiniMax H3 base",

@@ -22,6 +22,8 @@ from lorafold.execution.threads import worker_count
 from lorafold.models.model import updated
 from lorafold.operations.calls import operation
 from lorafold.operations.reports import Report, unreported
+from lorafold.shrinking.healing.healer import Healer, Healing
+from lorafold.shrinking.healing.settings import HealingOptions
 from lorafold.shrinking.output import ShrinkOutput
 from lorafold.shrinking.planning import ShrinkPlan, plan_shrink
 from lorafold.shrinking.sizes import parse_request
@@ -50,6 +52,7 @@ class ShrinkReport(Report):
     calibration: tuple[CalibrationSource, ...]
     perplexity_before: float | None
     perplexity: float | None
+    healing: Healing | None = None
     config_changes: Mapping[str, object]
     left_out: tuple[str, ...]
     config: Mapping[str, Any] = unreported()
@@ -68,6 +71,8 @@ def shrink(
     calibrate: TextSource | Iterable[TextSource] | None = None,
     evaluate: TextSource | None = None,
     refit: bool = True,
+    heal: int | str | None = None,
+    heal_by: str = "auto",
     windows: int = 32,
     window_tokens: int = 256,
     config: PlainConfig | None = None,
@@ -82,13 +87,15 @@ def shrink(
     """Narrows a model, and writes weights and a config that the stock library loads.
 
     `model` may be a folder, a pipeline, a Hub reference, or a file or state dict with `config`.
-    `calibrate` is one path or several, of text or JSON Lines. With no `output`, the report carries
-    the tensors and the config. The other options are those of the command line.
+    `calibrate` is one path or several, of text or JSON Lines. `heal` is a number of training steps,
+    or "auto". With no `output`, the report carries the tensors and the config. The other options
+    are those of the command line.
 
     Raises `LorafoldError`, and then leaves no output.
     """
     sizes = parse_request(hidden, mlp, heads)
     request = OutputRequest.parse(output, dtype=dtype, force=force, dry_run=dry_run)
+    healing = HealingOptions.parse(heal, heal_by)
     texts = CalibrationOptions.parse(
         calibrate=calibrate,
         evaluate=evaluate,
@@ -96,6 +103,7 @@ def shrink(
         windows=windows,
         window_tokens=window_tokens,
         device=device,
+        generates=bool(healing),
     )
     runner = Runner(progress=progress, workers=worker_count(workers)).at("Shrinking")
     if isinstance(model, str | os.PathLike):
@@ -105,7 +113,9 @@ def shrink(
     source = open_shrink_source(model, config, access)
     plan = plan_shrink(source, sizes, method, texts, refit, request.dtype)
     store = _checked_output(source, plan, request, texts)
-    outcome = _narrow(source, plan, store, request=request, texts=texts, runner=runner)
+    outcome = _narrow(
+        source, plan, store, request=request, texts=texts, healing=healing, runner=runner
+    )
     return _report(source, plan, store, outcome, request)
 
 
@@ -116,6 +126,7 @@ class _ShrinkOutcome:
     session: CalibrationSession
     perplexity_before: float | None
     perplexity: float | None
+    healing: Healing | None
     tensors: Mapping[str, torch.Tensor] | None
 
 
@@ -148,6 +159,7 @@ def _narrow(
     *,
     request: OutputRequest,
     texts: CalibrationOptions,
+    healing: HealingOptions | None,
     runner: Runner,
 ) -> _ShrinkOutcome:
     """Computes the narrower tensors, evaluates the model before and after, and writes them.
@@ -155,20 +167,26 @@ def _narrow(
     Even a dry run reads the texts and the tokenizer, so that it finds their faults.
     """
     session = CalibrationSession(source, texts, runner.progress, source.config_location)
-    computes = _reads_weights(request, texts)
-    in_memory = before = after = None
-    with session.started(request.path if computes else None) if texts.paths else nullcontext():
+    computes, config = _reads_weights(request, texts), _new_config(source, plan)
+    healer = Healer(plan, session, healing) if healing else None
+    in_memory = before = after = healed = None
+    runs_text = texts.paths or healer
+    with session.started(request.path if computes else None) if runs_text else nullcontext():
         if computes:
             original = {name: part.tensor for name, part in source.parts.items()}
             before = session.perplexity("Evaluating the original", original, source.model.config)
-            tensors = plan.tensors(session)
-            after = session.perplexity("Evaluating the result", tensors, _new_config(source, plan))
+            tensors, healed = healer.healed(config) if healer else (plan.tensors(session), None)
+            after = session.perplexity("Evaluating the result", tensors, config)
         if request.is_in_memory:
             _, in_memory = write_memory(plan.specs, lambda n: copies(n, tensors[n]), runner)
         elif store and not request.dry_run:
             store.write(tensors, runner)
     return _ShrinkOutcome(
-        session=session, perplexity_before=before, perplexity=after, tensors=in_memory
+        session=session,
+        perplexity_before=before,
+        perplexity=after,
+        healing=healed,
+        tensors=in_memory,
     )
 
 
@@ -199,9 +217,14 @@ def _report(
         calibration=session.sources,
         perplexity_before=outcome.perplexity_before,
         perplexity=outcome.perplexity,
+        healing=outcome.healing,
         config_changes=plan.config_changes,
         left_out=(*source.obsolete, *(store.left_out() if store else [])),
-        warnings=(*session.warnings, *plan.warnings(), *(store.warnings() if store else ())),
+        warnings=(
+            *session.warnings,
+            *plan.warnings(session.options.generates),
+            *(store.warnings() if store else ()),
+        ),
         config=_new_config(source, plan),
         tensors=outcome.tensors,
     )

@@ -60,12 +60,12 @@ class ShrinkPlan:
             n: tensors[tied[0]] for n in tied if specs[n].dtype == specs[tied[0]].dtype
         }
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, is_healed: bool = False) -> Iterator[str]:
         """Yields what the user should know about the result of this plan."""
         width_table = self.labelled.width_table
         if self.widths == width_table.widths:
             yield "these are the sizes that the model has, so nothing is narrowed"
-        elif self.method == "slice":
+        elif self.method == "slice" and not is_healed:
             better = "; --calibrate TEXT keeps far more" if width_table.CALIBRATION else ""
             yield (
                 "slice looks at no data, so the result is a starting point for training and not "
@@ -122,14 +122,17 @@ def _choose_method(
         raise UsageError(f"--method is one of {', '.join(METHODS)}, not {asked!r}")
     language, name = width_table.CALIBRATION, width_table.name
     possible = METHODS[: 1 + bool(language) + bool(language and language.sublayers)]
-    method = asked or (possible[-1] if settings.calibrate else "slice")
+    method = asked or (possible[-1] if settings.calibrates else "slice")
     if method not in possible:
         raise UnsupportedError(f"--method {method} is not for {name}; use {' or '.join(possible)}")
-    if settings.calibrate and not language:
-        raise UnsupportedError(f"--calibrate is for language models, and {name} is none")
+    if settings.calibrates and not language:
+        option = "--calibrate" if settings.calibrate else "--heal"
+        raise UnsupportedError(f"{option} is for language models, and {name} is none")
+    if settings.generates and not settings.calibrate and not (language and language.final_norm):
+        raise UsageError(f"{name} cannot write text of its own, so --heal needs --calibrate TEXT")
     if settings.evaluate and not (language and language.final_norm):
         raise UnsupportedError(f"--evaluate needs a model that predicts the next token, not {name}")
-    if (method == "slice") == bool(settings.calibrate):
+    if (method == "slice") == bool(settings.calibrate) and not settings.generates:
         need = "uses no data, so leave out" if settings.calibrate else "needs"
         raise UsageError(f"--method {method} {need} --calibrate TEXT")
     if not refit and method != "rotate":

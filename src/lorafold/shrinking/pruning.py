@@ -86,6 +86,10 @@ class DerivedTensor(LazyTensor):
         """Yields those rows in order, in pieces of any height and any floating-point type."""
         raise NotImplementedError
 
+    def in_kept_columns(self, values: torch.Tensor) -> torch.Tensor:
+        """Narrows the last axis of other values as it does its source's, but scales nothing."""
+        raise NotImplementedError
+
     def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
         width = self.count // self.shape[0]
         pieces = self.rows(range(elements.start // width, -(-elements.stop // width)))
@@ -111,6 +115,16 @@ class PrunedTensor(DerivedTensor):
     """
 
     picks: tuple[AxisPick | None, ...]  # one for each axis; None leaves an axis as it is
+
+    @staticmethod
+    def whole(source: LazyTensor, dtype: DType, name: str, origin: str) -> PrunedTensor:
+        """Returns a tensor that keeps all of its source, and only rounds it to a type."""
+        picks = (None,) * len(source.shape)
+        return PrunedTensor(dtype, source.shape, name, origin, source=source, picks=picks)
+
+    def in_kept_columns(self, values: torch.Tensor) -> torch.Tensor:
+        pick = self.picks[-1]
+        return values if pick is None else values[..., pick.positions]
 
     def rows(self, rows: range) -> Iterator[torch.Tensor]:
         first, *others = self.picks
@@ -139,6 +153,9 @@ class RotatedTensor(DerivedTensor):
 
     basis: torch.Tensor  # (old width, new width)
     is_first: bool  # whether the first axis is rotated, rather than the last
+
+    def in_kept_columns(self, values: torch.Tensor) -> torch.Tensor:
+        return values @ torch.nn.functional.normalize(self.basis, dim=0).to(values)
 
     def rows(self, rows: range) -> Iterator[torch.Tensor]:
         if self.is_first:

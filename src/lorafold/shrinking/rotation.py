@@ -33,9 +33,8 @@ from lorafold.linalg.factored import gram_of
 from lorafold.models.labelling import LabelledModel
 from lorafold.shrinking.heads import best_heads
 from lorafold.shrinking.pruning import PrunedTensor, RotatedTensor
-from lorafold.storage.dtypes import FLOAT32
-from lorafold.storage.files import LocalFile
-from lorafold.storage.tensors import FileTensor, LazyTensor, TensorSpec, bytes_of
+from lorafold.shrinking.scratch import ScratchTensors
+from lorafold.storage.tensors import LazyTensor, TensorSpec
 
 # The ridge strengths of the two refits, and the weight in the basis of the final norm's input, as a
 # share of all the other norms' together. They were chosen on validation text.
@@ -59,21 +58,17 @@ def rotate_model(
     The tensors read from the session's scratch folder, so they are valid only until it ends.
     """
     width_table, network, windows = labelled.width_table, session.network(), session.windows
-    computed: dict[str, LazyTensor] = {}
-
-    def save(key: str, values: torch.Tensor) -> None:
-        path = session.scratch / f"{key}.bin"
-        path.write_bytes(bytes_of(values.to("cpu", torch.float32).contiguous().view(-1)))
-        file = LocalFile(path, is_watched=False)
-        computed[key] = FileTensor(
-            FLOAT32, tuple(values.shape), key, str(path), file=file, offset_bytes=0
-        )
-
+    computed = ScratchTensors(session.scratch / "rotated")
     basis = None
     if rotates_stream:
         basis = _principal_directions(network, windows, width_table.epsilon, new.hidden)
     narrower = _BlockNarrower(
-        network=network, width_table=width_table, new=new, basis=basis, refit=refit, save=save
+        network=network,
+        width_table=width_table,
+        new=new,
+        basis=basis,
+        refit=refit,
+        save=computed.save,
     )
     narrower.run(windows)
     bases = _final_bases(narrower, labelled) if rotates_stream else {}
@@ -328,7 +323,7 @@ def _output_tensor(
     is_first = part.roles(0) == ["R"]
     if basis is not None and (is_first or part.roles(-1) == ["R"]):
         return RotatedTensor(*fields, source=source, basis=basis, is_first=is_first)
-    return PrunedTensor(*fields, source=source, picks=(None,) * len(spec.shape))
+    return PrunedTensor.whole(source, spec.dtype, name, part.tensor.origin)
 
 
 def _gram(rows: torch.Tensor, others: torch.Tensor | None = None) -> torch.Tensor:

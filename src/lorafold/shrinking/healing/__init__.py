@@ -1,0 +1,1 @@
+"""Trains a narrowed model toward its original, which is what `shrink --heal` does."""

@@ -1,0 +1,121 @@
+"""Healing brings a narrowed model closer to its original, and never makes it worse."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import lorafold
+from lorafold import LorafoldError
+from lorafold.shrinking.healing import by_block, by_model, healer
+from tests.support import widths
+
+QUICK = {"window_tokens": 16, "windows": 8}
+
+
+def unseen_divergence(original, folder):
+    """The KL divergence on new text, by transformers and float64."""
+    lines = [" ".join(widths.words(15, seed)) for seed in range(1, 65)]
+    tokens = torch.tensor(widths.tokenizer()(lines)["input_ids"])
+    with torch.no_grad():
+        models = original, widths.loaded(original, folder)
+        log_p, log_q = (model(tokens)[0].double().log_softmax(-1) for model in models)
+    return (log_p.exp() * (log_p - log_q)).sum(-1).mean().item()
+
+
+@pytest.mark.parametrize(
+    ("kind", "by", "sizes"),
+    [
+        ("llama", "model", {"hidden": 42}),
+        ("llama", "block", {"hidden": 42}),
+        ("qwen3", "model", {"mlp": 50, "heads": 4}),
+        ("qwen2", "block", {"hidden": 40, "method": "activation"}),
+        ("gpt2", "model", {"hidden": 42}),
+        ("gpt2", "block", {"mlp": 50}),
+        ("bert", "block", {"hidden": 42}),
+    ],
+    ids=str,
+)
+def test_the_healed_model_is_closer_on_new_text(kind, by, sizes, text, tmp_path):
+    model = widths.transformer(kind, tie_word_embeddings=kind != "qwen3")
+    source = widths.saved(model, tmp_path / "model")
+    options = {"calibrate": text, **sizes, **QUICK}
+    lorafold.shrink(source, tmp_path / "cut", **options)
+    report = lorafold.shrink(source, tmp_path / "healed", heal=60, heal_by=by, **options)
+    before, after = (unseen_divergence(model, tmp_path / name) for name in ("cut", "healed"))
+    assert after < 0.95 * before
+    assert report.warnings == ()
+    assert report.healing.by == by
+    assert 0 < report.healing.steps <= 60
+    assert report.healing.loss < report.healing.loss_before
+    assert bool(report.healing.generated_tokens) == (kind != "bert")
+    assert {path.name for path in tmp_path.iterdir()} == {"cut", "healed", "model", "sample.txt"}
+
+
+def test_a_model_heals_on_its_own_writing_alone(llama, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    lorafold.shrink(llama, tmp_path / "cut", mlp=50)
+    report = lorafold.shrink(llama, tmp_path / "healed", mlp=50, heal=30, **QUICK)
+    assert (report.method, report.calibration, report.warnings) == ("rotate", (), ())
+    assert unseen_divergence(model, tmp_path / "healed") < unseen_divergence(
+        model, tmp_path / "cut"
+    )
+
+
+@pytest.mark.parametrize(("by", "module"), [("model", by_model), ("block", by_block)])
+def test_training_that_does_harm_is_undone(by, module, llama, text, monkeypatch):
+    monkeypatch.setattr(module, "_RATE", 10.0)
+    report = lorafold.shrink(
+        llama, mlp=50, method="slice", calibrate=text, heal="auto", heal_by=by, **QUICK
+    )
+    assert report.healing.steps == 0
+    assert report.healing.loss == report.healing.loss_before
+    assert "as it was cut" in report.warnings[0]
+    torch.testing.assert_close(
+        report.tensors, lorafold.shrink(llama, mlp=50).tensors, atol=0, rtol=0
+    )
+
+
+def test_a_model_that_does_not_fit_is_healed_by_block(llama, text, monkeypatch):
+    monkeypatch.setattr(healer, "free_bytes", lambda device: 100_000)
+    report = lorafold.shrink(llama, mlp=50, calibrate=text, heal=5, **QUICK)
+    assert report.healing.by == "block"
+    assert "one block at a time" in report.warnings[0]
+
+
+@pytest.mark.parametrize("by", ["model", "block"])
+def test_it_repeats_and_leaves_a_state_dict_as_it_was(by, llama, text):
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    state = model.state_dict()
+    before = copy.deepcopy(state)
+    options = {"config": llama / "config.json", "calibrate": text, "heal": 5, "heal_by": by}
+    first = lorafold.shrink(state, mlp=50, method="slice", **options, **QUICK)
+    with torch.inference_mode():
+        second = lorafold.shrink(state, mlp=50, method="slice", **options, **QUICK)
+    assert first.healing.steps == 5
+    torch.testing.assert_close(first.tensors, second.tensors, atol=0, rtol=0)
+    torch.testing.assert_close(state, before, atol=0, rtol=0)
+
+
+def test_a_short_text_is_enough(llama, tmp_path):
+    (short := tmp_path / "short.txt").write_text("w2 w3 w4 w5")
+    report = lorafold.shrink(llama, mlp=50, calibrate=short, heal=10, **QUICK)
+    assert report.healing.loss < report.healing.loss_before
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("llama", {"heal": "often"}, "number of training steps, or auto"),
+        ("llama", {"heal": 0}, "from 1 up"),
+        ("llama", {"heal": 5, "heal_by": "layer"}, "auto, model or block"),
+        ("vit", {"heal": 5}, "--heal is for language models"),
+        ("bert", {"heal": 5}, "needs --calibrate"),
+    ],
+)
+def test_what_cannot_be_healed_is_refused(kind, options, message, tmp_path):
+    source = widths.saved(widths.transformer(kind), tmp_path / "model")
+    with pytest.raises(LorafoldError, match=message):
+        lorafold.shrink(source, tmp_path / "out", mlp=50, **options)
+    assert not (tmp_path / "out").exists()
