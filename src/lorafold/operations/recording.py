@@ -44,7 +44,7 @@ def record_call(
     """
     signature = inspect.signature(function)
     given = dict(signature.bind(*args, **options).arguments)
-    calibrates = bool(given.get("calibrate"))
+    calibrates = bool(given.get("calibrate") or given.get("heal"))
     unrecorded = {*UNRECORDED, *(() if calibrates else _OF_CALIBRATION)}
     given = {n: value for n, value in given.items() if n not in unrecorded and value is not None}
     if merged_base and not parse_adapters(given.get("adapters", ())):
