@@ -67,7 +67,8 @@ def _given_batches(
     """Returns the batches to train on, with the files in turn, and those to hold back."""
     paths = session.options.calibrate
     calibrated = {tuple(row) for batch in session.windows for row in batch.tolist()}
-    trained, held_back = [], []
+    trained: list[Sequence[torch.Tensor]] = []
+    held_back: list[torch.Tensor] = []
     for path in paths:
         wanted = (windows + session.options.windows) // len(paths) + 2 * _HELD_BACK_GIVEN
         found = texts.windows_of(
