@@ -7,7 +7,7 @@ import torch
 
 import lorafold
 from lorafold.resizing import table_changes
-from tests.support import models, served, single_files
+from tests.support import models, native, served, single_files
 from tests.support.models import PREFIX, lora
 
 TABLES = ["embed_tokens", "lm_head"]
@@ -166,3 +166,12 @@ def test_dora_has_to_become_plain_before_a_table_joins_it(base, tmp_path):
         lorafold.resize(trained.path, tables="reduce")
     lorafold.convert(trained.path, out := tmp_path / "out", to="peft", rank=16, tables="reduce")
     models.assert_logits(served.peft_logits(base, out), trained.after, trained.before)
+
+
+def test_a_head_that_mmpretrain_builds_its_model_from_is_never_dropped(tmp_path):
+    native.mmpretrain(tmp_path)
+    adapter, base = tmp_path / "epoch.pth", tmp_path / "vit.pth"
+    report = lorafold.resize((adapter, 0.5), out := tmp_path / "out.pth", base=base)
+    found, expected = (lorafold.merge(base, own).tensors for own in (out, (adapter, 0.5)))
+    torch.testing.assert_close(found, expected)
+    assert not report.tables

@@ -15,7 +15,7 @@ from lorafold.deferred import torch
 from lorafold.dialects.peft.resizing import ADDED
 from lorafold.dialects.trimming import trimmed
 from lorafold.errors import MismatchError, UnsupportedError, UsageError
-from lorafold.matching.adapters import bind_to_base, match_adapters
+from lorafold.matching.adapters import match_adapters
 from lorafold.matching.replacements import may_resize
 from lorafold.matching.selection import Selection
 from lorafold.merging.applying import apply_replacements, base_recipes
@@ -46,7 +46,7 @@ class SavedTable:
     error: float | None = None  # relative to the table's whole change from the base's
 
 
-def is_table(replacement: Replacement) -> bool:
+def _is_table(replacement: Replacement) -> bool:
     """Says whether a whole tensor has a row for each token, as an embedding or a head has."""
     name, tensor = replacement.parameter, replacement.tensor
     is_matrix = len(tensor.shape) == 2 and tensor.dtype.holds_weights and not replacement.frozen
@@ -71,7 +71,11 @@ class TableSettler:
 
     def wants_base(self, adapter: Adapter) -> bool:
         """Says whether the adapter has tables that are to be compared with the base's."""
-        return self.mode != "keep" and any(map(is_table, adapter.replacements))
+        return self._applies_to(adapter) and any(map(_is_table, adapter.replacements))
+
+    def _applies_to(self, adapter: Adapter) -> bool:
+        """Other trainers than PEFT may build the model from these tensors, and not from a base."""
+        return self.mode != "keep" and adapter.dialect == "peft"
 
     def needs_base(self, adapter: Adapter) -> bool:
         """Says whether what was asked for cannot be done without the base."""
@@ -85,9 +89,9 @@ class TableSettler:
             own
             for own in adapter.replacements
             if is_in_own_file(own, adapter) and not own.frozen
-            if is_table(own) or (any_tensor and not LABEL_LAYER.fullmatch(own.parameter))
+            if _is_table(own) or (any_tensor and not LABEL_LAYER.fullmatch(own.parameter))
         ]
-        if self.mode == "keep" or not candidates or not base:
+        if not self._applies_to(adapter) or not candidates or not base:
             return adapter
         try:
             comparison = _TableComparison(adapter, base, candidates)
@@ -106,10 +110,12 @@ class TableSettler:
 
         Their factors are computed with the others, at no more than a rank of `limit`, if any.
         """
-        tables = [r for r in adapter.replacements if is_table(r) and is_in_own_file(r, adapter)]
-        if self.mode != "reduce" or not tables or not base:
+        tables = [r for r in adapter.replacements if _is_table(r) and is_in_own_file(r, adapter)]
+        if self.mode != "reduce" or not tables:
             return adapter
         _require_plain_peft(adapter)
+        if not base:
+            raise UnsupportedError(f"{adapter.label}: {NEEDS_BASE}")
         comparison, after = _TableComparison(adapter, base, tables), adapter
         for targets in comparison.groups():
             own = [table for table in tables if comparison.targets.get(table) in targets]
@@ -132,8 +138,11 @@ class TableSettler:
         self, adapter: Adapter, modules: Sequence[ResizedModule], has_base: bool
     ) -> tuple[SavedTable, ...]:
         """Returns the report's entries for a written adapter, and logs any warnings."""
-        kept = [own for own in adapter.replacements if is_table(own)]
+        kept = [own for own in adapter.replacements if _is_table(own)]
+        kept = kept if adapter.dialect == "peft" else []
         self._note(kept, "kept")
+        if self.mode == "reduce" and not self._outcomes:
+            call_log().warnings.append("--tables has no effect, since the adapter saved no table")
         if self.mode != "keep" and not has_base and (whole := [r for r in kept if r.rows is None]):
             size = size_text(sum(own.tensor.size_bytes for own in whole))
             call_log().warnings.append(
@@ -190,7 +199,6 @@ class _TableComparison:
     """The base's weights before and after some of an adapter's whole tensors are applied."""
 
     def __init__(self, adapter: Adapter, base: Model, replacements: Sequence[Replacement]) -> None:
-        base, _ = bind_to_base(base, [adapter])
         alone = replace(adapter, modules=(), replacements=tuple(replacements))
         (matched,), tie = match_adapters(base, [alone], Selection())
         self._adapter, self._tied = adapter, tie.members(base) if tie else []
