@@ -21,7 +21,7 @@ def ranks(report):
 
 @pytest.fixture(scope="module")
 def choices():
-    """The size and the least error of every choice of ranks."""
+    """The tensors and the least error of every choice of ranks."""
     before, found = updates(OLD), []
     for chosen in product(range(1, 7), repeat=3):
         tensors = dict(OLD)
@@ -29,15 +29,16 @@ def choices():
             tensors[f"{stem}.lora_up.weight"] = OLD[f"{stem}.lora_up.weight"][:, :rank].contiguous()
             tensors[f"{stem}.lora_down.weight"] = OLD[f"{stem}.lora_down.weight"][:rank]
         best = {s: truncated(before[s], rank) for s, rank in zip(before, chosen, strict=True)}
-        found.append((len(save(tensors)), error(best, before)))
+        found.append((tensors, error(best, before)))
     return found
 
 
 @pytest.mark.parametrize("limit", [1700, 2345, 3000, 4100, 10**6])
 def test_a_size_limit_gets_the_least_error_that_fits(tmp_path, choices, limit):
+    header = lorafold.resize(OLD, max_size=limit).metadata  # whose recipe takes some room
     lorafold.resize(OLD, out := tmp_path / "out.safetensors", max_size=limit)
     assert out.stat().st_size <= limit
-    best = min(lost for size, lost in choices if size <= limit)
+    best = min(lost for tensors, lost in choices if len(save(tensors, header)) <= limit)
     assert error(updates(load_file(out)), updates(OLD)) == pytest.approx(best, abs=1e-6)
 
 
@@ -45,7 +46,7 @@ def test_a_size_limit_gets_the_least_error_that_fits(tmp_path, choices, limit):
 def test_an_error_limit_gets_the_smallest_file_that_keeps_to_it(choices, bound):
     report = lorafold.resize(OLD, max_error=bound)
     assert error(updates(report.tensors), updates(OLD)) <= bound
-    least = min(size for size, lost in choices if lost <= bound + 1e-12)
+    least = min(len(save(own, report.metadata)) for own, lost in choices if lost <= bound + 1e-12)
     assert report.size_bytes == pytest.approx(least, abs=16)  # the headers differ in order
 
 
