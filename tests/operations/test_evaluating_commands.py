@@ -113,6 +113,16 @@ def test_a_result_is_evaluated_in_its_own_dialect(job, to):
     assert_evaluation(report.evaluation, next_tokens, job.tuned, job.tuned, job.bare)
 
 
+def test_resize_takes_the_named_base_and_repeats_the_kl_in_its_own_fields(job, tmp_path):
+    text = {"calibrate": job.text["evaluate"], **job.text}
+    report = lorafold.resize(job.first, tmp_path / "fitted", rank=1, **text)
+    plain_svd = lorafold.resize(job.first, tmp_path / "plain", rank=1, **job.text)
+    result = with_adapter(job.base, tmp_path / "plain")
+    assert_evaluation(plain_svd.evaluation, next_tokens, job.tuned, result, job.bare)
+    assert [report.kl, report.svd_kl] == [score.kl for score in report.evaluation.results]
+    assert report.kl != report.svd_kl == pytest.approx(plain_svd.kl, rel=1e-3)
+
+
 def test_extract_is_compared_with_the_fine_tune(job, tmp_path):
     report = lorafold.extract(job.base, job.merged, tmp_path / "out", rank=2, **job.text)
     result = with_adapter(job.base, tmp_path / "out")

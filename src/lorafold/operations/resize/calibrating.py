@@ -1,32 +1,23 @@
-"""Runs text through the base with the adapter active, to calibrate and evaluate a resize."""
+"""Runs text through the base with the adapter active, to calibrate a resize."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.files import AdapterHints
-from lorafold.calibration.network import Network, watching
-from lorafold.calibration.scores import Prediction, divergence, predict
+from lorafold.calibration.network import watching
 from lorafold.calibration.session import CalibrationSession
 from lorafold.calibration.settings import CalibrationOptions
 from lorafold.deferred import torch
-from lorafold.dialects.reading import read_adapter
 from lorafold.errors import UnsupportedError
-from lorafold.matching.schedules import Schedule
-from lorafold.matching.selection import Selection
 from lorafold.merging.exact import ExactWeight
-from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
+from lorafold.merging.planning import plan_merge
 from lorafold.models.labelling import label_model
 from lorafold.models.model import CONFIG, Model, updated
 from lorafold.models.tokenizers import tokenizer_files
-from lorafold.resizing import storing
+from lorafold.operations.evaluating import as_trained
 from lorafold.resizing.modules import CalibratedModule, FullRankModule, ResizeModule
-from lorafold.resizing.reducer import ResizedAdapter
-from lorafold.storage.checkpoints import Checkpoint
-from lorafold.storage.hub import HubAccess, Progress
-from lorafold.storage.shards import Shard
+from lorafold.storage.hub import Progress
 
 _RIDGE = 0.03  # the share of plain weight error that is mixed in, for what the text never shows
 
@@ -43,20 +34,14 @@ class Calibration:
         progress: Progress | None,
     ) -> None:
         labelled = label_model(model, f"{model.label}/{CONFIG}", "calibration")
-        language = labelled.width_table.CALIBRATION
-        if not language or (texts.evaluate and not language.final_norm):
-            need = "predicts the next token" if language else "reads text"
-            raise UnsupportedError(f"{model.label} is no model that {need}, so it cannot be run")
-        self.texts = texts
-        self._model, self._width_table = model, labelled.width_table
-        self._options = MergeOptions(
-            schedule=Schedule.parse(1, None, "block", None),
-            selection=Selection(),
-            fan_in_fan_out=fan_in_fan_out,
-        )
-        self._plan, trained = self._planned(adapter), tokenizer_files(adapter.checkpoint)
+        if not labelled.width_table.CALIBRATION:
+            raise UnsupportedError(
+                f"{model.label} is no model that reads text, so it cannot be run"
+            )
+        self._width_table, trained = labelled.width_table, tokenizer_files(adapter.checkpoint)
+        self._plan = plan_merge(model, [(adapter, 1.0)], as_trained(fan_in_fan_out))
+        self._config = updated(model.config, self._plan.config_changes)
         self.session = CalibrationSession(labelled, texts, progress, adapters_tokenizer=trained)
-        self._reference: Prediction | None = None
 
     def weighted(self, resizables: Sequence[ResizeModule]) -> list[ResizeModule]:
         """Returns the modules, each weighted by the inputs that it sees on the calibration text.
@@ -67,7 +52,9 @@ class Calibration:
         """
         if any(isinstance(resizable, FullRankModule) for resizable in resizables):
             raise UnsupportedError("--calibrate needs plain LoRA; resize to a high rank first")
-        network, (applied,) = self._network(self._plan), self._plan.applied_adapters
+        tensors = {name: ExactWeight.of(name, own) for name, own in self._plan.recipes.items()}
+        network = self.session.network(tensors, self._config)
+        (applied,) = self._plan.applied_adapters
         targets = {
             scaled.match.module.name: scaled.match.targets[0] for scaled in applied.scaled_matches
         }
@@ -110,29 +97,3 @@ class Calibration:
             roots = vectors * values.clamp_min(0).sqrt()[:, None]
             found.append(CalibratedModule(**vars(resizable), roots=roots))
         return found
-
-    def divergence(self, result: ResizedAdapter, stage: str) -> float:
-        """Returns the KL divergence of the result from the unreduced adapter, in nats a token.
-
-        The result is taken as it would be stored and read again, so its rounding counts.
-        """
-        if self._reference is None:
-            original = self._network(self._plan)
-            self._reference = predict(original, self.session.evaluated, "Evaluating the original")
-        plan = result.plan
-        shard = Shard("", storing.tensors_of(result), metadata=plan.metadata(None))
-        checkpoint = Checkpoint(plan.output_options.adapter.label, (shard,))
-        reduced = read_adapter(
-            checkpoint, HubAccess(), AdapterHints(config=plan.scale_settings.config)
-        )
-        # Tensors that are replaced whole may lie in files beside the adapter's own.
-        reduced = replace(reduced, replacements=plan.output_options.adapter.replacements)
-        network = self._network(self._planned(reduced))
-        return divergence(self._reference, predict(network, self.session.evaluated, stage))
-
-    def _planned(self, adapter: Adapter) -> MergePlan:
-        return plan_merge(self._model, [(adapter, 1.0)], self._options)
-
-    def _network(self, plan: MergePlan) -> Network:
-        tensors = {name: ExactWeight.of(name, recipe) for name, recipe in plan.recipes.items()}
-        return self.session.network(tensors, updated(self._model.config, plan.config_changes))
