@@ -83,6 +83,37 @@ def test_a_change_of_another_weight_is_found(root, tmp_path, kind):
     assert report.verdict == "other tensors changed" and len(report.changed) == 1
 
 
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0"])
+def test_a_merge_that_was_saved_in_16_bits_and_then_converted_is_faithful(root, tmp_path, kind):
+    model, strength = widths.transformer("llama", **SIZES).bfloat16(), 0.05
+    model.save_pretrained(base := tmp_path / "base")
+
+    def verified(times, **options):
+        tensors = lorafold.merge(base, (root / "small", times * strength), **options).tensors
+        model.float().load_state_dict(tensors)
+        file = quantised.save_model(tmp_path / "out.gguf", model, quantised.Type[kind])
+        return lorafold.verify(file, base, (root / "small", strength))
+
+    report = verified(1)
+    assert report.faithful and 0.7 < report.kept < 0.97
+    assert verified(0).verdict == "not merged"
+    assert not verified(2).faithful
+    if kind in ("F32", "F16", "Q8_0"):  # as much of the update, but without that rounding
+        assert not verified(0.84, dtype="float32").faithful
+
+
+def test_a_trained_head_may_have_had_the_type_of_the_base_on_its_way_to_gguf(tmp_path):
+    model = widths.transformer("llama", **SIZES).bfloat16()
+    model.save_pretrained(base := tmp_path / "base")
+    head = {"lm_head.weight": plain.noise(widths.VOCABULARY, 256)}
+    adapter = plain.save_peft(
+        tmp_path / "adapter", plain.factors(LAYERS, (256, 256)), head, modules_to_save=["lm_head"]
+    )
+    model.load_state_dict(lorafold.merge(base, adapter).tensors)
+    file = quantised.save_model(tmp_path / "out.gguf", model.float(), quantised.Type.F16)
+    assert lorafold.verify(file, base, adapter).faithful
+
+
 def test_a_gguf_file_is_checked_against_a_transformers_base(root, tmp_path):
     base, adapter, output = root / "base", root / "small", tmp_path / "out.gguf"
     lorafold.merge(base, adapter, output, like=root / "Q4_K_M.gguf")

@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from lorafold.adapters.adapter import Adapter
@@ -29,7 +30,7 @@ from lorafold.operations.reports import Report, UsedAdapter
 from lorafold.operations.verify import grid_judging, judging
 from lorafold.operations.verify.comparing import LeastSquaresSums
 from lorafold.operations.verify.judging import Finding
-from lorafold.operations.verify.measuring import compare_all
+from lorafold.operations.verify.measuring import compare_all, compare_as_rounded_first
 from lorafold.operations.verify.pairing import Pairing, pair_up, pair_up_as_stored
 from lorafold.operations.verify.quantised import GridSums
 from lorafold.quantisation.base import QuantisedWeight
@@ -127,9 +128,12 @@ def verify(
         plan, pairing = pair_up_as_stored(plan, actual)
     else:
         pairing = pair_up(plan, actual)
+    judged = partial(_report, plan, pairing, actual=actual, base=model, weighted=weighted)
     with run.started(inputs) as (runner, _):
         sums = compare_all(pairing, len(plan.adapters), run.device, runner.at("Verifying"))
-    report = _report(plan, pairing, sums, actual=actual, base=model, weighted=weighted)
+        if not (report := judged(sums)).faithful:
+            again = compare_as_rounded_first(pairing, sums, run.device, runner.at("Checking again"))
+            report = judged(sums | again) if again else report
     return _evaluated(report, evaluator, actual) if evaluator else report
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from operator import methodcaller
 from typing import Any
 
@@ -12,6 +13,10 @@ from lorafold.operations.verify.comparing import CompareTask, LeastSquaresSums
 from lorafold.operations.verify.pairing import Pairing
 from lorafold.operations.verify.quantised import GridSums, GridTask, is_copied, with_grid_of
 from lorafold.quantisation.base import QuantisedWeight
+from lorafold.storage.dtypes import DTYPES, DType
+
+_PROBED = 4  # the number of weights on which a type is tried
+_EXPLAINED = 0.5  # the share of their gaps that may be left by a type which explains them
 
 
 def compare_all(pairing: Pairing, adapters: int, device: str, runner: Runner) -> dict[str, Any]:
@@ -21,7 +26,33 @@ def compare_all(pairing: Pairing, adapters: int, device: str, runner: Runner) ->
     `LeastSquaresSums`, and any other the number of elements that differ.
     """
     took_effect("device")
-    named = list(_tasks(pairing, 1 + adapters // 2, device))
+    return _sums(list(_tasks(pairing, 1 + adapters // 2, device)), runner)
+
+
+def compare_as_rounded_first(
+    pairing: Pairing, sums: Mapping[str, Any], device: str, runner: Runner
+) -> dict[str, Any]:
+    """Compares the adapted, quantised weights again, with a merge that was saved in 16 bits.
+
+    Most are made that way, and so lack what that rounding took. It returns their new sums, or none
+    unless such a merge explains their codes far better than the exact one, whose `sums` are given.
+    """
+    adapted = [name for name, own in sums.items() if isinstance(own, GridSums) and len(own.gram)]
+    probed = sorted(adapted, key=lambda name: -sums[name].gaps)[:_PROBED]
+
+    def compared(names: Iterable[str], dtype: DType) -> dict[str, Any]:
+        tasks = _tasks(Pairing({name: pairing.pairs[name] for name in names}), 1, device)
+        grids = ((name, task) for name, task in tasks if isinstance(task, GridTask))
+        return _sums([(name, replace(task, stored_first_as=dtype)) for name, task in grids], runner)
+
+    for dtype in (DTYPES["bfloat16"], DTYPES["float16"]) if probed else ():
+        gaps = sum(own.gaps for own in compared(probed, dtype).values())
+        if gaps < _EXPLAINED * sum(sums[name].gaps for name in probed):
+            return compared(adapted, dtype)
+    return {}
+
+
+def _sums(named: list[tuple[str, CompareTask | GridTask]], runner: Runner) -> dict[str, Any]:
     tasks = [task for _, task in named]
     results = runner.map(methodcaller("run"), tasks, lambda task: task.size_bytes)
     sums: dict[str, Any] = {}

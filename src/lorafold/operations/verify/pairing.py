@@ -14,8 +14,9 @@ from lorafold.merging.recipes import Recipe
 from lorafold.models.gguf_views import AssembledTensor
 from lorafold.models.model import BUFFERS, Model
 from lorafold.models.ties import find_tie
+from lorafold.quantisation.base import QuantisedWeight
 from lorafold.storage.sources import in_memory
-from lorafold.storage.tensors import LazyTensor
+from lorafold.storage.tensors import LazyTensor, TensorSpec
 
 # llama.cpp keeps towers in another file, and may leave out the blocks that predict further tokens.
 _NOT_IN_GGUF = re.compile(r"vision|visual|audio|multi_?modal|\bmtp\b")
@@ -90,8 +91,16 @@ def pair_up_as_stored(plan: MergePlan, merged: Model) -> tuple[MergePlan, Pairin
     plan = under_template_keys(replace(plan, model=merged, recipes=moved))
     for key, recipe in plan.recipes.items():
         if recipe.source is not (weight := merged.decoded_tensors[key]) and not BUFFERS.search(key):
-            pairing.pairs[key] = recipe, weight
+            pairing.pairs[key] = _in_type_of(base, recipe, weight), weight
     return plan, pairing
+
+
+def _in_type_of(base: Model, recipe: Recipe, actual: LazyTensor) -> Recipe:
+    """Gives a changed weight its base's 16-bit type, which it may have had before a conversion."""
+    is_changed = recipe.edits or recipe.is_replaced
+    if not is_changed or isinstance(actual, QuantisedWeight) or base.main_dtype.size_bytes != 2:
+        return recipe
+    return replace(recipe, spec=TensorSpec(base.main_dtype, recipe.spec.shape))
 
 
 def _as_read_back(recipe: Recipe, actual: LazyTensor) -> Recipe:

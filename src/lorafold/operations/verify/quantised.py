@@ -10,6 +10,7 @@ from lorafold.linalg.precision import Precision
 from lorafold.merging.recipes import Recipe
 from lorafold.quantisation.base import PackableWeight, QuantisedWeight
 from lorafold.quantisation.grid import Grid
+from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import LazyTensor, same_values
 
 _OFF_THE_GRID = 0.5**0.5  # times this, the values of a grid fall anywhere between its levels
@@ -89,6 +90,7 @@ class GridTask:
     actual: QuantisedWeight
     elements: range
     device: str
+    stored_first_as: DType | None = None  # the type that the merge had before it was quantised
 
     @property
     def size_bytes(self) -> int:
@@ -107,6 +109,8 @@ class GridTask:
                 update.copy_(tile.values)
                 apply(tile.values, tile.start)
                 torch.sub(tile.values, update, out=update)
+            if self.stored_first_as:
+                tile.values.copy_(tile.values.to(self.stored_first_as.native))
             if tile.quantised:
                 grid, actual = tile.quantised.grid, tile.quantised.grid.decode(tile.quantised.codes)
             else:
