@@ -56,6 +56,19 @@ def in_child(function: Callable[..., Any], *arguments: object) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def released() -> list[str]:
+    """Give the command that runs `lorafold` from the checkout that $RELEASED names.
+
+    It is empty if the variable is unset, and a benchmark then leaves that contender out.
+    """
+    if not (checkout := os.environ.get("RELEASED")):
+        return []
+    source = Path(checkout).resolve() / "src"
+    if not (source / "lorafold").is_dir():
+        sys.exit(f"$RELEASED must name a checkout of lorafold, but {source}/lorafold is missing")
+    return ["env", f"PYTHONPATH={source}", sys.executable, "-m", "lorafold"]
+
+
 def run(command: Command) -> Sample:
     """Run a command offline to its end. If it fails, exit with what it printed."""
     words = [str(word) for word in command]
