@@ -23,12 +23,8 @@ from lorafold.matching.selection import Patterns, Selection
 from lorafold.operations.calls import operation
 from lorafold.operations.evaluating import Evaluation
 from lorafold.operations.evaluating_adapters import AdapterEvaluator, open_base_for, write_evaluated
-from lorafold.operations.inputs import (
-    Adapters,
-    open_adapters,
-    parse_adapters,
-    parse_hints,
-)
+from lorafold.operations.inputs import open_adapters, parse_hints
+from lorafold.operations.named_adapters import Adapters, parse_adapters
 from lorafold.operations.reports import UsedAdapter
 from lorafold.operations.writing import AdapterWriter, WrittenAdapter
 from lorafold.resizing.sizing import RankTarget

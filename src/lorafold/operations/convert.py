@@ -28,7 +28,8 @@ from lorafold.operations.calls import operation
 from lorafold.operations.each.api import writes_each
 from lorafold.operations.evaluating import Evaluation
 from lorafold.operations.evaluating_adapters import AdapterEvaluator, open_base_for, write_evaluated
-from lorafold.operations.inputs import OneAdapter, open_one_adapter, parse_hints
+from lorafold.operations.inputs import open_one_adapter, parse_hints
+from lorafold.operations.named_adapters import OneAdapter
 from lorafold.operations.named_bases import named_base_if_any, required_base
 from lorafold.operations.tables import NEEDS_BASE, SavedTable, TableSettler, highest_rank
 from lorafold.operations.writing import AdapterWriter, WrittenAdapter

@@ -32,8 +32,6 @@ from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.pipelines import Pipeline
 from lorafold.storage.sources import Source, locate
 
-__all__ = ["Adapters", "OneAdapter", "parse_adapters"]  # commands take these from here
-
 
 def parse_hints(
     config: ConfigSource | None,

@@ -104,6 +104,9 @@ def test_only_the_active_adapters_count(base, tmp_path, active, alone):
     model.base_model.set_adapter(active)
     lorafold.merge(*([model] if alone else [base, model]), output=tmp_path / "out")
     assert_answers_alike(tmp_path / "out", model)
+    if len(active) > 1:
+        with pytest.raises(LorafoldError, match="2 active adapters"):
+            lorafold.resize(model, rank=1)
 
 
 def test_a_scale_that_was_changed_in_memory_counts(base, tmp_path):
@@ -119,6 +122,26 @@ def test_an_injected_adapter_is_read_under_any_wrapper(base, tmp_path, wrap):
     model.add_adapter(lora())
     lorafold.merge(base, [(wrap(model), 1.0)], tmp_path / "out")
     assert_answers_alike(tmp_path / "out", model)
+
+
+def test_every_command_takes_it_as_its_saved_folder(base, tmp_path):
+    model = trained(peft.get_peft_model(loaded(base), lora()))
+    model.save_pretrained(saved := tmp_path / "saved")
+    for command in (
+        lambda adapter: lorafold.resize(adapter, rank=2),
+        lambda adapter: lorafold.convert(adapter, to="kohya"),
+        lambda adapter: lorafold.combine([adapter, (adapter, 0.5)]),
+    ):
+        ours, theirs = command(model), command(saved)
+        torch.testing.assert_close(dict(ours.tensors), dict(theirs.tensors), atol=0, rtol=0)
+        assert ours.warnings == theirs.warnings
+    assert lorafold.inspect(model).modules == lorafold.inspect(saved).modules
+    assert lorafold.verify(lorafold.merge(base, saved).tensors, base, model)
+    lorafold.resize(model, tmp_path / "same", rank=3)
+    lorafold.merge(base, model, tmp_path / "out")
+    assert_answers_alike(
+        tmp_path / "out", peft.PeftModel.from_pretrained(loaded(base), tmp_path / "same")
+    )
 
 
 def test_weights_that_hold_the_update_already_are_refused(base):

@@ -22,7 +22,7 @@ from lorafold.merging.merged_model import (
 from lorafold.merging.planning import MergeOptions
 from lorafold.merging.writing import write_merged_model
 from lorafold.operations.calls import operation
-from lorafold.operations.inputs import Adapters, open_alone, open_inputs, parse_hints
+from lorafold.operations.inputs import open_alone, open_inputs, parse_hints
 from lorafold.operations.merge.calibrating import calibrated
 from lorafold.operations.merge.report import MergeReport, merge_report
 from lorafold.operations.merge.streaming import (
@@ -31,6 +31,7 @@ from lorafold.operations.merge.streaming import (
     opened_stream,
     streamed,
 )
+from lorafold.operations.named_adapters import Adapters
 from lorafold.quantisation.rounding import Rounding
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source

@@ -18,8 +18,8 @@ from lorafold.matching.selection import Patterns, Selection
 from lorafold.operations.calls import operation
 from lorafold.operations.each.api import writes_each
 from lorafold.operations.evaluating import Evaluation
-from lorafold.operations.inputs import OneAdapter, open_one_adapter, parse_hints
-from lorafold.operations.named_adapters import parse_adapter
+from lorafold.operations.inputs import open_one_adapter, parse_hints
+from lorafold.operations.named_adapters import OneAdapter, parse_adapter
 from lorafold.operations.resize.preparing import Adjustments, PreparedAdapter, prepare
 from lorafold.operations.tables import SavedTable, TableSettler
 from lorafold.operations.writing import AdapterWriter, WrittenAdapter

@@ -25,7 +25,8 @@ from lorafold.models.model import CONFIG, Model
 from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
 from lorafold.operations.evaluating import Evaluation, Evaluator, planned_model, whole_model
-from lorafold.operations.inputs import Adapters, open_inputs, parse_adapters, parse_hints
+from lorafold.operations.inputs import open_inputs, parse_hints
+from lorafold.operations.named_adapters import Adapters, parse_adapters
 from lorafold.operations.reports import Report, UsedAdapter
 from lorafold.operations.verify import grid_judging, judging
 from lorafold.operations.verify.comparing import LeastSquaresSums
