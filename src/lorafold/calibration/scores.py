@@ -64,3 +64,18 @@ def perplexity(prediction: Prediction) -> float:
     return (
         ((prediction.log_totals.cpu().double().sum() - target_logits) / len(targets)).exp().item()
     )
+
+
+def divergence(reference: Prediction, other: Prediction) -> float:
+    """Returns the mean over tokens of KL(p ‖ q) in nats, for the reference p and the other q.
+
+    With d = log q - log p, it sums p·(exp(d) - 1 - d) over the vocabulary. That equals the usual -Σ
+    p·d, but its terms are never negative and so do not cancel.
+    """
+    total = 0.0
+    for (rows, log_p), (_, log_q) in zip(reference.logits(), other.logits(), strict=True):
+        log_p = log_p.sub_(reference.log_totals[rows, None])
+        log_q = log_q.sub_(other.log_totals[rows, None])
+        log_ratio = log_q.sub_(log_p).clamp_max_(80)
+        total += log_ratio.expm1().sub_(log_ratio).mul_(log_p.exp_()).sum().item()
+    return total / len(reference.targets)
