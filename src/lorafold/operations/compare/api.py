@@ -32,7 +32,8 @@ from lorafold.operations.compare.opening import (
 )
 from lorafold.operations.compare.report import CompareReport
 from lorafold.operations.evaluating import Evaluator, require_for_text, whole_model, with_adapters
-from lorafold.operations.inputs import Adapters, parse_adapters, parse_hints
+from lorafold.operations.inputs import parse_hints
+from lorafold.operations.named_adapters import Adapters, parse_adapters
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 from lorafold.wording import listed
