@@ -43,7 +43,7 @@ def windows_of(
     wanted = count * length
     characters = min(wanted * _CHARACTERS_PER_TOKEN, max(_MOST_SPREAD_CHARACTERS, 8 * wanted))
     text = _read_start(file, tokenizer, characters)
-    tokens = tokenizer(text, addspecial_tokens=False)["input_ids"]
+    tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
     if len(tokens) < 2 or not text.strip():
         raise InputError(f"{file.label} holds no text to speak of")
     head, tail = special_tokens(tokenizer)
@@ -66,7 +66,7 @@ def lines_of(
     head, tail = special_tokens(tokenizer)
     step = max(1, length - len(head) - len(tail))
     filled = filter(None, map(str.strip, text.split("\n")))
-    lines = (tokenizer(line, addspecial_tokens=False)["input_ids"] for line in filled)
+    lines = (tokenizer(line, add_special_tokens=False)["input_ids"] for line in filled)
     pieces = (line[at : at + step] for line in lines for at in range(0, len(line), step))
     by_length: dict[int, list[list[int]]] = {}
     for piece in islice(pieces, count):
