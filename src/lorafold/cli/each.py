@@ -6,14 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from lorafold.cli.terminal import facts, listing, percent, value_range
+from lorafold.cli.terminal import columns, facts, listing, percent, value_range
 from lorafold.wording import counted, size_text, some
 
 if TYPE_CHECKING:
     from lorafold.operations.each.report import EachItem, EachReport
 
 _VERBS = {"resize": ("Resized", "Would resize"), "convert": ("Converted", "Would convert")}
-_FAMILY_WIDTH, _LONE_FAMILY_WIDTH = 18, 30  # with and without trigger words beside it
+_FAMILY_WIDTH = 18  # to which a family is cut where names and trigger words need the room
+_NUMBERS_WIDTH = 24  # of a rank and a size, with the gaps between all columns
 
 
 def lines(report: EachReport) -> Iterator[str]:
@@ -37,9 +38,10 @@ def _inspected(report: EachReport, adapters: Sequence[EachItem]) -> Iterator[str
     yield from facts(report, [("duplicates", duplicates), _ignored(report)])
     yield ""
     has_fit = any(item.details for item in read)
-    header = ["adapter", "family", "rank", "size", *["fits"] * has_fit, "trigger words"]
     has_notes = any(item.trigger_words or item.duplicate_of for item in read)
-    width = _FAMILY_WIDTH if has_notes else _LONE_FAMILY_WIDTH
+    header = ["adapter", "family", "rank", "size", *["fits"] * has_fit, "trigger words" * has_notes]
+    spare = columns() - _NUMBERS_WIDTH - max(len(item.name) for item in adapters)
+    width = max(_FAMILY_WIDTH, 0 if has_notes or has_fit else spare)
     yield from listing(header, (_inspected_row(item, width) for item in adapters), numbers=(2, 3))
 
 
@@ -99,7 +101,8 @@ def _written_row(item: EachItem, has_kl: bool, dry_run: bool) -> list[str]:
 def _kl(item: EachItem) -> float | None:
     """Returns the KL divergence that `--evaluate` measured, if it did."""
     details = item.details or {}
-    kl: float | None = (details.get("evaluation") or details).get("kl")
+    scores = details["evaluation"]["results"][0] if details.get("evaluation") else details
+    kl: float | None = scores.get("kl")
     return kl
 
 

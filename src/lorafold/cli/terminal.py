@@ -47,7 +47,7 @@ def show(report: _Report, lines: Callable[[_Report], Iterable[str]], as_json: bo
             typer.echo(json.dumps(report.as_dict(), indent=2))
         else:
             for line in lines(report):
-                is_long = len(line := printable(line)) > _columns() and not line.startswith(" ")
+                is_long = len(line := printable(line)) > columns() and not line.startswith(" ")
                 typer.echo("\n".join(_wrapped(line, "", "  ")) if is_long else line)
     except BrokenPipeError:  # as after `| head`
         raise
@@ -82,7 +82,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[s
     cells = [list(header), *([_cell_text(value) for value in row] for row in rows)]
     full = [row for row in cells if len(row) > 1]  # a lone cell is a heading
     _, *widths = (max(map(len, column)) for column in zip(*full, strict=True))
-    room = _columns() - sum(width + 2 for width in widths)
+    room = columns() - sum(width + 2 for width in widths)
     left = min(room, max(len(row[0]) for row in full))
     for first, *rest in cells:
         if rest and len(first) > left:
@@ -104,7 +104,7 @@ def listing(
 
     cells = [[*map(printable, row), *[""] * (len(header) - len(row))] for row in (header, *rows)]
     *widths, note_width = (max(map(cell_len, column)) for column in zip(*cells, strict=True))
-    room = _columns() - sum(width + 2 for width in widths[1:]) - 2
+    room = columns() - sum(width + 2 for width in widths[1:]) - 2
     limit = room - min(note_width, _NOTE_WIDTH)
     widths[0] = max(n for row in cells if (n := cell_len(row[0])) <= limit or row is cells[0])
     room = max(room - widths[0], 1)
@@ -121,7 +121,7 @@ def listing(
         yield from _wrapped(note, "  ", "  ") if is_too_wide else (indent + n for n in others)
 
 
-def _columns() -> int:
+def columns() -> int:
     """Returns the terminal's width, at least 60. In a pipe it is 80, unless COLUMNS is set."""
     return max(shutil.get_terminal_size().columns, 60)
 
@@ -130,7 +130,7 @@ def _wrapped(text: str, first_indent: str, indent: str, width: int = 0) -> list[
     """Wraps text to the terminal. Names and paths stay whole, so that they can be copied."""
     return textwrap.wrap(
         text,
-        width or _columns(),
+        width or columns(),
         initial_indent=first_indent,
         subsequent_indent=indent,
         break_long_words=False,

@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
 from lorafold.call_log import new_call_log
-from lorafold.operations.each.batches import Batch
+from lorafold.operations.each.batches import FolderBatch
 from lorafold.operations.each.report import EachReport
 from lorafold.operations.reports import Report
 
@@ -31,7 +31,7 @@ class WithEach(Protocol[_Arguments, _Report]):
 
 
 def with_each(
-    run: Callable[[Batch], EachReport],
+    run: Callable[[FolderBatch], EachReport],
 ) -> Callable[[Callable[_Arguments, _Report]], WithEach[_Arguments, _Report]]:
     """Returns a decorator that adds the keyword `each`, which hands the call over to `run`."""
 
@@ -50,7 +50,7 @@ def with_each(
             folder = given.pop(next(iter(signature.parameters)))
             progress = given.pop("progress", None)
             with new_call_log() as log:
-                report = run(Batch(function, folder, given, progress))
+                report = run(FolderBatch(function, folder, given, progress))
             warnings = tuple(dict.fromkeys([*log.warnings, *report.warnings]))
             return replace(report, warnings=warnings, hub_commits=log.hub_commits)
 

@@ -22,7 +22,7 @@ from lorafold.wording import some
 
 
 @dataclass
-class Batch:
+class FolderBatch:
     """A command that is to run on every adapter of a folder, with the items that it has so far."""
 
     function: Callable[..., Any]  # the command for one adapter
@@ -99,7 +99,8 @@ class Batch:
             self.add(library, path, FAILED, problem=problem)
         items = tuple(self.items[path] for path in sorted(self.items, key=natural_order))
         if all(item.status == IGNORED for item in items):
-            found = f", only other weights: {some([item.name for item in items])}" if items else ""
+            others = some([item.source for item in items])
+            found = f", and the weights in {others} are of another kind" if items else ""
             raise InputError(f"{library.label} holds no adapter{found}; name a folder of adapters")
         return EachReport(
             command=self.function.__name__,

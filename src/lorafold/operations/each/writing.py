@@ -11,7 +11,7 @@ from typing import Any
 from lorafold.errors import LorafoldError
 from lorafold.execution.earlier_result import file_versions
 from lorafold.execution.staging import Destination
-from lorafold.operations.each.batches import Batch
+from lorafold.operations.each.batches import FolderBatch
 from lorafold.operations.each.finding import Candidate, Library, is_weights_name
 from lorafold.operations.each.finished import AdapterCall, finished_adapter
 from lorafold.operations.each.guarding import InputGuard
@@ -26,7 +26,7 @@ from lorafold.storage.files import real_path
 _STAGES = {"resize": "Resizing", "convert": "Converting"}
 
 
-def write_each(batch: Batch) -> EachReport:
+def write_each(batch: FolderBatch) -> EachReport:
     """Runs the command on each adapter that has no finished output, and copies the previews."""
     given, folder = batch.options.get("output"), parse_adapter(batch.folder).source
     root = None if given is None and batch.options.get("dry_run") else parse_output_folder(given)
@@ -68,7 +68,7 @@ def write_each(batch: Batch) -> EachReport:
 
 
 def _surveyed(
-    batch: Batch, library: Library, candidates: Collection[Candidate]
+    batch: FolderBatch, library: Library, candidates: Collection[Candidate]
 ) -> dict[Candidate, SurveyedAdapter]:
     """Returns the candidates that are adapters. The others become items of the batch."""
     surveyor, adapters = Surveyor(library, batch.hints), {}

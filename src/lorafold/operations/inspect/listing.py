@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from lorafold.errors import UsageError
-from lorafold.operations.each.batches import Batch
+from lorafold.operations.each.batches import FolderBatch
 from lorafold.operations.each.duplicates import StoredValues, find_duplicates
 from lorafold.operations.each.finding import Library
 from lorafold.operations.each.previews import PreviewIndex
@@ -21,7 +21,7 @@ from lorafold.operations.inspect.triggers import trigger_words
 _STAGE = "Reading headers"
 
 
-def list_each(batch: Batch) -> EachReport:
+def list_each(batch: FolderBatch) -> EachReport:
     """Describes each adapter from its header, and marks those that repeat an earlier one."""
     if batch.options.get("spectrum"):
         raise UsageError(
@@ -65,7 +65,9 @@ def _facts_of(adapter: SurveyedAdapter) -> dict[str, Any]:
     }
 
 
-def _mark_duplicates(batch: Batch, stored: Mapping[str, tuple[StoredValues, Hashable]]) -> None:
+def _mark_duplicates(
+    batch: FolderBatch, stored: Mapping[str, tuple[StoredValues, Hashable]]
+) -> None:
     originals, problems = find_duplicates(stored, partial(batch.advance, "Finding duplicates"))
     for name, original in originals.items():
         path = PurePosixPath(name)
