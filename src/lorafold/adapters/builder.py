@@ -28,6 +28,7 @@ from lorafold.storage.dtypes import FLOAT32, DType
 from lorafold.storage.files import File
 from lorafold.storage.shards import GgufEntry, Shard
 from lorafold.storage.sources import in_memory
+from lorafold.storage.spill import Spill
 from lorafold.storage.tensors import LazyTensor, MetaTensor
 
 AS_PLAIN_LORA = "pass --rank or --max-error to turn it into plain LoRA"
@@ -46,6 +47,7 @@ class AdapterBuilder:
     target: str
     name_table: NameTable | None
     reduces: bool  # whether ranks will be lowered, so that an update need not be held exactly
+    spill: Spill  # keeps the whole tensors that are computed
     training: TrainingInfo = field(default_factory=TrainingInfo)
     metadata: dict[str, str] = field(default_factory=dict)
     bundled: Mapping[str, LazyTensor] = field(default_factory=dict)
@@ -126,13 +128,14 @@ class AdapterBuilder:
         values = FullRankSum(tuple(terms), change.matrix).to_dense(
             Precision(change.dtype.name == "float64")
         )
-        self.put(key, cast_checked(values, self._dtype(change, terms), key).view(change.shape))
+        rounded = cast_checked(values, self._dtype(change, terms), key).view(change.shape)
+        self.put(key, self.spill.put(key, rounded))
 
     def put_scaled(self, key: str, tensor: LazyTensor, scale: float) -> None:
         """Stores a tensor times `scale`, in float32 or wider so as not to round it again."""
         values = LazyMatrix.of(tensor).load(Precision(double=True)).mul_(scale)
         dtype = common_dtype([tensor.dtype, FLOAT32])
-        self.put(key, cast_checked(values, dtype, key).view(tensor.shape))
+        self.put(key, self.spill.put(key, cast_checked(values, dtype, key).view(tensor.shape)))
 
     def magnitudes(self, change: WeightUpdate) -> torch.Tensor | None:
         """Returns DoRA's magnitude for each row of the weight, or None if there is no DoRA.

@@ -106,11 +106,14 @@ class LowRankSum(LowRankUpdate):
     def _groups(self) -> list[list[Term]]:
         """The terms in groups that share one `down`, and so need its rank only once."""
         groups: list[list[Term]] = []
+        by_origin: dict[int, list[list[Term]]] = {}  # only the terms of one adapter share
         for term in self.terms:
-            if group := next((g for g in groups if _share_down(g[0], term)), None):
+            own = by_origin.setdefault(term.origin, [])
+            if group := next((g for g in own if _share_down(g[0], term)), None):
                 group.append(term)
             else:
-                groups.append([term])
+                own.append([term])
+                groups.append(own[-1])
         return groups
 
     @property
@@ -120,17 +123,20 @@ class LowRankSum(LowRankUpdate):
     def factors(
         self, outs: range, ins: range, precision: Precision
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        ups, downs = [], []
-        for group in self._groups:
+        ranks = [group[0].update.rank or 0 for group in self._groups]
+        ups = precision.zeros(self.size[0], sum(ranks))
+        downs = precision.empty(sum(ranks), self.size[1])
+        for group, own_up, own_down in zip(
+            self._groups, ups.split(ranks, 1), downs.split(ranks), strict=True
+        ):
             # Half of the scale's exponent goes to `down`, which rounds nothing.
             share = 2.0 ** int((math.frexp(group[0].scale)[1] - 1) / 2)
-            ups.append(precision.zeros(self.size[0], group[0].update.rank or 0))
             for term in group:
                 assert isinstance(term.update, LowRankUpdate)
                 up, down = term.update.all_factors(precision)
-                term.add_to(ups[-1], up, term.scale / share)
-            downs.append(down * share)
-        return torch.cat(ups, 1)[as_slice(outs)], torch.cat(downs)[:, as_slice(ins)]
+                term.add_to(own_up, up, term.scale / share)
+            torch.mul(down, share, out=own_down)
+        return ups[as_slice(outs)], downs[:, as_slice(ins)]
 
 
 def _share_down(first: Term, second: Term) -> bool:
@@ -138,7 +144,7 @@ def _share_down(first: Term, second: Term) -> bool:
     if not isinstance(ours, Lora) or not isinstance(theirs, Lora):
         return False
     is_alike = (ours.down.rows, ours.down.columns) == (theirs.down.rows, theirs.down.columns)
-    is_apart = first.origin == second.origin and first.rows != second.rows
+    is_apart = first.rows != second.rows
     return is_alike and is_apart and same_values(ours.down.stored, theirs.down.stored)
 
 

@@ -18,7 +18,7 @@ from lorafold.methods.dense import DenseUpdate
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.models.model import Model
 from lorafold.quantisation.rounding import cast_checked
-from lorafold.storage.sources import in_memory
+from lorafold.storage.spill import Spill
 from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import counted
 
@@ -74,7 +74,7 @@ def gains_of(
     return gains
 
 
-def baked(adapter: Adapter, gains: Mapping[str, float]) -> Adapter:
+def baked(adapter: Adapter, gains: Mapping[str, float], spill: Spill) -> Adapter:
     """Returns the adapter with each named module's update multiplied by its gain.
 
     The modules carry the gain in their scale, so that norms and errors count it. It is stored in
@@ -90,7 +90,7 @@ def baked(adapter: Adapter, gains: Mapping[str, float]) -> Adapter:
         return adapter
     scaled = {m: replace(m, scale=_scaled(m.scale, gain)) for m, gain in own.items()}
     wholes = {
-        module.update.values.stored.name: _times(module.update.values.stored, gain)
+        module.update.values.stored.name: _times(module.update.values.stored, gain, spill)
         for module, gain in own.items()
         if isinstance(module.update, DenseUpdate) and "bias" not in module.tensors
     }
@@ -109,10 +109,10 @@ def _scaled(scale: Scale, gain: float) -> Scale:
     return replace(scale, alpha=scale.alpha * gain)
 
 
-def _times(tensor: LazyTensor, gain: float) -> LazyTensor:
+def _times(tensor: LazyTensor, gain: float, spill: Spill) -> LazyTensor:
     values = LazyMatrix.of(tensor).load(Precision(double=True)).mul_(gain)
     rounded = cast_checked(values, tensor.dtype, tensor.name).view(tensor.shape)
-    return in_memory(tensor.name, rounded, tensor.origin)
+    return replace(spill.put(tensor.name, rounded), origin=tensor.origin)
 
 
 def _plan_baked(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from lorafold.adapters.sums import FullRankSum, Term
 from lorafold.adapters.weight_updates import WeightUpdate
@@ -59,7 +60,8 @@ class _Mixed(FullRankUpdate):
                 replace(term, scale=term.scale / term.strength)
             )
         updates = [
-            FullRankSum(tuple(terms), self.shape).to_dense(precision) for terms in groups.values()
+            partial(FullRankSum(tuple(terms), self.shape).to_dense, precision)
+            for terms in groups.values()
         ]
         weights, density = [terms[0].strength for terms in groups.values()], self.mixer.density
         if self.mixer.method == "ties":

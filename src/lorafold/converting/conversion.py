@@ -68,6 +68,7 @@ def convert_adapters(
         target=target.name,
         name_table=located.detected.name_table,
         reduces=options.reduces,
+        spill=options.spill,
         training=replace(owner.training, saved_modules=tuple(dict.fromkeys(saved))),
         metadata=_notes(adapters, options.reduces),
         bundled={key: tensor for key, tensor in bundled.items() if options.selection.takes(key)},

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
 
@@ -55,6 +55,7 @@ from lorafold.models.model import Model
 from lorafold.models.ties import Tie
 from lorafold.placement import IndexMap, Placement
 from lorafold.storage.dtypes import DType
+from lorafold.storage.spill import Spill
 from lorafold.storage.tensors import TensorSpec
 
 _DEPTH_WITHOUT_BASE = "with no --base, depth runs over the blocks that the adapters change"
@@ -69,6 +70,7 @@ class ConvertOptions:
     fan_in_fan_out: bool | None
     reduces: bool
     is_one_file: bool
+    spill: Spill = field(default_factory=Spill)
     keeps_dora: bool = False
     keeps_ties: bool = False  # whether the target changes a tied table under all its names
 

@@ -8,21 +8,17 @@ again, exactly.
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from lorafold.deferred import torch
+from lorafold.deferred import numpy
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+    _Array = NDArray[Any]
 
 _TABLE_CELLS = 10**8  # bounds the time and memory of the exact step
-
-
-class _RankUnit(NamedTuple):
-    """One more rank for the module `owner`, with the squared error it removes and its bytes."""
-
-    owner: int
-    gain: float
-    cost: int
 
 
 class Knapsack:
@@ -30,72 +26,62 @@ class Knapsack:
 
     `gains[i]` holds the squared error that each further unit of module i removes, in falling order,
     and `costs[i]` is the cost of one unit of it. A unit without gain is never taken.
+
+    An extraction has millions of units, so they are held in arrays, by falling gain per byte.
     """
 
-    def __init__(self, gains: Sequence[Sequence[float]], costs: Sequence[int]) -> None:
-        self._owners = len(costs)
-        units = (
-            _RankUnit(i, gain, costs[i]) for i, row in enumerate(gains) for gain in row if gain > 0
-        )
-        self._units = sorted(units, key=lambda unit: -unit.gain / unit.cost)
+    def __init__(self, gains: Sequence[ArrayLike], costs: Sequence[int]) -> None:
+        rows = [row[row > 0] for row in (numpy.asarray(row, float) for row in gains)]
+        owners = numpy.arange(len(rows), dtype=numpy.int32).repeat(list(map(len, rows)))
+        self._owner_costs, values = numpy.array(costs), numpy.concatenate(rows)
+        order = numpy.argsort(-values / self._owner_costs[owners], kind="stable")
+        self._owners, self._gains = owners[order], values[order]
+        self._costs = self._owner_costs[self._owners]
 
     def best_within(self, budget: int) -> list[int]:
         """Returns each module's number of units, for the most gain at a cost within `budget`."""
-        spent = count = 0
-        for unit in self._units:
-            if (spent := spent + unit.cost) > budget:
-                break
-            count += 1
-        fixed, solver = self._split_near(count)
-        return self._counts(fixed + solver.choice(budget - sum(unit.cost for unit in fixed)))
+        taken, undecided = self._split_near(int((self._costs.cumsum() <= budget).sum()))
+        solver = _ExactSolver(self._gains[undecided], self._costs[undecided].tolist())
+        taken[undecided[solver.choice(budget - int(self._costs[taken].sum()))]] = True
+        return self._counts(taken)
 
     def cheapest_within(self, loss: float) -> list[int]:
         """Returns each module's number of units, for the least cost within a bound on error.
 
         The gains of the units that are not taken sum to no more than `loss`.
         """
-        forgone, count = 0.0, len(self._units)
-        for unit in reversed(self._units):
-            if (forgone := forgone + unit.gain) > loss:
-                break
-            count -= 1
-        fixed, solver = self._split_near(count)
-        open_gain = math.fsum(unit.gain for unit in _without(self._units, fixed))
-        choice = solver.choice(solver.least_cost(open_gain - loss))
-        enough = math.fsum(u.gain for u in _without(self._units, fixed + choice)) <= loss
-        return self._counts(fixed + choice if enough else self._units[:count])
+        count = int((self._gains[::-1].cumsum() > loss).sum())
+        taken, undecided = self._split_near(count)
+        solver = _ExactSolver(self._gains[undecided], self._costs[undecided].tolist())
+        open_gain = math.fsum(self._gains[~taken])
+        taken[undecided[solver.choice(solver.least_cost(open_gain - loss))]] = True
+        return self._counts(taken if math.fsum(self._gains[~taken]) <= loss else slice(count))
 
-    def _split_near(self, count: int) -> tuple[list[_RankUnit], _ExactSolver]:
-        """Returns the units that are surely taken, and a solver for those near the cut.
+    def _split_near(self, count: int) -> tuple[_Array, _Array]:
+        """Returns a mask of the units that are surely taken, and the indexes of those near the cut.
 
         The greedy choice is the first `count` units. Of each cost, the last few before that cut and
         the first few after it are left to the solver, as many as its table allows.
         """
-        taken, left = self._units[:count], self._units[count:]
+        before, after = self._costs[:count][::-1], self._costs[count:]
         for margin in (64, 16, 4, 1, 0):
-            undecided = _first_of_each_cost(taken[::-1], margin) + _first_of_each_cost(left, margin)
-            if _ExactSolver.cells(undecided) <= _TABLE_CELLS:
+            last, first = (self._first_of_each_cost(side, margin) for side in (before, after))
+            undecided = numpy.concatenate([count - 1 - last, count + first])
+            if _ExactSolver.cells(self._costs[undecided].tolist()) <= _TABLE_CELLS:
                 break
-        return _without(taken, undecided), _ExactSolver(undecided)
+        taken = numpy.zeros(len(self._costs), bool)
+        taken[:count], taken[undecided] = True, False
+        return taken, undecided
 
-    def _counts(self, units: list[_RankUnit]) -> list[int]:
-        counts = Counter(unit.owner for unit in units)
-        return [counts[owner] for owner in range(self._owners)]
+    def _first_of_each_cost(self, costs: _Array, count: int) -> _Array:
+        """Returns the indexes of the first `count` entries of each value, rising."""
+        distinct = set(self._owner_costs.tolist())
+        firsts = [numpy.flatnonzero(costs == cost)[:count].copy() for cost in distinct]
+        return numpy.sort(numpy.concatenate(firsts))
 
-
-def _first_of_each_cost(units: list[_RankUnit], count: int) -> list[_RankUnit]:
-    seen = Counter[int]()
-    chosen = []
-    for unit in units:
-        seen[unit.cost] += 1
-        if seen[unit.cost] <= count:
-            chosen.append(unit)
-    return chosen
-
-
-def _without(units: list[_RankUnit], others: list[_RankUnit]) -> list[_RankUnit]:
-    identities = set(map(id, others))  # an owner may have several equal units
-    return [unit for unit in units if id(unit) not in identities]
+    def _counts(self, units: _Array | slice) -> list[int]:
+        counts = numpy.bincount(self._owners[units], minlength=len(self._owner_costs))
+        return list(map(int, counts))
 
 
 class _ExactSolver:
@@ -106,31 +92,30 @@ class _ExactSolver:
     """
 
     @staticmethod
-    def cells(units: list[_RankUnit]) -> int:
-        """Returns the size of the table that these units would need."""
-        costs = [unit.cost for unit in units]
+    def cells(costs: Sequence[int]) -> int:
+        """Returns the size of the table that units of these costs would need."""
         return len(costs) * sum(costs) // (math.gcd(*costs) or 1)
 
-    def __init__(self, units: list[_RankUnit]) -> None:
-        self._units, self._step = units, math.gcd(*(unit.cost for unit in units)) or 1
-        width = sum(unit.cost for unit in units) // self._step + 1
-        self._best = torch.zeros(width, dtype=torch.float64)
-        self._took = torch.zeros(len(units), width, dtype=torch.bool)
-        for unit, took in zip(units, self._took, strict=True):
-            cost = unit.cost // self._step
-            with_it = self._best[:-cost] + unit.gain
-            torch.gt(with_it, self._best[cost:], out=took[cost:])
-            self._best[cost:].clamp_(min=with_it)
+    def __init__(self, gains: _Array, costs: Sequence[int]) -> None:
+        self._step = math.gcd(*costs) or 1
+        self._costs = [cost // self._step for cost in costs]
+        self._best = numpy.zeros(sum(self._costs) + 1)
+        self._took = []  # for each unit, one bit for each budget from its cost up
+        for gain, cost in zip(gains, self._costs, strict=True):
+            with_it, without = self._best[:-cost] + gain, self._best[cost:]
+            self._took.append(numpy.packbits(with_it > without, bitorder="little"))
+            numpy.maximum(without, with_it, out=without)
 
     def least_cost(self, gain: float) -> int:
         """Returns the smallest budget that reaches that gain."""
         return int((self._best < gain).sum()) * self._step
 
-    def choice(self, budget: int) -> list[_RankUnit]:
-        """Returns the units that give the most gain within that budget."""
+    def choice(self, budget: int) -> list[int]:
+        """Returns the indexes of the units that give the most gain within that budget."""
         at, chosen = max(0, min(budget // self._step, len(self._best) - 1)), []
-        for index in reversed(range(len(self._units))):
-            if self._took[index, at]:
-                chosen.append(self._units[index])
-                at -= self._units[index].cost // self._step
+        for index in reversed(range(len(self._costs))):
+            rest = at - self._costs[index]
+            if rest >= 0 and (self._took[index][rest // 8] >> (rest % 8)) & 1:
+                chosen.append(index)
+                at = rest
         return chosen

@@ -20,6 +20,11 @@ def singular_values(matrix: torch.Tensor) -> torch.Tensor:
     return squares.flip(0).clamp_min(0).sqrt()
 
 
+def sketch_width(rank: int) -> int:
+    """Returns the number of directions that a random sketch follows, for a result of that rank."""
+    return rank + max(_OVERSAMPLING, rank // 4)
+
+
 def randomised_svd(matrix: torch.Tensor, rank: int, generator: torch.Generator) -> Factors:
     """Returns factors whose product is close to the best approximation of M at that rank.
 
@@ -30,7 +35,7 @@ def randomised_svd(matrix: torch.Tensor, rank: int, generator: torch.Generator) 
     if len(matrix) < matrix.shape[1]:
         transposed = randomised_svd(matrix.T, rank, generator)
         return Factors(transposed.down.T, transposed.up.T)
-    width = rank + max(_OVERSAMPLING, rank // 4)
+    width = sketch_width(rank)
     if 4 * width > matrix.shape[1]:
         basis = _right_singular_vectors(matrix, rank)
         up = matrix @ basis

@@ -11,12 +11,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from lorafold.deferred import torch
 
-_NOISE = 3e-8  # singular values below this share of the factors' size are rounding noise
+NOISE = 3e-8  # singular values below this share of the factors' size are rounding noise
 _BAND = 64  # the rows of a Gram matrix that one product computes
 _CHUNK_ROWS = 1024  # the rows of a factor that are widened to float64 at a time
+
+
+class Decomposition(NamedTuple):
+    """What the SVD of a product leaves to be remembered, which is far smaller than its factors.
+
+    With the first k columns of both mixes, up·mixes[0] and downᵀ·mixes[1] are the factors of the
+    closest product of rank k.
+    """
+
+    mixes: torch.Tensor  # (2, rank, at most rank), in float64
+    squared_norm: float
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,7 @@ class Factors:
 
     up: torch.Tensor  # (out, rank)
     down: torch.Tensor  # (rank, in)
+    known: Decomposition | None = None  # if it was computed from these very values before
 
     @property
     def rank(self) -> int:
@@ -45,12 +58,16 @@ class Factors:
 
         It is exactly 0 where the terms cancel to rounding noise, as in an adapter minus itself.
         """
+        if self.known:
+            return self.known.squared_norm
         products = self._grams[0] * self._grams[1]
         total, parts = products.sum().item(), products.trace().item()
-        return total if total > _NOISE**2 * parts else 0.0
+        return total if total > NOISE**2 * parts else 0.0
 
     def squared_distance(self, other: Factors) -> float:
         """Returns ‖P - Q‖² = ‖P‖² + ‖Q‖² - 2·⟨P, Q⟩, for this product P and the other's Q."""
+        if torch.equal(self.up, other.up) and torch.equal(self.down, other.down):
+            return 0.0
         cross = (_inner(self.up, other.up) * _inner(self.down.T, other.down.T)).sum().item()
         return max(0.0, self.squared_norm + other.squared_norm - 2 * cross)
 
@@ -58,28 +75,35 @@ class Factors:
         """Returns the product's singular values: (rank,), falling, in float64, with noise as 0."""
         return self._denoised(torch.linalg.svdvals(self._roots[0] @ self._roots[1].T))
 
-    def truncated(self, rank: int) -> Factors:
-        """Returns the factors of the closest product of that rank: (out, rank) and (rank, in).
+    def decomposed(self) -> tuple[torch.Tensor, Decomposition]:
+        """Returns the singular values, and the decomposition from which `truncated` works.
 
-        For the truncated SVD U·S·Vᵀ they are U·√S·t and √S·Vᵀ/t, where t = (out/in)^¼. From the
+        For the SVD U·S·Vᵀ, the new factors are U·√S·t and √S·Vᵀ/t, where t = (out/in)^¼. From the
         small SVD A·Bᵀ = L·S·Rᵀ, U·√S is up·Bᵀ·R/√S and V·√S is downᵀ·Aᵀ·L/√S.
         """
         up_root, down_root = self._roots
         left, values, right = torch.linalg.svd(up_root @ down_root.T)
-        values = self._denoised(values[:rank])
+        values = self._denoised(values)
         weights = values.rsqrt().masked_fill_(values == 0, 0.0)
         # Gives the elements of both factors the same typical size, which keeps them as far as
         # possible from overflow and underflow in a narrow type.
         balance = (max(1, len(self.up)) / max(1, self.down.shape[1])) ** 0.25
+        mixes = down_root.T @ right.T * weights * balance, up_root.T @ left * weights / balance
+        return values, Decomposition(torch.stack(mixes), self.squared_norm)
+
+    def truncated(self, rank: int) -> Factors:
+        """Returns the factors of the closest product of that rank: (out, rank) and (rank, in)."""
+        mixes = (self.known or self.decomposed()[1]).mixes
+        assert mixes.shape[2] >= min(rank, self.rank)
+        up_mix, down_mix = mixes[:, :, :rank].contiguous()
         return Factors(
-            _product_in_float64(self.up, down_root.T @ right[:rank].T * weights * balance),
-            _product_in_float64(self.down.T, up_root.T @ left[:, :rank] * weights / balance).T,
+            _product_in_float64(self.up, up_mix), _product_in_float64(self.down.T, down_mix).T
         )
 
     def _denoised(self, values: torch.Tensor) -> torch.Tensor:
         """Returns singular values with those set to 0 that are only rounding noise."""
         size = (self._grams[0].diagonal() @ self._grams[1].diagonal()).sqrt()
-        return values.masked_fill(values <= _NOISE * size, 0.0)
+        return values.masked_fill(values <= NOISE * size, 0.0)
 
     def times(self, factor: float) -> Factors:
         """Returns the factors of the product times a number.

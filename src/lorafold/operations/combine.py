@@ -111,6 +111,7 @@ def combine(
         fan_in_fan_out=fan_in_fan_out,
         reduces=writer.reduces,
         is_one_file=request.is_file,
+        spill=writer.spill,
     )
     evaluator = AdapterEvaluator.of_adapters(texts, model, weighted, options, progress)
     result = convert_adapters(weighted, model, options, target, mixer)

@@ -130,6 +130,7 @@ def convert(
         fan_in_fan_out=fan_in_fan_out,
         reduces=writer.reduces,
         is_one_file=request.is_file,
+        spill=writer.spill,
         keeps_dora=not writer.reduces and not has_strength(schedule.of(source), own_strength),
     )
     evaluator = AdapterEvaluator.of_adapters(

@@ -132,7 +132,7 @@ def as_stored(result: ResizedAdapter) -> Adapter:
 def write_evaluated(
     writer: AdapterWriter, converted: ConvertedAdapter, evaluator: AdapterEvaluator | None
 ) -> tuple[WrittenAdapter, Evaluation | None]:
-    """Does what `writer.write` does, and with an evaluator also evaluates the result."""
-    result = writer.compute(converted)
+    """Computes an adapter's factors, evaluates them if there is an evaluator, and stores them."""
+    result = writer.compute(converted, is_read=evaluator is not None)
     evaluation = evaluator.run({"result": result}) if evaluator else None
     return writer.store(result, converted, plain_svd=result), evaluation

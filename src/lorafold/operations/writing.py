@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from lorafold.adapters import companions
@@ -24,8 +25,9 @@ from lorafold.operations.reports import Report, unreported
 from lorafold.publishing.adapter_cards import adapter_card
 from lorafold.publishing.stamps import CARD, current_provenance, stamped
 from lorafold.resizing import outcomes, storing
+from lorafold.resizing.long_sums import as_summed
 from lorafold.resizing.methods import ResizeMethod
-from lorafold.resizing.modules import FullRankModule, resize_modules_of
+from lorafold.resizing.modules import FullRankModule, ResizeModule, resize_modules_of
 from lorafold.resizing.outcomes import ResizedModule
 from lorafold.resizing.plans import KeptRanks, OutputOptions
 from lorafold.resizing.reducer import RankReducer, ResizedAdapter
@@ -34,6 +36,7 @@ from lorafold.resizing.stacks import by_expert
 from lorafold.storage.checkpoints import Checkpoint
 from lorafold.storage.containers import ARCHIVE, SAFETENSORS, container_for
 from lorafold.storage.files import File, MemoryFile
+from lorafold.storage.spill import Spill
 from lorafold.wording import some
 
 
@@ -68,6 +71,20 @@ class AdapterWriter:
     def reduces(self) -> bool:
         """Whether any size option was given, so that the factors are made anew by an SVD."""
         return self.rank_target != RankTarget()
+
+    @cached_property
+    def spill(self) -> Spill:
+        """The store in which computed tensors wait until the output is written."""
+        request = self.request
+        return Spill(None if request.dry_run else request.path, is_in_memory=request.is_in_memory)
+
+    def reducer(self, modules: Iterable[ResizeModule], *, is_read: bool) -> RankReducer:
+        """Returns the engine for those modules.
+
+        A dry run keeps no factors, unless the result `is_read`, as it is to evaluate it.
+        """
+        spill = self.spill if is_read or not self.request.dry_run else None
+        return RankReducer(list(modules), self.run.runner, spill)
 
     @contextmanager
     def started(
@@ -112,15 +129,11 @@ class AdapterWriter:
             adapter=adapter, warnings=warnings, left_out=left_out, files=files, sources=[adapter]
         )
 
-    def write(self, converted: ConvertedAdapter) -> WrittenAdapter:
-        """Computes an adapter's factors, and stores it."""
-        result = self.compute(converted)
-        return self.store(result, converted, plain_svd=result)
-
-    def compute(self, converted: ConvertedAdapter) -> ResizedAdapter:
+    def compute(self, converted: ConvertedAdapter, *, is_read: bool) -> ResizedAdapter:
         """Computes an adapter's factors, at the ranks that the size options ask."""
         modules = map(by_expert, resize_modules_of(converted.adapter, self.run.device))
-        reducer = RankReducer(list(modules), self.run.runner)
+        is_sum = len(converted.sources) > 1
+        reducer = self.reducer(map(as_summed, modules) if is_sum else modules, is_read=is_read)
         ranks = {resizable: max(1, resizable.rank) for resizable in reducer.resizables}
         options = self.output_options(converted.adapter, ranks)
         method = ResizeMethod(seed=self.seed)

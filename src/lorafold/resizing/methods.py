@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorafold.deferred import torch
@@ -10,8 +11,11 @@ from lorafold.linalg import projections
 from lorafold.linalg.factored import Factors
 from lorafold.methods.dora import Dora, DoraRefit
 from lorafold.quantisation.rounding import cast_checked, seeded
+from lorafold.resizing.analyses import ModuleAnalysis
 from lorafold.resizing.modules import ResizeModule
 from lorafold.resizing.plans import ModulePlan
+from lorafold.storage.sources import in_memory
+from lorafold.storage.tensors import LazyTensor
 
 _DENSITY = 0.1
 
@@ -54,21 +58,33 @@ class ResizeMethod:
 class ResizedFactors:
     """The new tensors of one module, with the size of its update and of its error."""
 
-    tensors: dict[str, torch.Tensor]  # by key; none if the stored ones stay
+    tensors: dict[str, LazyTensor]  # by key; none if the stored ones stay
     squared_norm: float  # of the old update, scaled
     squared_error: float  # of the tensors as they will be stored
 
+    @staticmethod
+    def of(values: Mapping[str, torch.Tensor], norm: float, error: float) -> ResizedFactors:
+        """Returns the result for tensors in memory, with its squared norm and squared error."""
+        return ResizedFactors(
+            {key: in_memory(key, own) for key, own in values.items()}, norm, error
+        )
+
 
 def reduce(
-    resizable: ResizeModule, module_plan: ModulePlan, method: ResizeMethod
+    resizable: ResizeModule,
+    module_plan: ModulePlan,
+    method: ResizeMethod,
+    analysis: ModuleAnalysis | None = None,
 ) -> ResizedFactors:
     """Computes a module's new factors as its plan says, and measures their error as stored."""
     module, packing = resizable.module, resizable.module.packing
     weight = resizable.base() if resizable.base else None
     needs_all = method.is_random or module.dora
-    old, rest = resizable.leading(
-        weight, resizable.max_rank if needs_all else module_plan.kept, method.seed
-    )
+    if analysis and analysis.mixes:
+        old, rest = analysis.decomposed(resizable.pairs(weight)), 0.0
+    else:
+        rank = resizable.max_rank if needs_all else module_plan.kept
+        old, rest = resizable.leading(weight, rank, method.seed)
     new, tensors = old, {}
     if module_plan.specs:
         tensors = _lowered(old, resizable, module_plan, method)
@@ -82,7 +98,7 @@ def reduce(
         return _with_magnitudes(tensors, module.dora, resizable, module_plan, weight, pairs)
     error = rest + sum(a.squared_distance(b) for a, b in zip(old, new, strict=True) if a is not b)
     norm = rest + sum(pair.squared_norm for pair in old)
-    return ResizedFactors(tensors, resizable.scale**2 * norm, resizable.scale**2 * error)
+    return ResizedFactors.of(tensors, resizable.scale**2 * norm, resizable.scale**2 * error)
 
 
 def _lowered(
@@ -116,4 +132,4 @@ def _with_magnitudes(
     new = cast_checked(refit.refitted(old), module_plan.dtype or stored.dtype, stored.name)
     error = refit.squared_error(old, new.to(old))
     tensors = tensors | {stored.name: new.view(stored.shape)}
-    return ResizedFactors(tensors, refit.squared_update(old), error)
+    return ResizedFactors.of(tensors, refit.squared_update(old), error)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lorafold.adapters.adapter import Adapter, Module
@@ -142,10 +142,16 @@ class ResizeModule:
 
     def spectrum(self) -> list[float]:
         """Returns the singular values of the unscaled update, falling, pooled over its pairs."""
-        pairs = self.pairs(self.base() if self.base and self._has_base_init else None)
-        squares = torch.stack(
-            [self.weighed(pair, i).singular_values().square() for i, pair in enumerate(pairs)]
-        ).sum(0)
+        pairs = enumerate(self.own_pairs())
+        return self.pooled([self.weighed(pair, index).singular_values() for index, pair in pairs])
+
+    def own_pairs(self) -> list[Factors]:
+        """Loads its pairs, and for that the base's weight only if they depend on it."""
+        return self.pairs(self.base() if self.base and self._has_base_init else None)
+
+    def pooled(self, spectra: Sequence[torch.Tensor]) -> list[float]:
+        """Returns the norm that each unit of rank holds, given the singular values of its pairs."""
+        squares = torch.stack(list(spectra)).square().sum(0)
         values: list[float] = squares.view(-1, self.module.packing.width).sum(1).sqrt().tolist()
         return values[: self.max_rank]
 

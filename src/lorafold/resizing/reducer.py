@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from lorafold.deferred import torch
 from lorafold.execution.journal import JournalRecord
 from lorafold.execution.runner import JournalFormat, Runner
 from lorafold.execution.threads import worker_count
+from lorafold.resizing.analyses import ModuleAnalysis
 from lorafold.resizing.methods import ResizedFactors, ResizeMethod, reduce
 from lorafold.resizing.modules import ResizeModule
 from lorafold.resizing.plans import AdapterPlan, KeptRanks, ModulePlan, OutputOptions
 from lorafold.resizing.sizing import RankAllocator, RankTarget, Spectra, squared_loss
+from lorafold.storage.spill import Spill
+from lorafold.storage.tensors import MetaTensor
 
 _WORKING_BYTES = 200_000_000  # for all threads together, unless one module alone needs more
 _ATTEMPTS = 8
@@ -21,7 +23,7 @@ _ATTEMPTS = 8
 
 @dataclass(frozen=True)
 class ResizedAdapter:
-    """An adapter's plan together with the factors that were computed for it, in memory."""
+    """An adapter's plan together with the factors that were computed for it."""
 
     plan: AdapterPlan
     reductions: dict[ResizeModule, ResizedFactors]
@@ -43,14 +45,27 @@ class RankReducer:
 
     resizables: Sequence[ResizeModule]
     runner: Runner
+    # Each result's factors go to a store like this. With None, only their errors are kept.
+    spill: Spill | None = field(default_factory=Spill)
+    analyses: Mapping[ResizeModule, ModuleAnalysis] = field(default_factory=dict)
 
     def spectra(self) -> Spectra:
         """Returns the singular values of every module."""
-        journal_format = JournalFormat(
-            [f"spectrum {s.module.name}" for s in self.resizables], JournalRecord, _value
-        )
+        return {resizable: own.spectrum for resizable, own in self._analysed({}).items()}
+
+    def _analysed(self, highest: KeptRanks) -> dict[ResizeModule, ModuleAnalysis]:
+        """Analyses every module, and keeps what reducing it to at most its `highest` rank needs."""
+        spill = Spill(self.spill.output if self.spill else None)
         found = self._runner("Analysing").map(
-            _spectrum, self.resizables, _size, journal_format=journal_format
+            _analyse,
+            [(resizable, highest.get(resizable)) for resizable in self.resizables],
+            lambda job: job[0].stored_bytes,
+            journal_format=JournalFormat(
+                [f"spectrum {s.module.name}" for s in self.resizables],
+                lambda analysis: JournalRecord(list(analysis.spectrum)),
+                lambda record: ModuleAnalysis(list(record.value)),
+            ),
+            keep=lambda analysis: analysis.spilled(spill),
         )
         return dict(zip(self.resizables, found, strict=True))
 
@@ -58,32 +73,45 @@ class RankReducer:
         self, output_options: OutputOptions, kept: KeptRanks, method: ResizeMethod
     ) -> ResizedAdapter:
         """Computes the factors of every module at the given ranks."""
-        plan = output_options.plan(kept)
-        # Made beforehand: among the large temporaries, they would keep freed memory from reuse.
-        specs = (
-            item for module_plan in plan.module_plans.values() for item in module_plan.specs.items()
-        )
-        homes = {key: torch.empty(spec.shape, dtype=spec.dtype.native) for key, spec in specs}
+        plan, spill = output_options.plan(kept), self.spill and self.spill.another()
 
         def keep(reduction: ResizedFactors) -> ResizedFactors:
             tensors = {
-                k: homes[k].copy_(t) if k in homes else t for k, t in reduction.tensors.items()
+                key: spill.put(key, t.load()) if spill else MetaTensor(t.dtype, t.shape, key, "")
+                for key, t in reduction.tensors.items()
             }
             return replace(reduction, tensors=tensors)
 
-        jobs = [(resizable, plan.module_plans[resizable], method) for resizable in self.resizables]
+        jobs = [
+            (s, plan.module_plans[s], method, self._analysis(s, plan.module_plans[s]))
+            for s in self.resizables
+        ]
         keys = [
             f"{s.module.name} {module_plan.kept} {module_plan.rank} {module_plan.gain}"
-            for s, module_plan, _ in jobs
+            for s, module_plan, _, _ in jobs
         ]
         found = self._runner("Reducing").map(
             _reduce,
             jobs,
-            lambda job: _size(job[0]),
+            lambda job: job[0].stored_bytes,
             journal_format=JournalFormat(keys, _dump, _load),
             keep=keep,
         )
         return ResizedAdapter(plan, dict(zip(self.resizables, found, strict=True)))
+
+    def _analysis(self, resizable: ResizeModule, module_plan: ModulePlan) -> ModuleAnalysis | None:
+        """Returns a module's analysis, if that kept enough for the planned rank.
+
+        A module that is tied to another may get a rank above its own highest.
+        """
+        analysis, columns = (
+            self.analyses.get(resizable),
+            module_plan.kept * resizable.module.packing.width,
+        )
+        if not analysis or not analysis.mixes:
+            return None
+        *_, rank, kept_columns = analysis.mixes.shape
+        return analysis if kept_columns >= min(rank, columns) else None
 
     def _runner(self, stage: str) -> Runner:
         largest = max((resizable.working_bytes for resizable in self.resizables), default=0)
@@ -98,14 +126,16 @@ class RankReducer:
         highest = rank_target.highest(self.resizables)
         if not rank_target.needs_spectra:
             return self.at(output_options, highest, method)
-        spectra = self.spectra()
-        if rank_target.rule:
-            return self.at(output_options, rank_target.by_rule(rank_target.rule, spectra), method)
+        # A cluster's nodes could not read what this one has kept.
+        reducer = replace(self, analyses=self._analysed({} if self.runner.cluster else highest))
+        spectra = {resizable: own.spectrum for resizable, own in reducer.analyses.items()}
+        if rule := rank_target.rule:
+            return reducer.at(output_options, rank_target.by_rule(rule, spectra), method)
         budgets = RankAllocator(output_options, spectra, highest)
-        if rank_target.max_size_bytes:
-            return self.at(output_options, budgets.within_size(rank_target.max_size_bytes), method)
+        if limit_bytes := rank_target.max_size_bytes:
+            return reducer.at(output_options, budgets.within_size(limit_bytes), method)
 
-        return self._within_error(
+        return reducer._within_error(
             output_options, budgets, spectra, highest, (rank_target.max_error or 0) ** 2, method
         )
 
@@ -145,25 +175,20 @@ class RankReducer:
         return best or self.at(output_options, highest, method)
 
 
-def _size(resizable: ResizeModule) -> int:
-    return resizable.stored_bytes
+def _analyse(job: tuple[ResizeModule, int | None]) -> ModuleAnalysis:
+    return ModuleAnalysis.of(*job)
 
 
-def _spectrum(resizable: ResizeModule) -> list[float]:
-    return resizable.spectrum()
-
-
-def _reduce(job: tuple[ResizeModule, ModulePlan, ResizeMethod]) -> ResizedFactors:
+def _reduce(
+    job: tuple[ResizeModule, ModulePlan, ResizeMethod, ModuleAnalysis | None],
+) -> ResizedFactors:
     return reduce(*job)
 
 
-def _value(record: JournalRecord) -> list[float]:
-    return list(record.value)
-
-
 def _dump(reduction: ResizedFactors) -> JournalRecord:
-    return JournalRecord([reduction.squared_norm, reduction.squared_error], reduction.tensors)
+    values = {key: tensor.load() for key, tensor in reduction.tensors.items()}
+    return JournalRecord([reduction.squared_norm, reduction.squared_error], values)
 
 
 def _load(record: JournalRecord) -> ResizedFactors:
-    return ResizedFactors(dict(record.tensors), *record.value)
+    return ResizedFactors.of(record.tensors, *record.value)

@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate
 
 from lorafold.adapters.curves import parse_number
+from lorafold.deferred import numpy
 from lorafold.errors import OutputError, UsageError
 from lorafold.linalg.allocation import Knapsack
 from lorafold.resizing.modules import ResizeModule
@@ -153,7 +154,7 @@ class RankAllocator:
         self._costs = {
             s: sum(spec.size_bytes for spec in s.specs(1, output_options.dtype)) for s in spectra
         }
-        gains = [[(s.scale * v) ** 2 for v in spectra[s][1 : highest[s]]] for s in spectra]
+        gains = [(s.scale * numpy.array(spectra[s][1 : highest[s]])) ** 2 for s in spectra]
         self._knapsack = Knapsack(gains, list(self._costs.values()))
         self._caps = range(1, max(highest.values()) + 1)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
 
 from lorafold.adapters.files import PEFT_CONFIG
 from lorafold.deferred import torch
@@ -21,7 +22,7 @@ from lorafold.storage.containers import container_for
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.files import File, json_bytes
 from lorafold.storage.sources import in_memory
-from lorafold.storage.tensors import LazyTensor
+from lorafold.storage.tensors import CHUNK_ELEMENTS, LazyTensor
 
 
 def require_room_for_scales(plan: AdapterPlan, destination: Destination) -> None:
@@ -52,22 +53,35 @@ def require_room_for_scales(plan: AdapterPlan, destination: Destination) -> None
         )
 
 
+@dataclass(frozen=True, eq=False)
+class _RetypedTensor(LazyTensor):
+    """Another tensor's values in this one's type, rounded as they are read."""
+
+    source: LazyTensor
+
+    @property
+    def identity(self) -> Hashable:
+        return self.source.identity, self.dtype
+
+    def chunks(self, elements: range, step: int = CHUNK_ELEMENTS) -> Iterator[torch.Tensor]:
+        return (cast_checked(c, self.dtype, self.name) for c in self.source.chunks(elements, step))
+
+
 def tensors_of(result: ResizedAdapter) -> dict[str, LazyTensor]:
     """Returns every tensor of the output by key. Unchanged ones stay in the input until copied."""
     plan, adapter = result.plan, result.plan.output_options.adapter
-    fresh = dict(plan.scale_settings.constants)
+    fresh = {key: in_memory(key, value) for key, value in plan.scale_settings.constants.items()}
     for reduction in result.reductions.values():
         fresh |= reduction.tensors
     for module, gain in plan.scale_settings.rescale.items():
         if bias := module.tensors.get("bias"):
-            fresh[bias.name] = gain * LazyMatrix.of(bias).load(Precision(double=True)).view(
-                bias.shape
-            )
-    tensors = {}
+            values = gain * LazyMatrix.of(bias).load(Precision(double=True)).view(bias.shape)
+            fresh[bias.name] = in_memory(bias.name, values)
+    tensors, stored = {}, adapter.checkpoint.tensors
     for key, spec in plan.specs.items():
-        tensor = in_memory(key, fresh[key]) if key in fresh else adapter.checkpoint.tensors[key]
+        tensor = fresh[key] if key in fresh else stored[key]
         if tensor.dtype != spec.dtype:
-            tensor = in_memory(key, cast_checked(tensor.load(), spec.dtype, key))
+            tensor = _RetypedTensor(spec.dtype, tensor.shape, key, tensor.origin, tensor)
         tensors[key] = tensor
     return tensors
 

@@ -24,8 +24,8 @@ def as_lora_pairs(adapter: Adapter, kernels: Mapping[Module, tuple[int, ...]]) -
 
     `kernels` are those that a base shows. The modules keep their updates and their order.
     """
-    wide = [module for module in adapter.modules if _can_become_a_pair(module)]
-    if not wide or not adapter.dialect_of_name:
+    wide = [module for module in adapter.modules if becomes_a_pair(module, adapter)]
+    if not wide:
         return adapter
     detected, tensors, modules = detect_layout(adapter), dict(adapter.checkpoint.tensors), {}
     for module in wide:
@@ -52,5 +52,7 @@ def as_lora_pairs(adapter: Adapter, kernels: Mapping[Module, tuple[int, ...]]) -
     )
 
 
-def _can_become_a_pair(module: Module) -> bool:
-    return module.is_of_other_method and not isinstance(module.update, NoUpdate)
+def becomes_a_pair(module: Module, adapter: Adapter) -> bool:
+    """Says whether `as_lora_pairs` gives that module of an adapter placeholder factors."""
+    is_additive = module.is_of_other_method and not isinstance(module.update, NoUpdate)
+    return is_additive and bool(adapter.dialect_of_name)

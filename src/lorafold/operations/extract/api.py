@@ -184,7 +184,7 @@ def _write(
 ) -> ExtractReport:
     """Writes the adapter with `files` beside it, and reports how much of the change it lacks."""
     target, left_out = classifier.target, tuned.checkpoint.left_out(None)
-    adapter, warnings = build_adapter(classifier)
+    adapter, warnings = build_adapter(classifier, writer.spill)
     norms = _measure(Difference.norm, [*classifier.omitted, *classifier.carried], writer.run.runner)
     rounding = [
         d.rounding_error(writer.request.dtype, is_added=not target.replaces and not d.is_new)

@@ -11,11 +11,12 @@ from lorafold.dialects.peft.memory_names import is_llama_style, unchecked_warnin
 from lorafold.dialects.peft.writing import is_for_diffusers, write_named
 from lorafold.models.model import Model
 from lorafold.operations.extract.classifier import DifferenceClassifier
+from lorafold.storage.spill import Spill
 
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM"}
 
 
-def build_adapter(classifier: DifferenceClassifier) -> tuple[Adapter, list[str]]:
+def build_adapter(classifier: DifferenceClassifier, spill: Spill) -> tuple[Adapter, list[str]]:
     """Returns the adapter, whose factors are still to be computed, and warnings about its names."""
     models, target, label = classifier.models, classifier.target, classifier.tuned.label
     training = _training(models.base, models.tuned, classifier.saved_modules)
@@ -24,6 +25,7 @@ def build_adapter(classifier: DifferenceClassifier) -> tuple[Adapter, list[str]]
         target=target.name,
         name_table=classifier.detected.name_table,
         reduces=True,
+        spill=spill,
         training=training,
         base=models.base,
     )

@@ -26,7 +26,7 @@ from lorafold.operations.writing import AdapterWriter, WrittenAdapter
 from lorafold.resizing.methods import ResizeMethod
 from lorafold.resizing.modules import TableModule, resize_modules_of
 from lorafold.resizing.outcomes import relative_error
-from lorafold.resizing.reducer import RankReducer, ResizedAdapter
+from lorafold.resizing.reducer import ResizedAdapter
 from lorafold.resizing.sizing import RankTarget
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
@@ -180,7 +180,7 @@ def _reduce(
         took_effect("seed")
     adapter, calibration = prepared.adapter, prepared.calibration
     modules = resize_modules_of(adapter, writer.run.device, prepared.bases)
-    plain = reducer = RankReducer(modules, writer.run.runner)
+    plain = reducer = writer.reducer(modules, is_read=bool(calibration or prepared.evaluator))
     options = writer.output_options(adapter, writer.rank_target.highest(modules))
     if calibration:
         tables = [each for each in modules if isinstance(each, TableModule)]

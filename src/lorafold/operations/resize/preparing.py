@@ -9,7 +9,7 @@ from lorafold.adapters.bases import open_base, other_base_warning
 from lorafold.calibration.settings import CalibrationOptions
 from lorafold.converting.baking import baked, gains_of, has_strength, unscaled_warnings
 from lorafold.converting.skipped import skipped_squared_norm
-from lorafold.dialects.single_file.pairs import as_lora_pairs
+from lorafold.dialects.single_file.pairs import as_lora_pairs, becomes_a_pair
 from lorafold.errors import UnsupportedError, UsageError
 from lorafold.matching.packed import may_be_convolution
 from lorafold.matching.schedules import Schedule
@@ -109,10 +109,10 @@ def prepare(
     gains = gains_of(adapter, strength, schedule, model, stated) | dict.fromkeys(part.zeroed, 0.0)
     calibration = None
     if model and texts and texts.calibrate:
-        plain = replace(baked(adapter, gains), own_strength=None, own_alpha=None)
+        plain = replace(baked(adapter, gains, writer.spill), own_strength=None, own_alpha=None)
         calibration = Calibration(model, plain, texts, stated, progress)
 
-    stored, adapter = adapter.modules, baked(as_lora_pairs(adapter, kernels), gains)
+    stored, adapter = adapter.modules, baked(as_lora_pairs(adapter, kernels), gains, writer.spill)
     bases = {new: loaders[old] for old, new in zip(stored, adapter.modules, strict=True) if loaders}
     notes = [*(selection.warnings() if selection else ()), *adjustments.schedule.warnings([source])]
     notes += filter(None, [known and other_base_warning(source, known)])
@@ -173,7 +173,7 @@ def _require_resizable(adapter: Adapter, writer: AdapterWriter) -> None:
     wide = next((module for module in adapter.modules if module.is_of_other_method), None)
     if not resize_modules_of(adapter) and not wide:
         raise UnsupportedError(f"{adapter.label} has no low-rank module to resize")
-    others = as_lora_pairs(adapter, dict.fromkeys(adapter.modules, ())).modules
+    others = (module for module in adapter.modules if not becomes_a_pair(module, adapter))
     if other := next((module for module in others if module.is_of_other_method), None):
         raise UnsupportedError(
             f"{adapter.label} is {other.kind}, which resize cannot write in its own dialect; "
