@@ -83,7 +83,7 @@ def test_a_state_dict_stays_tied_in_an_archive(tmp_path):
         ({}, {"intermediate_size": 96}, "is 80x48, but the given config makes it 96x48"),
         ({}, {"num_hidden_layers": 3}, "has 2 blocks"),
         ({}, {"hidden_size": "48"}, "hidden_size should be a whole number"),
-        ({}, {"model_type": "gemma"}, "describes a gemma; shrink knows llama"),
+        ({}, {"model_type": "mamba"}, "describes a mamba; shrink knows llama"),
         ({}, {"quantization_config": {"quant_method": "awq"}}, "quantised"),
     ],
 )

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 VOCABULARY = 67
 LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
+RELATIVES = ("gemma", "gemma2", "gemma3_text", "phi3", "olmo", "olmo2", "olmo3")
 
 
 def randomised(model, seed=0):
@@ -31,7 +32,9 @@ def transformer(kind, auto=None, **settings):
     else:
         sizes |= {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 1}
         sizes |= {"max_position_embeddings": 64}
-    if kind in LLAMAS:
+    if kind in RELATIVES:
+        sizes |= {"pad_token_id": 0}
+    if kind in LLAMAS + RELATIVES:
         sizes |= {"num_key_value_heads": 3, "head_dim": 8, "rms_norm_eps": 0.01}
     heads = {"bert": t.AutoModelForPreTraining, "vit": t.AutoModelForImageClassification}
     config = t.AutoConfig.for_model(kind, **sizes | settings)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
 from lorafold.architectures.core.architecture import Architecture, ModelType, model_types
 from lorafold.architectures.core.gguf_mappings import GgufMapping
 from lorafold.architectures.core.gguf_sources import (
@@ -15,6 +20,52 @@ from lorafold.architectures.core.gguf_sources import (
     renamed,
     without_adapters,
 )
+from lorafold.architectures.core.widths import Widths
+from lorafold.architectures.llama import ATTENTION, MLP, LlamaWidths
+
+_BETWEEN_NORMS = (
+    replace(ATTENTION, norm_after="post_attention_layernorm"),
+    replace(MLP, norm="pre_feedforward_layernorm", norm_after="post_feedforward_layernorm"),
+)
+
+
+class GemmaWidths(LlamaWidths):
+    """The width table of Gemma 1 to 3.
+
+    The model multiplies its embedding by √hidden, so a narrow stream starts out smaller, and the
+    writers are scaled to match. Every norm then sees the mean square that it saw before, so epsilon
+    stays, and a norm after a sublayer needs no factor. Heads keep their size, and with it their
+    `query_pre_attn_scalar`.
+    """
+
+    MODEL_TYPES = ("gemma", "gemma2", "gemma3_text")
+    TENSORS: ClassVar = {
+        **LlamaWidths.TENSORS,
+        "layers.#.self_attn.o_proj": "R*s H",
+        "layers.#.mlp.down_proj": "R*s M",
+    }
+    DEFAULT_KV_HEADS: ClassVar = {"gemma": 16, "gemma2": 4, "gemma3_text": 4}
+    DEFAULT_HEAD_DIM: ClassVar = dict.fromkeys(MODEL_TYPES, 256)
+    HEADS_DIVIDE_WIDTH = ("gemma2", "gemma3_text")
+    GAIN_OFFSET = 1.0
+    IS_TIED = True
+
+    def __init__(self, config: Mapping[str, Any], label: str) -> None:
+        super().__init__(config, label)
+        if self.name != "gemma":
+            del self.tensors["layers.#.{input,post_attention}_layernorm"]
+            self.tensors["layers.#.{input,pre_feedforward}_layernorm"] = "R*c"
+            self.tensors["layers.#.post_{attention,feedforward}_layernorm"] = "R"
+            self.CALIBRATION = self.CALIBRATION._replace(sublayers=_BETWEEN_NORMS)
+        if config.get("use_bidirectional_attention"):  # an encoder, such as EmbeddingGemma
+            self.CALIBRATION = self.CALIBRATION._replace(final_norm=None)
+
+    def stream_scale(self, new: Widths) -> float:
+        return math.sqrt(new.hidden / self.widths.hidden)
+
+    def new_epsilon(self, new: Widths) -> float:
+        return self.epsilon
+
 
 _NORMS = NORMS | {
     "ffn_norm": "pre_feedforward_layernorm",
@@ -100,4 +151,5 @@ ARCHITECTURE = Architecture(
         GgufMapping("gemma3n", ("gemma3n_text", "gemma3n"), _3N, top=_3N_TOP),
         GgufMapping("gemma4", ("gemma4_text", "gemma4"), _4, top=_PER_LAYER_TOP),
     ),
+    widths=GemmaWidths,
 )

@@ -25,6 +25,21 @@ from lorafold.architectures.core.widths import (
     leading_of_each,
 )
 
+ATTENTION = Sublayer(
+    norm="input_layernorm",
+    module="self_attn",
+    readers={"q_proj": "H", "k_proj": "KV", "v_proj": "KV"},
+    writer="o_proj",
+    role="H",
+)
+MLP = Sublayer(
+    norm="post_attention_layernorm",
+    module="mlp",
+    readers={"gate_proj": "M", "up_proj": "M"},
+    writer="down_proj",
+    role="M",
+)
+
 
 class LlamaWidths(WidthTable):
     """The width table of Llama and Mistral.
@@ -47,7 +62,7 @@ class LlamaWidths(WidthTable):
         "norm": "R*c",
         "{lm_head,score,qa_outputs}": "- R",
     }
-    REQUIRED = ("norm.weight",)
+    REQUIRED: ClassVar[tuple[str, ...]] = ("norm.weight",)
     OBSOLETE = ("layers.#.self_attn.rotary_emb.inv_freq",)
     KEYS: ClassVar = {
         **WidthTable.KEYS,
@@ -57,29 +72,11 @@ class LlamaWidths(WidthTable):
     # What transformers assumes where a config leaves them out, by model type.
     DEFAULT_KV_HEADS: ClassVar[Mapping[str, int]] = {"mistral": 8}
     DEFAULT_HEAD_DIM: ClassVar[Mapping[str, int]] = {}
+    # The model types whose config refuses a width that the number of heads does not divide.
+    HEADS_DIVIDE_WIDTH: ClassVar[tuple[str, ...]] = ("llama",)
     IS_TIED = False
     EPSILON = ("rms_norm_eps", 1e-6)
-    CALIBRATION = CalibrationModules(
-        "embed_tokens",
-        "layers",
-        "norm",
-        (
-            Sublayer(
-                norm="input_layernorm",
-                module="self_attn",
-                readers={"q_proj": "H", "k_proj": "KV", "v_proj": "KV"},
-                writer="o_proj",
-                role="H",
-            ),
-            Sublayer(
-                norm="post_attention_layernorm",
-                module="mlp",
-                readers={"gate_proj": "M", "up_proj": "M"},
-                writer="down_proj",
-                role="M",
-            ),
-        ),
-    )
+    CALIBRATION = CalibrationModules("embed_tokens", "layers", "norm", (ATTENTION, MLP))
 
     def read_widths(self) -> Widths:
         plain = super().read_widths()
@@ -106,8 +103,8 @@ class LlamaWidths(WidthTable):
             raise IllegalSizeError(
                 f"heads come in at most {old.kv_heads} equal groups of at most {group}"
             )
-        if self.name == "llama" and hidden % heads:
-            raise IllegalSizeError(f"LlamaConfig wants {heads} heads to divide the width {hidden}")
+        if self.name in self.HEADS_DIVIDE_WIDTH and hidden % heads:
+            raise IllegalSizeError(f"its config wants {heads} heads to divide the width {hidden}")
         return Widths(
             hidden=hidden,
             mlp=request.mlp or old.mlp,

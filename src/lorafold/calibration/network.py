@@ -56,11 +56,16 @@ class Network:
         self.model = _without_weights(config).eval()
         self.embedding = self.stored(f"{language.embedding}.weight")
         self.blocks = list(self.model.get_submodule(language.blocks))
+        self._logit_cap = getattr(self.model.config, "final_logit_softcapping", None)
 
     @property
     def head(self) -> LazyTensor | None:
         """The language head's weight, (vocabulary, hidden), if the model has one."""
         return self.tensors.get(_HEAD)
+
+    def capped(self, logits: torch.Tensor) -> torch.Tensor:
+        """Returns the head's outputs as the model gives them, which in Gemma 2 is through tanh."""
+        return self._logit_cap * (logits / self._logit_cap).tanh() if self._logit_cap else logits
 
     def stored(self, key: str) -> LazyTensor:
         """Returns the weight of that name, and refuses a model that lacks it."""
@@ -96,6 +101,10 @@ class Network:
                 tile[used[(used >= start) & (used < start + len(tile))] - start]
                 for start, tile in self.tiles(self.embedding)
             ]
+        )
+        # The embedding module is bypassed, and Gemma's also scales what it looks up.
+        vectors *= float(
+            getattr(self.model.get_submodule(self.language.embedding), "embed_scale", 1)
         )
         started: list[Batch] = []
 
@@ -200,7 +209,7 @@ def _without_weights(config: Mapping[str, Any]) -> Any:
             return transformers.AutoModel.from_config(
                 transformers.AutoConfig.for_model(**fields),
                 dtype=torch.float32,
-                attn_implementation="sdpa",
+                attn_implementation=None,  # the model's default, whatever the config asks for
                 trust_remote_code=False,
             )
     except Exception as error:  # the errors of transformers' validators share no base class

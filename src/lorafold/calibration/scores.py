@@ -31,7 +31,7 @@ class Prediction:
         for _, tile in self.network.tiles(self.head):
             for start in range(0, len(self.states), _TOKENS_AT_ONCE):
                 rows = slice(start, start + _TOKENS_AT_ONCE)
-                yield rows, self.states[rows] @ tile.T
+                yield rows, self.network.capped(self.states[rows] @ tile.T)
 
     @cached_property
     def log_totals(self) -> torch.Tensor:
@@ -60,7 +60,8 @@ def perplexity(prediction: Prediction) -> float:
     states, targets, target_logits = prediction.states, prediction.targets, 0.0
     for start, tile in prediction.network.tiles(prediction.head):
         here = (targets >= start) & (targets < start + len(tile))
-        target_logits += (states[here] * tile[targets[here] - start]).cpu().double().sum().item()
+        logits = (states[here] * tile[targets[here] - start]).cpu().double().sum(1)
+        target_logits += prediction.network.capped(logits).sum().item()
     return (
         ((prediction.log_totals.cpu().double().sum() - target_logits) / len(targets)).exp().item()
     )

@@ -37,7 +37,7 @@ class WholeNetwork:
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         """Returns the logits of states, (tokens, vocabulary)."""
-        return states @ self.head.T
+        return self.network.capped(states @ self.head.T)
 
     def _load_block(self, prefix: str, block: Any, _: object) -> None:
         self.network.load(block, prefix)

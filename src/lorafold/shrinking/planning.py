@@ -93,7 +93,8 @@ def plan_shrink(
     """
     width_table, config = labelled.width_table, labelled.model.config
     widths = legal_widths(width_table, request)
-    method = _choose_method(method, width_table, settings, refit)
+    is_narrower = widths.hidden < width_table.widths.hidden
+    method = _choose_method(method, width_table, settings, refit, is_narrower)
     sliced = PruningMask(width_table.slices(widths), width_table.factors(widths))
     specs = {
         n: TensorSpec(dtype or p.tensor.dtype, sliced.shape(p)) for n, p in labelled.parts.items()
@@ -101,7 +102,8 @@ def plan_shrink(
     changes = {k: v for k, v in width_table.settings(widths).items() if config.get(k) != v}
     changes |= dtype_settings(config, dtype) if dtype else {}
     rotates = method == "rotate"
-    rotates_stream = rotates and request.hidden is not None
+    can_rotate = bool(width_table.CALIBRATION and width_table.CALIBRATION.can_rotate_stream)
+    rotates_stream = rotates and can_rotate and (is_narrower or request.hidden is not None)
     return ShrinkPlan(
         labelled=labelled,
         method=method,
@@ -115,13 +117,24 @@ def plan_shrink(
 
 
 def _choose_method(
-    asked: str | None, width_table: WidthTable, settings: CalibrationOptions, refit: bool
+    asked: str | None,
+    width_table: WidthTable,
+    settings: CalibrationOptions,
+    refit: bool,
+    narrows_stream: bool,
 ) -> str:
     """Returns the method that was asked for, or else the best that the inputs allow."""
     if asked not in (None, *METHODS):
         raise UsageError(f"--method is one of {', '.join(METHODS)}, not {asked!r}")
     language, name = width_table.CALIBRATION, width_table.name
     possible = METHODS[: 1 + bool(language) + bool(language and language.sublayers)]
+    if narrows_stream and language and language.sublayers and not language.can_rotate_stream:
+        if asked == "rotate":
+            raise UnsupportedError(
+                f"the stream of this {name} cannot be rotated, because of where its norms are; use "
+                "--method activation, or leave out --hidden"
+            )
+        possible = METHODS[:2]
     method = asked or (possible[-1] if settings.calibrates else "slice")
     if method not in possible:
         raise UnsupportedError(f"--method {method} is not for {name}; use {' or '.join(possible)}")

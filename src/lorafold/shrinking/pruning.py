@@ -21,6 +21,7 @@ class AxisPick(NamedTuple):
 
     positions: torch.Tensor  # (kept,), rising
     factors: torch.Tensor | None = None  # (kept,), or None if nothing is scaled
+    offset: float = 0.0  # is added before the factors apply, and subtracted after
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,12 @@ class PruningMask:
     factors: Mapping[str, float]  # the architecture's scale factors, by their letters
     # By role and block. An entry here overrides that in `kept`.
     kept_in_block: Mapping[tuple[str, int | None], KeptIndices] = field(default_factory=dict)
+    # Further factors for the gains of single norms, by the tensors' keys.
+    gain_factors: Mapping[str, float] = field(default_factory=dict)
+
+    def indices(self, role: str, block: int | None) -> KeptIndices:
+        """Returns what a role keeps in a block."""
+        return self.kept_in_block.get((role, block), self.kept[role])
 
     def shape(self, part: LabelledTensor) -> tuple[int, ...]:
         """Returns the shape that a tensor has after pruning."""
@@ -53,10 +60,11 @@ class PruningMask:
         self, part: LabelledTensor, axis: Axis, length: int
     ) -> Iterator[tuple[KeptIndices, float]]:
         """Yields the kept indices and the factor of each part of an axis, which may be fused."""
-        factors = {"": 1.0, **self.factors}
-        kept = {FIXED: KeptIndices(length, range(length)), ROW: KeptIndices(1, [0]), **self.kept}
-        for role, factor, power in axis:
-            yield self.kept_in_block.get((role, part.block), kept[role]), factors[factor] ** power
+        own_factor = self.gain_factors.get(part.key, 1.0)
+        whole = {FIXED: KeptIndices(length, range(length)), ROW: KeptIndices(1, [0])}
+        for chunk in axis:
+            kept = whole.get(chunk.role) or self.indices(chunk.role, part.block)
+            yield kept, chunk.scale(self.factors) * own_factor
 
     def _pick(self, part: LabelledTensor, axis: Axis, length: int) -> AxisPick | None:
         """Returns what an axis keeps, or None if it stays as it is."""
@@ -69,7 +77,9 @@ class PruningMask:
             positions.append(start + torch.tensor(kept.positions))
             factors.append(torch.full(positions[-1].shape, factor, dtype=torch.float64))
             start += kept.size
-        return AxisPick(torch.cat(positions), torch.cat(factors) if is_scaled else None)
+        return AxisPick(
+            torch.cat(positions), torch.cat(factors) if is_scaled else None, part.offset
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -137,7 +147,8 @@ class PrunedTensor(DerivedTensor):
                 continue
             here = slice(done, done + count)
             factors = None if first is None or first.factors is None else first.factors[here]
-            for axis, pick in enumerate([AxisPick(kept_rows[here] - start, factors), *others]):
+            own = AxisPick(kept_rows[here] - start, factors, first.offset if first else 0.0)
+            for axis, pick in enumerate([own, *others]):
                 tile = _picked(tile, axis, pick) if pick else tile
             done += count
             yield tile
@@ -166,7 +177,7 @@ class RotatedTensor(DerivedTensor):
 
 
 def _picked(tile: torch.Tensor, axis: int, pick: AxisPick) -> torch.Tensor:
-    positions, factors = pick
+    positions, factors, offset = pick
     if int(positions[-1] - positions[0]) + 1 == len(positions):
         tile = tile.narrow(axis, int(positions[0]), len(positions))
     else:
@@ -174,4 +185,5 @@ def _picked(tile: torch.Tensor, axis: int, pick: AxisPick) -> torch.Tensor:
     if factors is None:
         return tile
     wide = torch.promote_types(tile.dtype, torch.float32)
-    return tile * factors.to(wide).view(-1, *[1] * (tile.ndim - axis - 1))
+    factors = factors.to(wide).view(-1, *[1] * (tile.ndim - axis - 1))
+    return tile * factors + offset * (factors - 1) if offset else tile * factors

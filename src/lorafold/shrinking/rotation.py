@@ -12,6 +12,9 @@ the order of this file:
    corrects U and the writer by least squares, to undo the errors of the layers before.
 3. `_final_bases` fits the token embedding, the final norm and the head to the narrow stream.
 
+A LayerNorm is an RMS norm on a stream of mean zero, so for one Q leads to such a stream. The gains
+of a norm after a sublayer allow no rotation. Then step 2 runs alone, and refits those gains too.
+
 The tensors of step 2 wait on disk in float32, so that memory holds only one block at a time.
 """
 
@@ -20,11 +23,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
-from typing import Any
+from functools import reduce
 
 from lorafold.architectures.core.axes import LabelledTensor
-from lorafold.architectures.core.widths import KeptIndices, Sublayer, Widths, WidthTable
+from lorafold.architectures.core.widths import KeptIndices, Widths, WidthTable
 from lorafold.calibration.network import Batch, Network, require_finite, watching
 from lorafold.calibration.session import CalibrationSession
 from lorafold.deferred import torch
@@ -34,6 +36,7 @@ from lorafold.models.labelling import LabelledModel
 from lorafold.shrinking.heads import best_heads
 from lorafold.shrinking.pruning import PrunedTensor, RotatedTensor
 from lorafold.shrinking.scratch import ScratchTensors
+from lorafold.shrinking.sublayers import LoadedSublayer, gains_of, inverse_rms, normalised
 from lorafold.storage.tensors import LazyTensor, TensorSpec
 
 # The ridge strengths of the two refits, and the weight in the basis of the final norm's input, as a
@@ -41,6 +44,7 @@ from lorafold.storage.tensors import LazyTensor, TensorSpec
 _READER_RIDGE, _WRITER_RIDGE = 0.2, 1.0
 _FINAL_WEIGHT = 0.3
 _TIED_HEAD_RIDGE = 1e-4
+_GAIN_RIDGE = 0.01
 
 
 def rotate_model(
@@ -61,7 +65,7 @@ def rotate_model(
     computed = ScratchTensors(session.scratch / "rotated")
     basis = None
     if rotates_stream:
-        basis = _principal_directions(network, windows, width_table.epsilon, new.hidden)
+        basis = _principal_directions(network, windows, width_table, new.hidden)
     narrower = _BlockNarrower(
         network=network,
         width_table=width_table,
@@ -81,7 +85,7 @@ def rotate_model(
 
 
 def _principal_directions(
-    network: Network, windows: list[torch.Tensor], epsilon: float, count: int
+    network: Network, windows: list[torch.Tensor], width_table: WidthTable, count: int
 ) -> torch.Tensor:
     """Returns the leading eigenvectors of Σ x·xᵀ, as the columns of a (hidden, count) matrix.
 
@@ -92,15 +96,30 @@ def _principal_directions(
     sublayers, batches = network.language.sublayers, network.start(windows)
 
     def add(stream: torch.Tensor, weight: float = 1.0) -> None:
-        squares.add_(_gram(stream * _inverse_rms(stream, epsilon)), alpha=weight)
+        values = normalised(stream, width_table.epsilon, width_table.NORMS_SUBTRACT_MEAN)
+        squares.add_(_gram(values), alpha=weight)
 
     for number, block in network.each_block("Calibrating"):
-        norms = {sublayer.norm: block.get_submodule(sublayer.norm) for sublayer in sublayers}
-        with watching(norms, lambda name, stream, normalised: add(stream)):
+        norms = {s.norm: block.get_submodule(s.norm) for s in sublayers if s.norm}
+        with watching(norms, lambda name, stream, output: add(stream)):
             network.run(number, batches)
     for batch in batches:
         add(batch.stream, max(1.0, _FINAL_WEIGHT * len(sublayers) * len(network.blocks)))
-    return fitting.top_directions(squares, count)
+    if not width_table.NORMS_SUBTRACT_MEAN:
+        return fitting.top_directions(squares, count)
+    wide, narrow = _centred_basis(len(squares)), _centred_basis(count)
+    return wide @ fitting.top_directions(wide.T @ squares @ wide, count - 1) @ narrow.T
+
+
+def _centred_basis(size: int) -> torch.Tensor:
+    """Returns orthonormal columns that span the vectors of mean zero: (size, size - 1).
+
+    They are the other columns of a reflection that takes the first axis to the constant direction.
+    """
+    normal = torch.full((size,), size**-0.5, dtype=torch.float64)
+    normal[0] += 1
+    reflection = torch.eye(size, dtype=torch.float64) - normal.outer(normal) / normal[0]
+    return reflection[:, 1:]
 
 
 @dataclass(kw_only=True)
@@ -108,7 +127,8 @@ class _BlockNarrower:
     """Narrows the blocks, while it runs the text through the original and the result side by side.
 
     `batches` hold the original's stream, which is called wide, and `streams` hold the result's,
-    which is called narrow. Each has one (windows, positions, hidden) tensor for each batch.
+    which is called narrow. Each has one (windows, positions, hidden) tensor for each batch. The
+    narrow one is held without the family's `stream_scale`, which the writers get as they are saved.
     """
 
     network: Network
@@ -124,7 +144,7 @@ class _BlockNarrower:
         self.streams = [self._rotated(batch.stream) for batch in self.batches]
         for number, block in self.network.each_block("Refitting" if self.refit else "Narrowing"):
             for sublayer in self.network.language.sublayers:
-                self._narrow(number, block, sublayer)
+                self._narrow(number, LoadedSublayer(block, sublayer, self.width_table))
 
     @property
     def norm_factor(self) -> float:
@@ -132,12 +152,12 @@ class _BlockNarrower:
         return math.sqrt(self.width_table.widths.hidden / self.new.hidden)
 
     def normalised(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Returns the wide and the narrow stream, as an RMS norm without gains gives them."""
-        epsilon = self.width_table.epsilon
-        narrow_epsilon = epsilon * self.norm_factor**2
+        """Returns the wide and the narrow stream, as a norm without gains gives them."""
+        table, centres = self.width_table, self.width_table.NORMS_SUBTRACT_MEAN
+        narrow_epsilon = table.new_epsilon(self.new) / table.stream_scale(self.new) ** 2
         return (
-            [batch.stream * _inverse_rms(batch.stream, epsilon) for batch in self.batches],
-            [stream * _inverse_rms(stream, narrow_epsilon) for stream in self.streams],
+            [normalised(batch.stream, table.epsilon, centres) for batch in self.batches],
+            [normalised(stream, narrow_epsilon, centres) for stream in self.streams],
         )
 
     def widening(self, wide: list[torch.Tensor], narrow: list[torch.Tensor]) -> torch.Tensor:
@@ -153,68 +173,102 @@ class _BlockNarrower:
         errors = _total(map(_gram, wide, narrow)) - prior @ squares
         return prior + fitting.ridge(squares, errors, _READER_RIDGE)
 
-    def _narrow(self, number: int, block: Any, sublayer: Sublayer) -> None:
+    def _narrow(self, number: int, sublayer: LoadedSublayer) -> None:
         """Narrows one attention or MLP, saves what changed, and moves both streams past it."""
-        take, old, new = self.network.take, self.width_table.widths, self.new
-        gain = block.get_submodule(sublayer.norm).weight
-        module = block.get_submodule(sublayer.module)
-        writer = module.get_submodule(sublayer.writer)
-        is_cut = new.heads < old.heads if sublayer.role == "H" else new.mlp < old.mlp
+        old, new, names, writer = self.width_table.widths, self.new, sublayer.names, sublayer.writer
+        is_cut = new.heads < old.heads if names.role == "H" else new.mlp < old.mlp
         is_changed = is_cut or self.basis is not None
-
-        # The readers will be multiplied by diag(g)·U. The units are the writer's inputs, which the
-        # readers then compute from the narrow stream.
-        wide, narrow = self.normalised()
-        reading = None if self.basis is None else gain[:, None] * take(self.widening(wide, narrow))
-        units = []
-        if self.refit or new.heads < old.heads or new.mlp < old.mlp:  # else no data is needed
-            for batch, original, own in zip(self.batches, wide, narrow, strict=True):
-                inner = partial(_writer_inputs, module, sublayer, batch.calls[number][1])
-                batch.stream = require_finite(batch.stream + writer(inner(original * gain)), number)
-                units.append(inner(own * gain if reading is None else own @ reading.T))
+        reading, units, outputs = self._run(number, sublayer)
 
         # The writer is rotated, loses the columns of the dropped units, and is refitted.
         weight = self._rotated(writer.weight.T).T
         bias = None if writer.bias is None else self._rotated(writer.bias)
-        kept = self._choose_units(weight, units, sublayer) if is_cut else {}
+        kept = self._choose_units(sublayer, weight, units, outputs) if is_cut else {}
         if kept:
-            columns = list(kept[sublayer.role].positions)
+            if names.norms_across_heads:
+                options = (batch.calls[number][1] for batch in self.batches)
+                inputs = map(sublayer.inputs, self.streams, self.normalised()[1])
+                calls = list(zip(inputs, options, strict=True))
+                units[:] = sublayer.units_without_other_heads(kept, calls)
+            columns = list(kept[names.role].positions)
             weight = weight[:, columns]
             for index, values in enumerate(units):
                 units[index] = values[..., columns]
         if is_changed and self.refit:
-            weight = weight + take(self._writer_correction(weight, bias, units))
+            weight = weight + self._writer_correction(weight, bias, units, outputs)
+            if sublayer.gains_after is not None:
+                written = (_linear(values, weight, bias) for values in units)
+                sublayer.gains_after = self._refitted_gains(sublayer.gains_after, written)
         for index, values in enumerate(units):
-            self.streams[index] = self.streams[index] + _linear(values, weight, bias)
-        if not is_changed:
-            return
+            added = sublayer.added(_linear(values, weight, bias))
+            self.streams[index] = self.streams[index] + added
+        if is_changed:
+            scale = self.width_table.stream_scale(new)
+            results = sublayer.narrowed_readers(kept, reading)
+            results[f"{names.writer}.weight"] = weight * scale
+            results |= {} if bias is None else {f"{names.writer}.bias": bias * scale}
+            self._save_sublayer(number, sublayer, results)
 
-        # The readers lose the rows of the dropped units, and take over the norm's gains.
-        results = {f"{sublayer.writer}.weight": weight, f"{sublayer.writer}.bias": bias}
-        for name, role in sublayer.readers.items():
-            for kind, values in module.get_submodule(name).named_parameters():
-                rows = values[list(kept[role].positions)] if kept else values
-                is_rotated = reading is not None and kind == "weight"
-                results[f"{name}.{kind}"] = rows @ reading if is_rotated else rows
-        prefix = f"{self.network.language.blocks}.{number}."
-        for name, result in results.items():
-            if result is not None:
-                self.save(f"{prefix}{sublayer.module}.{name}", result)
-        if reading is not None:
-            ones = torch.ones(new.hidden, dtype=torch.float32)
-            self.save(f"{prefix}{sublayer.norm}.weight", ones)
+    def _run(
+        self, number: int, sublayer: LoadedSublayer
+    ) -> tuple[torch.Tensor | None, list[torch.Tensor], list[torch.Tensor]]:
+        """Moves the wide stream past a sublayer, and returns three things.
+
+        They are diag(g)·U, which the readers will be multiplied by; the units, which they then
+        compute from the narrow stream; and the original writer's outputs, if a norm follows it.
+        """
+        old, new, (wide, narrow) = self.width_table.widths, self.new, self.normalised()
+        reading = None if self.basis is None else self.network.take(self.widening(wide, narrow))
+        if reading is not None and sublayer.gains is not None:
+            reading = sublayer.gains[:, None] * reading
+        units: list[torch.Tensor] = []
+        outputs: list[torch.Tensor] = []
+        if not (self.refit or new.heads < old.heads or new.mlp < old.mlp):  # no data is needed
+            return reading, units, outputs
+        for batch, stream, theirs, own in zip(
+            self.batches, self.streams, wide, narrow, strict=True
+        ):
+            options = batch.calls[number][1]
+            output = sublayer.writer(sublayer.units(sublayer.inputs(batch.stream, theirs), options))
+            batch.stream = require_finite(batch.stream + sublayer.added(output), number)
+            outputs += [output] if sublayer.names.norm_after else []
+            inputs = sublayer.inputs(stream, own) if reading is None else own @ reading.T
+            units.append(sublayer.units(inputs, options))
+        return reading, units, outputs
+
+    def _save_sublayer(
+        self, number: int, sublayer: LoadedSublayer, in_module: dict[str, torch.Tensor]
+    ) -> None:
+        """Saves the tensors of a sublayer's module, and the gains of the norms around it."""
+        names, offset = sublayer.names, self.width_table.GAIN_OFFSET
+        results = {f"{names.module}.{name}": values for name, values in in_module.items()}
+        if self.basis is not None and sublayer.gains is not None:  # the readers took them over
+            ones = torch.ones(self.new.hidden, dtype=torch.float32)
+            results[f"{names.norm}.weight"] = ones - offset
+        if self.refit and sublayer.gains_after is not None:
+            results[f"{names.norm_after}.weight"] = sublayer.gains_after - offset
+        for name, values in results.items():
+            self.save(f"{self.network.language.blocks}.{number}.{name}", values)
 
     def _rotated(self, values: torch.Tensor) -> torch.Tensor:
         """Returns values·Q, which takes the last axis from the wide basis to the narrow one."""
         return values if self.basis is None else values @ self.network.take(self.basis)
 
     def _choose_units(
-        self, weight: torch.Tensor, units: list[torch.Tensor], sublayer: Sublayer
+        self,
+        sublayer: LoadedSublayer,
+        weight: torch.Tensor,
+        units: list[torch.Tensor],
+        outputs: list[torch.Tensor],
     ) -> dict[str, KeptIndices]:
-        """Returns the MLP units or the heads to keep, by role, judged by the writer's output."""
-        old, weight = self.width_table.widths, weight.cpu().double()
-        squares = _total(map(_gram, units))
-        if sublayer.role == "M":
+        """Returns the MLP units or the heads to keep, by role, judged by what the stream gains."""
+        old, epsilon = self.width_table.widths, self.width_table.epsilon
+        scaled: Iterable[torch.Tensor] = units
+        if sublayer.gains_after is not None:
+            weight = sublayer.gains_after[:, None] * weight
+            scaled = (z * inverse_rms(y, epsilon) for z, y in zip(units, outputs, strict=True))
+        weight, squares = weight.cpu().double(), _total(map(_gram, scaled))
+        if sublayer.names.role == "M":
             if not self.refit:  # no unit will make up for another, so correlations do not count
                 squares = squares.diagonal().diag()
             columns = fitting.greedy_columns(weight, squares, self.new.mlp)
@@ -223,32 +277,41 @@ class _BlockNarrower:
         return best_heads(costs.repeat_interleave(old.head_dim), old, self.new)
 
     def _writer_correction(
-        self, weight: torch.Tensor, bias: torch.Tensor | None, units: list[torch.Tensor]
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        units: list[torch.Tensor],
+        outputs: list[torch.Tensor],
     ) -> torch.Tensor:
         """Returns the change D of a writer W that brings the narrow stream closest to the wide one.
 
         With the units z, the narrow stream x before the writer and the wide stream y after it, D is
-        the ridge regression for Σ ‖Qᵀ·y - x - (W + D)·z - bias‖² / rms(y)² over the tokens.
+        the ridge regression for Σ ‖Qᵀ·y - x - (W + D)·z - bias‖² / rms(y)² over the tokens. If a
+        norm follows the writer, y is one of the original writer's `outputs`, and x is 0.
         """
-        sizes = [_inverse_rms(batch.stream, self.width_table.epsilon) for batch in self.batches]
+        wide = outputs or [batch.stream for batch in self.batches]
+        gaps = outputs or (self._rotated(y) - x for y, x in zip(wide, self.streams, strict=True))
+        sizes = [inverse_rms(values, self.width_table.epsilon) for values in wide]
         squares = _total(_gram(values * size) for values, size in zip(units, sizes, strict=True))
         errors = _total(
-            _gram((self._rotated(batch.stream) - x - _linear(z, weight, bias)) * size**2, z)
-            for batch, x, z, size in zip(self.batches, self.streams, units, sizes, strict=True)
+            _gram((gap - _linear(z, weight, bias)) * size**2, z)
+            for gap, z, size in zip(gaps, units, sizes, strict=True)
         )
-        return fitting.ridge(squares, errors, _WRITER_RIDGE)
+        return self.network.take(fitting.ridge(squares, errors, _WRITER_RIDGE))
 
+    def _refitted_gains(self, gains: torch.Tensor, written: Iterable[torch.Tensor]) -> torch.Tensor:
+        """Returns the gains g of a norm after a writer that bring the two streams closest.
 
-def _writer_inputs(
-    module: Any, sublayer: Sublayer, options: dict[str, Any], inputs: torch.Tensor
-) -> torch.Tensor:
-    """Runs an attention or MLP up to its writer, and returns what the writer would be given."""
-    writer = module.get_submodule(sublayer.writer)
-    setattr(module, sublayer.writer, torch.nn.Identity())
-    is_attention = sublayer.role == "H"
-    values: torch.Tensor = module(inputs, **options)[0] if is_attention else module(inputs)
-    setattr(module, sublayer.writer, writer)
-    return values
+        With the writer's normalised outputs n, they minimise Σ ‖y - x - g·n‖² / rms(y)².
+        """
+        epsilon = self.width_table.epsilon
+        squares, errors = torch.zeros_like(gains), torch.zeros_like(gains)
+        for batch, stream, output in zip(self.batches, self.streams, written, strict=True):
+            values = output * inverse_rms(output, epsilon)
+            weighted = values * inverse_rms(batch.stream, epsilon) ** 2
+            squares += (values * weighted).sum((0, 1))
+            errors += ((batch.stream - stream - gains * values) * weighted).sum((0, 1))
+        return gains + errors / (squares + _GAIN_RIDGE * squares.mean()).clamp_min(1e-30)
 
 
 def _final_bases(narrower: _BlockNarrower, labelled: LabelledModel) -> dict[str, torch.Tensor]:
@@ -260,26 +323,32 @@ def _final_bases(narrower: _BlockNarrower, labelled: LabelledModel) -> dict[str,
     """
     basis, network, parts = narrower.basis, narrower.network, labelled.parts.values()
     assert basis is not None
-    embedding = f"{network.language.embedding}.weight"
-    outside = [p.key for p in parts if p.block is None and len(p.axes) == 2]
-    if labelled.tied or outside == [embedding]:
-        gains, rotation = _tied_final_norm(narrower, network.head)
+    table, embedding = labelled.width_table, f"{network.language.embedding}.weight"
+    outside = {p.key: p for p in parts if p.block is None and len(p.axes) == 2}
+    factors = table.factors(narrower.new)
+    is_tied = labelled.tied or list(outside) == [embedding]
+    if (old_gains := gains_of(network.final_norm(), table)) is not None:
+        old_gains = old_gains.cpu().double()
+    gains = torch.ones(narrower.new.hidden, dtype=torch.float32)
+    bases = {key: (basis * p.axes[-1][0].scale(factors)).float() for key, p in outside.items()}
+    if not is_tied:
+        reading = narrower.widening(*narrower.normalised())
+        reading = reading if old_gains is None else old_gains[:, None] * reading
+        bases |= dict.fromkeys(outside.keys() - {embedding}, reading.float())
+    elif old_gains is not None:  # without gains, the table's factor is all that a tied head needs
+        gains, rotation = _tied_final_norm(narrower, old_gains, network.head)
         # Gains of 1 are the same in any basis; a writer's bias is not.
         inside = (p for p in parts if p.block is not None)
         keys = [p.key for p in inside if len(p.axes) == 2 or p.key.endswith(".bias")]
         bases = dict.fromkeys(keys, rotation.float())
         bases |= dict.fromkeys(outside, (basis @ rotation).float())
-    else:
-        gains = torch.ones(narrower.new.hidden, dtype=torch.float32)
-        old_gains = network.final_norm().weight.cpu().double()
-        reading = old_gains[:, None] * narrower.widening(*narrower.normalised())
-        bases = dict.fromkeys(outside, reading.float()) | {embedding: basis.float()}
-    narrower.save(f"{network.language.final_norm}.weight", gains)
+    if old_gains is not None:
+        narrower.save(f"{network.language.final_norm}.weight", gains - table.GAIN_OFFSET)
     return bases
 
 
 def _tied_final_norm(
-    narrower: _BlockNarrower, head: LazyTensor | None
+    narrower: _BlockNarrower, gain: torch.Tensor, head: LazyTensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the final gains for a tied head, and the further rotation of the stream they need.
 
@@ -290,7 +359,6 @@ def _tied_final_norm(
     """
     basis, network = narrower.basis, narrower.network
     assert basis is not None
-    gain = network.final_norm().weight.cpu().double()
     between = narrower.norm_factor * basis.T @ (gain[:, None] * basis)
     if narrower.refit and head:
         # Least squares on the logits, without their mean, which softmax ignores.
@@ -336,11 +404,6 @@ def _gram(rows: torch.Tensor, others: torch.Tensor | None = None) -> torch.Tenso
 def _total(grams: Iterable[torch.Tensor]) -> torch.Tensor:
     """Returns the sum of the matrices, which it forms in the first of them."""
     return reduce(torch.Tensor.add_, grams)
-
-
-def _inverse_rms(stream: torch.Tensor, epsilon: float) -> torch.Tensor:
-    """Returns 1 / √(mean(x²) + ε) for each token x, with a last axis of length 1."""
-    return stream.square().mean(-1, keepdim=True).add_(max(epsilon, 1e-30)).rsqrt_()
 
 
 def _linear(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -81,7 +81,8 @@ class Architecture:
     fusions: Sequence[NameMapping] = ()  # weights that are fused in one of those two places
     gguf: tuple[GgufMapping, ...] = ()  # llama.cpp's names, for each of its architectures
     mlx_modules: str | None = None  # a regex for whole names that are the same in mlx-lm
-    widths: type[WidthTable] | None = None  # the roles of the axes, for shrink and calibration
+    # The roles of the axes, for shrink: one table, or several for different model types.
+    widths: type[WidthTable] | tuple[type[WidthTable], ...] = ()
 
     def name_table_for(self, shapes: Shapes, is_whole: bool) -> NameTable | None:
         """Returns the family's name table, with any details that these shapes settle."""

@@ -30,6 +30,10 @@ class AxisChunk(NamedTuple):
     factor: str
     power: int
 
+    def scale(self, factors: Mapping[str, float]) -> float:
+        """Returns what the chunk is multiplied by, given the values of a table's factors."""
+        return factors[self.factor] ** self.power if self.factor else 1.0
+
 
 Axis = tuple[AxisChunk, ...]
 
@@ -42,6 +46,7 @@ class LabelledTensor:
     key: str  # its name in the model without a head
     block: int | None
     axes: tuple[Axis, ...]
+    offset: float = 0.0  # which the model adds to the stored values; a factor applies to the sum
 
     def roles(self, axis: int) -> list[str]:
         """Returns the roles of the chunks along one axis, in order."""
@@ -93,7 +98,8 @@ def _labelled(table: WidthTable, key: str, tensor: LazyTensor) -> LabelledTensor
                 if name == module and last == "bias":
                     axes = (axes[table.BIAS_AXIS],)
                 block = next((int(number) for number in found.groups() if number), None)
-                return LabelledTensor(tensor, key, block, axes)
+                is_gain = last == "weight" and len(axes) == 1
+                return LabelledTensor(tensor, key, block, axes, table.GAIN_OFFSET * is_gain)
     return None
 
 

@@ -15,7 +15,8 @@ def width_table_of(config: Mapping[str, Any], label: str, purpose: str) -> Width
 
     `label` names the config in messages, and `purpose` the command or option that needs the table.
     """
-    tables = [architecture.widths for architecture in registry.ARCHITECTURES if architecture.widths]
+    stated = (architecture.widths for architecture in registry.ARCHITECTURES)
+    tables = [t for own in stated for t in (own if isinstance(own, tuple) else (own,))]
     for table in tables:
         if table.recognises(config):
             return table(config, label)

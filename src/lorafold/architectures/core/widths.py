@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 from lorafold import limits
@@ -49,17 +49,20 @@ class KeptIndices(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Sublayer:
-    """An attention or an MLP, which adds `module(norm(stream))` to the residual stream.
+    """An attention or an MLP, which adds `norm_after(module(norm(stream)))` to the stream.
 
     The `readers` are the layers in `module` that take its input, and the `writer` is the one that
-    gives its output.
+    gives its output. A norm that the family lacks is None.
     """
 
-    norm: str
+    norm: str | None
     module: str
-    readers: Mapping[str, str]  # each with the role of its output
+    readers: Mapping[str, str]  # each with the role of its output, or the roles joined by "+"
     writer: str
     role: str  # of the writer's input
+    norm_after: str | None = None
+    # The norms in `module` that span all heads, each with the reader whose output it takes.
+    norms_across_heads: Mapping[str, str] = field(default_factory=dict)
 
 
 class CalibrationModules(NamedTuple):
@@ -68,7 +71,14 @@ class CalibrationModules(NamedTuple):
     embedding: str  # the token embedding
     blocks: str  # the list of blocks
     final_norm: str | None = None  # of a model that predicts the next token
-    sublayers: tuple[Sublayer, ...] = ()  # of a model that can be rotated
+    sublayers: tuple[Sublayer, ...] = ()  # of a model whose layers can be refitted
+
+    @property
+    def can_rotate_stream(self) -> bool:
+        """Whether all gains lie between the stream and a layer, which can take them over."""
+        return bool(self.final_norm and self.sublayers) and all(
+            sublayer.norm and not sublayer.norm_after for sublayer in self.sublayers
+        )
 
 
 class WidthTable:
@@ -91,12 +101,12 @@ class WidthTable:
     }
     LAYERS = "num_hidden_layers"  # the config's key for the number of blocks
     EPSILON = ("layer_norm_eps", 1e-12)  # the config's key for the norms' epsilon, and its default
+    GAIN_OFFSET = 0.0  # what a norm adds to its stored weight to get its gains
+    NORMS_SUBTRACT_MEAN = False  # matters only for a stream that can be rotated
     BIAS_AXIS = 0  # the axis of a weight that its bias follows
     IS_TIED = True  # the default of `tie_word_embeddings`
     ALSO_LOADED_WITH_HEAD: ClassVar[tuple[str, ...]] = ()  # headless classes that get a tied head
-    CALIBRATION: ClassVar[CalibrationModules | None] = (
-        None  # for a model that text can be run through
-    )
+    CALIBRATION: CalibrationModules | None = None  # for a model that text can be run through
 
     def __init__(self, config: Mapping[str, Any], label: str) -> None:
         self.config, self.label = config, label
@@ -168,19 +178,29 @@ class WidthTable:
     def factors(self, new: Widths) -> dict[str, float]:
         """Returns the factors by which kept values are scaled, by their letters in `TENSORS`.
 
-        `c` makes up for a norm's smaller divisor, and `q` for that of the attention scores.
+        `c` makes up for a norm's smaller divisor, and `q` for that of the attention scores. `s` is
+        the `stream_scale`.
         """
         old = self.widths
         return {
             "c": math.sqrt(old.hidden / new.hidden),
             "q": math.sqrt(new.head_dim / old.head_dim),
+            "s": self.stream_scale(new),
         }
+
+    def stream_scale(self, new: Widths) -> float:
+        """Returns the size of the narrow model's stream, relative to the original's."""
+        return 1.0
+
+    def new_epsilon(self, new: Widths) -> float:
+        """Returns the narrow model's epsilon, which follows the mean square of its stream."""
+        return self.epsilon * self.widths.hidden / new.hidden
 
     def settings(self, new: Widths) -> dict[str, object]:
         """Returns the entries that the narrowed model's config must have."""
         settings: dict[str, object] = {key: getattr(new, w) for w, key in self.KEYS.items()}
-        if new.hidden != self.widths.hidden:
-            settings[self.EPSILON[0]] = self.epsilon * self.widths.hidden / new.hidden
+        if new.hidden != self.widths.hidden and self.new_epsilon(new) != self.epsilon:
+            settings[self.EPSILON[0]] = self.new_epsilon(new)
         return settings
 
     def module_name(self, name: str) -> str:
