@@ -8,10 +8,14 @@ selection by activations. Every result is reloaded by transformers and scored in
 first 16 windows of 256 tokens of WikiText-2's test text. These need the Hub, and the texts
 wikitext2-valid.txt and wikitext2-test.txt in the folder that $WIKITEXT names.
 
+heal-hidden, heal-mlp, heal-blocks: the same two cuts with --heal auto, and the second once more by
+block. They are also scored on as many windows of Python's argparse.py, which nothing is fitted to.
+
 depth: the memory of `rotate` on a generated Llama of 32 blocks, beside one of 4. It takes
 SmolLM2's tokenizer, and 8 windows of the validation text.
 """
 
+import argparse
 import json
 import os
 import resource
@@ -38,6 +42,8 @@ os.fsync(os.open(sys.argv[2], os.O_RDONLY))
 """
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SIZES = {"hidden": 513, "mlp": 1152}
+HEALED = {f"heal-{name}": [f"--{name}", size, "--heal-by", "model"] for name, size in SIZES.items()}
+HEALED["heal-blocks"] = ["--mlp", SIZES["mlp"], "--heal-by", "block"]
 WINDOW, CALIBRATED, EVALUATED = 256, 32, 16
 
 
@@ -81,8 +87,8 @@ def load(folder: Path):
     return AutoModelForCausalLM.from_pretrained(folder, dtype="float32").requires_grad_(False)
 
 
-def score(folder: Path, source: Path, texts: Path) -> float:
-    model, batches = load(folder), windows(source, texts / "wikitext2-test.txt", EVALUATED).split(2)
+def score(folder: Path, source: Path, text: Path) -> float:
+    model, batches = load(folder), windows(source, text, EVALUATED).split(2)
     return (sum(model(b, labels=b).loss for b in batches) / len(batches)).exp().item()
 
 
@@ -147,15 +153,36 @@ def depth(work: Path, scale: float) -> None:
     measure.report("rotate", contenders, measure.compare(contenders, 1), [contenders[0].name])
 
 
+def children_seconds() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def healed(case: str, work: Path) -> None:
+    work.mkdir(parents=True, exist_ok=True)
+    texts, output = wikitext(), work / case
+    source = measure.in_child(prepare, texts, work / "opening.txt")
+    command = [*LORAFOLD, "shrink", source, "-o", output, *HEALED[case], "--heal", "auto"]
+    before = children_seconds()
+    run = measure.run([*command, "--calibrate", texts / "wikitext2-valid.txt", "--force"])
+    costs = [f"{children_seconds() - before:.0f}", f"{run.seconds:.0f}", f"{run.peak / 1e6:.0f}"]
+    scores = []
+    for text in (texts / "wikitext2-test.txt", Path(argparse.__file__)):
+        old, new = (measure.in_child(score, folder, source, text) for folder in (source, output))
+        scores.append(f"{new:.2f} ({new / old:.3f}×)")
+    header = ["Options", "Prose", "Code", "CPU, s", "Wall, s", "Peak, MB"]
+    rows = [[" ".join(map(str, HEALED[case])), *scores, *costs]]
+    print(f"\n### SmolLM2-135M, --heal auto\n\n{measure.table(header, rows)}", flush=True)
+
+
 def quality(case: str, work: Path) -> None:
-    texts = wikitext()
+    texts, prose = wikitext(), wikitext() / "wikitext2-test.txt"
     work.mkdir(parents=True, exist_ok=True)
     opening, output = work / "opening.txt", work / "shrink-output"
     source = measure.in_child(prepare, texts, opening)
-    rows = [["original", f"{measure.in_child(score, source, source, texts):.2f}", "", ""]]
+    rows = [["original", f"{measure.in_child(score, source, source, prose):.2f}", "", ""]]
 
     def add(name: str, *costs: str) -> None:
-        rows.append([name, f"{measure.in_child(score, output, source, texts):,.2f}", *costs])
+        rows.append([name, f"{measure.in_child(score, output, source, prose):,.2f}", *costs])
         assert json.loads((output / "config.json").read_text())["tie_word_embeddings"]
         measure.remove(output)
         print(rows[-1], file=sys.stderr)
@@ -169,11 +196,11 @@ def quality(case: str, work: Path) -> None:
         "rotate": ["--calibrate", opening],
         "rotate, spread windows": ["--calibrate", texts / "wikitext2-valid.txt"],
     }.items():
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        before = children_seconds()
         run = measure.run(
             [*LORAFOLD, "shrink", source, "-o", output, f"--{case}", SIZES[case], *options]
         )
-        seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+        seconds = children_seconds() - before
         add(name, f"{seconds:.0f}", f"{run.peak / 1e6:.0f}")
     header = ["Method", "Perplexity", "CPU, s", "Peak, MB"]
     print(
@@ -182,11 +209,13 @@ def quality(case: str, work: Path) -> None:
 
 
 def main() -> None:
-    options = measure.parse_options(__doc__, ["pixart", *SIZES, "depth"])
+    options = measure.parse_options(__doc__, ["pixart", *SIZES, *HEALED, "depth"])
     print(measure.machine(["lorafold", "torch", "transformers"]), flush=True)
     for case in options.cases:
         if case in SIZES:
             quality(case, options.work)
+        elif case in HEALED:
+            healed(case, options.work)
         elif case == "depth":
             depth(options.work, options.scale)
         else:

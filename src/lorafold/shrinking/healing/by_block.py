@@ -13,6 +13,7 @@ from lorafold.calibration.network import Batch, Network
 from lorafold.calibration.training import TrainingLength, TrainingTask, relative_rate, train
 from lorafold.deferred import torch
 from lorafold.shrinking.healing.texts import HealingText
+from lorafold.shrinking.healing.whitening import MEASURED_BATCHES, GradientWhitener
 
 _RATE = 2e-3  # of each tensor's root mean square; chosen on validation text
 MOST_BATCHES = 64  # whose streams are in memory; further steps go through them again
@@ -63,12 +64,18 @@ def _train_block(
     for tensor in tensors:
         tensor.data = tensor.data.clone()
 
+    whitener = GradientWhitener(block, lambda: [error(i) for i in trained[:MEASURED_BATCHES]])
+
+    def backward(step: int) -> None:
+        error(trained[step % len(trained)]).backward()
+        whitener.apply()
+
     def keep() -> None:
         best[:] = [tensor.detach().clone() for tensor in tensors]
 
     task = TrainingTask(
         rates={tensor: relative_rate(tensor, _RATE) for tensor in tensors},
-        backward=lambda step: error(trained[step % len(trained)]).backward(),
+        backward=backward,
         held_back_loss=lambda: sum(error(index).item() for index in range(held)),
         keep=keep,
     )

@@ -9,8 +9,9 @@ from lorafold.calibration.training import TrainingLength, TrainingTask, relative
 from lorafold.calibration.whole_network import WholeNetwork
 from lorafold.deferred import torch
 from lorafold.shrinking.healing.texts import HealingText
+from lorafold.shrinking.healing.whitening import MEASURED_BATCHES, GradientWhitener
 
-_RATE = 1e-3  # of each tensor's root mean square; chosen on validation text
+_RATE = 8e-4  # of each tensor's root mean square; chosen on validation text
 _TOKENS_AT_ONCE = 256  # whose logits are in memory
 
 
@@ -34,6 +35,8 @@ def heal_by_model(
         tensor.data = tensor.data.clone()  # it may still be a part of the caller's state dict
         tensor.requires_grad_()
     held_back = [(tokens, teacher.states(tokens)) for tokens in text.held_back]
+    measured = text.steps[:MEASURED_BATCHES]
+    whitener = GradientWhitener(student.model, lambda: [student.states(t) for t in measured])
 
     def divergences(wanted: torch.Tensor, states: torch.Tensor) -> Iterator[torch.Tensor]:
         for theirs, ours in zip(*(s.split(_TOKENS_AT_ONCE) for s in (wanted, states)), strict=True):
@@ -50,6 +53,7 @@ def heal_by_model(
         for part in divergences(teacher.states(text.steps[step]), cut_off):
             part.backward()
         states.backward(cut_off.grad)
+        whitener.apply()
 
     def held_back_loss() -> float:
         parts = (divergences(wanted, student.states(tokens)) for tokens, wanted in held_back)

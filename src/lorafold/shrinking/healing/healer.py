@@ -109,6 +109,7 @@ class Healer:
         original = 4 * sum(part.tensor.count for part in plan.labelled.parts.values())
         trained = BYTES_PER_TRAINED_VALUE * sum(spec.count for spec in plan.specs.values())
         per_token = 4 * table.layers * (16 * plan.widths.hidden + 4 * plan.widths.mlp)
+        trained += 4 * table.layers * (3 * plan.widths.hidden**2 + plan.widths.mlp**2)  # whitening
         return original + trained + per_token * WINDOWS_PER_STEP * self._session.window_tokens
 
     def _stream_map(self, cut: Mapping[str, LazyTensor]) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -30,7 +30,9 @@ _MOST_CACHE_BYTES = 2**29  # of the keys and values of the windows that are writ
 class HealingText:
     """Batches of tokens, each (windows, positions)."""
 
-    for_the_cut: list[torch.Tensor]  # generated text that joins the calibration text
+    for_the_cut: list[
+        torch.Tensor
+    ]  # joins the calibration text, whose refit needs more than it has
     steps: list[torch.Tensor]  # one batch for each step
     held_back: list[torch.Tensor]  # is neither calibrated nor trained on
     generated_tokens: int
@@ -47,14 +49,14 @@ def gather_text(session: CalibrationSession, steps: int, *, holds_blocks: bool) 
     on_given = math.ceil(steps * _GIVEN_SHARE)
     given, held_back = _given_batches(session, on_given * WINDOWS_PER_STEP, generator)
     on_given = min(on_given, _MOST_USES_OF_GIVEN * len(given))
-    for_the_cut = calibrated // 2 if given else calibrated
     for_steps = math.ceil((steps - on_given) * WINDOWS_PER_STEP / _USES_OF_GENERATED)
     held = _HELD_BACK_GENERATED + _HELD_BACK_GIVEN * (not held_back)
-    written = _generated(session, held + max(1, for_the_cut, for_steps), generator, holds_blocks)
+    written = _generated(session, held + max(calibrated, for_steps), generator, holds_blocks)
     own, theirs = cycle(_shuffled(written[:-held], generator).split(WINDOWS_PER_STEP)), cycle(given)
+    more_given = given[::-1][: min(calibrated // WINDOWS_PER_STEP, len(given) // 2)]
     is_given = ((step + 1) * on_given // steps > step * on_given // steps for step in range(steps))
     return HealingText(
-        for_the_cut=texts.batches([written[:for_the_cut]]) if for_the_cut else [],
+        for_the_cut=[*texts.batches([written[:calibrated]]), *more_given],
         steps=[next(theirs if turn else own) for turn in is_given],
         held_back=[*held_back, *written[-held:].split(WINDOWS_PER_STEP)],
         generated_tokens=written.numel(),
