@@ -11,6 +11,7 @@ from lorafold import limits
 from lorafold.publishing.cards import TAG, recipe_section
 from lorafold.publishing.front_matter import FRONT_MATTER, as_yaml, fields_of, with_fields
 from lorafold.publishing.naming import cached_repo
+from lorafold.publishing.paths import has_path, last_part
 from lorafold.publishing.provenance import Provenance
 from lorafold.publishing.stamps import IN_CARD
 from lorafold.storage.files import File
@@ -45,10 +46,14 @@ def adapter_card(
     return (text + added).encode(errors="backslashreplace")
 
 
-def without_local_base(card: File) -> bytes | None:
-    """Returns a card whose front matter names no base by its path, or None if it never did."""
+def without_local_names(card: File) -> bytes | None:
+    """Returns a card whose front matter names no base, dataset or run by its path.
+
+    It is None if the card never did.
+    """
     text = _whole_text(card) or ""
-    mended = with_fields(text, _mended(fields_of(text), None))
+    fields = fields_of(text)
+    mended = with_fields(text, _mended(fields, None) | _without_local_run(fields))
     return None if mended == text else mended.encode(errors="backslashreplace")
 
 
@@ -93,6 +98,26 @@ def _mended(fields: Mapping[str, Any], new_dialect: str | None) -> dict[str, obj
     if isinstance(tags, list):
         changes["tags"] = [tag for tag in tags if not _is_local_base_tag(str(tag))]
     return {key: value for key, value in changes.items() if value != fields.get(key)}
+
+
+def _without_local_run(fields: Mapping[str, Any]) -> dict[str, object]:
+    """Returns new values for the fields in which trainers put their data's and output's paths."""
+    changes: dict[str, object] = {}
+    datasets, runs = fields.get("datasets"), fields.get("model-index")
+    if isinstance(datasets, str) and has_path(datasets):
+        changes["datasets"] = None
+    if isinstance(datasets, list):
+        changes["datasets"] = [name for name in datasets if not has_path(str(name))]
+    if isinstance(runs, list):
+        changes["model-index"] = list(map(_with_bare_name, runs))
+    return {key: value for key, value in changes.items() if value != fields.get(key)}
+
+
+def _with_bare_name(run: object) -> object:
+    """Shortens the name in an entry of `model-index`, which the Hub does not take without one."""
+    if isinstance(run, dict) and has_path(name := str(run.get("name"))):
+        return run | {"name": last_part(name)}
+    return run
 
 
 def _hub_id(name: str) -> str | None:

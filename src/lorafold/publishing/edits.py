@@ -14,7 +14,7 @@ from lorafold.adapters.trigger_words import trigger_keys
 from lorafold.errors import UsageError
 from lorafold.publishing import gguf_values
 from lorafold.publishing.headers import entries_of, with_legacy_hash
-from lorafold.publishing.private_notes import TAG_COUNTS, is_needed, stripped
+from lorafold.publishing.private_notes import TAG_COUNTS, is_needed, still_private, stripped
 from lorafold.storage.shards import GgufEntry, Shard
 from lorafold.wording import some
 
@@ -41,7 +41,7 @@ class HeaderEdit:
         texts = cast(list[str], given)  # `Pattern` refuses what is no text
         if "" in texts:
             raise UsageError("--remove has an empty pattern; to remove every entry, pass '.'")
-        patterns = {str(text): Pattern(text, "--remove", UsageError) for text in texts}
+        patterns = {str(text): Pattern(text, _named(text), UsageError) for text in texts}
         return HeaderEdit(new=dict(_pairs(new or {})), remove=patterns, strip=strip)
 
     def __bool__(self) -> bool:
@@ -99,11 +99,21 @@ class HeaderEdit:
                 f"loaders read {some(touched, 8)}, so the copy may load differently or not at all; "
                 "--strip alone leaves such entries in place"
             )
+        left = {key: None for *_, after in headers for key in still_private(after)}
+        if self.strip and (keys := [key for key in left if key not in self.new]):
+            yield (
+                f"there may still be a path or a credential in {some(keys, 8)}, which loaders "
+                "read; look at that before you publish, and change it with --set"
+            )
         if self.strip and any(_lost_triggers(old, new) for old, new in changes):
             yield (
                 f"{TAG_COUNTS} was the only record of any trigger words; to publish those, add "
                 "--set modelspec.trigger_phrase=WORDS"
             )
+
+
+def _named(pattern: object) -> str:
+    return f"--remove {pattern!r:.80}"
 
 
 def _lost_triggers(old: Shard, new: Shard) -> bool:

@@ -43,6 +43,11 @@ def has_path(text: str) -> bool:
     return is_deep or "\\" in text or bool(_FILE_ENDING.search(text))
 
 
+def last_part(path: str) -> str:
+    """Returns the name of the file or folder at the end of a POSIX or Windows path."""
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+
+
 def is_path_setting(key: str, value: object) -> bool:
     """Tells whether a config's field is named for a place, and holds a path.
 

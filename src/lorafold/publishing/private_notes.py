@@ -9,7 +9,8 @@ from contextlib import suppress
 
 from lorafold.adapters.metadata import DIFFUSERS_CONFIGS, RECIPE
 from lorafold.adapters.trigger_words import trigger_keys
-from lorafold.publishing.paths import has_path, is_path_setting, without
+from lorafold.publishing.credentials import has_credential
+from lorafold.publishing.paths import has_path, has_rooted_path, is_path_setting, last_part, without
 from lorafold.quantisation.comfy_markers import HEADER_KEY, MODELOPT_HEADER_KEY
 from lorafold.storage.shards import Shard
 
@@ -29,12 +30,14 @@ _PRIVATE = re.compile(
     r"""(^|_)(datasets?|comments?|workflow|wandb|secret|password|tag_frequency|bucket_info)(_|$)
     |(^|_)(tags|captions|prompts?|notes?|dirs?|directory|folders?|files?|filenames?|paths)$
     |(^|_)(?<!name_or_)path$
-    |(^|_)(user|user_?name|host|host_?name|e_?mail|session_id|api_key|(hf|hub|auth|access)_token)$
+    |(^|_)(user|user_?name|host|host_?name|e_?mail|session_id|api_key)$
+    |(^|_)(hf|hugging_?face|hub|api|auth|access)_token$
     |(^|_)(ot|train|training)_(config|args|arguments|data|images)$|^(tag|caption)$""",
     re.VERBOSE,
 )
 _SETTING = re.compile(r"true|false|none|[-+\d.e]+", re.IGNORECASE)
 _NEVER_A_SETTING = re.compile(r"dataset|comment|session|password|secret")
+_OF_A_PATTERN = re.compile(r"[*|^$]")
 _GGUF_NAME = "general.name"  # llama.cpp tells some tokenizers by a word in it
 
 
@@ -50,25 +53,35 @@ def is_needed(key: str, shard: Shard) -> bool:
 
 
 def stripped(entries: Mapping[str, object], shard: Shard) -> dict[str, object]:
-    """Returns a header without paths, lists of data and tags, and comments.
+    """Returns a header without paths, credentials, lists of data and tags, and comments.
 
     An entry that holds JSON loses only its private fields, and one that loaders need only its
-    paths. Trigger words and the recipe stay.
+    paths and credentials. Trigger words and the recipe stay.
     """
     texts = {key: value for key, value in entries.items() if isinstance(value, str)}
     triggers = set(trigger_keys(texts)) - {TAG_COUNTS}
     kept = {}
     for key, value in entries.items():
-        if key == RECIPE or key.startswith("tokenizer."):
+        if _always_stays(key):
             kept[key] = value
         elif is_needed(key, shard):
             kept[key] = _cleaned(value, is_needed=True)
         elif key == _GGUF_NAME and has_path(str(value)):
-            kept[key] = re.split(r"[/\\]", str(value).rstrip("/\\"))[-1]
+            kept[key] = last_part(str(value))
         elif key in triggers or not _is_private_key(key, value):
             cleaned = _cleaned(value, is_needed=False)
-            kept |= {} if _has_path(cleaned) else {key: cleaned}
+            kept |= {} if _is_private_value(cleaned) else {key: cleaned}
     return kept
+
+
+def still_private(entries: Mapping[str, object]) -> list[str]:
+    """Returns the keys whose values have a path or a credential, as one that loaders need may."""
+    texts = {k: v for k, v in entries.items() if isinstance(v, str) and not _always_stays(k)}
+    return [key for key, text in texts.items() if has_rooted_path(text) or has_credential(text)]
+
+
+def _always_stays(key: str) -> bool:
+    return key == RECIPE or key.startswith("tokenizer.")
 
 
 def _is_private_key(key: str, value: object) -> bool:
@@ -79,13 +92,20 @@ def _is_private_key(key: str, value: object) -> bool:
 
 
 def _is_private_field(key: str, value: object) -> bool:
-    return _is_private_key(key, value) or (isinstance(value, str) and _has_path(value))
+    return _is_private_key(key, value) or (isinstance(value, str) and _is_private_value(value))
 
 
-def _has_path(value: object) -> bool:
+def _is_private_setting(key: str, value: object) -> bool:
+    """Tells whether a field that a loader may read has to go. A pattern only looks like a path."""
+    is_rooted = isinstance(value, str) and has_rooted_path(value)
+    is_path = is_rooted and not _OF_A_PATTERN.search(str(value))
+    return is_path or is_path_setting(key, value) or has_credential(value)
+
+
+def _is_private_value(value: object) -> bool:
     if isinstance(value, tuple):
-        return any(map(_has_path, value))
-    return isinstance(value, str) and has_path(value)
+        return any(map(_is_private_value, value))
+    return has_credential(value) or (isinstance(value, str) and has_path(value))
 
 
 def _cleaned(value: object, *, is_needed: bool) -> object:
@@ -93,6 +113,6 @@ def _cleaned(value: object, *, is_needed: bool) -> object:
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             parsed = json.loads(value)
-            cleaned = without(parsed, is_path_setting if is_needed else _is_private_field)
+            cleaned = without(parsed, _is_private_setting if is_needed else _is_private_field)
             return value if cleaned == parsed else json.dumps(cleaned)
     return value
