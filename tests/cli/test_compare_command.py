@@ -56,3 +56,17 @@ def test_json_has_the_matrices(job, cli):
     assert report["overall"]["distance"][1] == pytest.approx([0.5, 0, 1])
     assert report["blocks"][0]["cosine"][0] == pytest.approx([1, 1, None])
     assert [own["name"] for own in report["inputs"]] == ["adapter", "adapter:2", "adapter:0"]
+
+
+def test_a_folder_that_is_no_run_says_what_a_run_looks_like(job, cli, tmp_path):
+    for name in ("ink", "oil"):
+        plain.save_peft(tmp_path / "styles" / name, job.pairs)
+    done = cli("compare", "styles")
+    assert done.status == 2 and "checkpoint-500" in done.err and "name each input" in done.err
+
+
+def test_letters_that_the_font_lacks_get_one_plain_warning(job, cli, tmp_path):
+    plain.save_peft(tmp_path / "水墨", job.pairs)
+    done = cli("compare", "adapter", "水墨", "--plot", "a.png")
+    assert done.status == 0 and (tmp_path / "a.png").exists()
+    assert done.err.count("warning:") == 1 and "font lacks" in done.err

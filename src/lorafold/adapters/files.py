@@ -43,6 +43,11 @@ def config_bytes(fields: Mapping[str, object]) -> bytes:
             return sorted(value)
         if isinstance(value, Iterable):
             return list(value)
+        if hasattr(value, "to_dict") and value in fields.values():
+            raise UsageError(
+                "config is a dict of configs, as a model's peft_config is; pass one of them, as "
+                f"in peft_config[{next(iter(fields))!r}], or a list with one for each adapter"
+            )
         raise UsageError(f"the config holds a {type(value).__name__}, which JSON cannot store")
 
     return json.dumps(dict(fields), default=plain, indent=2).encode()

@@ -167,3 +167,8 @@ def test_each_state_dict_takes_its_own_config(base, tmp_path):
         lorafold.merge(base, states, config=[first])
     with pytest.raises(LorafoldError, match="not a int"):
         lorafold.merge(base, states, config=3)
+
+
+def test_a_models_dict_of_configs_is_refused_with_the_entry_to_pass(job):
+    with pytest.raises(lorafold.LorafoldError, match=r"peft_config\['default'\]"):
+        lorafold.resize(job.adapter, rank=1, config={"default": peft.LoraConfig()})

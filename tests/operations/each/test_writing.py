@@ -217,12 +217,18 @@ def test_a_dry_run_reports_errors_and_writes_nothing(source, out, has_output):
     [
         ({"rank": None}, UsageError),
         ({"dtype": "f"}, UsageError),
+        ({"skip": "("}, UsageError),
         ({"base": "/no/base"}, InputError),
     ],
 )
 def test_a_wrong_option_is_one_error_and_not_one_for_each_adapter(source, out, options, error):
     with pytest.raises(error):
         resized(source, out, **options)
+
+
+def test_convert_refuses_a_broken_pattern_once(source, out):
+    with pytest.raises(UsageError, match="--only"):
+        lorafold.convert(source, out, each=True, to="comfy", only="(")
 
 
 @pytest.mark.parametrize("output", [None, "small.safetensors"])

@@ -1,13 +1,15 @@
 """Draws reports for `--plot`. The module for each kind of report has a `figure(report)`."""
 
 import os
+import warnings
 from importlib import import_module
 from pathlib import Path
 
-from lorafold.cli.terminal import failure_after
+from lorafold.cli.terminal import failure_after, print_notice
 from lorafold.errors import UsageError
 
 _ENDINGS = (".png", ".svg", ".pdf")
+_MISSING_LETTER = "Glyph "  # how matplotlib's warning of one begins
 
 
 def check(path: str | None) -> None:
@@ -26,6 +28,12 @@ def draw(module: str, report: object, path: str | None) -> None:
         figure = import_module(f"{__name__}.{module}").figure(report)
         try:
             (place := Path(os.path.expanduser(path))).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(place, dpi=130)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.filterwarnings("always", _MISSING_LETTER)
+                figure.savefig(place, dpi=130)
         except OSError as error:
             raise failure_after(report, f"cannot write {path}", error) from error
+    if any(str(warning.message).startswith(_MISSING_LETTER) for warning in caught):
+        print_notice(
+            "warning", f"{path} shows boxes for some letters in names, which its font lacks"
+        )

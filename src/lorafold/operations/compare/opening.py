@@ -50,13 +50,24 @@ def _curve_text(curve: Curve) -> str:
     return ",".join(f"{depth:g}:{value:g}" for depth, value in curve.points)
 
 
+def _no_run(given: Sequence[NamedAdapter]) -> str:
+    """Returns the end of a message about a lone folder that has no checkpoints, or else ""."""
+    source = given[0].source if given else None
+    if not isinstance(source, str | os.PathLike) or not os.path.isdir(source):
+        return ""
+    return (
+        f"; nothing in {source} is numbered as a checkpoint is, such as checkpoint-500 or "
+        "NAME-000004.safetensors, so name each input"
+    )
+
+
 def open_compared(
     given: Sequence[NamedAdapter], access: HubAccess, hints: AdapterHints
 ) -> list[OpenedInput]:
     """Opens what the user named, with a run folder's checkpoints in its place."""
     runs = [checkpoints_in(named.source) for named in given]
     if sum(len(run) or 1 for run in runs) < 2:
-        found = f"; the only checkpoint is {runs[0][0].path}" if any(runs) else ""
+        found = f"; the only checkpoint is {runs[0][0].path}" if any(runs) else _no_run(given)
         raise UsageError(
             f"give at least two adapters or models, or a run folder with two checkpoints{found}"
         )

@@ -13,6 +13,7 @@ from typing import Any
 from lorafold.adapters.files import AdapterHints
 from lorafold.call_log import call_log, new_call_log
 from lorafold.errors import InputError, LorafoldError, NotAnAdapterError, UsageError
+from lorafold.matching.selection import Selection
 from lorafold.operations.each.finding import Library, natural_order
 from lorafold.operations.each.report import FAILED, IGNORED, EachItem, EachReport
 from lorafold.operations.inputs import parse_hints
@@ -46,6 +47,7 @@ class FolderBatch:
         """
         if self.options.get("initial") is not None:
             raise UsageError("--initial belongs to one adapter, so it does not go with --each")
+        Selection(self.options.get("only"), self.options.get("skip"))
         missing = Path(os.devnull, "adapter")
         try:
             self.function(missing, **{n: v for n, v in self.options.items() if n != "output"})
