@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from lorafold.cli import options as o
 from lorafold.cli.terminal import percent
@@ -23,9 +23,15 @@ TABLES = o.option(
 _MOST_TABLES = 6
 
 
-def strength_text(strength: float) -> str:
-    """Returns the fact about an adapter's own strength, or "" if it has none."""
-    return "" if strength == 1 else f"{strength:g}, baked in"
+def strength_facts(adapter: str, options: Mapping[str, Any]) -> Iterator[str]:
+    """Yields each strength and alpha that the command line bakes into the result."""
+    from lorafold.operations.named_adapters import parse_adapter  # spares start-up time
+
+    own = adapter.removeprefix(str(parse_adapter(adapter).source)).removeprefix(":")
+    yield from [f"{own}, baked in"] if own and own != "1" else []
+    for name in ("strength", "alpha", "block_weights"):
+        if (value := options.get(name)) is not None and (name, str(value)) != ("strength", "1"):
+            yield f"--{name.replace('_', '-')} {value}, baked in"
 
 
 def table_facts(tables: Sequence[SavedTable]) -> Iterator[str]:

@@ -2,7 +2,8 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Annotated, Any
 
 import lorafold
@@ -35,17 +36,18 @@ def command(adapter: Annotated[str, adjusting.ADAPTER], **options: Any) -> None:
         options["to"] = "peft"
     if options["to"] is None:
         raise UsageError(f"name the dialect with --to: {', '.join(o.dialect_names())}")
-    run_command(lorafold.convert, adapter, options=options, lines=_lines, figure="written")
+    own_lines = partial(_lines, strength=adjusting.strength_facts(adapter, dict(options)))
+    run_command(lorafold.convert, adapter, options=options, lines=own_lines, figure="written")
 
 
-def _lines(report: "lorafold.ConvertReport") -> Iterator[str]:
+def _lines(report: "lorafold.ConvertReport", strength: Iterable[str]) -> Iterator[str]:
     yield from written.error_table(report)
     yield from written.summary(
         report,
         ("Converted", "Would convert"),
         report.to,
         adapter=f"{report.adapter} ({report.dialect})",
-        strength=adjusting.strength_text(report.strength),
+        strength=strength,
         skipped=some(report.skipped),
         tables=adjusting.table_facts(report.tables),
         size=f"{size_text(report.size_bytes)}, from {size_text(report.size_before_bytes)}",

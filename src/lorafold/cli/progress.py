@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _signals: list[int] = []  # remembered, since torch swallows an interrupt during its import
 _committing = threading.Event()
+_FEWEST_BYTES = 100_000  # a stage with a smaller total counts steps, or is over before it shows
 
 
 def interrupt(signal: int, frame: object) -> None:
@@ -70,12 +71,21 @@ def progress_bar(
 def _bar(counts_adapters: bool) -> Iterator[Progress]:
     from rich import progress as parts
     from rich.console import Console
+    from rich.text import Text
 
-    of_bytes = [parts.DownloadColumn(), parts.TransferSpeedColumn()]
+    class Amount(parts.ProgressColumn):
+        """Shows bytes and their speed, or a plain count for a stage of a few steps or adapters."""
+
+        def render(self, task: parts.Task) -> Text:
+            if counts_adapters or (task.total or 0) < _FEWEST_BYTES:
+                return parts.MofNCompleteColumn().render(task)
+            columns = parts.DownloadColumn(), parts.TransferSpeedColumn()
+            return Text(" ").join(column.render(task) for column in columns)
+
     bar = parts.Progress(
         parts.TextColumn("{task.description}", markup=False),
         parts.BarColumn(),
-        *([parts.MofNCompleteColumn()] if counts_adapters else of_bytes),
+        Amount(),
         parts.TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,

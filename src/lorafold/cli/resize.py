@@ -1,6 +1,7 @@
 """Declares the command `lorafold resize`, and turns its report into text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Annotated, Any
 
 import lorafold
@@ -31,10 +32,13 @@ def command(adapter: Annotated[str, adjusting.ADAPTER], **options: Any) -> None:
       lorafold resize my-adapter:0.7 -o attention --only self_attn
       lorafold resize loras --each -o small-loras --rank 8
     """
-    run_command(lorafold.resize, adapter, options=options, lines=lines, figure="written")
+    own_lines = partial(lines, strength=adjusting.strength_facts(adapter, dict(options)))
+    run_command(lorafold.resize, adapter, options=options, lines=own_lines, figure="written")
 
 
-def lines(report: "lorafold.ResizeReport", every_module: bool = False) -> Iterator[str]:
+def lines(
+    report: "lorafold.ResizeReport", every_module: bool = False, strength: Iterable[str] = ()
+) -> Iterator[str]:
     """Yields the report of a resize as text. With `every_module`, its table leaves out none."""
     modules, error = report.modules, [written.error_text(report)]
     if report.method != "svd":
@@ -46,7 +50,7 @@ def lines(report: "lorafold.ResizeReport", every_module: bool = False) -> Iterat
         ("Resized", "Would resize"),
         report.dialect,
         adapter=report.adapter,
-        strength=adjusting.strength_text(report.strength),
+        strength=strength,
         skipped=some(report.skipped),
         tables=adjusting.table_facts(report.tables),
         rank=f"{value_range(m.rank for m in modules)}, from {ranks_before}",

@@ -50,8 +50,9 @@ def require_language_model(adapter: Adapter) -> None:
     has_table = not adapter.training.task and detect_layout(adapter).name_table
     if has_table or any(map(_DIFFUSION.match, adapter.checkpoint.tensors)):
         raise UnsupportedError(
-            f"{adapter.label} is for a diffusion model, which vLLM's LoRA loader does not take; "
-            "use --to diffusers or --to comfy, without --for"
+            f"{adapter.label} has the names of a diffusion model's adapter, which vLLM's LoRA "
+            "loader does not take; use --to diffusers or --to comfy, without --for. If it is for a "
+            "language model, first convert it with --to peft and --base alone"
         )
 
 

@@ -104,7 +104,10 @@ def _weights_name(folder: Folder, preferred: tuple[str, ...]) -> str:
     if len(files) == 1:
         return files[0]
     if files:
-        raise InputError(f"{folder.label} has several weights files ({some(files)}); name one")
+        raise InputError(
+            f"{folder.label} has several weights files ({some(files)}); name one, or give "
+            "inspect, resize or convert --each to take them all"
+        )
     deeper = [name for name in folder.names if PurePosixPath(name).name in preferred]
     hint = f"; did you mean {folder.label}/{PurePosixPath(deeper[0]).parent}?" if deeper else ""
     raise InputError(f"{folder.label} has no weights file, such as {preferred[0]}{hint}")
