@@ -116,7 +116,9 @@ class Healer:
         """Returns what narrows a stream, which is what has narrowed the rows of the embedding."""
         table, key = self._session.width_table, f"{self._session.language.embedding}.weight"
         embedding = next(t for name, t in cut.items() if table.module_name(name) == key)
-        return embedding.in_kept_columns if isinstance(embedding, DerivedTensor) else torch.clone
+        kept = embedding.in_kept_columns if isinstance(embedding, DerivedTensor) else torch.clone
+        scale = table.stream_scale(self._plan.widths)
+        return lambda stream: scale * kept(stream)
 
     def _held_back_loss(
         self, narrowed: Callable[[torch.Tensor], torch.Tensor]
