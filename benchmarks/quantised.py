@@ -1,7 +1,9 @@
 """Measure merges into quantised bases.
 
 fp8, q8: the 8 GB and 4 GB bases, with rank 16 on all seven projections, beside `cp` and `sync`; the
-GGUF one also beside llama-export-lora, if that is installed.
+GGUF one also beside llama-export-lora, if that is installed. Both also run beside the checkout that
+$RELEASED names, if it is set. fp8 is e4m3 with a scale for each tensor; fp8-e5m2, fp8-unscaled,
+fp8-rows and fp8-blocks are its other kinds, of 8 GB each.
 
 rounding: the KL from a quantised SmolLM2-135M with an adapter beside it, to the same with it
 merged, on 4 windows of WikiText-2's test text. The adapters are a rank-32 extraction of the
@@ -18,20 +20,30 @@ from benchmarks.measure import Contender
 from benchmarks.merge import LARGE, LORAFOLD
 from benchmarks.models import HEADS, KEY_VALUE_HEADS, Llama, Lora
 
+OTHER_FP8 = ("fp8-e5m2", "fp8-unscaled", "fp8-rows", "fp8-blocks")
 
-def write_fp8(folder: Path, model: Llama) -> None:
-    """A block to a file, with a scale for each tensor, as ComfyUI has it."""
+
+def write_fp8(folder: Path, model: Llama, case: str) -> None:
+    """A block to a file. A scale for each tensor, or none, is as ComfyUI has it."""
     import json
 
     import torch
     from safetensors.torch import save_file
 
-    pool, homes = (torch.randn(2**26) * 100).clamp(-448, 448).to(torch.float8_e4m3fn), {}
+    dtype = torch.float8_e5m2 if case == "fp8-e5m2" else torch.float8_e4m3fn
+    spread = models.STD if case == "fp8-unscaled" else 100
+    count = max(rows * columns for rows, columns in model.projections(0).values())
+    pool, homes = (torch.randn(count) * spread).clamp(-448, 448).to(dtype), {}
     for layer in range(model.layers):
         tensors, file = {}, f"model-{layer + 1:05}-of-{model.layers:05}.safetensors"
         for name, shape in model.projections(layer).items():
             tensors[f"{name}.weight"] = pool[: shape[0] * shape[1]].view(shape).clone()
-            tensors[f"{name}.scale_weight"] = torch.tensor(models.STD / 100)
+            key, scales_shape = {
+                "fp8-rows": ("weight_scale", (shape[0], 1)),
+                "fp8-blocks": ("weight_scale_inv", [-(-side // 128) for side in shape]),
+            }.get(case, ("scale_weight", ()))
+            if case != "fp8-unscaled":
+                tensors[f"{name}.{key}"] = torch.full(scales_shape, models.STD / spread)
         save_file(tensors, folder / file)
         homes |= dict.fromkeys(tensors, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
@@ -66,16 +78,18 @@ def write_q8(folder: Path, model: Llama) -> None:
 
 def speed(case: str, work: Path, scale: float, repeats: int) -> None:
     model = LARGE.scaled(scale)
-    model = replace(model, layers=round(model.layers * 2.16)) if case == "fp8" else model
-    base = models.generated(
-        work / f"{model.name}-{case}", {"fp8": write_fp8, "q8": write_q8}[case], model
-    )
+    model = model if case == "q8" else replace(model, layers=round(model.layers * 2.16))
+    writing = (write_q8, model) if case == "q8" else (write_fp8, model, case)
+    base = models.generated(work / f"{model.name}-{case}", *writing)
     adapter, output = models.adapter(work, model, Lora()), work / "merge-output"
     copy = ["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync "$1"/*', base, output]
+    merge = ["merge", base, adapter, "-o", output]
     contenders = [
         Contender("cp + sync", copy, [base], output, uses_torch=False),
-        Contender("lorafold", [*LORAFOLD, "merge", base, adapter, "-o", output], [base], output),
+        Contender("lorafold", [*LORAFOLD, *merge], [base], output),
     ]
+    if released := measure.released():
+        contenders.append(Contender("released", [*released, *merge], [base], output))
     if case == "q8" and (program := shutil.which("llama-export-lora")):
         file, converted = base / "model.gguf", work / "adapter.gguf"
         measure.run(
@@ -87,7 +101,8 @@ def speed(case: str, work: Path, scale: float, repeats: int) -> None:
             Contender("export-lora", command, [base], exported, once=True, uses_torch=False)
         )
     title = f"{case}, {measure.size(base) / 1e9:.2g} GB"
-    measure.report(title, contenders, measure.compare(contenders, repeats), ["cp + sync"])
+    peers = ["cp + sync", *["released"] * bool(released)]
+    measure.report(title, contenders, measure.compare(contenders, repeats), peers)
 
 
 def rounding(work: Path) -> None:
@@ -151,7 +166,7 @@ def rounding(work: Path) -> None:
 
 
 def main() -> None:
-    options = measure.parse_options(__doc__, ["fp8", "q8", "rounding"])
+    options = measure.parse_options(__doc__, ["fp8", "q8", "rounding", *OTHER_FP8])
     print(measure.machine(["lorafold", "torch", "gguf"]), flush=True)
     for case in options.cases:
         if case == "rounding":

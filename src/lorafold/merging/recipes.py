@@ -46,7 +46,7 @@ class Tile(NamedTuple):
     """A flat run of a weight's elements, from `start` on, before and after its edits."""
 
     start: int
-    stored: torch.Tensor  # the source's values, in the source's type
+    stored: torch.Tensor | None  # the source's values in its own type, unless they were decoded
     values: torch.Tensor  # the exact result
     before: torch.Tensor | None  # the values after the overwrites and before the updates, if kept
     quantised: QuantisedTile | None = None  # the old grid and codes, if it is to be packed again
@@ -136,8 +136,7 @@ class Recipe:
         )
         step = step or self.tile_elements(precision.device)
         buffer = precision.empty(min(step, len(elements)))
-        for start, (stored, old) in zip(elements[::step], self._read(elements, step), strict=True):
-            values = (buffer if len(stored) == len(buffer) else buffer[: len(stored)]).copy_(stored)
+        for start, stored, values, old in self._read(elements, step, buffer):
             for apply in overwrites:
                 apply(values, start)
             before = values.clone() if updates and keeps_before(start // step) else None
@@ -146,14 +145,23 @@ class Recipe:
             yield Tile(start, stored, values, before, old)
 
     def _read(
-        self, elements: range, step: int
-    ) -> Iterator[tuple[torch.Tensor, QuantisedTile | None]]:
-        """Yields each tile of the source, with the packed weight's grid and codes for it."""
-        chunks, weight = self.source.chunks(elements, step), self.packed
-        if weight is None:
-            yield from ((chunk, None) for chunk in chunks)
-            return
-        for start in elements[::step]:
-            old = weight.read(weight.rows_around(range(start, min(start + step, elements.stop))))
-            is_source = self.source is weight  # whose codes are then read only once
-            yield old.grid.decode(old.codes).reshape(-1) if is_source else next(chunks), old
+        self, elements: range, step: int, buffer: torch.Tensor
+    ) -> Iterator[tuple[int, torch.Tensor | None, torch.Tensor, QuantisedTile | None]]:
+        """Fills the buffer with each tile of the source in turn.
+
+        It yields a `Tile`'s `start`, `stored`, `values` and `quantised`.
+        """
+        starts, weight = elements[::step], self.packed
+        is_source = self.source is weight  # whose codes are then read only once
+        chunks = [None] * len(starts) if is_source else self.source.chunks(elements, step)
+        for start, stored in zip(starts, chunks, strict=True):
+            stop = min(start + step, elements.stop)
+            values = buffer if stop - start == buffer.numel() else buffer[: stop - start]
+            old = weight.read(weight.rows_around(range(start, stop))) if weight else None
+            if stored is not None:
+                values.copy_(stored)
+            elif old and values.is_cpu and values.dtype == torch.float32:
+                old.grid.decode_into(old.codes, values)
+            elif old:
+                values.copy_(old.grid.decode(old.codes).reshape(-1))
+            yield start, stored, values, old

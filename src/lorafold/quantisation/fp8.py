@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any
 
 from lorafold.deferred import torch
 from lorafold.quantisation.base import Found, PackableWeight
 from lorafold.quantisation.block_floats import BlockFormat, block_weight
 from lorafold.quantisation.comfy_markers import layer_formats
 from lorafold.quantisation.fp8_blocks import block_of
+from lorafold.quantisation.fp8_grid import Fp8Grid
 from lorafold.quantisation.grid import Grid, QuantisedTile
 from lorafold.quantisation.levels import Float8Levels
 from lorafold.quantisation.scaled_grid import ScaledGrid
@@ -52,22 +53,29 @@ class Fp8Weight(PackableWeight):
         return self.stored_codes.dtype.name
 
     def read(self, rows: range) -> QuantisedTile:
-        stored_codes, *stored_scales = self.parts.values()
         span = range(rows.start * self.width, rows.stop * self.width)
-        codes = read_slice(stored_codes, span, axis=None).view(-1, self.width)
+        codes = read_slice(self.stored_codes, span, axis=None).view(-1, self.width)
+        return QuantisedTile(self._grid(rows) if self.block else self._only_grid, codes)
+
+    @cached_property
+    def _only_grid(self) -> Fp8Grid:
+        """The grid of every tile, for a weight that has at most one scale."""
+        return self._grid(range(1))
+
+    def _grid(self, rows: range) -> Fp8Grid:
+        stored_codes, *stored_scales = self.parts.values()
         scales = torch.ones(1, 1, dtype=torch.float32)
         if stored_scales:
             scales = read_slice(stored_scales[0], self._scale_span(rows), axis=None)
         if scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
-        grid = Fp8Grid(
+        return Fp8Grid(
             levels=Float8Levels(stored_codes.dtype),
             scales=scales.view(-1, self._blocks_across),
             block=self.block,
             is_scaled=bool(stored_scales),
             ragged_height=self._ragged_height,
         )
-        return QuantisedTile(grid, codes)
 
     def pack(self, rows: range, grid: Grid, codes: torch.Tensor) -> Sequence[Slice]:
         assert isinstance(grid, Fp8Grid)
@@ -93,62 +101,6 @@ class Fp8Weight(PackableWeight):
         first, stop = rows.start // self.tile_rows, -(-rows.stop // self.tile_rows)
         per_tile = -(-self.tile_rows // self.block[0]) * self._blocks_across
         return range(first * per_tile, stop * per_tile)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Fp8Grid(ScaledGrid):
-    """A grid of 8-bit floats, whose scales only ever double, which keeps old values on it."""
-
-    wider_dtype: ClassVar[str] = "bfloat16"
-    is_scaled: bool  # if not, its one scale is 1 and is not stored
-    ragged_height: int = 0  # the rows of each matrix in the tile, if each ends in short blocks
-
-    def decode(self, codes: torch.Tensor) -> torch.Tensor:
-        return super().decode(codes) if self.is_scaled else self.levels.decode(codes)
-
-    def positions(self, target: torch.Tensor) -> torch.Tensor:
-        return super().positions(target) if self.is_scaled else target.clone()
-
-    def fitted_to(self, target: torch.Tensor) -> Grid:
-        (least, most), scales = self.extremes(target), self.scales.float()
-        peaks, top, reach = torch.maximum(most, -least), self.levels.ends[1], self.levels.reach[1]
-        is_void = (scales.abs() < 1e-30) & (peaks > 0)  # a block of zeros may have had any scale
-        scales = torch.where(is_void, (peaks / top).log2_().ceil_().exp2_(), scales)
-        doublings = (peaks / (scales.abs() * reach)).nan_to_num_(0.0).log2_().ceil_().clamp_min_(0)
-        if not self.is_scaled and doublings.item():
-            doublings.fill_(math.inf)
-        if not doublings.any() and not is_void.any():
-            return self
-        return self.refitted(scales * doublings.exp2())
-
-    def afresh(self, target: torch.Tensor, peak: float | None) -> Grid:
-        """Returns the grid whose largest code stands for each block's largest magnitude."""
-        if not self.is_scaled:
-            return self.fitted_to(target)
-        if peak is None:
-            least, most = self.extremes(target)
-            peaks = torch.maximum(most, -least)
-        else:
-            peaks = torch.full(self.scales.shape, peak)
-        # Runtimes divide by a scale, and some give fused layers the largest of theirs.
-        least_scale = max(torch.finfo(self.scales.dtype).smallest_normal, 2.0**-60)
-        scales = (peaks / self.levels.ends[1]).masked_fill_(peaks == 0, least_scale)
-        grid = self.refitted(scales)
-        is_short = grid.scales.float() * self.levels.reach[1] < peaks  # as a coarse type may be
-        return grid.fitted_to(target) if is_short.any() else grid
-
-    def to_blocks(self, tile: torch.Tensor) -> torch.Tensor:
-        if self.ragged_height and self.block:
-            matrices = tile.unflatten(0, (-1, self.ragged_height))
-            padding = (0, 0, 0, -self.ragged_height % self.block[0])
-            tile = torch.nn.functional.pad(matrices, padding, "replicate").flatten(0, 1)
-        return super().to_blocks(tile)
-
-    def from_blocks(self, blocks: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-        if not self.ragged_height:
-            return super().from_blocks(blocks, shape)
-        matrices = blocks.reshape(shape[0] // self.ragged_height, -1, math.prod(blocks.shape[2:]))
-        return matrices[:, : self.ragged_height, : shape[1]].contiguous().view(tuple(shape))
 
 
 @dataclass(frozen=True)

@@ -46,9 +46,26 @@ class Grid(ABC):
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         """Returns the values that the codes stand for, as (rows, width) on the codes' device."""
 
+    def decode_into(self, codes: torch.Tensor, out: torch.Tensor) -> None:
+        """Writes the values that the codes stand for into a flat float32 tensor."""
+        out.copy_(self.decode(codes).reshape(-1))
+
     @abstractmethod
     def nearest(self, target: torch.Tensor) -> torch.Tensor:
         """Returns the code of the value that is nearest to each of the target's."""
+
+    def shortcut(
+        self, target: torch.Tensor, old_codes: torch.Tensor | None
+    ) -> QuantisedTile | None:
+        """Returns just what `round_tile` would, rounding to nearest, but in fewer passes.
+
+        It returns None for any tile that is out of the ordinary, such as one that cannot be stored.
+        """
+        return None
+
+    def rounds_back_to(self, codes: torch.Tensor) -> bool:
+        """Returns whether `nearest` is sure to give these very codes for their own values."""
+        return False
 
     def steps(self, target: torch.Tensor) -> GridSteps | None:
         """Returns where the target lies between its neighbours, for stochastic rounding.

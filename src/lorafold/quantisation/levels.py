@@ -43,6 +43,10 @@ class Levels(ABC):
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         """Returns each code's level, in a new, dense float32 tensor."""
 
+    def decode_into(self, codes: torch.Tensor, out: torch.Tensor) -> None:
+        """Writes each code's level into a float32 tensor of the same shape."""
+        out.copy_(self.decode(codes))
+
     @abstractmethod
     def nearest(self, positions: torch.Tensor) -> torch.Tensor:
         """Returns the code of the level that is nearest to each position."""
@@ -76,6 +80,9 @@ class IntegerLevels(Levels):
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         return codes.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+    def decode_into(self, codes: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(codes)
 
     def nearest(self, positions: torch.Tensor) -> torch.Tensor:
         return self._codes(positions.round_())

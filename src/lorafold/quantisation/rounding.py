@@ -91,14 +91,16 @@ def round_tile(
 
     Raises `NotFiniteError` or `TileOverflowError` for values that cannot be stored.
     """
-    is_float = isinstance(grid, FloatGrid)
+    is_float, is_nearest = isinstance(grid, FloatGrid), rounding.mode == "nearest"
+    if is_nearest and not fitted and (quick := grid.shortcut(target, old_codes)):
+        return quick
     if not is_float and not fitted:
         require_finite(target)
     fitted = fitted or grid.fitted_to(target)
     if not fitted.is_finite:
         raise TileOverflowError(f"overflows {fitted.name}; use --dtype {fitted.wider_dtype}")
 
-    if rounding.mode == "stochastic" and (steps := fitted.steps(target)):
+    if not is_nearest and (steps := fitted.steps(target)):
         tile = steps.settle(_up_or_down(steps.counts, seeded(rounding.seed, *place), is_float))
     else:
         tile = QuantisedTile(fitted, fitted.nearest(target))
@@ -107,6 +109,8 @@ def round_tile(
         assert old_codes is not None
         _check_floats(target, grid, old_codes, tile.codes)
     elif tile.grid is grid and old_codes is not None:
+        if is_nearest and grid.rounds_back_to(old_codes):
+            return tile
         # A value that has not moved keeps its code, also where several codes stand for it.
         old_codes = old_codes.to(tile.codes)
         is_unmoved = grid.decode(old_codes) == target

@@ -35,6 +35,14 @@ class ScaledGrid(Grid):
     zero_points: torch.Tensor | None = None  # whole numbers, within the range of the levels
     block: tuple[int, int] | None = None
 
+    def __init_subclass__(cls) -> None:
+        """Keeps the quick forms of `decode` and `nearest` from bypassing a subclass's own."""
+        own = vars(cls).keys()
+        if "decode" in own and "decode_into" not in own:
+            cls.decode_into = Grid.decode_into  # type: ignore[method-assign]
+        if own & {"decode", "nearest", "positions"}:
+            cls.rounds_back_to = Grid.rounds_back_to  # type: ignore[method-assign]
+
     @property
     def name(self) -> str:
         return self.levels.name
@@ -44,11 +52,20 @@ class ScaledGrid(Grid):
         return all(all_finite(t.float()) for t in (self.scales, self.offsets) if t is not None)
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
-        blocks = self._unscaled_blocks(codes)
-        blocks.mul_(per_block(self.scales, blocks))
-        if self.offsets is not None:
-            blocks.add_(per_block(self.offsets, blocks))
-        return self.from_blocks(blocks, codes.shape)
+        return self.from_blocks(self._scale(self._unscaled_blocks(codes)), codes.shape)
+
+    def decode_into(self, codes: torch.Tensor, out: torch.Tensor) -> None:
+        self.levels.decode_into(codes, tile := out.view(codes.shape))
+        self.put_back(self._scale(self._centre(self.to_blocks(tile))), tile)
+
+    def rounds_back_to(self, codes: torch.Tensor) -> bool:
+        """An integer comes back from a product and a quotient, but an offset may swallow it."""
+        levels = self.levels
+        if not isinstance(levels, IntegerLevels) or self.offsets is not None:
+            return False
+        least, most = (end.item() for end in torch.aminmax(codes))
+        is_inside = max(levels.low, -(2**16)) <= least and most <= min(levels.high, 2**16)
+        return is_inside and are_ordinary(self.scales.float())
 
     def nearest(self, target: torch.Tensor) -> torch.Tensor:
         return self.levels.nearest(self.positions(target))
@@ -121,7 +138,7 @@ class ScaledGrid(Grid):
 
     def sharing(self, other: Grid) -> Grid:
         assert isinstance(other, ScaledGrid)
-        is_same = all(
+        is_same = other is self or all(
             ours is None or theirs is None or torch.equal(ours.double(), theirs.double())
             for ours, theirs in (
                 (self.scales, other.scales),
@@ -171,10 +188,21 @@ class ScaledGrid(Grid):
         return blocks.flatten(2).flatten(0, 1)[: shape[0], : shape[1]].contiguous()
 
     def _unscaled_blocks(self, codes: torch.Tensor) -> torch.Tensor:
-        blocks = self.to_blocks(self.levels.decode(codes))
+        return self._centre(self.to_blocks(self.levels.decode(codes)))
+
+    def _centre(self, blocks: torch.Tensor) -> torch.Tensor:
         if self.zero_points is not None:
             blocks.sub_(per_block(self.zero_points, blocks))
         return blocks
+
+    def _scale(self, blocks: torch.Tensor) -> torch.Tensor:
+        blocks.mul_(per_block(self.scales, blocks))
+        return blocks if self.offsets is None else blocks.add_(per_block(self.offsets, blocks))
+
+    def put_back(self, blocks: torch.Tensor, tile: torch.Tensor) -> None:
+        """Brings changes to a tile's blocks into the tile, unless they were a view of it."""
+        if blocks.data_ptr() != tile.data_ptr():
+            tile.copy_(self.from_blocks(blocks, tile.shape))
 
     def _range_of(self, positions: tuple[float, float]) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the lower and the higher of the values at two positions, for each block."""
@@ -204,7 +232,13 @@ class ScaledGrid(Grid):
 
 def per_block(numbers: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
     """Returns one number for each block, ready to broadcast over the result of `to_blocks`."""
-    return numbers.to(blocks).reshape(len(numbers), 1, -1, 1)
+    return numbers.to(blocks).reshape(numbers.shape[0], 1, -1, 1)
+
+
+def are_ordinary(scales: torch.Tensor) -> bool:
+    """Returns whether float32 scales are all far from zero and from overflow, and so not NaN."""
+    sizes = abs(scales.numpy())
+    return bool(sizes.min() > 1e-30 and sizes.max() < 1e30)
 
 
 def _rounded_up(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

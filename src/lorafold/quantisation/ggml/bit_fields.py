@@ -34,14 +34,28 @@ def halves_of(stored: torch.Tensor) -> torch.Tensor:
 
 def joined(*columns: torch.Tensor) -> torch.Tensor:
     """Returns the stored blocks that have the bytes of those tensors side by side."""
-    return torch.cat(
-        [part.reshape(-1).view(torch.uint8).view(len(part), -1) for part in columns], 1
-    )
+    parts = [part.reshape(-1).view(torch.uint8).view(part.shape[0], -1) for part in columns]
+    blocks = parts[0].new_empty(parts[0].shape[0], sum(part.shape[1] for part in parts))
+    for place, part in zip(blocks.split([part.shape[1] for part in parts], 1), parts, strict=True):
+        copy_rows(place, part)
+    return blocks
+
+
+def copy_rows(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Copies short rows to a tensor of the same type, and returns it. Either may have gaps.
+
+    NumPy can take a whole row for one item, which is up to twice as fast as torch's loop over each.
+    """
+    if not (target.is_cpu and source.is_cpu and target.stride(1) == source.stride(1) == 1):
+        return target.copy_(source)
+    row = f"V{source.shape[1] * source.itemsize}"
+    target.numpy().view(row)[:] = source.numpy().view(row)
+    return target
 
 
 def _dense(stored: torch.Tensor) -> torch.Tensor:
     """Returns a copy that is aligned for any type, which a slice of a single block may not be."""
-    return stored.clone(memory_format=torch.contiguous_format)
+    return copy_rows(stored.new_empty(stored.shape), stored)
 
 
 def _in_words(dense: torch.Tensor, bits: int, run_bytes: int) -> tuple[torch.Tensor, int]:

@@ -8,8 +8,8 @@ from functools import cache
 
 from lorafold.deferred import gguf, numpy, torch
 from lorafold.errors import UnsupportedError
-from lorafold.quantisation.ggml.simple_types import Q8_0
-from lorafold.quantisation.grid import Grid
+from lorafold.quantisation.ggml.q8 import Q8_0
+from lorafold.quantisation.grid import Grid, QuantisedTile
 from lorafold.storage.dtypes import GgmlType
 
 
@@ -31,6 +31,11 @@ class WidenedGrid(Grid):
 
     def fitted_to(self, target: torch.Tensor) -> Grid:
         return Q8_0.holding(target)
+
+    def shortcut(
+        self, target: torch.Tensor, old_codes: torch.Tensor | None
+    ) -> QuantisedTile | None:
+        return Q8_0.encoded(target) if target.is_cpu else None
 
 
 @dataclass(frozen=True, eq=False)

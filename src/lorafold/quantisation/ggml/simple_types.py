@@ -1,6 +1,7 @@
 """Q8_0, Q4_0, Q4_1, Q5_0 and Q5_1, which are 32 integers under a float16 scale.
 
-New scales come from the formulas of llama.cpp's reference quantiser.
+New scales come from the formulas of llama.cpp's reference quantiser. Q8_0's bytes are laid out
+in `q8`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from lorafold.quantisation.ggml.block_grid import BlockLayout, HalfScaleGrid
 from lorafold.quantisation.ggml.block_levels import BlockIntegers
 from lorafold.quantisation.ggml.search import larger_in_size
 from lorafold.quantisation.grid import GridSteps, QuantisedTile
+from lorafold.quantisation.scratch import scratch_like
 
 
 @dataclass(frozen=True)
@@ -35,21 +37,14 @@ class SimpleLayout(BlockLayout):
     def unpacked(self, blocks: torch.Tensor) -> QuantisedTile:
         offsets = halves_of(blocks[:, 2:4]) if self.has_offset else None
         grid = self._grid(halves_of(blocks[:, :2]), offsets)
-        if self.bits == 8:
-            codes = blocks[:, 2:].contiguous().view(torch.int8)
-        else:
-            codes = split_fields(blocks[:, -16:], 4, 16)
-            if self.bits == 5:
-                codes.add_(split_fields(blocks[:, -20:-16], 1, 1), alpha=16)
-            codes = codes.view(torch.int8).add_(self.levels.low)
-        return QuantisedTile(grid, codes)
+        codes = split_fields(blocks[:, -16:], 4, 16)
+        if self.bits == 5:
+            codes.add_(split_fields(blocks[:, -20:-16], 1, 1), alpha=16)
+        return QuantisedTile(grid, codes.view(torch.int8).add_(self.levels.low))
 
     def packed(self, grid: SimpleGrid, codes: torch.Tensor) -> torch.Tensor:
         halves = [numbers for numbers in (grid.scales, grid.offsets) if numbers is not None]
-        codes = codes.reshape(-1, 32)
-        if self.bits == 8:
-            return joined(*halves, codes)
-        codes = codes - self.levels.low
+        codes = codes.reshape(-1, 32) - self.levels.low
         fifths = [join_fields(codes, 1, 1, lowest=4)] if self.bits == 5 else []
         return joined(*halves, *fifths, join_fields(codes, 4, 16))
 
@@ -57,7 +52,8 @@ class SimpleLayout(BlockLayout):
         """Returns the grid whose ends are each block's extremes."""
         blocks, offsets = target.reshape(-1, 32), None
         if self.bits == 8:  # magnitudes are in the same order as their bits, which compare faster
-            peaks = blocks.abs().view(torch.int32).amax(1, keepdim=True)
+            sizes = torch.abs(blocks, out=scratch_like(blocks, blocks.dtype))
+            peaks = sizes.view(torch.int32).amax(1, keepdim=True)
             scales = peaks.view(torch.float32).div_(127)
         elif self.has_offset:
             offsets = blocks.amin(1, keepdim=True)
@@ -99,22 +95,34 @@ class SimpleGrid(HalfScaleGrid):
                 exact[rows] = stored.to(exact)
         return fresh.with_rows(rows, old)
 
+    def shortcut(
+        self, target: torch.Tensor, old_codes: torch.Tensor | None
+    ) -> QuantisedTile | None:
+        """Makes every block afresh if all have moved. Finite scales imply a finite target."""
+        if self.as_read and len(self.as_read.unmoved(target)):
+            return None
+        fresh = self.layout.holding(target)
+        return QuantisedTile(fresh, fresh.nearest(target)) if fresh.is_finite else None
+
     def refitted(self, scales: torch.Tensor, offsets: torch.Tensor | None = None) -> Self:
         return replace(super().refitted(scales, offsets), unrounded=None)
 
     def nearest(self, target: torch.Tensor) -> torch.Tensor:
         if not self.unrounded:
             return super().nearest(target)
+        positions = self._in_scales(target, scratch_like(target, target.dtype))
         if self.layout.bits == 8:
-            return self.keeping_unmoved(self._in_scales(target).round_().to(torch.int8), target)
-        whole = self._in_scales(target).add_(0.5 - (low := self.levels.ends[0])).trunc_()
-        return self.keeping_unmoved(self.levels.nearest(whole.add_(low)), target)
+            return self.keeping_unmoved(positions.round_().to(torch.int8), target)
+        low, high = self.layout.levels.low, self.layout.levels.high
+        # The cast truncates, as llama.cpp does, in a tenth of the time of `trunc`.
+        codes = positions.add_(0.5 - low).clamp_(0, high - low).to(torch.int8)
+        return self.keeping_unmoved(codes.add_(low), target)
 
     def steps(self, target: torch.Tensor) -> GridSteps:
         if not self.unrounded:
             return super().steps(target)
         if self.layout.bits == 8:
-            return self.steps_at(self._in_scales(target), target)
+            return self.steps_at(self._in_scales(target, target.new_empty(target.shape)), target)
         # With so few levels, steps are counted from the nearest value as it will be decoded.
         near, gaps = self.decode(self.nearest(target)), self.scales.to(target).abs()
 
@@ -126,12 +134,14 @@ class SimpleGrid(HalfScaleGrid):
 
         return GridSteps(((target - near) / gaps).nan_to_num_(0.0, 0.0, 0.0), settle)
 
-    def _in_scales(self, target: torch.Tensor) -> torch.Tensor:
-        """Returns the target less its unrounded offsets, over its unrounded scales."""
+    def _in_scales(self, target: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """Returns, in `out`, the target less its unrounded offsets, over its unrounded scales."""
         assert self.unrounded
         (scales, offsets), blocks = self.unrounded, target.reshape(-1, 32)
-        blocks = blocks if offsets is None else blocks - offsets
-        return (blocks * scales.reciprocal().nan_to_num_(0.0, 0.0, 0.0)).view(target.shape)
+        if offsets is not None:
+            blocks = torch.sub(blocks, offsets, out=out.view(-1, 32))
+        torch.mul(blocks, scales.reciprocal().nan_to_num_(0.0, 0.0, 0.0), out=out.view(-1, 32))
+        return out
 
 
 def _peaks(blocks: torch.Tensor) -> torch.Tensor:
@@ -142,11 +152,9 @@ def _peaks(blocks: torch.Tensor) -> torch.Tensor:
     return peaks.index_copy_(0, ties, tied.gather(1, tied.abs().argmax(1, keepdim=True)))
 
 
-Q8_0 = SimpleLayout("Q8_0", 8, has_offset=False)
 LAYOUTS = {
     layout.name: layout
     for layout in (
-        Q8_0,
         SimpleLayout("Q4_0", 4, has_offset=False),
         SimpleLayout("Q4_1", 4, has_offset=True),
         SimpleLayout("Q5_0", 5, has_offset=False),

@@ -10,7 +10,7 @@ from typing import Any
 from lorafold.deferred import torch
 from lorafold.errors import InputError
 from lorafold.quantisation.base import Found, PackableWeight
-from lorafold.quantisation.ggml import fp4, iq4, k_quants, simple_types
+from lorafold.quantisation.ggml import fp4, iq4, k_quants, q8, simple_types
 from lorafold.quantisation.ggml.block_grid import BlockGrid, BlockLayout, BlocksAsRead
 from lorafold.quantisation.ggml.other_types import LibraryGrid, WidenedGrid, library_can_encode
 from lorafold.quantisation.grid import Grid, QuantisedTile
@@ -24,6 +24,7 @@ from lorafold.storage.tensors import LazyTensor, TensorSpec
 _Q8_0 = 8  # the type's number in a GGUF header
 _NO_PART_OF_A_WEIGHT = (".input_scale", ".lora_a", ".lora_b")
 _LAYOUTS: Mapping[str, BlockLayout] = {
+    "Q8_0": q8.Q8_0,
     **simple_types.LAYOUTS,
     **k_quants.LAYOUTS,
     **iq4.LAYOUTS,
