@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import lorafold
-from lorafold.cli import evaluation, written
 from lorafold.cli import options as o
+from lorafold.cli import written
+from lorafold.cli.calibration import calibration_facts
 from lorafold.cli.running import run_command
 from lorafold.cli.terminal import percent
 from lorafold.wording import counted, some
 
 
 @o.with_options(
-    f"output to {o.SIZES} only skip {evaluation.OPTIONS} fan_in_fan_out dtype seed device "
+    f"output to {o.SIZES} only skip {o.TEXTS} fan_in_fan_out dtype seed device "
     "workers resume ray plot dry_run force"
 )
 def command(
@@ -43,4 +44,5 @@ def _lines(report: "lorafold.ExtractReport") -> Iterator[str]:
         unchanged=counted(report.unchanged_tensors, "tensor") if report.unchanged_tensors else "",
         omitted=some([omission.name for omission in report.omitted]),
         error=written.error_text(report) + in_all,
+        **calibration_facts(report.calibration),
     )

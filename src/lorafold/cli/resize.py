@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import lorafold
 from lorafold.cli import adjusting, written
 from lorafold.cli import options as o
+from lorafold.cli.calibration import calibration_facts
 from lorafold.cli.running import run_command
 from lorafold.cli.terminal import percent, value_range
 from lorafold.wording import size_text, some
@@ -56,4 +57,5 @@ def lines(
         rank=f"{value_range(m.rank for m in modules)}, from {ranks_before}",
         size=f"{size_text(report.size_bytes)}, from {size_text(report.size_before_bytes)}",
         error=error,
+        **calibration_facts(report.calibration),
     )

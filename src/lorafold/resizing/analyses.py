@@ -27,7 +27,7 @@ class ModuleAnalysis:
     @staticmethod
     def of(resizable: ResizeModule, highest: int | None) -> ModuleAnalysis:
         """Analyses a module. With the `highest` rank that it may get, its SVDs are kept."""
-        # Other kinds of module are formed whole, or are cut by another measure than their SVD.
+        # Other kinds of module are formed whole.
         if highest is None or type(resizable) not in (ResizeModule, SummedModule):
             return ModuleAnalysis(array("d", resizable.spectrum()))
         pairs, columns = resizable.own_pairs(), highest * resizable.module.packing.width

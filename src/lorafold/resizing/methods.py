@@ -44,7 +44,7 @@ class ResizeMethod:
         if rank >= pair.rank:
             return pair
         if not self.is_random:
-            return resizable.truncated(pair, index, rank)
+            return pair.truncated(rank)
         generator = seeded(self.seed, resizable.module.name, index)
         if self.name == "gaussian":
             matrix = projections.gaussian(rank, pair.rank, generator)

@@ -132,18 +132,9 @@ class ResizeModule:
         """Returns pairs that hold the best `rank` directions, and the squared norm of the rest."""
         return self.pairs(weight), 0.0
 
-    def truncated(self, pair: Factors, index: int, rank: int) -> Factors:
-        """Returns the best approximation of that rank to its pair number `index`."""
-        return pair.truncated(rank)
-
-    def weighed(self, pair: Factors, index: int) -> Factors:
-        """Returns a pair whose norm measures how much its pair number `index` matters."""
-        return pair
-
     def spectrum(self) -> list[float]:
         """Returns the singular values of the unscaled update, falling, pooled over its pairs."""
-        pairs = enumerate(self.own_pairs())
-        return self.pooled([self.weighed(pair, index).singular_values() for index, pair in pairs])
+        return self.pooled([pair.singular_values() for pair in self.own_pairs()])
 
     def own_pairs(self) -> list[Factors]:
         """Loads its pairs, and for that the base's weight only if they depend on it."""
@@ -160,20 +151,6 @@ class ResizeModule:
         """An estimate of the memory that lowering its rank takes."""
         whole = 4 * math.prod(self.update.shape) if self.base else 0
         return 12 * (self.update.rank or 0) * sum(self.update.shape) + whole
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class CalibratedModule(ResizeModule):
-    """A module whose error is measured on its outputs for some text, and not on its weights."""
-
-    roots: torch.Tensor  # for each pair, the root of the second moments of `down`'s outputs
-
-    def weighed(self, pair: Factors, index: int) -> Factors:
-        return Factors(pair.up, self.roots[index].to(pair.up))
-
-    def truncated(self, pair: Factors, index: int, rank: int) -> Factors:
-        basis = torch.linalg.qr(self.weighed(pair, index).truncated(rank).up).Q
-        return Factors(basis, basis.T @ pair.up @ pair.down).truncated(rank).padded(rank)
 
 
 class FullRankModule(ResizeModule):

@@ -85,18 +85,18 @@ class CausalNetwork:
     ) -> None:
         self.model, self.device, self._advance = model, device, advance
         self._weights = dict(weights)
-        self._parameters = model.parameters(self._weights) | dict(borrowed or {})
+        self.parameters = model.parameters(self._weights) | dict(borrowed or {})
         self.parts = ModelParts.of(model.skeleton.with_buffers(device), model.task, model.label)
         self.loaded: dict[str, torch.Tensor] = {}  # the parameters in memory, by their names there
         self._batches: list[TextBatch] = []
         self._matrices_of = cache(model.matrices_of)
         for name in self.parts.required:
-            wanted, found = model.skeleton.parameters[name].shape, self._parameters.get(name)
+            wanted, found = model.skeleton.parameters[name].shape, self.parameters.get(name)
             if not found or _squeezed(found.shape) != _squeezed(wanted):
                 raise model.misfit(name)
         # Anything but a lookup or a product with a table would give NaN, and so be noticed.
-        self._tables = {id(self._unload(name)): name for name in self.parts.tables}
-        self._load(self.parts.outside)
+        self.tables = {id(self._unload(name)): name for name in self.parts.tables}
+        self.load(self.parts.outside)
         if factors := weights.get("rope_freqs.weight"):
             self.parts.slow_down_rope(factors.load().to(device))
         for number, block in enumerate(self.parts.blocks):
@@ -114,7 +114,7 @@ class CausalNetwork:
     def require_known(self, windows: Iterable[torch.Tensor]) -> None:
         """Refuses tokens that the model has no rows for, before any are run."""
         highest = max(int(tokens.max()) for tokens in windows)
-        require_row(highest, max(self._parameters[name].shape[0] for name in self.parts.tables))
+        require_row(highest, max(self.parameters[name].shape[0] for name in self.parts.tables))
 
     @contextmanager
     def started(
@@ -145,14 +145,12 @@ class CausalNetwork:
         ]
         while (number := self._batches[0].waiting.block) is not None:
             self._advance(stage, sum(sizes[:number]), sum(sizes))
-            self._load(self.parts.in_block[number])
+            self.load(self.parts.in_block[number])
             yield number
             for batch in self._batches:
                 batch.waiting = self._resume(batch.forward)
                 require_finite(batch.stream, number, self.model.label)
-            for name in self.parts.in_block[number]:
-                if self.loaded.pop(name, None) is not None:
-                    self._unload(name)
+            self.release(self.parts.in_block[number])
             release_freed_memory()
         self._advance(stage, sum(sizes), sum(sizes))
 
@@ -161,7 +159,7 @@ class CausalNetwork:
         waiting = batch.waiting
         assert waiting.block is not None
         args = [own.clone() if own is batch.stream else own for own in waiting.args]
-        with self._explained():
+        with self.explained():
             output = self.parts.blocks[waiting.block](*args, **waiting.options)
         stream: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
         return stream
@@ -194,7 +192,7 @@ class CausalNetwork:
     def put(self, key: str, values: LazyTensor | torch.Tensor) -> None:
         """Gives a stored weight other values, in its stored shape. The network keeps `values`."""
         self._weights[key] = values if isinstance(values, LazyTensor) else in_memory(key, values)
-        self._load([name for name in self.loaded if key in self.model.keys_of(name)])
+        self.load([name for name in self.loaded if key in self.model.keys_of(name)])
 
     def logits(self, batch: TextBatch) -> torch.Tensor:
         """Ends the pass of a batch that is past the blocks, and returns the model's output.
@@ -224,20 +222,21 @@ class CausalNetwork:
 
     def _read_tables(self, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """Computes a lookup in a token table, or the head's product, from the stored weight."""
-        if len(args) > 1 and (name := self._tables.get(id(args[1]))):
+        if len(args) > 1 and (name := self.tables.get(id(args[1]))):
             if function is torch.nn.functional.embedding:
-                return looked_up(self._parameters[name], args[0])
+                return looked_up(self.parameters[name], args[0])
             if function is torch.nn.functional.linear:
                 pause(_Waiting(None, args[:1]))
-                return projected(self._parameters[name], args[0], (*args, None)[2])
+                return projected(self.parameters[name], args[0], (*args, None)[2])
         return function(*args, **options)
 
     def _resume(self, forward: PausableCall) -> Any:
-        with self._explained():
+        with self.explained():
             return forward.resume()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
+        """Turns a failure of the model's own code in a `with` block into a refusal."""
         try:
             yield
         except (LorafoldError, MemoryError, OSError):
@@ -248,11 +247,18 @@ class CausalNetwork:
                 f"transformers cannot run {self.model.label}: {cause}"
             ) from error
 
-    def _load(self, names: Iterable[str]) -> None:
-        for name in (name for name in names if name in self._parameters):
-            values = self._parameters[name].load().to(self.device)
+    def load(self, names: Iterable[str]) -> None:
+        """Reads those parameters into the model."""
+        for name in (name for name in names if name in self.parameters):
+            values = self.parameters[name].load().to(self.device)
             shape = self.model.skeleton.parameters[name].shape
             self.loaded[name] = self.parts.assign(name, values.reshape(shape))
+
+    def release(self, names: Iterable[str]) -> None:
+        """Frees those parameters, as far as they are loaded."""
+        for name in names:
+            if self.loaded.pop(name, None) is not None:
+                self._unload(name)
 
     def _unload(self, name: str) -> torch.Tensor:
         nothing = torch.full((), math.nan, dtype=torch.float32, device=self.device)

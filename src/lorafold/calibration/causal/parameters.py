@@ -65,10 +65,10 @@ class CausalModel:
             self.skeleton = Skeleton(plain, name)
         except NoSkeletonError as error:
             raise UnsupportedError(f"{self.label} cannot be run, since {error}") from error
-        self._layouts = self.skeleton.layouts(view.weights)
+        self.layouts = self.skeleton.layouts(view.weights)
         for name, parameter in self.skeleton.parameters.items():  # a tied head is not stored
-            if stored := next((n for n in (name, *parameter.aliases) if n in self._layouts), None):
-                self._layouts[name] = self._layouts[stored]
+            if stored := next((n for n in (name, *parameter.aliases) if n in self.layouts), None):
+                self.layouts[name] = self.layouts[stored]
 
     def parameters(self, weights: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """Returns the parameters by their names in memory. They follow changes to `weights`."""
@@ -76,19 +76,19 @@ class CausalModel:
             key: _CurrentWeight(FLOAT32, weight.shape, key, weight.origin, weights, key)
             for key, weight in weights.items()
         }
-        loaded = as_loaded(self._view(current).weights, self._layouts, self.skeleton)
-        return {name: loaded[name] for name in self._layouts if name in loaded}
+        loaded = as_loaded(self._view(current).weights, self.layouts, self.skeleton)
+        return {name: loaded[name] for name in self.layouts if name in loaded}
 
     def keys_of(self, parameter: str) -> set[str]:
         """Returns the keys of the stored weights that a parameter is made of."""
-        layout = self._layouts.get(parameter)
+        layout = self.layouts.get(parameter)
         return stored_keys(layout, self._gguf) if layout else set()
 
     def matrices_of(
         self, parameter: str, expert: int | None, is_transposed: bool
     ) -> dict[StoredMatrix, torch.Tensor | None]:
         """Returns the stored matrices behind a parameter, each with the order of its inputs."""
-        return stored_matrices(self._layouts[parameter], expert, is_transposed, self._gguf)
+        return stored_matrices(self.layouts[parameter], expert, is_transposed, self._gguf)
 
     def misfit(self, parameter: str) -> MismatchError:
         """Returns the error for a parameter that the weights lack, or have in another shape."""

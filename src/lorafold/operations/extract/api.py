@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -24,9 +24,8 @@ from lorafold.matching.selection import Patterns, Selection
 from lorafold.models.model import Model
 from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
-from lorafold.operations.evaluating import whole_model
-from lorafold.operations.evaluating_adapters import AdapterEvaluator, write_evaluated
 from lorafold.operations.extract.building import build_adapter
+from lorafold.operations.extract.calibrating import TextRuns
 from lorafold.operations.extract.classifier import DifferenceClassifier
 from lorafold.operations.extract.differences import Difference, differences
 from lorafold.operations.extract.models import pair_models
@@ -63,7 +62,9 @@ def extract(
     pad: bool = False,
     only: Patterns = None,
     skip: Patterns = None,
+    calibrate: TextSource | Iterable[TextSource] | None = None,
     evaluate: TextSource | None = None,
+    windows: int = 32,
     window_tokens: int = 256,
     tokenizer: str | os.PathLike[str] | None = None,
     fan_in_fan_out: bool | None = None,
@@ -94,17 +95,16 @@ def extract(
     )
     writer = AdapterWriter(rank_target=rank_target, request=request, run=run, pad=pad, seed=seed)
     asked, selection = None if to is None else output_dialect_named(to), Selection(only, skip)
-    texts = CalibrationOptions.for_evaluation(evaluate, tokenizer, window_tokens, device)
+    texts = CalibrationOptions.parse(calibrate, evaluate, tokenizer, windows, window_tokens, device)
+    if texts.calibrate and rank_target.max_error is not None:
+        raise UsageError("--calibrate goes with --rank, --max-size or --rule, not --max-error")
 
     request.check(texts.paths)  # before a download, which may be long
     old, new = _open_models(base, tuned, request, progress)
     target = asked or output_dialect_named(_usual_dialect(new, request.is_file))
     models = pair_models(old, new, is_for_peft=target.name == "peft")
     paired, missing = differences(models.base, models.tuned, models.ignored)
-    evaluator = None
-    if texts.evaluate:
-        reference = whole_model("fine-tune", new)
-        evaluator = AdapterEvaluator(texts, reference, old, fan_in_fan_out, progress)
+    text_runs = TextRuns.of(texts, old, new, fan_in_fan_out, progress)
     plan = [target.name, only, skip, fan_in_fan_out, old.config, new.config]
     with writer.started([old.checkpoint, new.checkpoint], plan) as writer:
         classifier = DifferenceClassifier(models, target, selection, fan_in_fan_out)
@@ -112,7 +112,7 @@ def extract(
         warnings = list(settings_warnings(old, new, files))
         unchanged = _classify(paired, classifier, writer.run.runner)
         report = _write(
-            classifier, writer, evaluator, files=files, tuned=new, unchanged_tensors=unchanged
+            classifier, writer, text_runs, files=files, tuned=new, unchanged_tensors=unchanged
         )
     warnings += option_warnings(report, rank_target, classifier)
     warnings += loss_warnings(report, missing, models)
@@ -176,7 +176,7 @@ def _classify(
 def _write(
     classifier: DifferenceClassifier,
     writer: AdapterWriter,
-    evaluator: AdapterEvaluator | None,
+    text_runs: TextRuns,
     *,
     files: dict[str, File],
     tuned: Model,
@@ -192,7 +192,7 @@ def _write(
     ]
     _require_within_size(adapter, writer)
     converted = ConvertedAdapter(adapter=adapter, warnings=warnings, left_out=left_out, files=files)
-    written, evaluation = write_evaluated(writer, converted, evaluator)
+    written, evaluation, calibration = text_runs.write(writer, converted)
 
     whole = math.hypot(*norms, *(module.norm for module in written.modules)) or 1.0
     omitted = [Omission(d.name, n / whole) for d, n in zip(classifier.omitted, norms, strict=False)]
@@ -207,6 +207,7 @@ def _write(
         omitted=tuple(omitted),
         total_error=math.hypot(*errors, *(omission.error for omission in omitted)),
         evaluation=evaluation,
+        calibration=calibration,
     )
 
 

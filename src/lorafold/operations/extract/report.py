@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lorafold.dialects.peft.memory_names import has_own_code
+from lorafold.operations.calibrating_adapters import AdapterCalibration
 from lorafold.operations.evaluating import Evaluation
 from lorafold.operations.extract.classifier import DifferenceClassifier
 from lorafold.operations.extract.differences import changed_integers
@@ -35,6 +36,7 @@ class ExtractReport(WrittenAdapter):
     omitted: tuple[Omission, ...]  # changed tensors that the adapter does not hold
     total_error: float  # of the whole change: low-rank, carried and omitted
     evaluation: Evaluation | None = None  # against the fine-tune
+    calibration: AdapterCalibration | None = None
 
 
 def option_warnings(

@@ -15,6 +15,7 @@ from lorafold.errors import UsageError
 from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
+from lorafold.operations.calibrating_adapters import AdapterCalibration, CalibratedResult
 from lorafold.operations.calls import operation
 from lorafold.operations.each.api import writes_each
 from lorafold.operations.evaluating import Evaluation
@@ -24,9 +25,8 @@ from lorafold.operations.resize.preparing import Adjustments, PreparedAdapter, p
 from lorafold.operations.tables import SavedTable, TableSettler
 from lorafold.operations.writing import AdapterWriter, WrittenAdapter
 from lorafold.resizing.methods import ResizeMethod
-from lorafold.resizing.modules import TableModule, resize_modules_of
+from lorafold.resizing.modules import resize_modules_of
 from lorafold.resizing.outcomes import relative_error
-from lorafold.resizing.reducer import ResizedAdapter
 from lorafold.resizing.sizing import RankTarget
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
@@ -47,6 +47,7 @@ class ResizeReport(WrittenAdapter):
     skipped: tuple[str, ...] = ()
     tables: tuple[SavedTable, ...] = ()
     evaluation: Evaluation | None = None  # against the base with the original adapter
+    calibration: AdapterCalibration | None = None
 
 
 @writes_each
@@ -145,11 +146,11 @@ def resize_opened(
     """Resizes an adapter that is open already, and returns the report. `resize` ends in this."""
     adjustments = adjustments or Adjustments(tables=TableSettler("keep"))
     prepared = prepare(source, adjustments, base, texts if texts and texts.paths else None, writer)
-    result, plain_svd = _reduce(prepared, method, writer)
+    result, plain_svd, calibration = _reduce(prepared, method, writer)
     results = {"result": result} | ({} if plain_svd is result else {"plain SVD": plain_svd})
     evaluation = prepared.evaluator.run(results) if prepared.evaluator else None
     origin = replace(
-        writer.mirrored(source, prepared.warnings()),
+        writer.mirrored(source, prepared.notes),
         skipped_squared_norm=prepared.skipped_squared_norm,
     )
     written = writer.store(result, origin, plain_svd=plain_svd)
@@ -166,32 +167,30 @@ def resize_opened(
         skipped=prepared.skipped,
         tables=adjustments.tables.outcomes(prepared.adapter, written.modules, prepared.has_base),
         evaluation=evaluation,
+        calibration=calibration,
     )
 
 
 def _reduce(
     prepared: PreparedAdapter, method: ResizeMethod, writer: AdapterWriter
-) -> tuple[ResizedAdapter, ResizedAdapter]:
+) -> CalibratedResult:
     """Chooses the ranks and computes the factors, and those of a plain SVD at the same ranks.
 
-    The two are one object, unless the method is random or there is a text to calibrate on.
+    The two are one object, unless the method is random or calibration has done better.
     """
     if method.is_random:
         took_effect("seed")
-    adapter, calibration = prepared.adapter, prepared.calibration
+    adapter, calibrator = prepared.adapter, prepared.calibrator
     modules = resize_modules_of(adapter, writer.run.device, prepared.bases)
-    plain = reducer = writer.reducer(modules, is_read=bool(calibration or prepared.evaluator))
+    reducer = writer.reducer(modules, is_read=bool(calibrator or prepared.evaluator))
     options = writer.output_options(adapter, writer.rank_target.highest(modules))
-    if calibration:
-        tables = [each for each in modules if isinstance(each, TableModule)]
-        with calibration.session.started(writer.request.path):
-            weighted = calibration.weighted([each for each in modules if each not in tables])
-        reducer = replace(plain, resizables=[*weighted, *tables])
     result = reducer.sized(options, writer.rank_target, method)
-    if not method.is_random and reducer is plain:
-        return result, result
-    kept = {each.module: plan.kept for each, plan in result.plan.module_plans.items()}
-    return result, plain.at(options, {each: kept[each.module] for each in modules}, ResizeMethod())
+    if calibrator:
+        return calibrator.improved(result, writer)
+    if not method.is_random:
+        return CalibratedResult(result, result, None)
+    kept = {each: plan.kept for each, plan in result.plan.module_plans.items()}
+    return CalibratedResult(result, reducer.at(options, kept, ResizeMethod()), None)
 
 
 def _require_compatible(

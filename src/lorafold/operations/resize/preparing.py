@@ -19,11 +19,11 @@ from lorafold.merging.frozen_base import without_frozen_base
 from lorafold.merging.planning import MergeOptions
 from lorafold.methods.transforms import WeightLoader
 from lorafold.models.model import Model
-from lorafold.operations.evaluating import as_trained, open_text_base
+from lorafold.operations.calibrating_adapters import AdapterCalibrator
+from lorafold.operations.evaluating import as_trained, open_text_base, with_adapters
 from lorafold.operations.evaluating_adapters import AdapterEvaluator
 from lorafold.operations.named_adapters import NamedAdapter
 from lorafold.operations.named_bases import named_base_if_any, required_base
-from lorafold.operations.resize.calibrating import Calibration
 from lorafold.operations.resize.selecting import SelectedAdapter, selected
 from lorafold.operations.tables import NEEDS_BASE, TableSettler, highest_rank
 from lorafold.operations.writing import AdapterWriter
@@ -62,15 +62,11 @@ class PreparedAdapter:
     adapter: Adapter
     has_base: bool
     bases: dict[Module, WeightLoader]  # they read each module's weight in the base
-    calibration: Calibration | None
+    calibrator: AdapterCalibrator | None
     evaluator: AdapterEvaluator | None
     skipped: tuple[str, ...]
     skipped_squared_norm: float
     notes: tuple[str, ...]
-
-    def warnings(self) -> list[str]:
-        """Returns the warnings so far, and those about any text that has run."""
-        return [*(self.calibration.session.warnings if self.calibration else ()), *self.notes]
 
 
 def prepare(
@@ -107,10 +103,11 @@ def prepare(
     if model:
         adapter, loaders, kernels = on_base(model, adapter, stated)
     gains = gains_of(adapter, strength, schedule, model, stated) | dict.fromkeys(part.zeroed, 0.0)
-    calibration = None
+    calibrator = None
     if model and texts and texts.calibrate:
         plain = replace(baked(adapter, gains, writer.spill), own_strength=None, own_alpha=None)
-        calibration = Calibration(model, plain, texts, stated, progress)
+        reference = with_adapters("original", model, [(plain, 1.0)], as_trained(stated))
+        calibrator = AdapterCalibrator(texts, reference, model, stated, progress)
 
     stored, adapter = adapter.modules, baked(as_lora_pairs(adapter, kernels), gains, writer.spill)
     bases = {new: loaders[old] for old, new in zip(stored, adapter.modules, strict=True) if loaders}
@@ -122,7 +119,7 @@ def prepare(
         adapter=tables.reduced(adapter, known, None if is_sized else highest_rank(adapter)),
         has_base=known is not None,
         bases=bases,
-        calibration=calibration,
+        calibrator=calibrator,
         evaluator=evaluator,
         skipped=part.skipped,
         skipped_squared_norm=skipped_squared_norm(

@@ -1,0 +1,252 @@
+"""Gives `--calibrate` to the commands that lower ranks.
+
+    calibrator = AdapterCalibrator(texts, reference, base, fan_in_fan_out, progress)
+    ...  # the plain SVD
+    result, plain_svd, calibration = calibrator.improved(plain, writer)
+
+It weighs each module's directions by their worth to the reference's answers, then trains the
+factors toward those answers, and then keeps whichever result is closest on held-back text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lorafold.calibration.adapters.distilling import Lesson, Teacher, TrainedPair, distil
+from lorafold.calibration.adapters.lessons import DividedText
+from lorafold.calibration.adapters.memory import shortage
+from lorafold.calibration.adapters.sensitivity import SensitivityProbe
+from lorafold.calibration.causal.network import CausalNetwork
+from lorafold.calibration.causal.whole import DifferentiableNetwork
+from lorafold.calibration.session import CalibrationSource, TextSession, running_quietly
+from lorafold.calibration.settings import CalibrationOptions
+from lorafold.calibration.tasks import TextTask, task_of
+from lorafold.calibration.tokenizers import config_beside
+from lorafold.calibration.variants import Variant, VariantNetworks
+from lorafold.call_log import call_log, new_call_log
+from lorafold.errors import MismatchError, UnsupportedError
+from lorafold.linalg.factored import Factors
+from lorafold.merging.planning import MergePlan, plan_merge
+from lorafold.models.model import Model
+from lorafold.models.tokenizers import is_tokenizer_file
+from lorafold.operations.evaluating import as_trained, planned_model, whole_model
+from lorafold.operations.evaluating_adapters import as_stored
+from lorafold.operations.writing import AdapterWriter
+from lorafold.quantisation.rounding import seeded
+from lorafold.resizing.calibrated import CalibratedReducer
+from lorafold.resizing.pair_sites import PairKey, pair_sites
+from lorafold.resizing.reducer import ResizedAdapter
+from lorafold.storage.hub import Progress
+from lorafold.wording import counted, some
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterCalibration:
+    """What `--calibrate` did. Each loss is on held-back text, for factors as they are stored."""
+
+    result: str  # the one that was kept: "distilled", "weighted" or "svd"
+    sources: tuple[CalibrationSource, ...]
+    held_back_tokens: int
+    measure: (
+        str  # "kl", in nats a token; with no language head "states", their relative square error
+    )
+    loss: float
+    svd_loss: float  # of the plain SVD, with its own ranks or with these, whichever is lower
+    weighted_loss: float  # before distilling
+    steps: int  # of distilling that the result has had
+    fits_in_memory: bool  # whether the whole model did, which distilling needs
+    uncalibrated: tuple[str, ...]  # the modules that were left to the plain SVD
+
+
+class CalibratedResult(NamedTuple):
+    """A result, the plain SVD at its ranks, and what the report says of them."""
+
+    result: ResizedAdapter
+    plain_svd: ResizedAdapter
+    calibration: AdapterCalibration | None
+
+
+class AdapterCalibrator:
+    """A reference, its base and the text of `--calibrate`, to which one result can be fitted.
+
+    Making one refuses a bad text, a missing tokenizer and a model that text cannot run. That takes
+    little time, so a command does it before its own work.
+    """
+
+    def __init__(
+        self,
+        texts: CalibrationOptions,
+        reference: Variant,
+        base: Model,
+        fan_in_fan_out: bool | None,
+        progress: Progress | None,
+    ) -> None:
+        self._base, self._options, self._device = base, as_trained(fan_in_fan_out), texts.device
+        self._progress, self._size_bytes = progress, base.checkpoint.size_bytes
+        own_configs = reference.own_config, whole_model("base", base).own_config
+        self._configs = [*own_configs, config_beside(texts.tokenizer)]
+        with running_quietly():
+            model = reference.described(self._configs)
+            task = _task(model, reference.is_for_embeddings)
+            self._networks = VariantNetworks(model, task, texts.device, None)
+        self._configs.insert(0, model.config)
+        files = {name: file for name, file in reference.files.items() if is_tokenizer_file(name)}
+        config, location = model.language_configs[-1], base.checkpoint.location
+        session = TextSession(reference.model, config, texts, location, files)
+        with session.started(None):
+            length = session.window_tokens
+            if task is not TextTask.CAUSAL:  # RoBERTa's config counts two positions too many
+                length = min(length, session.tokenizer.model_max_length)
+            self._text = DividedText.of(session, length)
+        self._networks.reference.require_known([*self._text.fitted, *self._text.held_back])
+        call_log().warnings += session.warnings
+
+    def improved(self, plain: ResizedAdapter, writer: AdapterWriter) -> CalibratedResult:
+        """Returns the best result that meets the writer's target, of which `plain` is the SVD."""
+        target = writer.rank_target
+        is_reduced = any(
+            p.kept < min(s.rank, s.max_rank) for s, p in plain.plan.module_plans.items()
+        )
+        if not is_reduced and not (target.rule and plain.plan.module_plans):
+            call_log().warnings.append("--calibrate has no effect, since no module loses rank")
+            return CalibratedResult(plain, plain, None)
+        with running_quietly():
+            reducer = CalibratedReducer(plain.plan, writer.reducer((), is_read=True), writer.seed)
+            merge = self._merge_plan(plain)
+            self._sites = pair_sites(plain.plan, merge, self._network(merge).model)
+            self._check_memory(plain)
+            self._study_reference(reducer, writer.seed)
+            kept = reducer.ranks(target)
+            is_same = all(kept[s] == plan.kept for s, plan in plain.plan.module_plans.items())
+            same_ranks = plain if is_same else reducer.result(kept, {})
+            # A rule gives a plain SVD another size, at which it is no yardstick.
+            plains = [same_ranks] if is_same or target.rule else [plain, same_ranks]
+            results = [("svd", own, self._loss(own)) for own in plains]
+            pairs = reducer.best_pairs(kept)
+            weighted = reducer.result(kept, pairs)
+            weighted_loss, steps, trained = self._distil(weighted, pairs)
+            results.append(("weighted", weighted, weighted_loss))
+            if steps:
+                distilled = reducer.result(kept, {**pairs, **trained})
+                results.append(("distilled", distilled, self._loss(distilled)))
+        name, result, loss = min(results, key=lambda found: found[2])
+        calibration = AdapterCalibration(
+            result=name,
+            sources=self._text.sources,
+            held_back_tokens=sum(tokens.numel() for tokens in self._text.held_back),
+            measure="kl" if self._teacher.head else "states",
+            loss=loss,
+            svd_loss=min(own for kind, _, own in results if kind == "svd"),
+            weighted_loss=weighted_loss,
+            steps=steps if name == "distilled" else 0,
+            fits_in_memory=self._fits,
+            uncalibrated=tuple(each.module.name for each in reducer.uncalibrated),
+        )
+        call_log().warnings += _warnings(calibration, pairs)
+        return CalibratedResult(result, result if name == "svd" else same_ranks, calibration)
+
+    def _check_memory(self, plain: ResizedAdapter) -> None:
+        specs = (s for plan in plain.plan.module_plans.values() for s in plan.specs.values())
+        tokens = max(batch.numel() for batch in self._text.fitted)
+        lack = shortage(self._networks.reference, tokens, sum(spec.count for spec in specs))
+        self._fits = not lack
+        if lack:
+            call_log().warnings.append(
+                f"distilling needs {lack}, so the model was run one block at a time, and the "
+                "factors are only weighted, which gains less"
+            )
+
+    def _study_reference(self, reducer: CalibratedReducer, seed: int) -> None:
+        """Measures the sensitivities in the reference, and keeps what it answers to the text."""
+        sites = {
+            sensitivity: self._sites.get((each, index), ())
+            for each, own in reducer.sensitivities.items()
+            for index, sensitivity in enumerate(own)
+        }
+        probe, lessons = SensitivityProbe(sites, seeded(seed, "labels")), []
+        network = DifferentiableNetwork(self._networks.reference, holds_blocks=self._fits)
+        for done, tokens in enumerate(self._text.fitted):
+            self._advance("Calibrating", done, len(self._text.fitted))
+            probe.run(network, tokens)
+            lessons.append(Lesson(tokens, network.states))
+        held_back = [Lesson(own, network.last_states(own)) for own in self._text.held_back]
+        self._teacher = Teacher(head=network.head, lessons=lessons, held_back=held_back)
+        self._reference = network
+        network.release()
+        self._advance("Calibrating", len(lessons), len(lessons))
+        reducer.order(probe.answers)
+
+    def _distil(
+        self, start: ResizedAdapter, pairs: Mapping[PairKey, Factors]
+    ) -> tuple[float, int, dict[PairKey, Factors]]:
+        """Returns the loss at the start, the steps that were of use, and the trained pairs."""
+        trained = {
+            (each, index): TrainedPair(pair, each.scale, self._sites[each, index], self._device)
+            for (each, index), pair in pairs.items()
+            if self._fits and not each.module.dora  # DoRA's effect is not that of adding its pair
+        }
+        if not trained:
+            return self._loss(start), 0, {}
+        with self._running(start) as network:
+            loss, steps = distil(network, list(trained.values()), self._teacher, self._advance)
+        return loss, steps, {key: pair.best for key, pair in trained.items()}
+
+    def _loss(self, result: ResizedAdapter) -> float:
+        with self._running(result) as network:
+            return self._teacher.held_back_loss(network)
+
+    @contextmanager
+    def _running(self, result: ResizedAdapter) -> Iterator[DifferentiableNetwork]:
+        """Yields the base with a result, as a loader would apply it from its files."""
+        network = DifferentiableNetwork(
+            self._network(self._merge_plan(result)), holds_blocks=self._fits, like=self._reference
+        )
+        yield network
+        network.release()
+
+    def _merge_plan(self, result: ResizedAdapter) -> MergePlan:
+        try:
+            with new_call_log():  # no option of the user's bears on reading a result
+                return plan_merge(self._base, [(as_stored(result), 1.0)], self._options)
+        except MismatchError as error:
+            raise MismatchError(
+                f"the result cannot be run in its dialect ({error}); use --to peft, or leave out "
+                "--calibrate"
+            ) from error
+
+    def _network(self, plan: MergePlan) -> CausalNetwork:
+        model = planned_model("result", plan).described(self._configs)
+        return self._networks.like_reference(model, is_base=False)[0]
+
+    def _advance(self, stage: str, done: int, total: int) -> None:
+        """Reports passes through the model as the bytes of the weights that they go through."""
+        if self._progress:
+            self._progress(stage, done * self._size_bytes, total * self._size_bytes)
+
+
+def _task(model: Model, is_for_embeddings: bool) -> TextTask:
+    """Returns how a model is run: for its next tokens, or else for the last states of its body."""
+    task = task_of(model, is_for_embeddings)
+    if model.config.get("is_encoder_decoder"):
+        raise UnsupportedError(
+            f"{model.label} has an encoder and a decoder, and --calibrate is for models with one "
+            "of them; leave it out, and --evaluate still shows what the plain SVD loses"
+        )
+    return task if task is TextTask.CAUSAL else TextTask.EMBEDDING
+
+
+def _warnings(calibration: AdapterCalibration, pairs: Mapping[PairKey, Factors]) -> Iterator[str]:
+    if calibration.result == "svd":
+        yield "the result is the plain SVD, since calibration came no closer on held-back text"
+        return
+    if names := calibration.uncalibrated:
+        yield (
+            f"--calibrate left {counted(len(names), 'module')} to the plain SVD ({some(names)}): "
+            "those that the text never reaches, and convolutions, tied or saved tables and "
+            "extracted stacks of experts"
+        )
+    if calibration.fits_in_memory and any(each.module.dora for each, _ in pairs):
+        yield "DoRA's factors are weighted by the text, but not distilled, which gains less"
