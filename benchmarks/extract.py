@@ -1,14 +1,9 @@
-"""Measure `lorafold extract`, and calibrated resizing.
+"""Measure `lorafold extract`.
 
 smollm: SmolLM2-135M-Instruct against its base at rank 32, beside a dense SVD of every difference.
 wide: the same on two generated differences that are 4096 wide.
-calibrated: that extraction reduced to rank 8, calibrated on 8 windows of WikiText-2's validation
-text, and scored on its test text and on Python code. Adapters in $ADAPTERS (folders, separated
-as in PATH) are reduced to a quarter of their rank. $WIKITEXT is as for benchmarks.shrink.
 """
 
-import argparse
-import os
 import time
 from pathlib import Path
 
@@ -16,7 +11,6 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-import lorafold
 from benchmarks import measure
 from benchmarks.merge import LORAFOLD
 from benchmarks.shrink import MODEL
@@ -76,32 +70,8 @@ def wide(work: Path) -> None:
     decompositions("4096 wide", (torch.randn(rows, 4096) * falling for rows in (4096, 11008)))
 
 
-def calibrated(work: Path) -> None:
-    (base, tuned), texts = folders(), Path(os.environ["WIKITEXT"])
-    prose, code = texts / "wikitext2-test.txt", Path(argparse.__file__)
-    extracted = lorafold.extract(base, tuned, work / "extracted", rank=RANK, force=True).output
-    size = lorafold.resize(extracted, rank=8, dry_run=True).size_bytes
-    cases = [
-        ("extraction", extracted, base, {"rank": 8}, prose),
-        ("extraction", extracted, base, {"rank": 8}, code),
-        ("extraction", extracted, base, {"max_size": size}, prose),
-    ]
-    for path in filter(None, os.environ.get("ADAPTERS", "").split(os.pathsep)):
-        report = lorafold.inspect(path)
-        rank = {"rank": max(module.rank or 0 for module in report.modules) // 4}
-        cases += [(Path(path).name, path, report.trained_on, rank, text) for text in (prose, code)]
-    rows = []
-    for name, adapter, model, sizes, text in cases:
-        texts_of = {"calibrate": texts / "wikitext2-valid.txt", "evaluate": text, "windows": 8}
-        done = lorafold.resize(adapter, base=model, dry_run=True, **sizes, **texts_of)
-        figures = [f"{done.kl:.3g}", f"{done.svd_kl:.3g}", f"{done.kl / done.svd_kl:.2f}×"]
-        rows.append([name, str(sizes), text.name, *figures])
-    header = ["Adapter", "Size", "Scored on", "KL", "Plain SVD, same ranks", "Ratio"]
-    print(f"\n### Calibrated resizing\n\n{measure.table(header, rows)}", flush=True)
-
-
 def main() -> None:
-    cases = {"smollm": smollm, "wide": wide, "calibrated": calibrated}
+    cases = {"smollm": smollm, "wide": wide}
     options = measure.parse_options(__doc__, list(cases))
     print(measure.machine(["lorafold", "torch", "transformers"]), flush=True)
     for case in options.cases:

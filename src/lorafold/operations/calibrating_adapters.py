@@ -42,6 +42,9 @@ from lorafold.resizing.reducer import ResizedAdapter
 from lorafold.storage.hub import Progress
 from lorafold.wording import counted, some
 
+# With distilling to follow, more text than this is better spent on that.
+_PROBED_TOKENS = 4096
+
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterCalibration:
@@ -75,6 +78,10 @@ class AdapterCalibrator:
     Making one refuses a bad text, a missing tokenizer and a model that text cannot run. That takes
     little time, so a command does it before its own work.
     """
+
+    # What the steps of `improved` leave for the next.
+    _reference: DifferentiableNetwork
+    _teacher: Teacher
 
     def __init__(
         self,
@@ -170,8 +177,9 @@ class AdapterCalibrator:
         network = DifferentiableNetwork(self._networks.reference, holds_blocks=self._fits)
         for done, tokens in enumerate(self._text.fitted):
             self._advance("Calibrating", done, len(self._text.fitted))
-            probe.run(network, tokens)
-            lessons.append(Lesson(tokens, network.states))
+            is_probed = not self._fits or probe.answers < _PROBED_TOKENS
+            states = probe.run(network, tokens) if is_probed else network.last_states(tokens)
+            lessons.append(Lesson(tokens, states))
         held_back = [Lesson(own, network.last_states(own)) for own in self._text.held_back]
         self._teacher = Teacher(head=network.head, lessons=lessons, held_back=held_back)
         self._reference = network

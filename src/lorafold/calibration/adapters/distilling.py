@@ -16,7 +16,8 @@ from lorafold.deferred import torch
 from lorafold.linalg.factored import Factors
 
 _RATE = 0.004  # of each factor's root mean square; chosen on validation text
-_EPOCHS, _LEAST_STEPS, _CHECKS = 2, 16, 4
+_LEAST_STEPS = 16  # a longer text gets one step for each batch
+_CHECKS = 2
 _PREDICTIONS_AT_ONCE = 32
 
 
@@ -50,8 +51,9 @@ class Teacher:
                 sums.add_scores(theirs.cpu(), ours.cpu())
                 norm += theirs.square().sum().item()
                 continue
-            for rows in zip(*(a.split(_PREDICTIONS_AT_ONCE) for a in (theirs, ours)), strict=True):
-                sums.add_predictions(*rows, None)
+            for start in range(0, len(ours), _PREDICTIONS_AT_ONCE):
+                rows = slice(start, start + _PREDICTIONS_AT_ONCE)
+                sums.add_predictions(theirs[rows], ours[rows], None)
         return max(0.0, sums.kl / sums.answers) if self.head else sums.squared_difference / norm
 
     def teach(self, network: DifferentiableNetwork, lesson: Lesson, hook: ProductHook) -> None:
@@ -71,7 +73,9 @@ class TrainedPair:
 
     def __init__(self, start: Factors, scale: float, sites: Sequence[Site], device: str) -> None:
         self.best, self.sites, self._scale = start, sites, scale
-        self._start = Factors(*(t.to(device, torch.float32) for t in (start.up, start.down)))
+        self._start = Factors(
+            start.up.to(device, torch.float32), start.down.to(device, torch.float32)
+        )
         self._up = self._start.up.clone().requires_grad_()
         self._down = self._start.down.clone().requires_grad_()
 
@@ -86,9 +90,8 @@ class TrainedPair:
 
     def keep(self) -> None:
         """Makes the present values the `best`."""
-        self.best = Factors(
-            *(t.detach().to(self.best.up, copy=True) for t in (self._up, self._down))
-        )
+        up, down = (t.detach().to(self.best.up, copy=True) for t in (self._up, self._down))
+        self.best = Factors(up, down)
 
 
 def distil(
@@ -101,7 +104,7 @@ def distil(
 
     That step is 0 if nothing was gained. `advance` is told the progress.
     """
-    steps, losses = max(_LEAST_STEPS, _EPOCHS * len(teacher.lessons)), []
+    steps, losses = max(_LEAST_STEPS, len(teacher.lessons)), []
     table = SiteTable({pair: pair.sites for pair in pairs})
 
     def with_changes(product: Product, output: torch.Tensor) -> torch.Tensor:

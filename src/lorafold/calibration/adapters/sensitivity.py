@@ -85,13 +85,14 @@ class SensitivityProbe:
         self._sites, self._generator = SiteTable(sites), generator
         self.answers = 0
 
-    def run(self, network: DifferentiableNetwork, tokens: torch.Tensor) -> None:
-        """Runs (windows, positions) of tokens forward and backward."""
+    def run(self, network: DifferentiableNetwork, tokens: torch.Tensor) -> torch.Tensor:
+        """Runs (windows, positions) of tokens forward and backward, and returns the last states."""
         with torch.enable_grad():
             answers = network.answers(tokens, self._watch)
         draw = self._label_gradient if network.head else self._noise
         network.backward(answers, draw(answers.detach()))
         self.answers += tokens.numel()
+        return network.states
 
     def _label_gradient(self, logits: torch.Tensor) -> torch.Tensor:
         """Returns the gradient of the loss for labels that are drawn from the logits."""

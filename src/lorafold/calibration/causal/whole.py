@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -56,6 +56,7 @@ class DifferentiableNetwork:
             )
         self._hook: ProductHook = _unchanged
         self._at_head: Callable[[torch.Tensor], torch.Tensor] = self._through_head
+        self._products: torch.Tensor | None = None  # of the head, during a pass
         self._is_intercepting = self._changes_logits = False
         for block, names in zip(parts.blocks, parts.in_block, strict=True):
             if holds_blocks:
@@ -73,7 +74,7 @@ class DifferentiableNetwork:
         answers = self._forward(tokens)
         if self.head:
             self._changes_logits = answers is not self._products
-            del self._products
+            self._products = None
         else:
             self.states = answers.detach()
         return answers
@@ -163,7 +164,7 @@ class DifferentiableNetwork:
             return torch.stack([self._hook(*own) for own in zip(products, output, strict=True)])
         return self._hook(products[0], output) if products else output
 
-    def _checkpointed(self, forward: Any, names: list[str], *args: Any, **options: Any) -> Any:
+    def _checkpointed(self, forward: Any, names: Sequence[str], *args: Any, **options: Any) -> Any:
         def run(*args: Any) -> Any:
             self._network.load(names)
             self._find_parameters()
