@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from lorafold.storage.files import File
 from lorafold.storage.tensors import TensorSpec, bytes_of
 
 _BLOCK_BYTES = 2**20
+_JOINED_BYTES = 2**18
 _RANGES_IN_FLIGHT = 16
 
 
@@ -54,6 +55,12 @@ class Sink(ABC):
         for start_bytes, run in _cut(runs, starts_bytes):
             with self.open(name, start_bytes) as writer:
                 writer.write(run)
+
+    def write_whole(self, tensors: Mapping[str, memoryview]) -> None:
+        """Writes all the bytes of each of some tensors."""
+        for name, data in tensors.items():
+            with self.open(name, 0) as writer:
+                writer.write(data)
 
 
 def _cut(runs: memoryview, starts: range) -> Iterator[tuple[int, memoryview]]:
@@ -153,8 +160,7 @@ class FileSink(Sink):
                 raise failure.args[0] from None
             stream.flush()
             size_bytes = stream.tell() - start
-        if size_bytes >= _BLOCK_BYTES and hasattr(os, "posix_fadvise"):
-            self._release(place.path, start, size_bytes)
+        self._release(place.path, start, size_bytes)
         self.written.append(WrittenRange(name, start_bytes, size_bytes, writer.crc))
 
     def write_runs(self, name: str, starts_bytes: range, runs: memoryview) -> None:
@@ -168,6 +174,25 @@ class FileSink(Sink):
                 stream.seek(place.offset_bytes + start_bytes)
                 stream.write(run)
 
+    def write_whole(self, tensors: Mapping[str, memoryview]) -> None:
+        """Opens each file only once, and joins the writes of tensors that are neighbours in it."""
+        by_file: dict[Path, list[tuple[int, memoryview]]] = defaultdict(list)
+        for name, data in tensors.items():
+            path, offset_bytes, checksummed = self.offsets[name]
+            by_file[path].append((offset_bytes, data))
+            if checksummed:
+                self.written.append(WrittenRange(name, 0, len(data), zlib_ng.crc32(data)))
+        for path, pieces in by_file.items():
+            pieces.sort(key=lambda piece: piece[0])
+            runs: list[list[int]] = []  # the start and the end of each run of neighbours
+            with path.open("r+b", buffering=_JOINED_BYTES) as stream:
+                for start, data in pieces:
+                    if not runs or runs[-1][1] != start:
+                        runs.append([start, stream.seek(start)])
+                    runs[-1][1] += stream.write(data)
+            for start, end in runs:
+                self._release(path, start, end - start)
+
     def _release(self, path: Path, start: int, size_bytes: int) -> None:
         """Advises the kernel that the newest range, and an older one, are no longer needed.
 
@@ -175,6 +200,8 @@ class FileSink(Sink):
         again, once it is on the disk, frees its pages for the next writes. That is cheaper than
         taking new ones, and leaves the inputs in the page cache.
         """
+        if size_bytes < _BLOCK_BYTES or not hasattr(os, "posix_fadvise"):
+            return
         self._unwritten.append(newest := (path, start, size_bytes))
         older = [self._unwritten.popleft()] if len(self._unwritten) > _RANGES_IN_FLIGHT else []
         for path, start, size_bytes in (newest, *older):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Protocol
 
 from lorafold.execution.sinks import Sink
+from lorafold.storage.gathering import gather
 from lorafold.storage.tensors import FileTensor, LazyTensor, bytes_of, is_streamed
 
 TASK_BYTES = 2**25
@@ -27,7 +29,7 @@ class Task(Protocol):
 
     @property
     def source(self) -> LazyTensor:
-        """The tensor that it reads."""
+        """The tensor that it reads, or the first of them."""
 
     def run(self, sink: Sink) -> Measured:
         """Writes to the sink, and returns the numbers that it measured, if any."""
@@ -60,8 +62,38 @@ class Copy:
                     writer.write(bytes_of(chunk))
 
 
+@dataclass(frozen=True)
+class WholeCopies:
+    """A task that copies many small tensors at once, each from consecutive bytes of a file."""
+
+    sources: Mapping[str, FileTensor]  # by the names of the output tensors
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        return list(self.sources)
+
+    @property
+    def source(self) -> LazyTensor:
+        return next(iter(self.sources.values()))
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(source.size_bytes for source in self.sources.values())
+
+    def read(self) -> dict[str, memoryview]:
+        """Returns the bytes of each output tensor."""
+        ends = [0, *accumulate(source.size_bytes for source in self.sources.values())]
+        gather(self.sources.values(), data := memoryview(bytearray(ends[-1])))
+        return {name: data[ends[n] : ends[n + 1]] for n, name in enumerate(self.sources)}
+
+    def run(self, sink: Sink) -> None:
+        sink.write_whole(self.read())
+
+
 def needs_torch(task: Task) -> bool:
-    """Tells whether a task needs torch, as all do but a copy of consecutive bytes of a file."""
+    """Tells whether a task needs torch, as all do but copies of consecutive bytes of a file."""
+    if isinstance(task, WholeCopies):
+        return False
     source = task.source if isinstance(task, Copy) else None
     return not isinstance(source, FileTensor) or source.strides is not None
 

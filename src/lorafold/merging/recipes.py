@@ -24,6 +24,11 @@ _DEVICE_TILE_ELEMENTS = 2**23
 Step = Callable[["torch.Tensor", int], None]
 
 
+def tile_limit(device: str) -> int:
+    """Returns the most elements that a tile has on a device, unless a single row has more."""
+    return _TILE_ELEMENTS.get(device, _DEVICE_TILE_ELEMENTS)
+
+
 class Edit(ABC):
     """A change to the part of a weight that `placement` covers, which is applied tile by tile."""
 
@@ -106,7 +111,7 @@ class Recipe:
     def tile_elements(self, device: str, width: int = 1) -> int:
         """Returns the number of elements in a tile on that device, a multiple of `width`."""
         width = math.lcm(width, self.row_elements)
-        return max(1, _TILE_ELEMENTS.get(device, _DEVICE_TILE_ELEMENTS) // width) * width
+        return max(1, tile_limit(device) // width) * width
 
     def spans(self, device: str) -> Iterator[range]:
         """Yields the range of elements that each task computes, in whole tiles."""

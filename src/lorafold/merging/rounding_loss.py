@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch
@@ -17,6 +17,7 @@ from lorafold.quantisation.rounding import LOW_SHARE_KEPT, Rounding
 from lorafold.wording import listed
 
 _HIGH_ERROR = 0.3  # a report warns if the rounding error is above this share of the update
+_FEWEST_MEASURED = 2**11  # elements in the sample of one task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,13 +46,38 @@ class RoundingStats:
         return RoundingStats.from_numbers([*(stands_for * n.item() for n in sums), exact.numel()])
 
     @staticmethod
+    def of_sample(
+        before: torch.Tensor,
+        exact: torch.Tensor,
+        after: torch.Tensor,
+        share: float,
+        width: int,
+        stands_for: float = 1.0,
+    ) -> RoundingStats:
+        """Measures a flat tile as `of` does, but on only `share` of the elements it stands for.
+
+        They are evenly spaced, at a distance that visits every place in a row of `width`.
+        """
+        count = len(exact)
+        step = min(int(1 / (share * stands_for)), count // _FEWEST_MEASURED)
+        if step > 1:
+            step = next(n for n in range(step, step + width + 1) if math.gcd(n, width) == 1)
+            before, exact, after = (own[::step].contiguous() for own in (before, exact, after))
+        return RoundingStats.of(before.to(exact), exact, after, stands_for * count / len(exact))
+
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        """The sums in the fields' order, as a task reports them."""
+        return self.meant, self.shown, self.missed, self.moved, self.stuck, self.sampled
+
+    @staticmethod
     def from_numbers(numbers: Iterable[float]) -> RoundingStats:
         """Returns the sums from their values in the fields' order, as a task reports them."""
         names = (field.name for field in fields(RoundingStats))
         return RoundingStats(**dict(zip(names, numbers, strict=True)))
 
     def __add__(self, other: RoundingStats) -> RoundingStats:
-        return RoundingStats.from_numbers(map(operator.add, astuple(self), astuple(other)))
+        return RoundingStats.from_numbers(map(operator.add, self.numbers, other.numbers))
 
 
 @dataclass(frozen=True, kw_only=True)

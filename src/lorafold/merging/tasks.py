@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 from lorafold.deferred import torch
@@ -37,12 +37,12 @@ class MergeTasks:
     """The maker of a merge's tasks, which returns those for an output tensor given its key."""
 
     def __init__(self, recipes: Mapping[str, Recipe], rounding: Rounding, device: str) -> None:
-        self._recipes, self._rounding, self._device = recipes, rounding, device
+        self.recipes, self.rounding, self.device = recipes, rounding, device
         updated = sum(recipe.spec.count for recipe in recipes.values() if recipe.updates)
-        self._sample_share = _MEASURED_ELEMENTS / max(updated, 1)
+        self.sample_share = _MEASURED_ELEMENTS / max(updated, 1)
 
     def __call__(self, name: str) -> list[Task]:
-        recipe = self._recipes[name]
+        recipe = self.recipes[name]
         if recipe.written_by:
             return []
         if recipe.is_copy:
@@ -52,11 +52,11 @@ class MergeTasks:
                 name=name,
                 recipe=recipe,
                 elements=span,
-                rounding=self._rounding,
-                device=self._device,
-                sample_share=self._sample_share,
+                rounding=self.rounding,
+                device=self.device,
+                sample_share=self.sample_share,
             )
-            for span in recipe.spans(self._device)
+            for span in recipe.spans(self.device)
         ]
 
 
@@ -100,7 +100,7 @@ class MergeTask:
             _keep_freed_memory()
         while True:  # try the old scale of the whole tensor, and start again if it is too small
             try:
-                return astuple(self._write(sink, grown))
+                return self._write(sink, grown).numbers
             except _TensorScaleGrewError as error:
                 grown = error.grid
             except NotFiniteError:
@@ -130,7 +130,9 @@ class MergeTask:
                     rounded = self._round_packed(tile, grown)
                 if tile.before is not None:
                     after = rounded.grid.decode(rounded.codes).reshape(-1)
-                    stats += RoundingStats.of(tile.before, tile.values, after, stands_for)
+                    stats += RoundingStats.of_sample(
+                        tile.before, tile.values, after, self.sample_share, step, stands_for
+                    )
                 slices = self._slices(tile, rounded)
                 for writer, piece in zip(writers, slices, strict=True):
                     if piece is not None:

@@ -11,6 +11,7 @@ from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.execution.outputs import write_files, write_memory
+from lorafold.merging.batches import BatchedTasks
 from lorafold.merging.estimating import sampled_rounding
 from lorafold.merging.identity import described, other_inputs
 from lorafold.merging.merged_model import MergedModel, adapters_left_out, lost_file_warnings
@@ -55,7 +56,7 @@ def write_merged_model(
     plan, destination = merged.plan, request.destination
     if request.dry_run and request.is_folder:  # a real run checks them as it copies them
         merged.files.require_loadable()
-    tasks = MergeTasks(plan.recipes, rounding, run.device)
+    singly = MergeTasks(plan.recipes, rounding, run.device)
     specs = {name: recipe.stored for name, recipe in plan.recipes.items()}
     measured = sampled_rounding(plan.recipes, rounding, run.device) if request.dry_run else []
     tensors = None
@@ -70,11 +71,13 @@ def write_merged_model(
             job = run.started(inputs, destination, settings, other_inputs(layout, hints))
             with job as (runner, claimed):
                 assert claimed
+                tasks = BatchedTasks(singly, [own.offsets for own in layout.plans.values()])
                 measured = write_files(claimed, layout, tasks, runner.at("Merging"))
     else:
         size_bytes = sum(spec.size_bytes for spec in specs.values())
         left_out = plan.model.checkpoint.left_out(None)
         if not request.dry_run:
+            tasks = BatchedTasks(singly, [specs])
             measured, tensors = write_memory(specs, tasks, run.runner.at("Merging"))
 
     loss = rounding_loss(measured, rounding)

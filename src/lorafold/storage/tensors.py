@@ -102,6 +102,11 @@ class FileTensor(LazyTensor):
                 self._fill(stream, chunk, start)
                 yield chunk
 
+    def read_into(self, flat: torch.Tensor, start: int) -> None:
+        """Fills a CPU tensor of its type with the stored elements from number `start` on."""
+        with self.file.open() as stream:
+            self._fill(stream, flat, start)
+
     def scalar(self) -> float:
         """Returns its one value without importing torch, so that `inspect` stays quick."""
         with self.file.open() as stream:
