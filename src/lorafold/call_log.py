@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
 
 from lorafold.errors import InputChangedError
 
@@ -21,6 +23,8 @@ class CallLog:
     hub_commits: dict[str, str] = field(default_factory=dict)  # by `org/name` or `org/name@tag`
     warnings: list[str] = field(default_factory=list)
     effective_options: set[str] = field(default_factory=set)  # by the names of their arguments
+    # The headers that were read from this machine's files, for as long as they are in use.
+    headers: WeakValueDictionary[object, Any] = field(default_factory=WeakValueDictionary)
     _watched: dict[object, tuple[str, Callable[[], object], object]] = field(default_factory=dict)
 
     def watch(self, key: object, label: str, version: Callable[[], object]) -> None:

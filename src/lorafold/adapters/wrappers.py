@@ -13,4 +13,6 @@ _PARALLEL = re.compile(r"^(\^?)(?:module\\?\.)+")
 
 def unwrapped(name: str) -> str:
     """Returns a dotted name, or a pattern for one, as the model without its wrappers has it."""
+    if "module" not in name and "_orig_mod" not in name:
+        return name
     return _PARALLEL.sub(r"\1", _WRAPPERS.sub("", name))

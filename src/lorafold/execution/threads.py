@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from importlib import import_module
 from itertools import chain
 from queue import SimpleQueue
 from typing import TypeVar
 
 from lorafold.deferred import torch
+from lorafold.execution.collecting import paused_collection
 from lorafold.linalg.isolation import use_one_torch_thread
 from lorafold.storage.hub_failures import STOP
 from lorafold.wording import parse_count
@@ -28,6 +31,11 @@ def worker_count(workers: int | None) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(cores or 1, MAX_WORKERS)
     return parse_count(workers, "--workers")
+
+
+def _import_torch() -> None:
+    with nullcontext() if "torch" in sys.modules else paused_collection():
+        import_module("torch")
 
 
 def run_all(
@@ -65,7 +73,7 @@ def run_all(
         try:
             pool.submit(serve, light)
             if has_heavy:
-                import_module("torch")  # on this thread, which Ctrl-C reaches
+                _import_torch()  # on this thread, which Ctrl-C reaches
             for _ in range(count):
                 pool.submit(compute if has_heavy else lambda: serve(light))
             for _ in items:

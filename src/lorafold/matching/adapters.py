@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from importlib.util import find_spec
 
-from lorafold.adapters.adapter import Adapter
+from lorafold.adapters.adapter import Adapter, Module
 from lorafold.errors import MismatchError
 from lorafold.matching.mismatches import architecture_mismatch
 from lorafold.matching.modules import MatchedModule, place_modules, refs_of
 from lorafold.matching.names import WeightIndex
 from lorafold.matching.orientation import Orientations
 from lorafold.matching.parts import FusedParts
+from lorafold.matching.refs import WeightRef
 from lorafold.matching.replacements import MatchedReplacement, match_replacement
 from lorafold.matching.selection import Selection
 from lorafold.models.heads import LABEL_LAYER
@@ -82,8 +83,7 @@ def match_adapters(
         located, parts = {}, FusedParts(weight_index, model)
         for module in matched_adapter.adapter.modules:
             refs = refs_of(module, weight_index, parts)
-            names = [name.removesuffix(".weight") for ref in refs for name in ref.targets]
-            if not selection.takes(module.name, *names, *selection.component_of(module.parameter)):
+            if selection.has_patterns and not _is_selected(module, refs, selection):
                 matched_adapter.skipped.append(module.name)
             elif refs:
                 located[module] = refs
@@ -105,6 +105,11 @@ def match_adapters(
             _refuse_unexplained(targets, model)  # whose shapes may be those of packed codes
             raise
     return matched_adapters, tie
+
+
+def _is_selected(module: Module, refs: Sequence[WeightRef], selection: Selection) -> bool:
+    names = [name.removesuffix(".weight") for ref in refs for name in ref.targets]
+    return selection.takes(module.name, *names, *selection.component_of(module.parameter))
 
 
 def _loaded_class(model: Model, adapters: Sequence[Adapter]) -> str:

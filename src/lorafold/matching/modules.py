@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 
 from lorafold.adapters.adapter import Module
 from lorafold.adapters.packings import ExpertPacking, FusedPacking, KernelPacking
@@ -30,11 +29,11 @@ class MatchedModule:
     module: Module
     pieces: tuple[Piece, ...]  # one, or one for each expert or fused part
     layer: MatchedModule | None = None  # for a bias that its method changes too, the weight's match
+    targets: tuple[str, ...] = field(init=False)  # the names of the base's tensors that it changes
 
-    @cached_property
-    def targets(self) -> tuple[str, ...]:
-        """The names of the base's tensors that the module changes."""
-        return tuple(dict.fromkeys(p.target for _, placements in self.pieces for p in placements))
+    def __post_init__(self) -> None:
+        names = {p.target: None for _, placements in self.pieces for p in placements}
+        object.__setattr__(self, "targets", tuple(names))
 
 
 def refs_of(module: Module, weight_index: WeightIndex, parts: FusedParts) -> list[WeightRef]:
@@ -103,9 +102,9 @@ def place_modules(
             update = NoUpdate(_covered_shape(placements))
             module = _fitted(module, update.shape, placements[0], weight_index)
         yield (match := MatchedModule(module, ((update, placements),)))
-        yield from (
-            replace(b, layer=match) for b in _bias_beside(module, update.shape[0], weight_index)
-        )
+        if module.transform.for_bias():
+            for bias in _bias_beside(module, update.shape[0], weight_index):
+                yield replace(bias, layer=match)
 
 
 def _fitted(
@@ -160,9 +159,11 @@ def _ways(
         return [place_expert(module, shapes, ref, weight_index, orientations)]
     options = orientations.options(module, target)
     kernel = weight_index.specs[target].shape[2:]
-    shapes = {option: _shape_on(update, ref, option, weight_index) for option in options}
-    fitted = (fit_placements(ref, shape, option, weight_index) for option, shape in shapes.items())
-    ways = list(filter(None, fitted))
+    shapes, ways = {}, []
+    for option in options:
+        shapes[option] = shape = _shape_on(update, ref, option, weight_index)
+        if placements := fit_placements(ref, shape, option, weight_index):
+            ways.append(placements)
     if len(update.kernel) == len(kernel) and update.kernel != kernel:
         raise shape_mismatch(
             module.origin, f"the kernel of {module.name}", update.kernel, ref, weight_index

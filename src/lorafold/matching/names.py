@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from lorafold.architectures import registry
 from lorafold.architectures.core.alternative_names import NameIndex, alternative_names
@@ -19,11 +19,13 @@ from lorafold.matching.components import ComponentIndex
 from lorafold.matching.loaded import LoadedNames
 from lorafold.matching.refs import WeightRef
 from lorafold.models.model import Model
-from lorafold.placement import IndexMap, Placement
+from lorafold.placement import Placement
 from lorafold.storage.tensors import TensorSpec
 from lorafold.wording import shape_text, some
 
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+_ALL_ROWS = RowSpan()
+_index_maps = lru_cache(maxsize=256)(RowSpan.index_maps)  # which weights of one shape then share
 
 
 class WeightIndex:
@@ -116,6 +118,8 @@ class WeightIndex:
 def matrix_shape(spec: TensorSpec, expert: int | None = None) -> tuple[int, int]:
     """Returns the shape of a weight, or of one expert in it, as (first axis, all other axes)."""
     shape = spec.shape if expert is None else spec.shape[1:]
+    if len(shape) == 2:
+        return shape
     return math.prod(shape[:1]), math.prod(shape[1:])
 
 
@@ -127,7 +131,7 @@ def fit_placements(
     `transposed` says that the weights are to be taken as stored (in, out).
     """
     outs, ins = shape
-    span = ref.part or RowSpan()
+    span = ref.part or _ALL_ROWS
     placements, done, transposed = [], 0, transposed != ref.transposed
     for target in ref.targets:
         spec = weight_index.specs[target]
@@ -138,7 +142,7 @@ def fit_placements(
             return ()
         if ref.expert is not None and (axes != 2 or ref.expert >= spec.shape[0]):
             return ()
-        rows = ref.rows or span.index_maps(height, done)
+        rows = ref.rows or _index_maps(span, height, done)
         if ref.orders:
             rows = tuple(regrouped(rows[0], ref.orders, outs, height))
         placements.append(
@@ -146,7 +150,7 @@ def fit_placements(
                 target,
                 stored,
                 rows=rows,
-                columns=(IndexMap.of(ins),),
+                columns=_index_maps(_ALL_ROWS, ins, 0),
                 transposed=transposed,
                 expert=ref.expert,
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from lorafold.adapters.adapter import Module, Orientation
 from lorafold.architectures.core.architecture import LayerKind
@@ -15,8 +15,8 @@ from lorafold.models.model import Model
 from lorafold.storage.tensors import MetaTensor
 
 
-def _may_be_conv1d(name: str) -> bool:
-    return is_kind(name.removesuffix(".weight"), LayerKind.PERHAPS_CONV1D)
+def _is_kind(name: str, kind: LayerKind) -> bool:
+    return is_kind(name.removesuffix(".weight"), kind)
 
 
 def lacks_bias(name: str, weights: Container[str]) -> bool:
@@ -34,6 +34,7 @@ class Orientations:
         """Takes as `declared` what the user said of square weights, with --fan-in-fan-out."""
         self.model, self._declared = model, declared
         self._uses_conv1d = model_type_named(model.model_type).uses_conv1d
+        self._may_be_conv1d = cache(partial(_is_kind, kind=LayerKind.PERHAPS_CONV1D))
 
     def declared(self, target: str) -> bool | None:
         """Returns what the user said, for a weight whose shape leaves its orientation open."""
@@ -51,7 +52,7 @@ class Orientations:
     def is_transposed(self, target: str) -> bool:
         """Says whether a linear layer is stored (in, out), where there are no factors to go by."""
         declared = self.declared(target)
-        if not _may_be_conv1d(target):
+        if not self._may_be_conv1d(target):
             return bool(declared)
         shown = self._shown_by_base(target) if declared is None else declared
         return self._uses_conv1d if shown is None else shown
@@ -73,20 +74,20 @@ class Orientations:
             raise unsettled(target, self.model)
         if (shown := self._shown_by_base(target)) is not None:
             return shown
-        if len(votes) == 1 and not _may_be_conv1d(target):
+        if len(votes) == 1 and not self._may_be_conv1d(target):
             return next(iter(votes))
         if self.model.model_type:
-            return self._uses_conv1d and _may_be_conv1d(target)
+            return self._uses_conv1d and self._may_be_conv1d(target)
         raise unsettled(target, self.model)
 
     def _by_architecture(self, module: Module, target: str) -> bool | None:
         if module.orientation is Orientation.DOUBTFUL:
             return None
         shown = self._shown_by_base(target)
-        return shown if _may_be_conv1d(target) else bool(shown)
+        return shown if self._may_be_conv1d(target) else bool(shown)
 
     def _shown_by_base(self, target: str) -> bool | None:
-        votes = self._votes[_may_be_conv1d(target)]
+        votes = self._votes[self._may_be_conv1d(target)]
         return next(iter(votes)) if len(votes) == 1 else None
 
     @cached_property
@@ -96,11 +97,11 @@ class Orientations:
         weights = self.model.weights
         for name, weight in weights.items():
             if len(set(weight.shape)) == len(weight.shape) == 2 and name.endswith(".weight"):
-                group = votes[_may_be_conv1d(name)]
+                group = votes[is_conv1d := self._may_be_conv1d(name)]
                 bias = weights.get(name.removesuffix("weight") + "bias")
                 if bias and bias.count in weight.shape:
                     group.add(bias.count == weight.shape[1])
-                elif is_kind(name.removesuffix(".weight"), LayerKind.WIDENING_CONV1D):
+                elif is_conv1d and _is_kind(name, LayerKind.WIDENING_CONV1D):
                     group.add(weight.shape[1] > weight.shape[0])
         return votes
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from operator import itemgetter
 
 from lorafold.adapters.adapter import Adapter, Scale
 from lorafold.adapters.curves import Curve, parse_numbers
@@ -127,38 +129,40 @@ class Schedule:
         blocks = BlockOrder(names.values() if names else base)
         weights = self._weights(blocks, detected)
         stored_at = {name: index for index, name in enumerate(base)}
-
-        def place(match: MatchedModule) -> str:
-            return names.get(match.targets[0], match.targets[0])
-
-        def order(match: MatchedModule) -> tuple[int, int]:
-            return blocks.position(place(match)), stored_at.get(match.targets[0], len(base))
-
-        ordered = sorted(matches, key=order)
-        adapted = {name: i for i, name in enumerate(dict.fromkeys(map(_layer, ordered)))}
-        for match in ordered:
-            if not self.by_tensor:
-                depth = blocks.depth(place(match))
-            else:
+        placed = []
+        in_block: dict[Block, tuple[int, float]] = {}  # each block's position and depth
+        for number, match in enumerate(matches):
+            name = names.get(target := match.targets[0], target)
+            if not (block := blocks.of(name)) or not (found := in_block.get(block)):
+                found = blocks.position(name), blocks.depth(name)
+                in_block |= {block: found} if block else {}
+            order = found[0], stored_at.get(target, len(base)), number
+            placed.append((order, match, name, block, found[1]))
+        placed.sort(key=itemgetter(0))
+        layers = dict.fromkeys(_layer(own[1]) for own in placed) if self.by_tensor else {}
+        adapted = {name: i for i, name in enumerate(layers)}
+        strength_at = cache(self.strength_at)
+        for _, match, name, block, depth in placed:
+            if self.by_tensor:
                 depth = adapted[_layer(match)] / (len(adapted) - 1) if len(adapted) > 1 else 0.5
-            block, scale = blocks.of(place(match)), match.module.scale
+            scale = match.module.scale
             if self.alpha and scale.divisor is not None:
                 if self.alpha_source != OWN_ALPHA:
                     took_effect("alpha")
                 scale = replace(scale, source=self.alpha_source, alpha=self.alpha.at(depth))
-            if scale.value is None:
+            if (scale_value := scale.value) is None:
                 raise MismatchError(
                     f"{scale.source}; pass the value used in training as --alpha, or for this "
                     "adapter alone as ADAPTER:alpha=N"
                 )
-            outside = _ENCODERS_OWN if place(match).startswith(ENCODERS) else None
-            total = strength * self.strength_at(depth) * weights.get(block or outside, 1.0)
+            outside = _ENCODERS_OWN if name.startswith(ENCODERS) else None
+            total = strength * strength_at(depth) * weights.get(block or outside, 1.0)
             yield ScaledMatch(
                 match=match,
                 block=block,
                 depth=depth,
                 scale=scale,
-                scale_value=scale.value,
+                scale_value=scale_value,
                 strength=total,
             )
 

@@ -23,6 +23,7 @@ class Selection:
     def __init__(self, only: Patterns = None, skip: Patterns = None) -> None:
         self._only, self._skip = _compiled(only, "--only"), _compiled(skip, "--skip")
         self._unmatched = dict.fromkeys([*self._only, *self._skip])
+        self.has_patterns = bool(self._unmatched)
 
     def takes(self, *names: str) -> bool:
         """Says whether a module is used, given its own name and the names of its targets."""
@@ -44,8 +45,8 @@ class Selection:
 
         That makes `denoiser` and `text_encoder` mean the same under every trainer's prefixes.
         """
-        is_used = self._only or self._skip
-        return list(filter(None, [module_path_of(parameter).component])) if is_used else []
+        component = self.has_patterns and module_path_of(parameter).component
+        return [component] if component else []
 
     def warnings(self) -> list[str]:
         """Names each pattern that was found in none of the names that `takes` has been given."""

@@ -14,7 +14,9 @@ def require_apart(matches: Iterable[MatchedModule]) -> None:
     seen: dict[tuple[str, bool], tuple[str, str]] = {}
     for match in matches:
         parameter, target = match.module.parameter, match.targets[0]
-        component, prefix = module_path_of(parameter).component, prefix_of(parameter)
+        if not (prefix := prefix_of(parameter)):
+            continue
+        component = module_path_of(parameter).component
         if not is_encoder(component) and component not in DENOISERS:
             continue
         # A model may hold its components under a prefix of its own.

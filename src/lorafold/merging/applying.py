@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import takewhile
 
 from lorafold.errors import MismatchError
@@ -178,6 +179,11 @@ def weight_under(match: MatchedModule, piece: Piece, recipes: Mapping[str, Recip
     return RecipeWeight((outs, ins + layer_update.shape[1]), tuple(parts))
 
 
+@lru_cache(maxsize=256)
+def _unread_weight(shape: tuple[int, int]) -> RecipeWeight:
+    return RecipeWeight(shape, ())
+
+
 def apply_module(recipes: dict[str, Recipe], scaled: ScaledMatch) -> None:
     """Appends a module's edits to the recipes of the tensors that it changes."""
     module = scaled.match.module
@@ -185,11 +191,11 @@ def apply_module(recipes: dict[str, Recipe], scaled: ScaledMatch) -> None:
         return
     for update, placements in scaled.match.pieces:
         # A task carries its edits to a worker, so an edit holds other recipes only if it must.
-        weight = RecipeWeight(update.shape, ())
+        weight = _unread_weight(update.shape)
         if module.needs_base:
             weight = weight_under(scaled.match, (update, placements), recipes)
         for placement in placements:
             operands = Operands(update, scaled.scale_value, weight, placement)
             edit = ApplyModule(placement, module.transform, operands, scaled.strength)
             recipe = recipes[placement.target]
-            recipes[placement.target] = replace(recipe, updates=(*recipe.updates, edit))
+            recipes[placement.target] = recipe.with_update(edit)

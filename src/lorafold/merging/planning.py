@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from lorafold.adapters import noise_levels
 from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import other_base_warning
+from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.architectures.core.layer_kinds import is_token_embedding
 from lorafold.errors import UnsupportedError
 from lorafold.matching.adapters import (
@@ -26,7 +27,7 @@ from lorafold.merging.frozen_base import refuse_merged_state_dict
 from lorafold.merging.recipes import Recipe
 from lorafold.merging.ties import settle_aliases, settle_tie
 from lorafold.models.model import Model, dtype_settings, updated
-from lorafold.models.ties import Tie
+from lorafold.models.ties import Tie, is_causal
 from lorafold.quantisation.schemes import refuse_quantised, refuse_unless_copyable
 from lorafold.storage.dtypes import DType
 from lorafold.storage.tensors import TensorSpec
@@ -110,13 +111,7 @@ def plan_merge(
         require_plain_targets(matched_adapters, model, tie)
         require_fit(matched_adapters, model, options.allow_unmatched, "--allow-unmatched")
     applied_adapters = tuple(
-        AppliedAdapter(
-            m,
-            strength,
-            tuple(
-                options.schedule.of(m.adapter).scaled_matches(m.matches, strength, model.weights)
-            ),
-        )
+        _applied(m, strength, options.schedule, model)
         for m, (_, strength) in zip(matched_adapters, weighted, strict=True)
     )
 
@@ -160,6 +155,17 @@ def plan_merge(
         config_changes=changes if model.config else {},
         warnings=tuple(warnings),
     )
+
+
+def _applied(
+    matched: MatchedAdapter, strength: float, schedule: Schedule, model: Model
+) -> AppliedAdapter:
+    # Looking for a diffusion family among the many names of a language model would be in vain.
+    is_of_no_family = is_causal(model) and schedule.block_weights is None
+    detected = DetectedLayout.of({}) if is_of_no_family else None
+    own = schedule.of(matched.adapter)
+    scaled = own.scaled_matches(matched.matches, strength, model.weights, detected)
+    return AppliedAdapter(matched, strength, tuple(scaled))
 
 
 def _touches(matched_adapters: Sequence[MatchedAdapter], tie: Tie) -> bool:

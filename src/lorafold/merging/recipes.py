@@ -102,6 +102,10 @@ class Recipe:
         """The recipe without its updates."""
         return replace(self, updates=())
 
+    def with_update(self, edit: Edit) -> Recipe:
+        """Returns the recipe with one more update, after all that it has."""
+        return Recipe(**vars(self) | {"updates": (*self.updates, edit)})  # quicker than `replace`
+
     @property
     def row_elements(self) -> int:
         """The fewest elements that are whole rows of every edit and of what is packed together."""

@@ -27,7 +27,7 @@ def settle_aliases(recipes: dict[str, Recipe], model: Model, tied: Collection[st
         if weight.count and name not in tied:
             groups[weight.identity].append(name)
     warnings = []
-    for names in groups.values():
+    for names in (names for names in groups.values() if len(names) > 1):
         changed = [name for name in names if recipes[name].edits or recipes[name].is_replaced]
         for name in changed:
             module, _, parameter = name.rpartition(".")

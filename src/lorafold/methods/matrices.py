@@ -33,6 +33,8 @@ class LazyMatrix:
 
         By default every axis after the first is flattened, as a convolution's are.
         """
+        if width is None and len(shape := stored.shape) == 2:
+            return LazyMatrix(stored, shape[1], range(shape[0]), range(shape[1]))
         if width is None:
             width = math.prod(stored.shape[1:])
         height = stored.count // width if width else math.prod(stored.shape[:1])

@@ -57,9 +57,11 @@ class AdapterMethod:
         self, tensors: ModuleTensors, settings: MethodSettings
     ) -> tuple[Update, Transform]:
         """Reads one module's tensors, by qualified role, into the two parts of a `Module`."""
-        shared = {role: tensors[role] for role in SHARED_ROLES if role in tensors}
-        own = {r.removeprefix(self._prefix): t for r, t in tensors.items() if r not in shared}
-        effect = self.read(own | {r: t for r, t in shared.items() if r not in own}, settings)
+        if prefix := self._prefix:
+            shared = {role: tensors[role] for role in SHARED_ROLES if role in tensors}
+            own = {r.removeprefix(prefix): t for r, t in tensors.items() if r not in shared}
+            tensors = own | {r: t for r, t in shared.items() if r not in own}
+        effect = self.read(tensors, settings)
         if isinstance(effect, Update):
             return effect, ADDITION
         outs, ins = effect.shape

@@ -51,6 +51,11 @@ def has_language_head(architecture: str) -> bool:
     return bool(_WITH_ANY_HEAD.search(architecture))
 
 
+def is_causal(model: Model) -> bool:
+    """Says whether a model's config calls it a causal language model."""
+    return model.architecture.endswith("ForCausalLM")
+
+
 def head_name(model: Model) -> str:
     """Returns the name of the weight that predicts tokens, whether or not the model stores it."""
     head = model_type_named(model.model_type).head or _USUAL_HEAD

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from lorafold import limits
@@ -108,12 +109,19 @@ def _adapter_samples(path: Path) -> Iterator[bytes]:
         yield from (entry.data for entry in (shard.header or {}).values())
         assert shard.file
         with shard.file.open() as stream:
-            for name, tensor in sorted(shard.tensors.items()):
-                yield _canonical([name, tensor.dtype.name, tensor.shape])
+            for name in sorted(shard.tensors):
+                tensor = shard.tensors[name]
+                yield f"[{json.dumps(name)}, {_described(tensor.dtype.name, tensor.shape)}".encode()
                 if isinstance(tensor, FileTensor):
-                    size_bytes = min(tensor.size_bytes, _SAMPLE_BYTES)
-                    stream.seek(tensor.offset_bytes + (tensor.size_bytes - size_bytes) // 2)
+                    size_bytes = min(whole_bytes := tensor.size_bytes, _SAMPLE_BYTES)
+                    stream.seek(tensor.offset_bytes + (whole_bytes - size_bytes) // 2)
                     yield stream.read(size_bytes)
+
+
+@lru_cache(maxsize=256)
+def _described(dtype: str, shape: tuple[int, ...]) -> str:
+    """Returns the end of the JSON list that has a tensor's name, type and shape."""
+    return json.dumps([dtype, shape]).removeprefix("[")
 
 
 def _settings(config: File) -> bytes:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from lorafold.call_log import call_log, file_version
 from lorafold.errors import InputError
 from lorafold.storage import gguf, safetensors
 from lorafold.storage.archives import reading, writing
@@ -65,7 +66,18 @@ def container_of(shard: Shard) -> Container:
 
 
 def read_shard(file: File, name: str) -> Shard:
-    """Reads the header of a weights file in any format. `name` is the file's name in its folder."""
+    """Reads the header of a weights file in any format. `name` is the file's name in its folder.
+
+    A call that opens a file again, as for the recipe of its result, gets the same shard.
+    """
+    if not file.path:
+        return _read_shard(file, name)
+    headers, key = call_log().headers, (file.path, file.label, name, file_version(file.path))
+    shard: Shard = headers.get(key) or headers.setdefault(key, _read_shard(file, name))
+    return shard
+
+
+def _read_shard(file: File, name: str) -> Shard:
     head = file.read(64)
     for container in CONTAINERS:
         if container.recognises(head):

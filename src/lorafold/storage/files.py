@@ -28,6 +28,7 @@ _DECODED_BY_LOADERS = re.compile(
     re.IGNORECASE,
 )
 _DECODED_BLOCK_BYTES = 2**16
+_JSON_CONTAINERS = frozenset({dict, list})
 # The small files of a tokenizer or processor, which people edit by hand and a merge only copies.
 _TOKENIZER_SETTINGS = re.compile(
     r"(^|[/\\])((tokenizer|(pre)?processor)_config|special_tokens_map|added_tokens|chat_template)"
@@ -265,11 +266,10 @@ def parse_json_object(text: str | bytes, label: str, allow_repeats: bool = False
     """
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        entries: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in entries and entries[key] != value:
-                raise InputError(f"{label} gives {key!r} twice, with different values")
-            entries[key] = value
+        if len(entries := dict(pairs)) < len(pairs):
+            for key, value in pairs:
+                if entries[key] is not value and entries[key] != value:
+                    raise InputError(f"{label} gives {key!r} twice, with different values")
         return entries
 
     commas = text.count(",") if isinstance(text, str) else text.count(b",")
@@ -281,10 +281,12 @@ def parse_json_object(text: str | bytes, label: str, allow_repeats: bool = False
         raise InputError(f"{label} is not valid JSON: {cause}") from error
     if not isinstance(parsed, dict):
         raise InputError(f"{label} should hold a JSON object, not a {type(parsed).__name__}")
-    budget = limits.Budget(label)
-    budget.earn(len(text))
-    budget.spend_on(parsed)
-    return parsed
+    level: list[Any] = [parsed]
+    for _ in range(limits.NESTING - 1):
+        groups = [own.values() if type(own) is dict else own for own in level]
+        if not (level := [v for group in groups for v in group if type(v) in _JSON_CONTAINERS]):
+            return parsed
+    raise limits.exceeded(limits.NESTING, label, "levels of nesting")
 
 
 def json_bytes(content: object) -> bytes:

@@ -10,10 +10,12 @@ from lorafold.errors import InputError, UnsupportedError
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.files import File, parse_json_object
 from lorafold.storage.shards import Contents, FilePlan, Shard
-from lorafold.storage.tensors import FileTensor
+from lorafold.storage.tensors import FileTensor, TensorSpec
 
 _LENGTH_BYTES = 8
 _BY_CODE = {dtype.code: dtype for dtype in DTYPES.values()}
+_INTEGER = frozenset({int})
+_Sizes = dict[tuple[str, tuple[int, ...]], int]  # in bytes, by the code of a type and a shape
 
 
 def recognises(head: bytes) -> bool:
@@ -38,38 +40,40 @@ def read(file: File, name: str) -> Shard:
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise _damaged(file, "its metadata is not a map of strings")
 
-    end = _LENGTH_BYTES + length
-    tensors = {key: _tensor(file, key, entry, end) for key, entry in header.items()}
-    for tensor in sorted(tensors.values(), key=lambda t: (t.offset_bytes, t.size_bytes)):
-        if tensor.offset_bytes != end:
-            raise _damaged(file, f"{tensor.name} does not start where the tensor before it ends")
-        end += tensor.size_bytes
+    data_start, sizes, end = _LENGTH_BYTES + length, _Sizes(), 0
+    tensors = {key: _tensor(file, key, entry, data_start, sizes) for key, entry in header.items()}
+    for span, key in sorted((entry["data_offsets"], key) for key, entry in header.items()):
+        if span[0] != end:
+            raise _damaged(file, f"{key} does not start where the tensor before it ends")
+        end = span[1]
+    end += data_start
     if end != file.size_bytes:
         fault = "truncated" if end > file.size_bytes else "too long"
         raise _damaged(file, f"it is {fault}, at {file.size_bytes:,} bytes instead of {end:,}")
     return Shard(name, dict(tensors), file=file, metadata=metadata)
 
 
-def _tensor(file: File, name: str, entry: Any, data_start: int) -> FileTensor:
-    match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
-            if code not in _BY_CODE:
-                raise UnsupportedError(f"{file.label}: {name} has the unknown type {code}")
-            if all(type(length) is int and 0 <= length < 2**48 for length in shape):
-                dtype = _BY_CODE[code]
-                limits.require_tensor(name, shape, (stop - start) // dtype.size_bytes, file.label)
-                tensor = FileTensor(
-                    dtype,
-                    tuple(shape),
-                    name,
-                    file.label,
-                    file=file,
-                    offset_bytes=data_start + start,
-                )
-                if tensor.size_bytes == stop - start:
-                    return tensor
+def _tensor(file: File, name: str, entry: Any, data_start: int, sizes: _Sizes) -> FileTensor:
+    """Returns the tensor of one entry. `sizes` has the types and shapes checked so far."""
+    try:
+        code, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
+    except (TypeError, KeyError, ValueError):
+        raise _damaged(file, f"the entry for {name} is malformed") from None
+    if (type(code), type(shape), type(start), type(stop)) != (str, list, int, int):
+        raise _damaged(file, f"the entry for {name} is malformed")
+    if not (dtype := _BY_CODE.get(code)):
+        raise UnsupportedError(f"{file.label}: {name} has the unknown type {code}")
+    if not _INTEGER.issuperset(map(type, shape)):
+        raise _damaged(file, f"the shape of {name} does not fit its bytes")
+    shape = tuple(shape)
+    if sizes.get((code, shape)) != stop - start or len(name) > limits.NAME_CHARACTERS:
+        if not all(0 <= length < 2**48 for length in shape):
             raise _damaged(file, f"the shape of {name} does not fit its bytes")
-    raise _damaged(file, f"the entry for {name} is malformed")
+        limits.require_tensor(name, shape, (stop - start) // dtype.size_bytes, file.label)
+        if TensorSpec(dtype, shape).size_bytes != stop - start:
+            raise _damaged(file, f"the shape of {name} does not fit its bytes")
+        sizes[code, shape] = stop - start
+    return FileTensor(dtype, shape, name, file.label, file=file, offset_bytes=data_start + start)
 
 
 def _damaged(file: File, cause: str) -> InputError:
@@ -81,8 +85,7 @@ def plan(contents: Contents) -> FilePlan:
     spans, end = {}, 0
     # The widest types come first, as in the library, which aligns every tensor without padding.
     for name, spec in sorted(contents.tensors.items(), key=lambda item: -item[1].dtype.size_bytes):
-        spans[name] = (end, end + spec.size_bytes)
-        end += spec.size_bytes
+        spans[name] = (end, end := end + spec.size_bytes)
     header: dict[str, object] = {"__metadata__": dict(contents.metadata)}
     if not contents.metadata:
         header.clear()

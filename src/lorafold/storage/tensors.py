@@ -35,7 +35,7 @@ class TensorSpec:
     @property
     def size_bytes(self) -> int:
         """The size of its values when they are stored densely."""
-        return self.count * self.dtype.size_bytes
+        return math.prod(self.shape) * self.dtype.size_bytes
 
 
 @dataclass(frozen=True, eq=False)

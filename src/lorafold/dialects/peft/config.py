@@ -102,6 +102,7 @@ class PeftConfig:
         # AdaLoRA keeps its pruning masks in rank_pattern.
         self._ranks = self._overrides("rank_pattern" if not self.is_adalora else "")
         self._alphas = self._overrides("alpha_pattern" if not self.is_adalora else "")
+        self._shared_scales: dict[int, Scale] = {}  # by rank, where names make no difference
         targets = fields.get("target_modules")
         self._targets = (
             Pattern(f"^(?:{targets})$", f"{label}: target_modules")
@@ -211,6 +212,15 @@ class PeftConfig:
 
         `rank` is 0 for a module whose tensors show none.
         """
+        if scale := self._shared_scales.get(rank):
+            return scale
+        scale = self._scale_of(name, rank)
+        has_patterns = self.fields.get("rank_pattern") or self.fields.get("alpha_pattern")
+        if scale.alpha is not None and not has_patterns:  # a doubt would name the module
+            self._shared_scales[rank] = scale
+        return scale
+
+    def _scale_of(self, name: str, rank: int) -> Scale:
         if not (field := self.method.peft_alpha) or not (rank or self._scales_any_module):
             return NO_ALPHA
         if not self.method.has_lora_factors:
@@ -252,6 +262,8 @@ class PeftConfig:
         """Says whether `target_modules` may include a module. It is false only when sure."""
         if self._targets:
             return self._targets.found_in(name)
+        if name.rpartition(".")[2] in self._listed_targets:
+            return True
         segments = name.split(".")
         tails = (".".join(segments[start:]) for start in range(len(segments)))
         return self._listed_targets <= {"all-linear"} or not self._listed_targets.isdisjoint(tails)

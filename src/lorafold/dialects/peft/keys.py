@@ -27,6 +27,9 @@ _NAMED = re.compile(
 _UNTRAINED = re.compile(r"\.original_module\.|\.ranknum\b|\.trainable_tokens_original\b")
 _COPY, _ORIGINAL = ".modules_to_save", ".original_module"
 _FROZEN = ".base_layer.weight"
+_SAVED_FACTORS = (".lora_A.weight", ".lora_B.weight")
+# Without any of these, the key of a factor has no wrapper, copy or adapter's name in it.
+_MAY_BE_RAW = re.compile("module|_orig_mod|ranknum|trainable_tokens").search
 
 
 def has_prefix(key: str) -> bool:
@@ -59,6 +62,8 @@ def _named_factor(key: str) -> tuple[str, str] | None:
 
     The name follows the factor's role, and may have one more word after it, such as `weight`.
     """
+    if key.endswith(_SAVED_FACTORS):
+        return None
     for count in (2, 3):
         match key.rsplit(".", count):
             case layer, role, name, *rest if name not in ("weight", "bias"):
@@ -94,6 +99,8 @@ def with_shared_tensors(checkpoint: Checkpoint) -> Checkpoint:
 
 def as_saved(checkpoint: Checkpoint) -> Checkpoint:
     """Returns the weights without wrappers, the adapter's name, or untrained copies."""
+    if all(map(_is_saved_factor, checkpoint.tensors)):
+        return checkpoint
     names = {named[1] for named in map(_named_factor, checkpoint.tensors) if named} or {"default"}
     copies = re.compile(rf"{re.escape(_COPY)}(?:\.(?:{'|'.join(map(re.escape, names))}))?(?=\.)")
     sources: dict[str, str] = {}
@@ -109,6 +116,11 @@ def as_saved(checkpoint: Checkpoint) -> Checkpoint:
     keys = {old: new for new, old in sources.items()}
     shards = (replace(shard, tensors=_renamed(shard.tensors, keys)) for shard in checkpoint.shards)
     return replace(checkpoint, shards=tuple(shards))
+
+
+def _is_saved_factor(key: str) -> bool:
+    """Says quickly whether a key is surely that of a LoRA factor, as `save_pretrained` gives it."""
+    return key.endswith(_SAVED_FACTORS) and key.count("lora_") == 1 and not _MAY_BE_RAW(key)
 
 
 def trained_copies(keys: Collection[str]) -> set[str]:

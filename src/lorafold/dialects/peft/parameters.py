@@ -32,7 +32,8 @@ def target_of(
 ) -> PeftTarget:
     """Returns the target of the module called `stem`. `stems` are all the adapter's modules."""
     name = stem.replace(_INNER, "")
-    if parameters := _bare_parameters(name, config):
+    has_bare = config.fields.get("target_parameters") is not None
+    if has_bare and (parameters := _bare_parameters(name, config)):
         return _bare_target(stem, parameters, update, stems, config)
     if name.endswith(".experts"):
         remedy = "" if config.fields else "; pass the adapter's config as --config"

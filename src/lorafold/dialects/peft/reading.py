@@ -49,11 +49,10 @@ def recognises(files: AdapterFiles) -> bool:
     if DIFFUSERS_CONFIGS in files.checkpoint.metadata:
         return False
     # A model's own parameter may be called alpha too, but it has no factors beside it.
-    adapted = {re.split(r"\.(?:lora|hada|lokr)_", key)[0] for key in files.tensors}
-    has_alphas = any(
-        key.endswith(".alpha") and key.removesuffix(".alpha") in adapted for key in files.tensors
-    )
-    if has_alphas or any(map(_BORROWED.search, files.tensors)):
+    scaled = {key.removesuffix(".alpha") for key in files.tensors if key.endswith(".alpha")}
+    adapted = (re.split(r"\.(?:lora|hada|lokr)_", key)[0] for key in files.tensors)
+    downs = (key for key in files.tensors if key.endswith("down.weight"))
+    if (scaled and not scaled.isdisjoint(adapted)) or any(map(_BORROWED.search, downs)):
         return False
     if any(map(keys.has_prefix, files.tensors)) or keys.is_whole_model(files.tensors):
         return True
@@ -173,7 +172,7 @@ def _modules(
     target = target_of(stem, update, stems, config)
     is_embedding = any(".lora_embedding_" in tensor.name for tensor in tensors.values())
     scale = config.scale_of(target.name, (update.rank or 0) // (target.experts or 1))
-    if scale.alpha is not None:
+    if scale.alpha is not None and target.boost != 1:
         scale = replace(scale, alpha=scale.alpha * target.boost)
     if config.base_init and not is_embedding:
         transform = config.base_init

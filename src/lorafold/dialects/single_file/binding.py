@@ -22,6 +22,7 @@ from lorafold.architectures.core.qkv_order import OPEN, QkvOrders, is_single_fil
 from lorafold.call_log import took_effect
 from lorafold.errors import MismatchError
 from lorafold.models.model import Model
+from lorafold.models.ties import is_causal
 
 # DiffSynth-Studio alone trains on interleaved rows, and alone leaves PEFT's adapter name in keys.
 _DIFFSYNTH = re.compile(r"\.lora_[AB]\.default\.weight$")
@@ -41,6 +42,8 @@ def _bind(
     qkv_order: str | None, inner: Binder | None, model: Model, adapter: Adapter
 ) -> tuple[Model, Adapter]:
     model, adapter = inner(model, adapter) if inner else (model, adapter)
+    if adapter.training.task == "CAUSAL_LM" and is_causal(model):  # neither is of any family
+        return model, adapter
     own = detect_layout(adapter)
     if (placed := noise_levels.for_base(adapter, own, model)) is not adapter:
         adapter, own = placed, detect_layout(placed)

@@ -12,6 +12,7 @@ from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.deferred import torch
 from lorafold.dialects.peft.live import LiveModel
 from lorafold.errors import UsageError
+from lorafold.execution.collecting import paused_collection
 from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Patterns, Selection
@@ -116,10 +117,11 @@ def merge(
         if like is not None:
             options = replace(options, like=open_alone(like, access, request))
         changes_format = bool(options.like or options.quantize)
-        model, weighted = open_inputs(base, adapters, hints, access, request, changes_format)
-        if ranges and not dry_run:
-            download_adapters(weighted, model)
-        merged = plan_merged_model(model, weighted, options)
+        with paused_collection():
+            model, weighted = open_inputs(base, adapters, hints, access, request, changes_format)
+            if ranges and not dry_run:
+                download_adapters(weighted, model)
+            merged = plan_merged_model(model, weighted, options)
         if ranges and not dry_run:
             ranges.reads_everything = True
             run = replace(run, streamed_commits=ranges.commits)
