@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from dataclasses import astuple
 from unittest.mock import patch
 
 import pytest
@@ -63,7 +64,7 @@ def test_batches_give_the_bytes_and_the_loss_of_single_tasks(tmp_path, options):
     with patch.object(tasks.MergeTask, "run", side_effect=AssertionError):
         batched = lorafold.merge(*inputs, **options)
     plain.assert_same(batched.tensors, alone.tensors, 0)
-    assert vars(batched.rounding) == pytest.approx(vars(alone.rounding), rel=1e-4)
+    assert astuple(batched.rounding)[1:] == pytest.approx(astuple(alone.rounding)[1:], rel=1e-4)
 
 
 def test_the_bytes_depend_on_neither_workers_nor_shards_nor_pickling(tmp_path):

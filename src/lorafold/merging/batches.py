@@ -15,10 +15,10 @@ from lorafold.deferred import torch
 from lorafold.execution.sinks import Sink
 from lorafold.execution.tasks import Measured, Task, WholeCopies
 from lorafold.linalg.precision import Precision
-from lorafold.merging.edits import ApplyModule, Edit
-from lorafold.merging.recipes import Recipe, tile_limit
+from lorafold.merging.edits import ApplyModule
+from lorafold.merging.recipes import Edit, Recipe, tile_limit
 from lorafold.merging.rounding_loss import RoundingStats
-from lorafold.merging.tasks import MergeTask, MergeTasks
+from lorafold.merging.tasks import MergeTask, MergeTasks, keep_freed_memory
 from lorafold.methods.lora import Lora
 from lorafold.methods.matrices import LazyMatrix, load_stack
 from lorafold.methods.transforms import Addition
@@ -170,6 +170,7 @@ class MergeBatch:
 
     def run(self, sink: Sink) -> Measured:
         """Writes the tensors, and returns the fields of their `RoundingStats`."""
+        keep_freed_memory()
         stats, finished = RoundingStats(), self.copies.read()
         for stack in self.stacks:
             if computed := self._computed(stack):

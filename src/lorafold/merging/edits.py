@@ -13,6 +13,7 @@ from lorafold.methods.transforms import (
     Operands,
     Transform,
 )
+from lorafold.methods.updates import LowRankUpdate
 from lorafold.placement import Patch, Placement, Window, as_slice
 
 WeightParts = tuple[tuple[Placement, Recipe], ...]  # each tensor that holds a part of a weight
@@ -49,6 +50,11 @@ class ApplyModule(Edit):
     @property
     def needs_whole(self) -> bool:
         return self.transform.needs_whole_weight(self.operands)
+
+    @property
+    def product_rank(self) -> int:
+        update = self.operands.update
+        return update.rank if isinstance(update, LowRankUpdate) else 0
 
     def prepare(self, elements: range, precision: Precision) -> Step | None:
         if not (windows := list(self.placement.windows(elements))):

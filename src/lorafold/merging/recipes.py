@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lorafold.deferred import torch
 from lorafold.execution.tasks import TASK_BYTES, spans
@@ -14,11 +14,13 @@ from lorafold.linalg.precision import Precision
 from lorafold.placement import Placement
 from lorafold.quantisation.base import PackableWeight
 from lorafold.quantisation.grid import QuantisedTile
+from lorafold.storage.buffers import new_buffer
 from lorafold.storage.tensors import LazyTensor, TensorSpec
 
 # Small enough that a tile stays in a core's cache from its read to its write.
 _TILE_ELEMENTS = {"cpu": 2**19}
 _DEVICE_TILE_ELEMENTS = 2**23
+_MOST_JOINED_TILES = 8
 
 # A prepared edit. It changes a flat tile in place, given the index of the tile's first element.
 Step = Callable[["torch.Tensor", int], None]
@@ -38,6 +40,11 @@ class Edit(ABC):
     def needs_whole(self) -> bool:
         """Whether preparing any part of the edit costs a pass over the whole weight."""
         return False
+
+    @property
+    def product_rank(self) -> int:
+        """The inner size of the matrix product that it adds to each tile, or 0 if it has none."""
+        return 0
 
     @abstractmethod
     def prepare(self, elements: range, precision: Precision) -> Step | None:
@@ -104,7 +111,8 @@ class Recipe:
 
     def with_update(self, edit: Edit) -> Recipe:
         """Returns the recipe with one more update, after all that it has."""
-        return Recipe(**vars(self) | {"updates": (*self.updates, edit)})  # quicker than `replace`
+        fields: dict[str, Any] = {**vars(self), "updates": (*self.updates, edit)}
+        return Recipe(**fields)  # which is quicker than `replace`
 
     @property
     def row_elements(self) -> int:
@@ -116,6 +124,17 @@ class Recipe:
         """Returns the number of elements in a tile on that device, a multiple of `width`."""
         width = math.lcm(width, self.row_elements)
         return max(1, tile_limit(device) // width) * width
+
+    def tall_tile_elements(self, device: str) -> int:
+        """Returns the number of elements in a tile that is tall enough for the updates' ranks.
+
+        A matrix product repacks all of `down` for each tile. At a high rank, that costs as much as
+        the arithmetic unless a tile has a few times as many rows as `down`.
+        """
+        tile = self.tile_elements(device)
+        wanted = (2 * edit.product_rank * edit.placement.shape[1] for edit in self.updates)
+        most = _MOST_JOINED_TILES if device == "cpu" else 1
+        return tile * min(most, max(1, max(wanted, default=0) // tile))
 
     def spans(self, device: str) -> Iterator[range]:
         """Yields the range of elements that each task computes, in whole tiles."""
@@ -144,7 +163,7 @@ class Recipe:
             for edits in (self.overwrites, self.updates)
         )
         step = step or self.tile_elements(precision.device)
-        buffer = precision.empty(min(step, len(elements)))
+        buffer = new_buffer(min(step, len(elements)), precision.dtype, precision.device)
         for start, stored, values, old in self._read(elements, step, buffer):
             for apply in overwrites:
                 apply(values, start)

@@ -18,6 +18,7 @@ from lorafold.wording import listed
 
 _HIGH_ERROR = 0.3  # a report warns if the rounding error is above this share of the update
 _FEWEST_MEASURED = 2**11  # elements in the sample of one task
+_PIECE_ELEMENTS = 2**18  # that are measured at a time, since that takes several temporaries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,11 @@ class RoundingStats:
         if step > 1:
             step = next(n for n in range(step, step + width + 1) if math.gcd(n, width) == 1)
             before, exact, after = (own[::step].contiguous() for own in (before, exact, after))
-        return RoundingStats.of(before.to(exact), exact, after, stands_for * count / len(exact))
+        stats, stands_for = RoundingStats(), stands_for * count / len(exact)
+        for start in range(0, len(exact), _PIECE_ELEMENTS):
+            cut = slice(start, start + _PIECE_ELEMENTS)
+            stats += RoundingStats.of(before[cut].to(exact), exact[cut], after[cut], stands_for)
+        return stats
 
     @property
     def numbers(self) -> tuple[float, ...]:

@@ -27,6 +27,7 @@ from lorafold.quantisation.rounding import (
     seeded,
 )
 from lorafold.quantisation.slices import Slice
+from lorafold.storage.buffers import new_buffer
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.tensors import LazyTensor
 
@@ -96,8 +97,7 @@ class MergeTask:
     def run(self, sink: Sink) -> Measured:
         """Writes the range, and returns the fields of its `RoundingStats`."""
         grown = None
-        if self.recipe.packed:
-            _keep_freed_memory()
+        keep_freed_memory()
         while True:  # try the old scale of the whole tensor, and start again if it is too small
             try:
                 return self._write(sink, grown).numbers
@@ -113,14 +113,16 @@ class MergeTask:
         """Makes one pass over the range. `grown` has the tensor's scale, if that had to grow."""
         recipe, weight, stats = self.recipe, self.recipe.packed, RoundingStats()
         is_double = not weight and DTYPES["float64"] in (recipe.spec.dtype, recipe.source.dtype)
-        precision, step = Precision(is_double, self.device), recipe.tile_elements(self.device)
+        precision, step = Precision(is_double, self.device), self._tile_elements()
         sampled, stands_for = self._sample(step)
+        # Where the values before the updates are the stored ones, they need not be kept.
+        kept = sampled if weight or recipe.overwrites else set()
         floats = None if weight else self._float_grid(step)
         specs = weight.output_specs() if weight else [recipe.spec]
         peak = self._peak(precision, step)
         with ExitStack() as stack:
             writers = [SliceWriter(sink, stack, *o) for o in zip(self.outputs, specs, strict=True)]
-            for tile in recipe.tiles(self.elements, precision, step, sampled.__contains__):
+            for tile in recipe.tiles(self.elements, precision, step, kept.__contains__):
                 if floats:
                     place = self.name, tile.start
                     rounded = round_tile(tile.values, floats, tile.stored, self.rounding, place)
@@ -128,10 +130,12 @@ class MergeTask:
                     rounded = self._quantise(tile, peak)
                 else:
                     rounded = self._round_packed(tile, grown)
-                if tile.before is not None:
+                if recipe.updates and tile.start // step in sampled:
+                    before = tile.stored if tile.before is None else tile.before
+                    assert before is not None
                     after = rounded.grid.decode(rounded.codes).reshape(-1)
                     stats += RoundingStats.of_sample(
-                        tile.before, tile.values, after, self.sample_share, step, stands_for
+                        before, tile.values, after, self.sample_share, step, stands_for
                     )
                 slices = self._slices(tile, rounded)
                 for writer, piece in zip(writers, slices, strict=True):
@@ -142,9 +146,15 @@ class MergeTask:
         self._copy_constant_parts(sink, slices)
         return stats
 
+    def _tile_elements(self) -> int:
+        """Returns the size of a tile, which is fixed where new scales or random draws follow it."""
+        if self.recipe.packed or self.rounding.mode != "nearest":
+            return self.recipe.tile_elements(self.device)
+        return self.recipe.tall_tile_elements(self.device)
+
     def _float_grid(self, step: int) -> FloatGrid:
         length, dtype = min(step, len(self.elements)), self.recipe.spec.dtype.native
-        buffer = torch.empty(length, dtype=dtype, device=self.device)
+        buffer = new_buffer(length, dtype, self.device)
         return FloatGrid(buffer, keeps_infinities=not self.recipe.is_replaced)
 
     def _peak(self, precision: Precision, step: int) -> float | None:
@@ -204,7 +214,8 @@ class MergeTask:
 
     def _sample(self, step: int) -> tuple[set[int], float]:
         """Returns the numbers of the tiles to measure, and how many tiles each one stands for."""
-        numbers = range(self.elements.start // step, -(-self.elements.stop // step))
+        first = self.elements.start // step
+        numbers = range(first, first + len(self.elements[::step]))
         if self.sample_share >= 1 or not self.recipe.updates:
             return set(numbers), 1.0
         count = max(1, round(len(numbers) * self.sample_share))
@@ -213,7 +224,7 @@ class MergeTask:
 
 
 @cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Stops glibc from giving each tile's temporaries back to the system, only to fault them in.
 
     It keeps up to twice the size of the largest block that was ever freed. This one is not touched.

@@ -11,6 +11,7 @@ from lorafold.deferred import torch
 from lorafold.errors import InputError
 from lorafold.linalg.precision import Precision, all_finite
 from lorafold.placement import as_slice
+from lorafold.storage.buffers import new_buffer
 from lorafold.storage.gathering import gather, is_one_run, kept_whole
 from lorafold.storage.tensors import CHUNK_ELEMENTS, FileTensor, LazyTensor, bytes_of
 
@@ -61,7 +62,8 @@ class LazyMatrix:
 
     def load(self, precision: Precision) -> torch.Tensor:
         """Reads the matrix into a new tensor, and refuses values that are not finite."""
-        values = precision.empty(len(self.rows), len(self.columns))
+        height, width = len(self.rows), len(self.columns)
+        values = new_buffer(height * width, precision.dtype, precision.device).view(height, width)
         if values.numel():
             self._fill(values)
         if not _is_finite(values):

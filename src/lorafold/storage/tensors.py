@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from lorafold.deferred import torch
 from lorafold.errors import InputError
+from lorafold.storage.buffers import new_buffer
 from lorafold.storage.dtypes import DType
 from lorafold.storage.files import File
 
@@ -96,7 +97,7 @@ class FileTensor(LazyTensor):
             if self.strides is not None:
                 yield from self._strided_chunks(stream, elements, step, self.strides)
                 return
-            buffer = torch.empty(min(step, len(elements)), dtype=self.dtype.native)
+            buffer = new_buffer(min(step, len(elements)), self.dtype.native)
             for start in elements[::step]:
                 chunk = buffer[: elements.stop - start]
                 self._fill(stream, chunk, start)

@@ -33,6 +33,25 @@ def test_any_tiling_gives_the_float64_result(tmp_path_factory, shape, rank, stre
     plain.assert_same(report.tensors, plain.merged(tensors, pairs, strength * plain.ALPHA / rank))
 
 
+def test_a_high_rank_gets_taller_tiles_and_the_float64_result(tmp_path):
+    shape, rank = (1000, 50), 64
+    tensors, pairs = plain.base_tensors(1, shape=shape), plain.factors([NAME], shape, rank)
+    adapter, heights, add = plain.save_peft(tmp_path / "adapter", pairs), [], torch.Tensor.addmm_
+
+    def watched(values, *factors, **options):
+        heights.append(len(values))
+        return add(values, *factors, **options)
+
+    with (
+        small_tiles(1000),
+        patch.object(recipes, "TASK_BYTES", 4 * 21_000),
+        patch.object(torch.Tensor, "addmm_", watched),
+    ):
+        report = lorafold.merge(tensors, adapter)
+    plain.assert_same(report.tensors, plain.merged(tensors, pairs, plain.ALPHA / rank))
+    assert max(heights) == 120 and report.rounding.sampled == 50_000
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_several_adapters_are_rounded_once(job, tmp_path, dtype):
     tensors, other = plain.base_tensors(dtype=dtype), plain.factors([NAME], seed=1)
