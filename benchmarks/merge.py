@@ -2,7 +2,10 @@
 
 The copy and lorafold are timed until their output is on the disk. PEFT is timed as people run it,
 with no flush, which favours it. Every output of lorafold is spot-checked against float64.
-All cases together need about 35 GB of disk. The tables go to stdout and progress to stderr.
+With $RELEASED set to a checkout of lorafold, that runs too, once. The bare products are a process
+that only multiplies factors of the same shapes, in float32 on all cores, and reads and writes
+nothing. All cases together need about 40 GB of disk.
+The tables go to stdout and progress to stderr.
 """
 
 import json
@@ -27,6 +30,18 @@ base, adapter, output = sys.argv[1:]
 model = AutoModelForCausalLM.from_pretrained(base, dtype="auto")
 PeftModel.from_pretrained(model, adapter).merge_and_unload().save_pretrained(output)
 """
+PRODUCTS = """
+import json, os, sys
+import torch
+
+rank, layers, shapes = json.loads(sys.argv[1])
+torch.set_num_threads(len(os.sched_getaffinity(0)))
+result = torch.empty(max(rows * columns for rows, columns in shapes))
+for rows, columns in shapes:
+    up, down = torch.randn(rows, rank), torch.randn(rank, columns)
+    for _ in range(layers):
+        torch.mm(up, down, out=result[: rows * columns].view(rows, columns))
+"""
 CHECKED_ROWS = 256
 
 
@@ -38,6 +53,7 @@ class Job:
     lora: Lora
     peft: bool = False
     dry_run: bool = False
+    products: bool = False
 
 
 LARGE = Llama(hidden=4096, mlp=14336, layers=17)
@@ -46,10 +62,11 @@ CASES = {
     "0.8gb": [Job(Llama(hidden=2048, mlp=5632, layers=6), Lora(), peft=True)],
     "embedding": [Job(replace(LARGE, layers=1, vocabulary=262_144), Lora(embedding=True))],
     "rank64": [Job(LARGE, Lora(rank=64))],
-    "rank256": [Job(LARGE, Lora(rank=256))],
+    "rank256": [Job(LARGE, Lora(rank=256), products=True)],
     "dora": [Job(LARGE, Lora(dora=True))],
     "float16": [Job(replace(LARGE, dtype="float16"), Lora())],
     "30gb": [Job(replace(LARGE, layers=68), Lora())],
+    "moe": [Job(Llama(hidden=1024, mlp=384, layers=16, experts=64), Lora())],
     "many": [
         Job(Llama(hidden=64, mlp=64, layers=layers, vocabulary=256), Lora(rank=4), dry_run=True)
         for layers in (333, 3333)  # 3,000 and 30,000 tensors
@@ -100,7 +117,8 @@ def time_job(case: str, job: Job, work: Path, scale: float, repeats: int) -> Non
     model, lora = job.model.scaled(scale), job.lora
     base, adapter = models.base(work, model), models.adapter(work, model, lora)
     inputs, output = [base, adapter], work / "merge-output"
-    merge = [*LORAFOLD, "merge", base, adapter, "-o", output, "--quiet"]
+    arguments = ["merge", base, adapter, "-o", output, "--quiet"]
+    merge = [*LORAFOLD, *arguments]
     check = partial(measure.in_child, spot_check, base, adapter, output, model, lora)
 
     copy = ["sh", "-c", COPY, base, output]
@@ -108,6 +126,11 @@ def time_job(case: str, job: Job, work: Path, scale: float, repeats: int) -> Non
     if job.peft:
         peft = [sys.executable, "-c", PEFT, base, adapter, output]
         peers.append(Contender("PEFT", peft, inputs, output, once=True))
+    if job.products:
+        sizes = json.dumps([lora.rank, model.layers, list(model.projections(0).values())])
+        peers.append(Contender("bare products", [sys.executable, "-c", PRODUCTS, sizes]))
+    if released := measure.released():
+        peers.append(Contender("released", [*released, *arguments], inputs, output, once=True))
     contenders = [*peers, Contender("lorafold", merge, inputs, output, check)]
     if job.dry_run:
         contenders.append(Contender("lorafold --dry-run", [*merge, "--dry-run"], inputs, output))

@@ -34,17 +34,22 @@ class Noise(NamedTuple):
 
 @dataclass(frozen=True)
 class Llama:
-    """The shape of a base with grouped-query attention and an untied head."""
+    """The shape of a base with grouped-query attention and an untied head.
+
+    With `experts`, it is a Mixtral, and `mlp` is the width of one expert.
+    """
 
     hidden: int
     mlp: int
     layers: int
     vocabulary: int = 32_000
     dtype: str = "bfloat16"
+    experts: int = 0
 
     @property
     def name(self) -> str:
-        return f"llama-{self.hidden}-{self.mlp}-{self.layers}-{self.vocabulary}-{self.dtype}"
+        family = f"mixtral{self.experts}" if self.experts else "llama"
+        return f"{family}-{self.hidden}-{self.mlp}-{self.layers}-{self.vocabulary}-{self.dtype}"
 
     def scaled(self, scale: float) -> "Llama":
         """Change depth and widths alike, to about `scale` times the bytes."""
@@ -58,17 +63,18 @@ class Llama:
         )
 
     def projections(self, layer: int) -> dict[str, tuple[int, int]]:
-        """Give the rows and columns of a layer's seven projections, by module name."""
+        """Give the rows and columns of a layer's projections, by module name."""
         hidden, mlp, key_value = self.hidden, self.mlp, self.hidden // HEADS * KEY_VALUE_HEADS
         shapes = {
             "self_attn.q_proj": (hidden, hidden),
             "self_attn.k_proj": (key_value, hidden),
             "self_attn.v_proj": (key_value, hidden),
             "self_attn.o_proj": (hidden, hidden),
-            "mlp.gate_proj": (mlp, hidden),
-            "mlp.up_proj": (mlp, hidden),
-            "mlp.down_proj": (hidden, mlp),
         }
+        experts = (f"block_sparse_moe.experts.{number}" for number in range(self.experts))
+        mlps = [(f"{expert}.w1", f"{expert}.w3", f"{expert}.w2") for expert in experts]
+        for gate, up, down in mlps or [("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")]:
+            shapes |= {gate: (mlp, hidden), up: (mlp, hidden), down: (hidden, mlp)}
         return {f"model.layers.{layer}.{name}": shape for name, shape in shapes.items()}
 
     def tensors(self) -> dict[str, Noise]:
@@ -77,6 +83,9 @@ class Llama:
         modules = {EMBEDDING: table}
         for layer in range(self.layers):
             modules |= {name: Noise(shape) for name, shape in self.projections(layer).items()}
+            if self.experts:
+                router = Noise((self.experts, self.hidden))
+                modules[f"model.layers.{layer}.block_sparse_moe.gate"] = router
             modules[f"model.layers.{layer}.input_layernorm"] = norm
             modules[f"model.layers.{layer}.post_attention_layernorm"] = norm
         modules |= {"model.norm": norm, "lm_head": table}
@@ -85,7 +94,7 @@ class Llama:
 
 @dataclass(frozen=True)
 class Lora:
-    """An adapter on all seven projections, and optionally on the embedding table."""
+    """An adapter on all projections, and optionally on the embedding table."""
 
     rank: int = 16
     dora: bool = False
@@ -175,6 +184,9 @@ def write_base(folder: Path, model: Llama) -> None:
         "vocab_size": model.vocabulary,
         "tie_word_embeddings": False,
     }
+    if model.experts:
+        config |= {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
+        config["num_local_experts"] = model.experts
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
@@ -189,7 +201,7 @@ def write_adapter(folder: Path, model: Llama, lora: Lora) -> None:
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "use_dora": lora.dora,
-        "target_modules": [module.rpartition(".")[2] for module in targets],
+        "target_modules": list(dict.fromkeys(module.rpartition(".")[2] for module in targets)),
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
 
