@@ -1,6 +1,7 @@
 """Measure each command's memory on a deep model, beside a shallow one of the same width.
 
 A small tensor that outlives large ones can keep their memory from reuse, which shows only here.
+The `large` adapter has rank 64, so that a result held in memory would show too.
 Calibration needs a tokenizer and a text, so it is measured by `benchmarks.shrink`.
 """
 
@@ -20,19 +21,25 @@ CASES = {
     "extract": "extract {base} {merged} -o {output} --rank 16",
     "extract-budget": "extract {base} {merged} -o {output} --max-size {layers}MB",
     "resize": "resize {adapter} -o {output} --rank 8",
-    "convert": "convert {adapter} -o {output} --to kohya",
+    "resize-budget": "resize {large} -o {output} --max-size {half}",
+    "resize-error": "resize {large} -o {output} --max-error 0.3",
+    "convert": "convert {large} -o {output} --to kohya",
+    "sum": "combine {large} {adapter} {other} -o {output}",
+    "dare": "combine {adapter} {other} -o {output} --method dare --density 0.3 --rank 16",
     "ties": "combine {adapter} {other} -o {output} --method ties --density 0.3 --rank 16",
 }
 
 
 def contender(case: str, model: Llama, work: Path) -> Contender:
     base, merged = models.base(work, model), work / f"{model.name}-merged"
-    adapter, other = (models.adapter(work, model, Lora(rank)) for rank in (16, 8))
+    ranks = {"adapter": 16, "other": 8, "large": 64}
+    paths = {name: models.adapter(work, model, Lora(rank)) for name, rank in ranks.items()}
     if not merged.exists():
-        measure.run([*LORAFOLD, "merge", base, adapter, "-o", merged])
+        measure.run([*LORAFOLD, "merge", base, paths["adapter"], "-o", merged])
     output = work / "depth-output"
-    paths = {"base": base, "merged": merged, "adapter": adapter, "other": other, "output": output}
-    sizes = {"mlp": model.mlp // 2, "layers": model.layers}
+    paths |= {"base": base, "merged": merged, "output": output}
+    half = measure.size(paths["large"]) // 2
+    sizes = {"mlp": model.mlp // 2, "layers": model.layers, "half": half}
     command = [*LORAFOLD, *(word.format(**paths, **sizes) for word in CASES[case].split())]
     name = f"{model.layers} blocks, {measure.size(base) / 1e9:.2g} GB"
     return Contender(name, command, [base, merged], output)

@@ -2,7 +2,7 @@
 
 The dense SVD is timed on one module of each shape, in float32 on all cores, and multiplied by the
 number of modules of that shape. The error that lorafold reports for those modules is checked
-against the dense singular values.
+against the dense singular values. With $RELEASED, that checkout's `--max-size` is timed once too.
 """
 
 import json
@@ -84,9 +84,12 @@ def main() -> None:
         resize = [*LORAFOLD, "resize", file, "-o", output]
         goals = [f"--rank={NEW_RANK}", f"--max-size={150 * math.sqrt(options.scale):.3f}MB"]
         contenders = [Contender(goal, [*resize, goal], [file], output) for goal in goals]
+        if released := measure.released():
+            command = [*released, "resize", file, "-o", output, goals[1]]
+            contenders.append(Contender(f"released {goals[1]}", command, [file], output, once=True))
         contenders.append(Contender("inspect", [*LORAFOLD, "inspect", file], uses_torch=False))
         samples = measure.compare(contenders, options.repeats)
-        measure.report(f"{case}: {measure.size(file) / 1e6:.0f} MB", contenders, samples, [])
+        measure.report(f"{case}: {measure.size(file) / 1e6:.0f} MB", contenders, samples, goals[:1])
         if case == "rank64":
             report_dense(file, modules, measure.median(samples[goals[0]]))
 

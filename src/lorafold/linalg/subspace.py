@@ -1,21 +1,34 @@
 """Finds the leading directions of a product of very many terms, without decomposing all of it.
 
 The exact SVD of `up @ down` takes time that grows with the cube of its rank. Subspace iteration
-only multiplies by the factors, so it is linear in their rank.
+only multiplies: by the (rank, rank) Gram matrices while those are cheaper than the product, and
+beyond that by the factors. So its work has a bound that is linear in the rank.
 """
 
 from __future__ import annotations
+
+import math
+from typing import NamedTuple
 
 from lorafold.deferred import torch
 from lorafold.linalg import dense
 from lorafold.linalg.factored import NOISE, Factors, gram_of
 
 _LEAST_RANK = 128  # below this, the exact SVD is as quick
-_TOLERANCE = 5e-4  # it stops once a step removes less than this share of the squared error
-_STEPS = 20  # at most; three or four are usual
+_GRAM_STEPS = 8  # they leave the error within 0.1% of the least, even on a flat spectrum
+_FACTOR_STEPS = 20  # at most; three or four are usual
+_TOLERANCE = 5e-4  # those end once a step removes less than this share of the squared error
 # The least squared error, as a share of the product's squared size, that float32 measures well.
 _RESOLVED = 3e-4
 _TILE_ROWS = 256
+
+
+class _Search(NamedTuple):
+    """The pair Q·(QᵀP) that a search has found in a product P, with two measures of P."""
+
+    found: Factors
+    total: float  # ‖P‖²
+    terms: float  # the same if no terms cancelled, which rounding errors are relative to
 
 
 def is_quicker(pair: Factors, rank: int) -> bool:
@@ -31,50 +44,72 @@ def leading(pair: Factors, rank: int, generator: torch.Generator) -> tuple[Facto
     orthonormal. So the rest has the squared norm ‖P‖² - ‖QᵀP‖², which is no estimate. Where that
     difference is too small for float32, as when the terms cancel, all is done again in float64.
     """
-    total = _squared_norm(pair)
-    terms = float(pair.up.norm(dim=0).double().square() @ pair.down.norm(dim=1).double().square())
-    is_double = pair.up.dtype == torch.float64
-    if is_double and total <= NOISE**2 * terms:
-        return Factors(pair.up[:, :1] * 0, pair.down[:1] * 0), 0.0
-    if is_double or 0 < total < float("inf"):
-        found = _iterated(pair, rank, total, generator)
+    outs, ins = _shape(pair)
+    has_cheap_grams = 0.6 * pair.rank * (outs + ins) < outs * ins  # they are symmetric
+    search = (_by_grams if has_cheap_grams else _by_factors)(pair, rank, generator)
+    if search:
+        found, total, terms = search
         squares = _squared_values(found)
-        if is_double or total - squares[:rank].sum() > _RESOLVED * max(total, terms):
+        is_resolved = total - squares[:rank].sum() > _RESOLVED * max(total, terms)
+        if is_resolved or pair.up.dtype == torch.float64:
             return found, max(0.0, total - squares.sum().item())
+    if pair.up.dtype == torch.float64:  # the product is zero
+        return Factors(pair.up[:, :1] * 0, pair.down[:1] * 0), 0.0
     found, rest = leading(Factors(pair.up.double(), pair.down.double()), rank, generator)
     return Factors(found.up.to(pair.up), found.down.to(pair.down)), rest
 
 
-def _iterated(pair: Factors, rank: int, total: float, generator: torch.Generator) -> Factors:
-    """Returns Q and QᵀP, once the best `rank` directions in them gain little from another step."""
-    shape = pair.down.shape[1], dense.sketch_width(rank)
-    right = torch.randn(shape, generator=generator, dtype=torch.float32).to(pair.down)
-    held = 0.0
-    for step in range(_STEPS):
-        left = torch.linalg.qr(pair.up @ (pair.down @ right)).Q
-        found = Factors(left, left.T @ pair.up @ pair.down)
+def _by_grams(pair: Factors, rank: int, generator: torch.Generator) -> _Search | None:
+    """Iterates on the mix C in Q = up·C, since P·Pᵀ·up·C = up·(down·downᵀ)·(upᵀ·up)·C."""
+    of_up, of_down = (gram_of(tall, widened=False).double() for tall in (pair.up, pair.down.T))
+    products = of_up * of_down
+    total, terms = products.sum().item(), products.trace().item()
+    if not _is_measured(total, terms):
+        return None
+    # With columns of `up` of length 1, no term is lost for how it shares its size with `down`.
+    lengths = of_up.diagonal().sqrt()[:, None]
+    inverses = lengths.reciprocal().masked_fill_(lengths == 0, 0.0)
+    of_up, of_down = of_up.mul_(inverses).mul_(inverses.T), of_down.mul_(lengths).mul_(lengths.T)
+    mix = _random(pair.rank, rank, generator).to(of_up)
+    for _ in range(_GRAM_STEPS):
+        mix = torch.linalg.qr(of_down @ (of_up @ mix)).Q
+    return _Search(_projected(pair, (mix * inverses).to(pair.up)), total, terms)
+
+
+def _by_factors(pair: Factors, rank: int, generator: torch.Generator) -> _Search | None:
+    """Iterates on Q itself, until the best `rank` directions gain little from another step."""
+    total = sum(dense.squared_norm(rows @ pair.down) for rows in pair.up.split(_TILE_ROWS))
+    terms = (pair.up.norm(dim=0).double() * pair.down.norm(dim=1)).square().sum().item()
+    if not _is_measured(total, terms):
+        return None
+    right, held = _random(pair.down.shape[1], rank, generator).to(pair.down), -math.inf
+    for _ in range(_FACTOR_STEPS):
+        found = _projected(pair, pair.down @ right)
         before, held = held, _squared_values(found)[:rank].sum().item()
-        if step and held - before <= _TOLERANCE * max(0.0, total - held):
+        if held - before <= _TOLERANCE * max(0.0, total - held):
             break
         right = torch.linalg.qr(found.down.T).Q
-    return found
+    return _Search(found, total, terms)
+
+
+def _is_measured(total: float, terms: float) -> bool:
+    """Says whether a squared norm is neither rounding noise nor beyond the range of its type."""
+    return NOISE**2 * terms < total < math.inf
+
+
+def _random(rows: int, rank: int, generator: torch.Generator) -> torch.Tensor:
+    return torch.randn(rows, dense.sketch_width(rank), generator=generator, dtype=torch.float32)
+
+
+def _projected(pair: Factors, mix: torch.Tensor) -> Factors:
+    """Returns Q and QᵀP, where Q is an orthonormal basis of up·mix."""
+    basis = torch.linalg.qr(pair.up @ mix).Q
+    return Factors(basis, basis.T @ pair.up @ pair.down)
 
 
 def _squared_values(found: Factors) -> torch.Tensor:
     """Returns the squared singular values of a pair whose `up` is orthonormal, falling."""
     return dense.singular_values(found.down).square()
-
-
-def _squared_norm(pair: Factors) -> float:
-    """Returns ‖up·down‖², from Gram matrices or from the product's rows, whichever is less work.
-
-    So however high the rank, the work is at most linear in it.
-    """
-    outs, ins = _shape(pair)
-    if pair.rank * (outs + ins) * 0.6 < outs * ins:  # a Gram matrix is symmetric
-        products = gram_of(pair.up, widened=False).mul_(gram_of(pair.down.T, widened=False))
-        return products.sum(dtype=torch.float64).item()
-    return sum(dense.squared_norm(rows @ pair.down) for rows in pair.up.split(_TILE_ROWS))
 
 
 def _shape(pair: Factors) -> tuple[int, int]:
