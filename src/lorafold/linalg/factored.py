@@ -139,7 +139,11 @@ def gram_of(tall: torch.Tensor, widened: bool = True) -> torch.Tensor:
         for start in range(0, len(gram), band):
             stop = start + band
             gram[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
-    return gram.tril() + gram.tril(-1).T
+    for start in range(0, len(gram), band):  # mirrored in place, since it may be large
+        own = slice(start, start + band)
+        gram[:start, own] = gram[own, :start].T
+        gram[own, own] = gram[own, own].tril() + gram[own, own].tril(-1).T
+    return gram
 
 
 def _inner(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
@@ -159,7 +163,9 @@ def _product_in_float64(tall: torch.Tensor, matrix: torch.Tensor) -> torch.Tenso
 
 
 def _float64_chunks(tall: torch.Tensor) -> Iterator[torch.Tensor]:
-    return (rows.double() for rows in tall.split(_CHUNK_ROWS))
+    """Yields a matrix's rows in float64, in chunks that are valid until the next one is taken."""
+    buffer = torch.empty_like(tall[:_CHUNK_ROWS], dtype=torch.float64)
+    return (buffer[: len(rows)].copy_(rows) for rows in tall.split(_CHUNK_ROWS))
 
 
 def _gram_root(gram: torch.Tensor) -> torch.Tensor:

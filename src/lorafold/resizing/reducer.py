@@ -6,18 +6,20 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from lorafold.calibration.network import release_freed_memory
 from lorafold.execution.journal import JournalRecord
 from lorafold.execution.runner import JournalFormat, Runner
 from lorafold.execution.threads import worker_count
 from lorafold.resizing.analyses import ModuleAnalysis
 from lorafold.resizing.methods import ResizedFactors, ResizeMethod, reduce
-from lorafold.resizing.modules import ResizeModule
+from lorafold.resizing.modules import FullRankModule, ResizeModule
 from lorafold.resizing.plans import AdapterPlan, KeptRanks, ModulePlan, OutputOptions
 from lorafold.resizing.sizing import RankAllocator, RankTarget, Spectra, squared_loss
 from lorafold.storage.spill import Spill
 from lorafold.storage.tensors import MetaTensor
 
 _WORKING_BYTES = 200_000_000  # for all threads together, unless one module alone needs more
+_TRIMMED_BYTES = 2**23  # a dense SVD this large leaves holes in the heap, which add up with depth
 _ATTEMPTS = 8
 
 
@@ -176,7 +178,10 @@ class RankReducer:
 
 
 def _analyse(job: tuple[ResizeModule, int | None]) -> ModuleAnalysis:
-    return ModuleAnalysis.of(*job)
+    analysis = ModuleAnalysis.of(*job)
+    if isinstance(job[0], FullRankModule) and job[0].working_bytes > _TRIMMED_BYTES:
+        release_freed_memory()
+    return analysis
 
 
 def _reduce(
