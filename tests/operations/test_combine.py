@@ -164,3 +164,29 @@ def test_a_rank_for_convolutions_leaves_the_default_for_other_layers(job, tmp_pa
     highest = max(module.rank for module in lorafold.inspect(job.adapter).modules)
     assert {module.rank for module in report.modules} == {highest}
     plain.assert_same(report.tensors, usual.tensors)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("has_head", [True, False])
+def test_adapters_of_a_model_with_and_without_its_head_get_one_set_of_names(
+    order, has_head, tmp_path
+):
+    whole = models.save_base(tmp_path / "whole", "llama")
+    transformers.AutoModel.from_pretrained(whole).save_pretrained(bare := tmp_path / "bare")
+    classes = (transformers.AutoModelForCausalLM, transformers.AutoModel)[::order]
+    expected = {}
+    for index, (auto, own) in enumerate(zip(classes, ("v_proj", "up_proj"), strict=True)):
+        config = peft.LoraConfig(target_modules=["q_proj", own], init_lora_weights=False)
+        model = peft.get_peft_model(auto.from_pretrained(whole), config)
+        model.save_pretrained(tmp_path / str(index))
+        for name, delta in deltas(model).items():
+            expected[name] = expected.get(name, 0) + delta
+    inputs, out = [tmp_path / "0", tmp_path / "1"], tmp_path / "out"
+    lorafold.combine(inputs, out, base=whole if has_head else bare)
+    loaded = peft.PeftModel.from_pretrained(classes[0].from_pretrained(whole), out)
+    plain.assert_same(deltas(loaded), expected, 1e-5)
+
+
+def deltas(model):
+    layers = {n: m for n, m in model.named_modules() if hasattr(m, "lora_A")}
+    return {n.partition("layers.")[2]: m.get_delta_weight("default") for n, m in layers.items()}

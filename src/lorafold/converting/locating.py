@@ -35,6 +35,7 @@ from lorafold.architectures.core.qkv_order import QkvOrders, unmarked
 from lorafold.call_log import call_log
 from lorafold.converting.experts import expert_update, with_inferred_stacks
 from lorafold.converting.inferred_base import base_required, infer_base_shapes
+from lorafold.converting.wrapping import wrapped_alike
 from lorafold.errors import UnsupportedError
 from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters, require_fit
 from lorafold.matching.mismatches import require_alike
@@ -101,6 +102,8 @@ def locate_updates(
             matched_adapter=matched, origin=origin, model=model, tie=tie, detected=detected
         )
         changes += locator.updates(weighted[origin][1], options)
+    if base and not detected.name_table:
+        changes = wrapped_alike(changes, matched_adapters)
     skipped = [name for matched in matched_adapters for name in matched.skipped]
     warnings = [*options.selection.warnings(), *options.schedule.warnings(adapters)]
     if not base and not detected.is_known and _share_no_stack(changes):
