@@ -159,7 +159,8 @@ def unclaimed_scheme(model: DecodedModel) -> str | None:
 
 
 def _scheme_shown_by_names(model: DecodedModel) -> str | None:
-    names = {last: n for n in model.weights if _TELLTALE.fullmatch(last := n.rpartition(".")[2])}
+    by_last_word = {name.rpartition(".")[2]: name for name in model.weights}
+    names = {last: name for last, name in by_last_word.items() if _TELLTALE.fullmatch(last)}
     for scheme, pattern in _TELLTALES.items():
         if name := next((n for last, n in names.items() if re.fullmatch(pattern, last)), None):
             return f"{scheme}, as {name} shows"
