@@ -97,3 +97,19 @@ def test_a_full_disk_is_named_and_leaves_nothing(job, tmp_path, spill_all, monke
     with pytest.raises(OutputError, match=r"beside .*out: No space left on device; make room"):
         lorafold.resize(job.adapter, job.out, rank=2)
     assert plain.listing(tmp_path) == before
+
+
+def test_what_was_stored_before_the_disk_filled_can_still_be_read(spill_all, tmp_path):
+    resource = pytest.importorskip("resource")
+    spill_all()
+    store, values = Spill(tmp_path), plain.noise(300)
+    first, limits = store.put("x", values), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (values.nbytes + 100, limits[1]))
+    try:
+        with pytest.raises(OutputError, match="make room"):
+            store.put("y", values)
+        read = first.load()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert torch.equal(read, values)
+    assert torch.equal(store.put("z", -values).load(), -values)

@@ -8,9 +8,9 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BufferedRandom
+from io import FileIO
 from pathlib import Path
 
 from lorafold.deferred import torch
@@ -32,7 +32,7 @@ class Spill:
     def __init__(self, output: Path | None = None, *, is_in_memory: bool = False) -> None:
         self.output, self._is_in_memory = output, is_in_memory
         self._room_bytes = math.inf if is_in_memory else _HELD_BYTES
-        self._stream: BufferedRandom | None = None
+        self._file: FileIO | None = None
         self._lock = threading.Lock()
 
     def another(self) -> Spill:
@@ -47,26 +47,27 @@ class Spill:
                 self._room_bytes -= given.size_bytes
                 # The original may be a view, or lie among large temporaries and pin their memory.
                 return in_memory(name, values.to("cpu", copy=True).contiguous())
-            stream = self._stream = self._stream or self._opened()
-            start = stream.seek(0, os.SEEK_END)
-            stream.writelines(map(bytes_of, given.chunks(range(given.count))))
-            stream.flush()
+            self._file = self._file or self._opened()
+            # Each use has its own buffer, so that what a full disk refused cannot fail later reads.
+            with open(self._file.fileno(), "wb", closefd=False) as stream:
+                start = stream.seek(0, os.SEEK_END)
+                stream.writelines(map(bytes_of, given.chunks(range(given.count))))
         return _SpilledTensor(given.dtype, given.shape, name, given.origin, self, start)
 
     def fill(self, flat: torch.Tensor, offset_bytes: int) -> None:
         """Reads the file from that offset on into a flat tensor."""
-        assert self._stream
-        with self._locked():
-            self._stream.seek(offset_bytes)
-            if self._stream.readinto(bytes_of(flat)) != flat.nbytes:
+        assert self._file
+        with self._locked(), open(self._file.fileno(), "rb", closefd=False) as stream:
+            stream.seek(offset_bytes)
+            if stream.readinto(bytes_of(flat)) != flat.nbytes:
                 raise OSError("it was cut short")
 
-    def _opened(self) -> BufferedRandom:
+    def _opened(self) -> FileIO:
         places = (self.output, *self.output.parents) if self.output else ()
         folder = next(filter(Path.is_dir, places), None)
-        stream = tempfile.TemporaryFile(prefix=".", suffix=".lorafold", dir=folder)  # noqa: SIM115
-        weakref.finalize(self, _close, stream)
-        return stream
+        file = tempfile.TemporaryFile(buffering=0, prefix=".", suffix=".lorafold", dir=folder)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -80,11 +81,6 @@ class Spill:
                 f"cannot keep a temporary file {place}: {error.strerror or error}; make room, or "
                 f"{remedy}"
             ) from error
-
-
-def _close(stream: BufferedRandom) -> None:
-    with suppress(OSError):  # it tries again to write what a full disk has refused
-        stream.close()
 
 
 @dataclass(frozen=True, eq=False)
