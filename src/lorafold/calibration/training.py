@@ -6,20 +6,22 @@ The result is therefore a running average of the tensors, which can be taken aft
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from lorafold.deferred import torch
+from lorafold.errors import UnsupportedError
 
 # Each trained value has a gradient, two moments and an average beside it, all in float32.
 BYTES_PER_TRAINED_VALUE = 20
 _WARM_UP_STEPS = 5
 _RECENCY = 4  # the average weighs step t by t to this power
 _PATIENCE = 2  # checks without a gain, after which it stops
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+_CONTAINER_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # in cgroup v2 and v1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,9 +96,15 @@ def free_bytes(device: str) -> int:
     """Returns the memory that is free on a device, within the limit of a Linux container."""
     if device.startswith("cuda"):
         return int(torch.cuda.mem_get_info(torch.device(device).index)[0])
-    import psutil  # it comes with the `calibrate` extra
+    if not find_spec("psutil"):
+        raise UnsupportedError(
+            "finding whether the model fits in memory needs psutil: pip install "
+            "'lorafold[calibrate]'"
+        )
+    import psutil
 
-    allowed = math.inf
-    with suppress(OSError, ValueError):
-        allowed = int(_CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss
-    return int(min(allowed, psutil.virtual_memory().available))
+    free, used = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+    for name in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            free = min(free, int((_CONTROL_GROUPS / name).read_text()) - used)
+    return max(0, free)
