@@ -1,6 +1,7 @@
 """Healing brings a narrowed model closer to its original, and never makes it worse."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -51,6 +52,47 @@ def test_the_healed_model_is_closer_on_new_text(kind, by, sizes, text, tmp_path)
     assert report.healing.loss < report.healing.loss_before
     assert bool(report.healing.generated_tokens) == (kind != "bert")
     assert {path.name for path in tmp_path.iterdir()} == {"cut", "healed", "model", "sample.txt"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto"),
+    [
+        ("llama", "AutoModel"),
+        ("llama", "AutoModelForSequenceClassification"),
+        ("gpt2", "AutoModelForSequenceClassification"),
+    ],
+)
+def test_a_decoder_without_a_language_head_heals_on_the_given_text(kind, auto, text, tmp_path):
+    model = widths.transformer(kind, getattr(transformers, auto), pad_token_id=0)
+    source, options = widths.saved(model, tmp_path / "model"), {"mlp": 50, **QUICK}
+    lorafold.shrink(source, tmp_path / "cut", calibrate=text, **options)
+    report = lorafold.shrink(source, tmp_path / "healed", calibrate=text, heal=30, **options)
+    wanted = widths.outputs(model.base_model)
+    before, after = (
+        widths.distance(widths.outputs(widths.loaded(model, tmp_path / name).base_model), wanted)
+        for name in ("cut", "healed")
+    )
+    assert after < before
+    assert (report.healing.by, report.healing.generated_tokens) == ("block", 0)
+    with pytest.raises(LorafoldError, match="needs --calibrate"):
+        lorafold.shrink(source, heal=5, dry_run=True, **options)
+    with pytest.raises(LorafoldError, match="use --heal-by block"):
+        lorafold.shrink(source, calibrate=text, heal=5, heal_by="model", **options)
+
+
+def test_too_little_text_to_hold_back_is_named_with_a_remedy_that_works(text, tmp_path):
+    source = widths.saved(widths.transformer("bert"), tmp_path / "model")
+    options = {"mlp": 50, "calibrate": text, "heal": 2, "window_tokens": 16}
+    with pytest.raises(LorafoldError, match=r"sample\.txt: no text is left.*lower --windows"):
+        lorafold.shrink(source, windows=1000, **options)
+    assert lorafold.shrink(source, windows=8, **options).healing
+
+
+def test_only_the_automatic_form_needs_psutil(llama, monkeypatch):
+    monkeypatch.setitem(sys.modules, "psutil", None)
+    with pytest.raises(LorafoldError, match="needs psutil: pip install"):
+        lorafold.shrink(llama, mlp=50, heal=2, dry_run=True)
+    assert lorafold.shrink(llama, mlp=50, heal=2, heal_by="block", dry_run=True).dry_run
 
 
 def test_a_model_heals_on_its_own_writing_alone(llama, tmp_path):

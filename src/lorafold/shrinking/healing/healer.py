@@ -8,11 +8,11 @@ from typing import Any
 
 from lorafold.calibration.network import Network, release_freed_memory
 from lorafold.calibration.scores import divergence, predict
-from lorafold.calibration.session import CalibrationSession
+from lorafold.calibration.session import CalibrationSession, running_quietly
 from lorafold.calibration.training import BYTES_PER_TRAINED_VALUE, free_bytes
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch
-from lorafold.errors import InputError, UnsupportedError
+from lorafold.errors import InputError, UnsupportedError, UsageError
 from lorafold.shrinking.healing.by_block import MOST_BATCHES, heal_by_block, relative_error
 from lorafold.shrinking.healing.by_model import heal_by_model
 from lorafold.shrinking.healing.settings import WINDOWS_PER_STEP, HealingOptions
@@ -21,7 +21,7 @@ from lorafold.shrinking.planning import ShrinkPlan
 from lorafold.shrinking.pruning import DerivedTensor, PrunedTensor
 from lorafold.shrinking.scratch import ScratchTensors
 from lorafold.storage.tensors import LazyTensor
-from lorafold.wording import size_text
+from lorafold.wording import size_text, some
 
 _USABLE_SHARE = 0.8  # of the free memory
 
@@ -31,7 +31,8 @@ class Healing:
     """What healing did, as the report gives it.
 
     The loss is measured on held-back text, from the weights as they are stored. It is the KL
-    divergence from the original, or the relative squared error of an encoder's last states.
+    divergence from the original, or the relative squared error of the last states of a model that
+    does not predict the next token.
     """
 
     by: str  # model or block
@@ -47,15 +48,27 @@ class Healer:
     def __init__(self, plan: ShrinkPlan, session: CalibrationSession, options: HealingOptions):
         self._plan, self._session, self._options = plan, session, options
         took_effect("heal_by")
+        with running_quietly():
+            self._predicts = bool(session.language.final_norm and session.network().head)
+        if not self._predicts and not session.options.calibrate:
+            raise UsageError(
+                "the model has no language head to write text with, so --heal needs --calibrate "
+                "TEXT"
+            )
         self.form = self._choose_form()
 
     def healed(self, config: Mapping[str, Any]) -> tuple[dict[str, LazyTensor], Healing]:
         """Returns the healed tensors of the narrow model, which has that config."""
         session, length = self._session, self._options.length
         steps = length.steps if self.form == "model" else min(length.steps, MOST_BATCHES)
-        self._text = text = gather_text(session, steps, holds_blocks=self.form == "model")
+        self._text = text = gather_text(
+            session, steps, writes=self._predicts, holds_blocks=self.form == "model"
+        )
         if not text.held_back:
-            raise InputError("--heal holds some text back, and --calibrate has too little for that")
+            raise InputError(
+                f"{some([source.source for source in session.sources])}: no text is left for "
+                "--heal to hold back; give more, or lower --windows or --window-tokens"
+            )
         session.windows += text.for_the_cut
         cut = self._plan.tensors(session)
         loss_of = self._held_back_loss(narrowed := self._stream_map(cut))
@@ -87,16 +100,18 @@ class Healer:
 
     def _choose_form(self) -> str:
         asked, session = self._options.form, self._session
-        if not session.language.final_norm:
+        if not self._predicts:
             if asked == "model":
                 raise UnsupportedError(
                     "--heal-by model needs a model that predicts the next token; use --heal-by "
                     "block"
                 )
             return "block"
+        if asked != "auto":
+            return asked
         needed, free = self._bytes_for_whole_model(), free_bytes(session.options.device)
-        if asked != "auto" or needed <= _USABLE_SHARE * free:
-            return "model" if asked == "auto" else asked
+        if needed <= _USABLE_SHARE * free:
+            return "model"
         self._session.warnings.append(
             f"healing the whole model needs about {size_text(needed)} of memory and "
             f"{size_text(free)} is free, so it is healed one block at a time, which gains less"
@@ -125,7 +140,7 @@ class Healer:
     ) -> Callable[[Network], float]:
         """Runs the original on the held-back text, and returns what measures a model against it."""
         session, windows, stage = self._session, self._text.held_back, "Checking held-back text"
-        if session.language.final_norm:
+        if self._predicts:
             reference = predict(session.network(), windows, stage)
             return lambda network: divergence(reference, predict(network, windows, stage))
 

@@ -30,18 +30,18 @@ _MOST_CACHE_BYTES = 2**29  # of the keys and values of the windows that are writ
 class HealingText:
     """Batches of tokens, each (windows, positions)."""
 
-    for_the_cut: list[
-        torch.Tensor
-    ]  # joins the calibration text, whose refit needs more than it has
+    for_the_cut: list[torch.Tensor]  # joins the calibration text, since the refit needs more
     steps: list[torch.Tensor]  # one batch for each step
     held_back: list[torch.Tensor]  # is neither calibrated nor trained on
     generated_tokens: int
 
 
-def gather_text(session: CalibrationSession, steps: int, *, holds_blocks: bool) -> HealingText:
-    """Reads and generates the text for that many steps. The less is given, the more is written."""
+def gather_text(
+    session: CalibrationSession, steps: int, *, writes: bool, holds_blocks: bool
+) -> HealingText:
+    """Reads the text for that many steps. A model that `writes` adds more, the less is given."""
     generator, calibrated = seeded(0, "healing"), session.options.windows
-    if not session.language.final_norm:  # an encoder cannot write
+    if not writes:
         given, held_back = _given_batches(session, steps * WINDOWS_PER_STEP, generator)
         batches = list(islice(cycle(given), steps))
         return HealingText(for_the_cut=[], steps=batches, held_back=held_back, generated_tokens=0)
