@@ -137,6 +137,27 @@ def test_a_gguf_base_is_calibrated_in_its_own_order_of_rows(
     assert_distilled(report, trained_losses)
 
 
+QUICK = ("qwen3_next", "gemma4_text", "mamba", "bloom", "llama4_text")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in gguf_models.MODELS],
+)
+def test_every_family_is_calibrated_whole_and_by_block(name, tmp_path, monkeypatch, trained_losses):
+    model = gguf_models.build(name)
+    job = Job(widths.saved(model, tmp_path / "base"), tmp_path / "adapter", text_in(tmp_path))
+    widths.tokenizer().save_pretrained(tmp_path / "tokenizer")
+    gguf_models.adapt(model, job.adapter)
+    options = {"rank": 1, "tokenizer": tmp_path / "tokenizer", "windows": 1}
+    whole = job.resize(**options).calibration
+    assert whole.loss < whole.weighted_loss
+    assert whole.loss == pytest.approx(min(trained_losses), rel=2e-3)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1000)
+    by_block = job.resize(**options).calibration
+    assert by_block.weighted_loss == pytest.approx(whole.weighted_loss, rel=1e-2)
+
+
 @pytest.mark.parametrize(("family", "task"), [("bert", "SequenceClassification"), ("bert", "")])
 def test_an_encoder_is_fitted_to_its_last_states(family, task, tmp_path, trained_losses):
     job = job_of(tmp_path, family, ["query", "value"], task)
@@ -211,6 +232,13 @@ def test_a_result_that_is_worse_on_held_back_text_gives_way(size, llama, monkeyp
     assert report.calibration.loss == report.calibration.svd_loss
     assert report.error == report.svd_error
     assert any("the result is the plain SVD" in warning for warning in report.warnings)
+
+
+def test_the_summary_says_what_calibration_did(llama, cli):
+    texts = "--calibrate", llama.text, "--windows", 6, "--window-tokens", 16
+    shown = cli("resize", llama.adapter, "--rank", 2, "--base", llama.base, "--dry-run", *texts)
+    assert "weighted on 96 tokens, then distilled for 4 steps" in shown.out
+    assert "the plain SVD's" in shown.out and "no adapter" not in shown.err
 
 
 def test_the_result_is_the_same_on_any_number_of_workers(llama):

@@ -10,7 +10,7 @@ factors toward those answers, and then keeps whichever result is closest on held
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from lorafold.calibration.adapters.distilling import Lesson, Teacher, TrainedPai
 from lorafold.calibration.adapters.lessons import DividedText
 from lorafold.calibration.adapters.memory import shortage
 from lorafold.calibration.adapters.sensitivity import SensitivityProbe
+from lorafold.calibration.adapters.sites import Site
 from lorafold.calibration.causal.network import CausalNetwork
 from lorafold.calibration.causal.whole import DifferentiableNetwork
 from lorafold.calibration.session import CalibrationSource, TextSession, running_quietly
@@ -26,9 +27,8 @@ from lorafold.calibration.settings import CalibrationOptions
 from lorafold.calibration.tasks import TextTask, task_of
 from lorafold.calibration.tokenizers import config_beside
 from lorafold.calibration.variants import Variant, VariantNetworks
-from lorafold.call_log import call_log, new_call_log
+from lorafold.call_log import call_log, new_call_log, took_effect
 from lorafold.errors import MismatchError, UnsupportedError
-from lorafold.linalg.factored import Factors
 from lorafold.merging.planning import MergePlan, plan_merge
 from lorafold.models.model import Model
 from lorafold.models.tokenizers import is_tokenizer_file
@@ -38,6 +38,7 @@ from lorafold.operations.writing import AdapterWriter
 from lorafold.quantisation.rounding import seeded
 from lorafold.resizing.calibrated import CalibratedReducer
 from lorafold.resizing.pair_sites import PairKey, pair_sites
+from lorafold.resizing.plans import KeptRanks
 from lorafold.resizing.reducer import ResizedAdapter
 from lorafold.storage.hub import Progress
 from lorafold.wording import counted, some
@@ -53,9 +54,7 @@ class AdapterCalibration:
     result: str  # the one that was kept: "distilled", "weighted" or "svd"
     sources: tuple[CalibrationSource, ...]
     held_back_tokens: int
-    measure: (
-        str  # "kl", in nats a token; with no language head "states", their relative square error
-    )
+    measure: str  # "kl" in nats a token, or "states" for their relative squared error
     loss: float
     svd_loss: float  # of the plain SVD, with its own ranks or with these, whichever is lower
     weighted_loss: float  # before distilling
@@ -72,6 +71,15 @@ class CalibratedResult(NamedTuple):
     calibration: AdapterCalibration | None
 
 
+class _Candidate(NamedTuple):
+    """A result that may be written, with its loss on the held-back text."""
+
+    name: str
+    result: ResizedAdapter
+    loss: float
+    steps: int = 0
+
+
 class AdapterCalibrator:
     """A reference, its base and the text of `--calibrate`, to which one result can be fitted.
 
@@ -82,6 +90,8 @@ class AdapterCalibrator:
     # What the steps of `improved` leave for the next.
     _reference: DifferentiableNetwork
     _teacher: Teacher
+    _sites: dict[PairKey, list[Site]]
+    _fits: bool
 
     def __init__(
         self,
@@ -113,47 +123,41 @@ class AdapterCalibrator:
 
     def improved(self, plain: ResizedAdapter, writer: AdapterWriter) -> CalibratedResult:
         """Returns the best result that meets the writer's target, of which `plain` is the SVD."""
-        target = writer.rank_target
-        is_reduced = any(
-            p.kept < min(s.rank, s.max_rank) for s, p in plain.plan.module_plans.items()
-        )
-        if not is_reduced and not (target.rule and plain.plan.module_plans):
+        target, plans = writer.rank_target, plain.plan.module_plans
+        loses_rank = any(plan.kept < min(s.rank, s.max_rank) for s, plan in plans.items())
+        if not loses_rank and not (target.rule and plans):
             call_log().warnings.append("--calibrate has no effect, since no module loses rank")
             return CalibratedResult(plain, plain, None)
         with running_quietly():
-            reducer = CalibratedReducer(plain.plan, writer.reducer((), is_read=True), writer.seed)
             merge = self._merge_plan(plain)
             self._sites = pair_sites(plain.plan, merge, self._network(merge).model)
             self._check_memory(plain)
+            reducer = CalibratedReducer(plain.plan, writer.reducer((), is_read=True), writer.seed)
             self._study_reference(reducer, writer.seed)
+
             kept = reducer.ranks(target)
-            is_same = all(kept[s] == plan.kept for s, plan in plain.plan.module_plans.items())
+            is_same = all(kept[each] == plan.kept for each, plan in plans.items())
             same_ranks = plain if is_same else reducer.result(kept, {})
             # A rule gives a plain SVD another size, at which it is no yardstick.
             plains = [same_ranks] if is_same or target.rule else [plain, same_ranks]
-            results = [("svd", own, self._loss(own)) for own in plains]
-            pairs = reducer.best_pairs(kept)
-            weighted = reducer.result(kept, pairs)
-            weighted_loss, steps, trained = self._distil(weighted, pairs)
-            results.append(("weighted", weighted, weighted_loss))
-            if steps:
-                distilled = reducer.result(kept, {**pairs, **trained})
-                results.append(("distilled", distilled, self._loss(distilled)))
-        name, result, loss = min(results, key=lambda found: found[2])
+            svds = [_Candidate("svd", own, self._loss(own)) for own in plains]
+            fitted = self._fitted(reducer, kept)
+        best = min(*svds, *fitted, key=lambda candidate: candidate.loss)
         calibration = AdapterCalibration(
-            result=name,
+            result=best.name,
             sources=self._text.sources,
             held_back_tokens=sum(tokens.numel() for tokens in self._text.held_back),
             measure="kl" if self._teacher.head else "states",
-            loss=loss,
-            svd_loss=min(own for kind, _, own in results if kind == "svd"),
-            weighted_loss=weighted_loss,
-            steps=steps if name == "distilled" else 0,
+            loss=best.loss,
+            svd_loss=min(candidate.loss for candidate in svds),
+            weighted_loss=fitted[0].loss,
+            steps=best.steps,
             fits_in_memory=self._fits,
             uncalibrated=tuple(each.module.name for each in reducer.uncalibrated),
         )
-        call_log().warnings += _warnings(calibration, pairs)
-        return CalibratedResult(result, result if name == "svd" else same_ranks, calibration)
+        call_log().warnings += _warnings(calibration, any(each.module.dora for each in plans))
+        plain_svd = best.result if best.name == "svd" else same_ranks
+        return CalibratedResult(best.result, plain_svd, calibration)
 
     def _check_memory(self, plain: ResizedAdapter) -> None:
         specs = (s for plan in plain.plan.module_plans.values() for s in plan.specs.values())
@@ -173,6 +177,7 @@ class AdapterCalibrator:
             for each, own in reducer.sensitivities.items()
             for index, sensitivity in enumerate(own)
         }
+        took_effect("seed")
         probe, lessons = SensitivityProbe(sites, seeded(seed, "labels")), []
         network = DifferentiableNetwork(self._networks.reference, holds_blocks=self._fits)
         for done, tokens in enumerate(self._text.fitted):
@@ -187,24 +192,31 @@ class AdapterCalibrator:
         self._advance("Calibrating", len(lessons), len(lessons))
         reducer.order(probe.answers)
 
-    def _distil(
-        self, start: ResizedAdapter, pairs: Mapping[PairKey, Factors]
-    ) -> tuple[float, int, dict[PairKey, Factors]]:
-        """Returns the loss at the start, the steps that were of use, and the trained pairs."""
+    def _fitted(self, reducer: CalibratedReducer, kept: KeptRanks) -> list[_Candidate]:
+        """Returns the weighted result, and after it the distilled one if training has gained."""
+        pairs = reducer.best_pairs(kept)
+        weighted = reducer.result(kept, pairs)
         trained = {
             (each, index): TrainedPair(pair, each.scale, self._sites[each, index], self._device)
             for (each, index), pair in pairs.items()
             if self._fits and not each.module.dora  # DoRA's effect is not that of adding its pair
         }
         if not trained:
-            return self._loss(start), 0, {}
-        with self._running(start) as network:
+            return [_Candidate("weighted", weighted, self._loss(weighted))]
+        with self._running(weighted) as network:
             loss, steps = distil(network, list(trained.values()), self._teacher, self._advance)
-        return loss, steps, {key: pair.best for key, pair in trained.items()}
+        candidates = [_Candidate("weighted", weighted, loss)]
+        if steps:
+            result = reducer.result(kept, pairs | {key: own.best for key, own in trained.items()})
+            candidates.append(_Candidate("distilled", result, self._loss(result), steps))
+        return candidates
 
     def _loss(self, result: ResizedAdapter) -> float:
+        self._advance("Checking", 0, 1)
         with self._running(result) as network:
-            return self._teacher.held_back_loss(network)
+            loss = self._teacher.held_back_loss(network)
+        self._advance("Checking", 1, 1)
+        return loss
 
     @contextmanager
     def _running(self, result: ResizedAdapter) -> Iterator[DifferentiableNetwork]:
@@ -246,7 +258,7 @@ def _task(model: Model, is_for_embeddings: bool) -> TextTask:
     return task if task is TextTask.CAUSAL else TextTask.EMBEDDING
 
 
-def _warnings(calibration: AdapterCalibration, pairs: Mapping[PairKey, Factors]) -> Iterator[str]:
+def _warnings(calibration: AdapterCalibration, has_dora: bool) -> Iterator[str]:
     if calibration.result == "svd":
         yield "the result is the plain SVD, since calibration came no closer on held-back text"
         return
@@ -256,5 +268,5 @@ def _warnings(calibration: AdapterCalibration, pairs: Mapping[PairKey, Factors])
             "those that the text never reaches, and convolutions, tied or saved tables and "
             "extracted stacks of experts"
         )
-    if calibration.fits_in_memory and any(each.module.dora for each, _ in pairs):
+    if calibration.fits_in_memory and has_dora:
         yield "DoRA's factors are weighted by the text, but not distilled, which gains less"

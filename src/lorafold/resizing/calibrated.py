@@ -145,7 +145,8 @@ class CalibratedReducer:
         ranks = {_measurable(each, pairs.get((each, 0))): rank for each, rank in kept.items()}
         given = {(each.module, index): pair for (each, index), pair in pairs.items()}
         method = _GivenFactors(seed=self._seed, pairs=given)
-        return replace(self._engine, resizables=list(ranks)).at(self._options, ranks, method)
+        result = replace(self._engine, resizables=list(ranks)).at(self._options, ranks, method)
+        return replace(result, is_calibrated=bool(pairs))
 
 
 def _has_update(sensitivities: Sequence[Sensitivity]) -> bool:

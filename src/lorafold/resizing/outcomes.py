@@ -53,7 +53,7 @@ def warnings_of(
     """Yields the warnings about a result. `best` is the plain SVD at the same ranks."""
     plan, adapter, error = result.plan, result.plan.output_options.adapter, relative_error(result)
     yield from adapter.warnings
-    if error > 1 and best is not result:
+    if error > 1 and best is not result and not result.is_calibrated:
         yield (
             f"the result is worse than no adapter: its error is {error:.0%} of the update, where "
             f"--method svd has {relative_error(best):.0%}"

@@ -29,6 +29,7 @@ class ResizedAdapter:
 
     plan: AdapterPlan
     reductions: dict[ResizeModule, ResizedFactors]
+    is_calibrated: bool = False  # it is fitted to a model's answers, and not to its weights
 
     @property
     def squared_norm(self) -> float:
