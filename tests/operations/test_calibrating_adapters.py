@@ -296,3 +296,12 @@ def test_weights_that_are_cut_as_they_are_loaded_are_extracted_right(tmp_path, t
 def test_an_extraction_cannot_be_calibrated_to_an_error(tmp_path):
     with pytest.raises(UsageError, match="not --max-error"):
         lorafold.extract(tmp_path, tmp_path, max_error=0.1, calibrate=text_in(tmp_path))
+
+
+def test_a_text_too_short_to_check_on_gives_the_plain_svd(llama, tmp_path):
+    (short := tmp_path / "short.txt").write_text("w2 w3 w4 w5 w6 w7")
+    report = llama.resize(rank=2, calibrate=short)
+    assert report.calibration is None
+    assert any("give more text" in warning and "SVD" in warning for warning in report.warnings)
+    expected = lorafold.resize(llama.adapter, rank=2).tensors
+    torch.testing.assert_close(dict(report.tensors), dict(expected), atol=0, rtol=0)

@@ -45,6 +45,7 @@ from lorafold.wording import counted, some
 
 # With distilling to follow, more text than this is better spent on that.
 _PROBED_TOKENS = 4096
+_FEWEST_HELD_BACK_TOKENS = 16  # on fewer, a result that is worse than the SVD often looks better
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +129,13 @@ class AdapterCalibrator:
         if not loses_rank and not (target.rule and plans):
             call_log().warnings.append("--calibrate has no effect, since no module loses rank")
             return CalibratedResult(plain, plain, None)
+        held_back_tokens = sum(tokens.numel() for tokens in self._text.held_back)
+        if held_back_tokens < _FEWEST_HELD_BACK_TOKENS:
+            call_log().warnings.append(
+                f"--calibrate leaves only {counted(held_back_tokens, 'token')} to check a result "
+                "on, so this is the plain SVD; give more text"
+            )
+            return CalibratedResult(plain, plain, None)
         with running_quietly():
             merge = self._merge_plan(plain)
             self._sites = pair_sites(plain.plan, merge, self._network(merge).model)
@@ -146,7 +154,7 @@ class AdapterCalibrator:
         calibration = AdapterCalibration(
             result=best.name,
             sources=self._text.sources,
-            held_back_tokens=sum(tokens.numel() for tokens in self._text.held_back),
+            held_back_tokens=held_back_tokens,
             measure="kl" if self._teacher.head else "states",
             loss=best.loss,
             svd_loss=min(candidate.loss for candidate in svds),
