@@ -18,7 +18,7 @@ from lorafold.models.loading.skeleton import parameters_on_meta
 from lorafold.storage.tensors import LazyTensor, row_tiles
 
 _HEAD = "lm_head.weight"
-_TILE_ELEMENTS = 2**21
+_TILE_ROWS = 2048  # whatever the width, so that the logits of two models come in like tiles
 
 
 class _PastTheBlocksError(Exception):
@@ -81,7 +81,7 @@ class Network:
         """Yields an embedding or a head in float32 tiles of rows, each after its first row's
         number.
         """
-        for start, tile in row_tiles(table, elements=_TILE_ELEMENTS):
+        for start, tile in row_tiles(table, elements=_TILE_ROWS * table.shape[1]):
             yield start, self.take(tile)
 
     def start(self, batches: list[torch.Tensor]) -> list[Batch]:

@@ -161,3 +161,10 @@ def test_what_cannot_be_healed_is_refused(kind, options, message, tmp_path):
     with pytest.raises(LorafoldError, match=message):
         lorafold.shrink(source, tmp_path / "out", mlp=50, **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_vocabulary_of_several_tiles_is_compared_across_widths(text, tmp_path):
+    model = widths.transformer("llama", vocab_size=50_000, num_hidden_layers=1)
+    source = widths.saved(model, tmp_path / "model")
+    report = lorafold.shrink(source, hidden=36, method="slice", calibrate=text, heal=3, **QUICK)
+    assert 0 < report.healing.loss < report.healing.loss_before
