@@ -73,7 +73,7 @@ def refuse_merged_state_dict(
         (tile,) = recipe.tiles(first, Precision(), keeps_before=lambda _: True)
         (old_values,) = old.chunks(first, len(first))
         assert tile.before is not None
-        held, update = tile.before - old_values.float(), tile.values - tile.before
+        held, update = tile.before.float() - old_values.float(), tile.values - tile.before
         if held.dot(update) > _MERGED_COSINE * held.norm() * update.norm():
             raise MismatchError(
                 f"{matched.adapter.label} holds {name} with the update in it already, as after "

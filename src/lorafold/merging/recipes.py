@@ -60,7 +60,7 @@ class Tile(NamedTuple):
     start: int
     stored: torch.Tensor | None  # the source's values in its own type, unless they were decoded
     values: torch.Tensor  # the exact result
-    before: torch.Tensor | None  # the values after the overwrites and before the updates, if kept
+    before: torch.Tensor | None  # the values before the updates, in some float type, if kept
     quantised: QuantisedTile | None = None  # the old grid and codes, if it is to be packed again
 
 
@@ -167,7 +167,9 @@ class Recipe:
         for start, stored, values, old in self._read(elements, step, buffer):
             for apply in overwrites:
                 apply(values, start)
-            before = values.clone() if updates and keeps_before(start // step) else None
+            before = None
+            if updates and keeps_before(start // step):
+                before = values.clone() if overwrites or stored is None else stored
             for apply in updates:
                 apply(values, start)
             yield Tile(start, stored, values, before, old)

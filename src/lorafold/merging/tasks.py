@@ -115,14 +115,12 @@ class MergeTask:
         is_double = not weight and DTYPES["float64"] in (recipe.spec.dtype, recipe.source.dtype)
         precision, step = Precision(is_double, self.device), self._tile_elements()
         sampled, stands_for = self._sample(step)
-        # Where the values before the updates are the stored ones, they need not be kept.
-        kept = sampled if weight or recipe.overwrites else set()
         floats = None if weight else self._float_grid(step)
         specs = weight.output_specs() if weight else [recipe.spec]
         peak = self._peak(precision, step)
         with ExitStack() as stack:
             writers = [SliceWriter(sink, stack, *o) for o in zip(self.outputs, specs, strict=True)]
-            for tile in recipe.tiles(self.elements, precision, step, kept.__contains__):
+            for tile in recipe.tiles(self.elements, precision, step, sampled.__contains__):
                 if floats:
                     place = self.name, tile.start
                     rounded = round_tile(tile.values, floats, tile.stored, self.rounding, place)
@@ -130,12 +128,10 @@ class MergeTask:
                     rounded = self._quantise(tile, peak)
                 else:
                     rounded = self._round_packed(tile, grown)
-                if recipe.updates and tile.start // step in sampled:
-                    before = tile.stored if tile.before is None else tile.before
-                    assert before is not None
+                if tile.before is not None:
                     after = rounded.grid.decode(rounded.codes).reshape(-1)
                     stats += RoundingStats.of_sample(
-                        before, tile.values, after, self.sample_share, step, stands_for
+                        tile.before, tile.values, after, self.sample_share, step, stands_for
                     )
                 slices = self._slices(tile, rounded)
                 for writer, piece in zip(writers, slices, strict=True):
