@@ -88,7 +88,7 @@ def inspect(
     if spectrum:
         from lorafold.operations.inspect.spectra import with_spectra  # spares start-up time
 
-        report = with_spectra(report, adapter, entries, progress)
+        report = with_spectra(report, adapter, entries, progress, source)
     return report
 
 

@@ -12,11 +12,15 @@ from lorafold.execution.runner import Runner
 from lorafold.linalg.precision import Precision
 from lorafold.methods.updates import NoUpdate
 from lorafold.operations.inspect.report import InspectedModule, InspectReport, RankCost
+from lorafold.publishing.naming import recorded_input
+from lorafold.publishing.provenance import Provenance
+from lorafold.publishing.stamps import stamped
 from lorafold.resizing.modules import resize_modules_of
 from lorafold.resizing.plans import OutputOptions
 from lorafold.resizing.reducer import RankReducer
 from lorafold.resizing.sizing import RankTarget, Spectra, squared_loss
 from lorafold.storage.hub import Progress
+from lorafold.storage.sources import Source
 
 
 def with_spectra(
@@ -24,6 +28,7 @@ def with_spectra(
     adapter: Adapter,
     entries: Mapping[Module, InspectedModule],
     progress: Progress | None,
+    source: Source,
 ) -> InspectReport:
     """Returns the report with each module's spectrum, and the error and size at each rank.
 
@@ -33,7 +38,7 @@ def with_spectra(
     paired = dict(zip(stored, adapter.modules, strict=True))
     entries = {paired[module]: entry for module, entry in entries.items()}
     spectra = RankReducer(resize_modules_of(adapter), Runner(progress=progress)).spectra()
-    modules, costs = _measured(entries, spectra), _rank_costs(adapter, spectra)
+    modules, costs = _measured(entries, spectra), _rank_costs(adapter, spectra, source)
     return replace(report, modules=tuple(modules), rank_costs=tuple(costs))
 
 
@@ -59,11 +64,17 @@ def _effective_rank(values: Sequence[float]) -> float:
     return math.exp(-sum(share * math.log(share) for share in shares)) if shares else 0.0
 
 
-def _rank_costs(adapter: Adapter, spectra: Spectra) -> Iterator[RankCost]:
-    """Yields the cost at each power of two below the highest rank, and at that rank."""
+def _rank_costs(adapter: Adapter, spectra: Spectra, source: Source) -> Iterator[RankCost]:
+    """Yields the cost at each power of two below the highest rank, and at that rank.
+
+    Each size includes the recipe that `resize --rank` would put in the header.
+    """
+    inputs = (replace(recorded_input("adapter", source), strength=1.0),)
     top, total = max(map(len, spectra.values()), default=0), squared_loss(spectra, {})
     powers = [2**power for power in range(top.bit_length())]
     for rank in dict.fromkeys([*powers, top] if top else []):
         kept = RankTarget(rank=rank).highest(list(spectra))
         error = math.sqrt(squared_loss(spectra, kept) / total) if total else 0.0
-        yield RankCost(rank, error, OutputOptions(adapter=adapter).plan(kept).size_bytes)
+        recipe = Provenance(command="resize", inputs=inputs, options={"rank": rank})
+        written = replace(adapter, checkpoint=stamped(adapter.checkpoint, recipe))
+        yield RankCost(rank, error, OutputOptions(adapter=written).plan(kept).size_bytes)
