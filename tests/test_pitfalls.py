@@ -278,14 +278,14 @@ def test_no_command_writes_over_its_input(tmp_path):
 
 
 def test_a_disk_that_fills_in_the_second_shard_leaves_nothing(job, cli, monkeypatch, tmp_path):
-    before, write = plain.listing(tmp_path), sinks._FileWriter.write
+    before, write = plain.listing(tmp_path), sinks.FileSink.write_whole
 
-    def filling(writer, data):
-        if "00002-of" in writer.stream.name:
-            raise sinks._WriteError(OSError(errno.ENOSPC, "No space left on device"))
-        write(writer, data)
+    def filling(sink, tensors):
+        if any("00002-of" in sink.offsets[name].path.name for name in tensors):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(sink, tensors)
 
-    monkeypatch.setattr(sinks._FileWriter, "write", filling)
+    monkeypatch.setattr(sinks.FileSink, "write_whole", filling)
     done = cli("merge", job.base, job.adapter, "-o", job.out, "--max-shard-size", "1500")
     assert done.status == 1 and "No space left" in done.err
     assert plain.listing(tmp_path) == before

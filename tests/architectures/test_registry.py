@@ -16,11 +16,15 @@ def test_every_family_s_file_is_listed_once():
     assert Counter(file.ARCHITECTURE for file in files) == Counter(ARCHITECTURES)
 
 
+def width_tables(family):
+    return family.widths if isinstance(family.widths, tuple) else [family.widths]
+
+
 @pytest.mark.parametrize(
     "claims",
     [
         lambda family: family.model_types,
-        lambda family: family.widths.MODEL_TYPES if family.widths else (),
+        lambda family: [name for table in width_tables(family) for name in table.MODEL_TYPES],
         lambda family: {mapping.name for mapping in family.gguf},
         lambda family: {name for mapping in family.gguf for name in mapping.model_types},
     ],

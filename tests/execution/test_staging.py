@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import lorafold
 from lorafold.errors import OutputError
 from lorafold.execution import sinks
+from lorafold.merging import batches
 from tests.support import native, plain
 
 
@@ -62,13 +63,22 @@ def test_space_is_checked_before_writing(job, intact, monkeypatch):
         lorafold.merge(job.base, job.adapter, job.out, force=True)
 
 
-@pytest.mark.parametrize("failing", [(sinks._FileWriter, "write"), (os, "fsync")])
+@pytest.mark.parametrize("failing", [(sinks.FileSink, "write_whole"), (os, "fsync")])
 def test_a_disk_that_fills_midway_leaves_the_earlier_output(job, intact, monkeypatch, failing):
     def full(*_):
-        error = OSError(errno.ENOSPC, "No space left on device")
-        raise error if failing[0] is os else sinks._WriteError(error)
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(*failing, full)
+    with pytest.raises(OutputError, match=r"cannot write .*No space left"):
+        lorafold.merge(job.base, job.adapter, job.out, force=True)
+
+
+def test_a_disk_that_fills_within_a_large_tensor_does_too(job, intact, monkeypatch):
+    def full(*_):
+        raise sinks._WriteError(OSError(errno.ENOSPC, "No space left on device"))
+
+    monkeypatch.setattr(batches, "_member", lambda *_: None)  # so that no tensor counts as small
+    monkeypatch.setattr(sinks._FileWriter, "write", full)
     with pytest.raises(OutputError, match=r"cannot write .*No space left"):
         lorafold.merge(job.base, job.adapter, job.out, force=True)
 

@@ -152,7 +152,11 @@ def test_it_gives_the_bytes_of_quantize_and_the_copys_files(job, tmp_path):
     (tmp_path / "copy/tokenizer.json").write_text("{}")
     lorafold.merge(**job, output=tmp_path / "like")
     lorafold.merge(**job | {"like": None}, output=tmp_path / "direct", quantize="int4")
-    assert contents(tmp_path / "like") == contents(tmp_path / "direct") | {"tokenizer.json": b"{}"}
+    like, direct = (tmp_path / name for name in ("like", "direct"))
+    torch.testing.assert_close(*map(models.read_tensors, (like, direct)), atol=0, rtol=0)
+    with_recipes = dict.fromkeys(["README.md", "model.safetensors"])
+    expected = contents(direct) | {"tokenizer.json": b"{}"}
+    assert contents(like) | with_recipes == expected | with_recipes
     with pytest.raises(LorafoldError, match="the output must be a folder"):
         lorafold.merge(**job, output=tmp_path / "out.safetensors")
     with pytest.raises(OutputError, match="is, or contains, the input"):
