@@ -15,7 +15,7 @@ from lorafold.deferred import torch
 from lorafold.shrinking.healing.texts import HealingText
 from lorafold.shrinking.healing.whitening import MEASURED_BATCHES, GradientWhitener
 
-_RATE = 2e-3  # of each tensor's root mean square; chosen on validation text
+_RATE = 2e-3  # of each tensor's root mean square
 MOST_BATCHES = 64  # whose streams are in memory; further steps go through them again
 
 

@@ -11,7 +11,7 @@ from lorafold.deferred import torch
 from lorafold.shrinking.healing.texts import HealingText
 from lorafold.shrinking.healing.whitening import MEASURED_BATCHES, GradientWhitener
 
-_RATE = 8e-4  # of each tensor's root mean square; chosen on validation text
+_RATE = 8e-4  # of each tensor's root mean square
 _TOKENS_AT_ONCE = 256  # whose logits are in memory
 
 

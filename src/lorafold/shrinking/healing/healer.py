@@ -114,7 +114,7 @@ class Healer:
             return "model"
         self._session.warnings.append(
             f"healing the whole model needs about {size_text(needed)} of memory and "
-            f"{size_text(free)} is free, so it is healed one block at a time, which gains less"
+            f"{size_text(free)} is free, so it is healed one block at a time"
         )
         return "block"
 
