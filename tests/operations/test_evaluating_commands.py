@@ -114,7 +114,8 @@ def test_a_result_is_evaluated_in_its_own_dialect(job, to):
 
 
 def test_resize_takes_the_named_base_and_repeats_the_kl_in_its_own_fields(job, tmp_path):
-    text = {"calibrate": job.text["evaluate"], **job.text}
+    (tmp_path / "long.txt").write_text(" ".join([job.text["evaluate"].read_text()] * 8))
+    text = {"calibrate": tmp_path / "long.txt", **job.text}
     report = lorafold.resize(job.first, tmp_path / "fitted", rank=1, **text)
     plain_svd = lorafold.resize(job.first, tmp_path / "plain", rank=1, **job.text)
     result = with_adapter(job.base, tmp_path / "plain")

@@ -38,7 +38,8 @@ def command(model: Annotated[str, o.argument("MODEL", o.SOURCE)], **options: Any
     \b
     Examples:
       lorafold shrink pixart-sigma -o small --hidden 1024 --dtype float16
-      lorafold shrink my-llama -o small --mlp 1152 --calibrate a.txt --heal auto
+      lorafold shrink my-llama -o small --mlp 1152 --calibrate sample.txt
+      lorafold shrink my-llama -o healed --mlp 1152 --heal auto
     """
     options["refit"] = not options.pop("no_refit")
     run_command(lorafold.shrink, model, options=options, lines=_lines)
