@@ -17,6 +17,7 @@ from lorafold.errors import UnsupportedError
 
 # Each trained value has a gradient, two moments and an average beside it, all in float32.
 BYTES_PER_TRAINED_VALUE = 20
+USABLE_SHARE = 0.8  # of the free memory, since the estimates of what training needs are rough
 _WARM_UP_STEPS = 5
 _RECENCY = 4  # the average weighs step t by t to this power
 _PATIENCE = 2  # checks without a gain, after which it stops

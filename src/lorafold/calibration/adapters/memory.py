@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from lorafold.calibration.causal.network import CausalNetwork
-from lorafold.calibration.training import BYTES_PER_TRAINED_VALUE, free_bytes
+from lorafold.calibration.training import BYTES_PER_TRAINED_VALUE, USABLE_SHARE, free_bytes
 from lorafold.wording import size_text
 
-_USABLE_SHARE = 0.8
 _COPIES_OF_LOGITS = 4
 _COPIES_OF_ACTIVATIONS = 2  # for each input and output of a layer
 
@@ -23,8 +22,8 @@ def shortage(network: CausalNetwork, tokens: int, trained: int) -> str:
     if head := parameters.get(parts.head):  # the reference may have a head of its own
         values += 2 * head.count + tokens * _COPIES_OF_LOGITS * head.shape[0]
     needed, free = 4 * values + 2 * BYTES_PER_TRAINED_VALUE * trained, free_bytes(network.device)
-    if needed <= _USABLE_SHARE * free:
+    if needed <= USABLE_SHARE * free:
         return ""
     return (
-        f"about {size_text(round(needed / _USABLE_SHARE))} of memory and {size_text(free)} is free"
+        f"about {size_text(round(needed / USABLE_SHARE))} of memory and {size_text(free)} is free"
     )

@@ -106,11 +106,6 @@ class CausalNetwork:
         """Returns the keys of the stored weights of a block."""
         return {key for name in self.parts.in_block[block] for key in self.model.keys_of(name)}
 
-    @property
-    def head_keys(self) -> set[str]:
-        """The keys of the head's weight, whose input is a batch's `stream` after the last block."""
-        return self.model.keys_of(self.parts.head)
-
     def require_known(self, windows: Iterable[torch.Tensor]) -> None:
         """Refuses tokens that the model has no rows for, before any are run."""
         highest = max(int(tokens.max()) for tokens in windows)

@@ -9,7 +9,7 @@ from typing import Any
 from lorafold.calibration.network import Network, release_freed_memory
 from lorafold.calibration.scores import divergence, predict
 from lorafold.calibration.session import CalibrationSession, running_quietly
-from lorafold.calibration.training import BYTES_PER_TRAINED_VALUE, free_bytes
+from lorafold.calibration.training import BYTES_PER_TRAINED_VALUE, USABLE_SHARE, free_bytes
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.errors import InputError, UnsupportedError, UsageError
@@ -22,8 +22,6 @@ from lorafold.shrinking.pruning import DerivedTensor, PrunedTensor
 from lorafold.shrinking.scratch import ScratchTensors
 from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import size_text, some
-
-_USABLE_SHARE = 0.8  # of the free memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +108,7 @@ class Healer:
         if asked != "auto":
             return asked
         needed, free = self._bytes_for_whole_model(), free_bytes(session.options.device)
-        if needed <= _USABLE_SHARE * free:
+        if needed <= USABLE_SHARE * free:
             return "model"
         self._session.warnings.append(
             f"healing the whole model needs about {size_text(needed)} of memory and "

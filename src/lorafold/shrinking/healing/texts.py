@@ -98,11 +98,8 @@ def _shuffled(windows: torch.Tensor, generator: torch.Generator) -> torch.Tensor
 def _generated(
     session: CalibrationSession, count: int, generator: torch.Generator, holds_blocks: bool
 ) -> torch.Tensor:
-    network, length = (
-        WholeNetwork(session.network(), holds_blocks=holds_blocks),
-        session.window_tokens,
-    )
-    table = session.width_table
+    network = WholeNetwork(session.network(), holds_blocks=holds_blocks)
+    table, length = session.width_table, session.window_tokens
     cache_bytes = 8 * table.layers * table.widths.kv_heads * table.widths.head_dim * length
     rounds = math.ceil(count / max(1, _MOST_CACHE_BYTES // cache_bytes))
     starts, written = openings(session.tokenizer, count, generator), []
