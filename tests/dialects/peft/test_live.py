@@ -172,3 +172,10 @@ def test_each_state_dict_takes_its_own_config(base, tmp_path):
 def test_a_models_dict_of_configs_is_refused_with_the_entry_to_pass(job):
     with pytest.raises(lorafold.LorafoldError, match=r"peft_config\['default'\]"):
         lorafold.resize(job.adapter, rank=1, config={"default": peft.LoraConfig()})
+
+
+def test_adapters_that_are_switched_off_are_not_merged_unawares(base):
+    model = peft.get_peft_model(loaded(base), lora())
+    with model.disable_adapter(), pytest.raises(LorafoldError, match="switched off"):
+        lorafold.merge(base, model)
+    assert lorafold.merge(base, model).modules

@@ -86,6 +86,11 @@ def _layers(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _active_names(model: Any) -> list[str]:
+    if any(layer.disable_adapters for _, layer in _layers(model)):
+        raise InputError(
+            f"the {type(model).__name__} has its adapters switched off, so it runs as its base; "
+            "enable them first, or make this call outside `with model.disable_adapter()`"
+        )
     names = dict.fromkeys(n for _, layer in _layers(model) for n in layer.active_adapters)
     if not (active := [name for name in names if name in model.peft_config]):
         raise InputError(
