@@ -21,7 +21,7 @@ from lorafold.deferred import torch
 from lorafold.errors import OutputError
 from lorafold.wording import some
 
-VERSION = 3  # it rises when work is divided in another way, since keys count the pieces
+VERSION = 4  # it rises when work is divided in another way, since keys count the pieces
 LAID_OUT = "laid out"  # the key that says that the output's files exist at their full sizes
 _FILE = "journal.jsonl"
 _FLUSH_SECONDS = 1.0

@@ -105,6 +105,12 @@ class Recipe:
         return self.source.dtype == self.spec.dtype and not is_computed
 
     @property
+    def is_quick(self) -> bool:
+        """Whether it only updates the base's own weight, in a format that is quick to round to."""
+        is_own = self.source is self.packed and not (self.has_new_scales or self.is_replaced)
+        return bool(is_own and self.packed and self.packed.is_quick)
+
+    @property
     def original(self) -> Recipe:
         """The recipe without its updates."""
         return replace(self, updates=())
@@ -140,7 +146,8 @@ class Recipe:
         """Yields the range of elements that each task computes, in whole tiles."""
         tile = self.tile_elements(device)
         step = tile * max(1, TASK_BYTES // self.spec.dtype.size_bytes // tile)
-        if self.packed and self.packed.packs_columns:  # the task holds all its codes until it ends
+        # By the size of floats, a task on 8-bit codes is brief, and one on columns has short runs.
+        if self.is_quick or (self.packed and self.packed.packs_columns):
             step = tile * max(1, TASK_BYTES * self.spec.count // self.stored.size_bytes // tile)
         is_one_task = any(edit.needs_whole for edit in self.edits)
         is_one_task = is_one_task or bool(self.packed and self.packed.has_tensor_scale)
@@ -169,7 +176,7 @@ class Recipe:
                 apply(values, start)
             before = None
             if updates and keeps_before(start // step):
-                before = values.clone() if overwrites or stored is None else stored
+                before = _copy_of(values) if overwrites or stored is None else stored
             for apply in updates:
                 apply(values, start)
             yield Tile(start, stored, values, before, old)
@@ -195,3 +202,7 @@ class Recipe:
             elif old:
                 values.copy_(old.grid.decode(old.codes).reshape(-1))
             yield start, stored, values, old
+
+
+def _copy_of(values: torch.Tensor) -> torch.Tensor:
+    return new_buffer(len(values), values.dtype, str(values.device)).copy_(values)

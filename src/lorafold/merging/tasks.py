@@ -12,7 +12,7 @@ from lorafold.errors import OutputError
 from lorafold.execution.sinks import Sink
 from lorafold.execution.tasks import Measured, Task, copies
 from lorafold.linalg.precision import Precision
-from lorafold.merging.recipes import Recipe, Tile
+from lorafold.merging.recipes import Recipe, Tile, tile_limit
 from lorafold.merging.rounding_loss import RoundingStats
 from lorafold.merging.slice_writer import SliceWriter
 from lorafold.methods.matrices import not_finite
@@ -129,7 +129,7 @@ class MergeTask:
                 else:
                     rounded = self._round_packed(tile, grown)
                 if tile.before is not None:
-                    after = rounded.grid.decode(rounded.codes).reshape(-1)
+                    after = self._decoded(rounded)
                     stats += RoundingStats.of_sample(
                         tile.before, tile.values, after, self.sample_share, step, stands_for
                     )
@@ -144,9 +144,13 @@ class MergeTask:
 
     def _tile_elements(self) -> int:
         """Returns the size of a tile, which is fixed where new scales or random draws follow it."""
-        if self.recipe.packed or self.rounding.mode != "nearest":
-            return self.recipe.tile_elements(self.device)
-        return self.recipe.tall_tile_elements(self.device)
+        recipe, is_nearest = self.recipe, self.rounding.mode == "nearest"
+        if is_nearest and not recipe.packed:
+            return recipe.tall_tile_elements(self.device)
+        tile = recipe.tile_elements(self.device)
+        # Threads wait for Python's lock between a quick tile's steps, so fewer tiles are faster.
+        is_doubled = is_nearest and recipe.is_quick and self.device == "cpu"
+        return 2 * tile if is_doubled and tile <= tile_limit(self.device) else tile
 
     def _float_grid(self, step: int) -> FloatGrid:
         length, dtype = min(step, len(self.elements)), self.recipe.spec.dtype.native
@@ -193,6 +197,14 @@ class MergeTask:
             old, new = ((t.grid.decode(t.codes) - target).norm() for t in (rounded, fresh))
             return fresh if 1.5 * new < old else rounded
         return rounded
+
+    def _decoded(self, rounded: QuantisedTile) -> torch.Tensor:
+        """Returns a rounded tile's values, flat. A quick format needs no temporaries for that."""
+        grid, codes = rounded
+        if not (self.recipe.is_quick and codes.is_cpu):
+            return grid.decode(codes).reshape(-1)
+        grid.decode_into(codes, values := new_buffer(codes.numel(), torch.float32))
+        return values
 
     def _slices(self, tile: Tile, rounded: QuantisedTile) -> Sequence[Slice | None]:
         """Returns what a rounded tile writes to each of the outputs."""

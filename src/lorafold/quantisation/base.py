@@ -155,6 +155,14 @@ class PackableWeight(QuantisedWeight):
         return False
 
     @property
+    def is_quick(self) -> bool:
+        """Whether a tile is decoded and rounded in so few passes that its fixed costs matter.
+
+        Such a weight gets larger tiles and tasks, on whose size its nearest codes must not depend.
+        """
+        return False
+
+    @property
     def type_name(self) -> str:
         """The type that `pack` writes, as warnings call it."""
         return self.scheme

@@ -11,6 +11,7 @@ from lorafold.deferred import torch
 from lorafold.quantisation.base import Found, PackableWeight
 from lorafold.quantisation.block_floats import BlockFormat, block_weight
 from lorafold.quantisation.comfy_markers import layer_formats
+from lorafold.quantisation.fp8_bits import FP8_BITS
 from lorafold.quantisation.fp8_blocks import block_of
 from lorafold.quantisation.fp8_grid import Fp8Grid
 from lorafold.quantisation.grid import Grid, QuantisedTile
@@ -47,6 +48,10 @@ class Fp8Weight(PackableWeight):
     @property
     def has_tensor_scale(self) -> bool:
         return len(self.parts) > 1 and not self.block
+
+    @property
+    def is_quick(self) -> bool:
+        return self.type_name in FP8_BITS
 
     @property
     def type_name(self) -> str:

@@ -117,6 +117,10 @@ class GgmlWeight(PackableWeight):
         return self.output_kind.name
 
     @property
+    def is_quick(self) -> bool:
+        return self.kind.name == "Q8_0"
+
+    @property
     def can_round_stochastically(self) -> bool:
         return self.type_name in _LAYOUTS
 
