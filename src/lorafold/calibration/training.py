@@ -42,6 +42,7 @@ class TrainingTask:
     backward: Callable[[int], object]  # computes the gradients of the step of that number
     held_back_loss: Callable[[], float]
     keep: Callable[[], object]  # saves the tensors as they are, when they are the best so far
+    momentum: float = 0.9
 
 
 def relative_rate(tensor: torch.Tensor, share: float) -> float:
@@ -57,7 +58,7 @@ def train(task: TrainingTask, length: TrainingLength) -> int:
     tensors = list(task.rates)
     best, best_step, idle_checks = task.held_back_loss(), 0, 0
     groups = [{"params": [tensor], "lr": 0.0} for tensor in tensors]
-    optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
+    optimiser = torch.optim.Adam(groups, betas=(task.momentum, 0.99), eps=1e-12, fused=True)
     averages = [tensor.detach().clone() for tensor in tensors]
     for step in range(1, length.steps + 1):
         with torch.enable_grad():

@@ -34,11 +34,11 @@ class ShrinkPlan:
     specs: dict[str, TensorSpec]  # of the result's tensors
     config_changes: dict[str, object]
 
-    def tensors(self, session: CalibrationSession) -> dict[str, LazyTensor]:
+    def tensors(self, session: CalibrationSession, mlp_steps: int = 0) -> dict[str, LazyTensor]:
         """Returns the narrowed tensors by name, whose values are computed when they are read.
 
         For `activation` and `rotate`, this runs the calibration text. Tied tensors of one type stay
-        one object.
+        one object. `rotate` trains each MLP that loses units for at most `mlp_steps`.
         """
         labelled, specs = self.labelled, self.specs
         if self.method == "rotate":
@@ -49,6 +49,7 @@ class ShrinkPlan:
                 specs,
                 rotates_stream=self.rotates_stream,
                 refit=self.refits,
+                mlp_steps=mlp_steps,
             )
         else:
             mask = self.sliced

@@ -21,7 +21,7 @@ The tensors of step 2 wait on disk in float32, so that memory holds only one blo
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
@@ -34,6 +34,7 @@ from lorafold.linalg import fitting
 from lorafold.linalg.factored import gram_of
 from lorafold.models.labelling import LabelledModel
 from lorafold.shrinking.heads import best_heads
+from lorafold.shrinking.mlp_training import MlpExamples, train_kept_units
 from lorafold.shrinking.pruning import PrunedTensor, RotatedTensor
 from lorafold.shrinking.scratch import ScratchTensors
 from lorafold.shrinking.sublayers import LoadedSublayer, gains_of, inverse_rms, normalised
@@ -55,10 +56,12 @@ def rotate_model(
     *,
     rotates_stream: bool,
     refit: bool,
+    mlp_steps: int,
 ) -> dict[str, LazyTensor]:
     """Returns the narrowed model's tensors, with the names, types and shapes of `specs`.
 
     Without `rotates_stream` the stream keeps its basis, and only heads and MLP units are dropped.
+    An MLP that loses units is trained for at most `mlp_steps` before its refit.
     The tensors read from the session's scratch folder, so they are valid only until it ends.
     """
     width_table, network, windows = labelled.width_table, session.network(), session.windows
@@ -72,6 +75,7 @@ def rotate_model(
         new=new,
         basis=basis,
         refit=refit,
+        mlp_steps=mlp_steps,
         save=computed.save,
     )
     narrower.run(windows)
@@ -136,6 +140,7 @@ class _BlockNarrower:
     new: Widths
     basis: torch.Tensor | None  # Q: (old hidden, new hidden); None leaves the stream as it is
     refit: bool
+    mlp_steps: int
     save: Callable[[str, torch.Tensor], None]  # is given the key and values of each new tensor
 
     def run(self, windows: list[torch.Tensor]) -> None:
@@ -187,11 +192,21 @@ class _BlockNarrower:
         if kept:
             if names.norms_across_heads:
                 options = (batch.calls[number][1] for batch in self.batches)
-                inputs = map(sublayer.inputs, self.streams, self.normalised()[1])
+                inputs = self._inputs(sublayer, None, self.normalised()[1])
                 calls = list(zip(inputs, options, strict=True))
                 units[:] = sublayer.units_without_other_heads(kept, calls)
             columns = list(kept[names.role].positions)
-            weight = weight[:, columns]
+            if names.role == "M" and self.refit and self.mlp_steps:
+                examples = MlpExamples.of(
+                    inputs=self._inputs(sublayer, reading, self.normalised()[1]),
+                    outputs=(_linear(values, weight, bias) for values in units),
+                    scales=self._token_scales(outputs),
+                )
+                weight, bias = train_kept_units(
+                    sublayer, kept, weight, bias, examples, units, self.mlp_steps
+                )
+            else:
+                weight = weight[:, columns]
             for index, values in enumerate(units):
                 units[index] = values[..., columns]
         if is_changed and self.refit:
@@ -225,16 +240,26 @@ class _BlockNarrower:
         outputs: list[torch.Tensor] = []
         if not (self.refit or new.heads < old.heads or new.mlp < old.mlp):  # no data is needed
             return reading, units, outputs
-        for batch, stream, theirs, own in zip(
-            self.batches, self.streams, wide, narrow, strict=True
-        ):
+        own_inputs = self._inputs(sublayer, reading, narrow)
+        for batch, theirs, inputs in zip(self.batches, wide, own_inputs, strict=True):
             options = batch.calls[number][1]
             output = sublayer.writer(sublayer.units(sublayer.inputs(batch.stream, theirs), options))
             batch.stream = require_finite(batch.stream + sublayer.added(output), number)
             outputs += [output] if sublayer.names.norm_after else []
-            inputs = sublayer.inputs(stream, own) if reading is None else own @ reading.T
             units.append(sublayer.units(inputs, options))
         return reading, units, outputs
+
+    def _inputs(
+        self, sublayer: LoadedSublayer, reading: torch.Tensor | None, narrow: list[torch.Tensor]
+    ) -> Iterator[torch.Tensor]:
+        """Yields what the readers are given for each batch of the normalised narrow stream."""
+        for stream, own in zip(self.streams, narrow, strict=True):
+            yield sublayer.inputs(stream, own) if reading is None else own @ reading.T
+
+    def _token_scales(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns 1 / rms(y) for each token, where y is as in `_writer_correction`."""
+        wide = outputs or [batch.stream for batch in self.batches]
+        return [inverse_rms(values, self.width_table.epsilon) for values in wide]
 
     def _save_sublayer(
         self, number: int, sublayer: LoadedSublayer, in_module: dict[str, torch.Tensor]
@@ -289,9 +314,9 @@ class _BlockNarrower:
         the ridge regression for Σ ‖Qᵀ·y - x - (W + D)·z - bias‖² / rms(y)² over the tokens. If a
         norm follows the writer, y is one of the original writer's `outputs`, and x is 0.
         """
-        wide = outputs or [batch.stream for batch in self.batches]
+        wide = (batch.stream for batch in self.batches)
         gaps = outputs or (self._rotated(y) - x for y, x in zip(wide, self.streams, strict=True))
-        sizes = [inverse_rms(values, self.width_table.epsilon) for values in wide]
+        sizes = self._token_scales(outputs)
         squares = _total(_gram(values * size) for values, size in zip(units, sizes, strict=True))
         errors = _total(
             _gram((gap - _linear(z, weight, bias)) * size**2, z)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -104,6 +105,23 @@ class LoadedSublayer:
             gains = self._gains_across_heads(name)[self._kept_rows(reader, kept)] * size
             results[f"{name}.weight"] = gains - self._width_table.GAIN_OFFSET
         return results
+
+    def cut_copy(
+        self, kept: Mapping[str, KeptIndices], weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> Any:
+        """Returns a copy of an MLP with only the kept units, whose writer has those tensors."""
+        module, writer = copy.deepcopy(self._module), self.names.writer
+        tensors = self.narrowed_readers(kept, None) | {f"{writer}.weight": weight}
+        for name, values in (tensors | ({} if bias is None else {f"{writer}.bias": bias})).items():
+            module.get_parameter(name).data = values.contiguous()
+        return module
+
+    def take_readers_of(self, cut: Any, kept: Mapping[str, KeptIndices]) -> None:
+        """Gives the kept units the readers' rows that they have in a `cut_copy`."""
+        for reader in self.names.readers:
+            for kind, values in self._module.get_submodule(reader).named_parameters():
+                values.data = values.data.clone()  # it may be a part of the caller's state dict
+                values.data[self._kept_rows(reader, kept)] = cut.get_parameter(f"{reader}.{kind}")
 
     def _kept_rows(self, reader: str, kept: Mapping[str, KeptIndices]) -> list[int]:
         rows: list[int] = []

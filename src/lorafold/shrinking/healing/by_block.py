@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lorafold.calibration.module_training import train_module
 from lorafold.calibration.network import Batch, Network
-from lorafold.calibration.training import TrainingLength, TrainingTask, relative_rate, train
+from lorafold.calibration.training import TrainingLength
 from lorafold.deferred import torch
 from lorafold.shrinking.healing.texts import HealingText
-from lorafold.shrinking.healing.whitening import MEASURED_BATCHES, GradientWhitener
 
 _RATE = 2e-3  # of each tensor's root mean square
 MOST_BATCHES = 64  # whose streams are in memory; further steps go through them again
@@ -58,31 +58,14 @@ def _train_block(
     trained: Sequence[int],
     length: TrainingLength,
 ) -> int:
-    """Leaves a block at the best weights that training finds, and returns their step."""
-    tensors = list(block.requires_grad_().parameters())
-    best = [tensor.data for tensor in tensors]
-    for tensor in tensors:
-        tensor.data = tensor.data.clone()
-
-    whitener = GradientWhitener(block, lambda: [error(i) for i in trained[:MEASURED_BATCHES]])
-
-    def backward(step: int) -> None:
-        error(trained[step % len(trained)]).backward()
-        whitener.apply()
-
-    def keep() -> None:
-        best[:] = [tensor.detach().clone() for tensor in tensors]
-
-    task = TrainingTask(
-        rates={tensor: relative_rate(tensor, _RATE) for tensor in tensors},
-        backward=backward,
-        held_back_loss=lambda: sum(error(index).item() for index in range(held)),
-        keep=keep,
+    """Trains a block on the batches of those numbers. The first `held` batches are held back."""
+    return train_module(
+        block,
+        error=lambda step: error(trained[step % len(trained)]),
+        held_back_error=lambda: sum(error(index).item() for index in range(held)),
+        rate=_RATE,
+        length=length,
     )
-    steps = train(task, length)
-    for tensor, values in zip(tensors, best, strict=True):
-        tensor.data, tensor.grad = values, None
-    return steps
 
 
 def _error(block: Any, number: int, batch: Batch, wanted: torch.Tensor) -> torch.Tensor:

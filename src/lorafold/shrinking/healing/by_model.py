@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Iterator
 
 from lorafold.calibration.network import Network
 from lorafold.calibration.training import TrainingLength, TrainingTask, relative_rate, train
+from lorafold.calibration.whitening import MEASURED_BATCHES, MOMENTUM, GradientWhitener
 from lorafold.calibration.whole_network import WholeNetwork
 from lorafold.deferred import torch
 from lorafold.shrinking.healing.texts import HealingText
-from lorafold.shrinking.healing.whitening import MEASURED_BATCHES, GradientWhitener
 
-_RATE = 8e-4  # of each tensor's root mean square
+_RATE = 1e-3  # of the root mean square of a tensor whose gradient has the usual size
+_MOST_RATE_FACTOR = 4
+_BATCHES_FOR_RATES = 2
 _TOKENS_AT_ONCE = 256  # whose logits are in memory
 
 
@@ -46,13 +49,16 @@ def heal_by_model(
             )
             yield (log_p.exp() * (log_p - log_q)).sum() / len(states)
 
-    def backward(step: int) -> None:
-        narrow.advance("Healing", step, length.steps)
-        states = student.states(text.steps[step])
+    def add_gradients(tokens: torch.Tensor) -> None:
+        states = student.states(tokens)
         cut_off = states.detach().requires_grad_()
-        for part in divergences(teacher.states(text.steps[step]), cut_off):
+        for part in divergences(teacher.states(tokens), cut_off):
             part.backward()
         states.backward(cut_off.grad)
+
+    def backward(step: int) -> None:
+        narrow.advance("Healing", step, length.steps)
+        add_gradients(text.steps[step])
         whitener.apply()
 
     def held_back_loss() -> float:
@@ -63,6 +69,29 @@ def heal_by_model(
         for name, tensor in trained.items():
             save(name, tensor)
 
-    rates = {tensor: relative_rate(tensor, _RATE) for tensor in trained.values()}
-    task = TrainingTask(rates=rates, backward=backward, held_back_loss=held_back_loss, keep=keep)
+    with torch.enable_grad():
+        for tokens in text.steps[:_BATCHES_FOR_RATES]:
+            add_gradients(tokens)
+    rates = _balanced_rates(list(trained.values()))
+    student.model.zero_grad()
+    task = TrainingTask(
+        rates=rates, momentum=MOMENTUM, backward=backward, held_back_loss=held_back_loss, keep=keep
+    )
     return train(task, length)
+
+
+def _balanced_rates(tensors: list[torch.Tensor]) -> dict[torch.Tensor, float]:
+    """Returns rates at which a step on any matrix changes the loss about as much as on another.
+
+    The last blocks' MLPs are many times as sensitive as the rest, and would else limit every rate.
+    The tensors' gradients tell how sensitive they are.
+    """
+    rates = {tensor: relative_rate(tensor, _RATE) for tensor in tensors}
+    effects = {
+        tensor: effect
+        for tensor, rate in rates.items()
+        if tensor.ndim == 2 and tensor.grad is not None
+        if (effect := rate * tensor.grad.norm().item()) > 0
+    }
+    usual = statistics.median(effects.values() or [0.0])
+    return rates | {t: rates[t] * min(_MOST_RATE_FACTOR, usual / e) for t, e in effects.items()}

@@ -68,7 +68,7 @@ class Healer:
                 "--heal to hold back; give more, or lower --windows or --window-tokens"
             )
         session.windows += text.for_the_cut
-        cut = self._plan.tensors(session)
+        cut = self._plan.tensors(session, mlp_steps=length.steps)
         loss_of = self._held_back_loss(narrowed := self._stream_map(cut))
         before = loss_of(session.network(cut, config))
 

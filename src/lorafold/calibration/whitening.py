@@ -14,6 +14,7 @@ from lorafold.calibration.network import watching
 from lorafold.deferred import torch, transformers
 
 MEASURED_BATCHES = 6
+MOMENTUM = 0.6  # of Adam, which with whitened gradients did better than the usual 0.9
 _DAMPING = 0.5  # as a share of the mean square, so that rare directions are not trusted too far
 
 
