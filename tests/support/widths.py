@@ -90,3 +90,13 @@ def outputs(model):
 
 def distance(ours, theirs):
     return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+def unseen_divergence(original, folder):
+    """The KL divergence on new text, by transformers and float64."""
+    lines = [" ".join(words(15, seed)) for seed in range(1, 65)]
+    tokens = torch.tensor(tokenizer()(lines)["input_ids"])
+    with torch.no_grad():
+        both = original, loaded(original, folder)
+        log_p, log_q = (model(tokens)[0].double().log_softmax(-1) for model in both)
+    return (log_p.exp() * (log_p - log_q)).sum(-1).mean().item()

@@ -80,10 +80,15 @@ def generate(
     for position in range(1, length):
         last = tokens[:, position - 1 : position].to(network.network.device)
         output = network.model(last, use_cache=True, **cache)
-        # Looking a draw up in the running sums is several times faster than `multinomial`.
-        sums = network.logits(output.last_hidden_state[:, 0]).softmax(1).cumsum_(1)
-        draws = torch.rand(len(sums), 1, generator=generator, dtype=torch.float32).to(sums)
-        drawn = torch.searchsorted(sums, draws * sums[:, -1:]).clamp_max(sums.shape[1] - 1).cpu()
-        tokens[:, position] = tokens[:, position].where(tokens[:, position] >= 0, drawn[:, 0])
+        drawn = draw(network.logits(output.last_hidden_state[:, 0]), generator)
+        tokens[:, position] = tokens[:, position].where(tokens[:, position] >= 0, drawn)
         advance(position + 1)
     return tokens
+
+
+def draw(logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Samples a token from each row of logits, and returns them on the CPU."""
+    # Looking a draw up in the running sums is several times faster than `multinomial`.
+    sums = logits.softmax(1).cumsum_(1)
+    draws = torch.rand(len(sums), 1, generator=generator, dtype=torch.float32).to(sums)
+    return torch.searchsorted(sums, draws * sums[:, -1:]).clamp_max(sums.shape[1] - 1).cpu()[:, 0]

@@ -9,7 +9,7 @@ removed about a fifth of the squared error that least squares left.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,27 +27,50 @@ _RIDGE = 0.5  # of the least squares that training starts from
 _TOKENS_PER_STEP = 512
 _MOST_USES = 2  # of each token, after which it learns them by heart
 _HELD_BACK_SHARE = 1 / 16
+LEAST_TOKENS = 4 * _TOKENS_PER_STEP  # fewer teach an MLP nothing that holds for other text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class MlpTraining:
+    """How long each MLP is trained, and which of its errors matter."""
+
+    most_steps: int
+    # What `stream_sensitivities` gives, if the whole model could be run with gradients.
+    sensitivities: Sequence[torch.Tensor] = ()
+
+    def weighting(self, block: int, basis: torch.Tensor | None) -> torch.Tensor | None:
+        """Returns L, for which ‖e·L‖² tells how much an error e in a block's output matters.
+
+        With a `basis`, the error is one in the rotated stream.
+        """
+        if not self.sensitivities:
+            return None
+        fisher = self.sensitivities[block]
+        root: torch.Tensor = torch.linalg.cholesky(
+            fisher if basis is None else basis.T @ fisher @ basis
+        )
+        return root
+
+
+@dataclass(frozen=True, kw_only=True)
 class MlpExamples:
     """What an MLP is given and should put out, with a row for each token."""
 
     inputs: torch.Tensor
     outputs: torch.Tensor
     scales: torch.Tensor  # (tokens, 1), by which each token's error is multiplied
-
-    @staticmethod
-    def of(**batches: Iterable[torch.Tensor]) -> MlpExamples:
-        """Joins each field's batches, which are (windows, positions, channels)."""
-        return MlpExamples(
-            **{name: torch.cat([b.flatten(0, 1) for b in own]) for name, own in batches.items()}
-        )
+    weighting: torch.Tensor | None  # see `MlpTraining.weighting`
 
     def error(self, mlp: Any, rows: torch.Tensor) -> torch.Tensor:
         """Returns the mean squared error of an MLP on those tokens."""
         found: torch.Tensor = mlp(self.inputs[rows][None])[0]
-        return ((found - self.outputs[rows]) * self.scales[rows]).square().mean()
+        errors = (found - self.outputs[rows]) * self.scales[rows]
+        return (errors if self.weighting is None else errors @ self.weighting).square().mean()
+
+
+def token_rows(batches: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Joins batches, each (windows, positions, channels), into one (tokens, channels) tensor."""
+    return torch.cat([batch.flatten(0, 1) for batch in batches])
 
 
 def train_kept_units(
@@ -83,8 +106,6 @@ def _train(mlp: Any, examples: MlpExamples, most_steps: int) -> None:
     """Trains an MLP in place, and leaves it as it was unless it gains on held-back tokens."""
     generator, count = seeded(0, "MLP"), len(examples.inputs)
     held = math.ceil(count * _HELD_BACK_SHARE)
-    if count == held:
-        return
     held_back, used = torch.arange(count).split([held, count - held])
     passes = [used[torch.randperm(len(used), generator=generator)] for _ in range(_MOST_USES)]
     batches = torch.cat(passes).split(_TOKENS_PER_STEP)[:most_steps]

@@ -12,6 +12,7 @@ from lorafold.errors import UnsupportedError, UsageError
 from lorafold.models.labelling import LabelledModel
 from lorafold.models.model import dtype_settings
 from lorafold.shrinking.activation import mask_by_activation
+from lorafold.shrinking.mlp_training import MlpTraining
 from lorafold.shrinking.pruning import PruningMask
 from lorafold.shrinking.rotation import rotate_model
 from lorafold.shrinking.sizes import legal_widths
@@ -34,11 +35,13 @@ class ShrinkPlan:
     specs: dict[str, TensorSpec]  # of the result's tensors
     config_changes: dict[str, object]
 
-    def tensors(self, session: CalibrationSession, mlp_steps: int = 0) -> dict[str, LazyTensor]:
+    def tensors(
+        self, session: CalibrationSession, training: MlpTraining | None = None
+    ) -> dict[str, LazyTensor]:
         """Returns the narrowed tensors by name, whose values are computed when they are read.
 
         For `activation` and `rotate`, this runs the calibration text. Tied tensors of one type stay
-        one object. `rotate` trains each MLP that loses units for at most `mlp_steps`.
+        one object. With `training`, a refit also trains each MLP that loses units.
         """
         labelled, specs = self.labelled, self.specs
         if self.method == "rotate":
@@ -49,7 +52,7 @@ class ShrinkPlan:
                 specs,
                 rotates_stream=self.rotates_stream,
                 refit=self.refits,
-                mlp_steps=mlp_steps,
+                training=training,
             )
         else:
             mask = self.sliced

@@ -34,7 +34,13 @@ from lorafold.linalg import fitting
 from lorafold.linalg.factored import gram_of
 from lorafold.models.labelling import LabelledModel
 from lorafold.shrinking.heads import best_heads
-from lorafold.shrinking.mlp_training import MlpExamples, train_kept_units
+from lorafold.shrinking.mlp_training import (
+    LEAST_TOKENS,
+    MlpExamples,
+    MlpTraining,
+    token_rows,
+    train_kept_units,
+)
 from lorafold.shrinking.pruning import PrunedTensor, RotatedTensor
 from lorafold.shrinking.scratch import ScratchTensors
 from lorafold.shrinking.sublayers import LoadedSublayer, gains_of, inverse_rms, normalised
@@ -56,12 +62,12 @@ def rotate_model(
     *,
     rotates_stream: bool,
     refit: bool,
-    mlp_steps: int,
+    training: MlpTraining | None,
 ) -> dict[str, LazyTensor]:
     """Returns the narrowed model's tensors, with the names, types and shapes of `specs`.
 
     Without `rotates_stream` the stream keeps its basis, and only heads and MLP units are dropped.
-    An MLP that loses units is trained for at most `mlp_steps` before its refit.
+    With `training`, an MLP that loses units is trained before its refit.
     The tensors read from the session's scratch folder, so they are valid only until it ends.
     """
     width_table, network, windows = labelled.width_table, session.network(), session.windows
@@ -75,7 +81,7 @@ def rotate_model(
         new=new,
         basis=basis,
         refit=refit,
-        mlp_steps=mlp_steps,
+        training=training if refit and sum(w.numel() for w in windows) >= LEAST_TOKENS else None,
         save=computed.save,
     )
     narrower.run(windows)
@@ -140,7 +146,7 @@ class _BlockNarrower:
     new: Widths
     basis: torch.Tensor | None  # Q: (old hidden, new hidden); None leaves the stream as it is
     refit: bool
-    mlp_steps: int
+    training: MlpTraining | None
     save: Callable[[str, torch.Tensor], None]  # is given the key and values of each new tensor
 
     def run(self, windows: list[torch.Tensor]) -> None:
@@ -188,7 +194,9 @@ class _BlockNarrower:
         # The writer is rotated, loses the columns of the dropped units, and is refitted.
         weight = self._rotated(writer.weight.T).T
         bias = None if writer.bias is None else self._rotated(writer.bias)
-        kept = self._choose_units(sublayer, weight, units, outputs) if is_cut else {}
+        training = self.training if names.role == "M" and is_cut else None
+        weighting = training.weighting(number, self.basis) if training else None
+        kept = self._choose_units(sublayer, weight, units, outputs, weighting) if is_cut else {}
         if kept:
             if names.norms_across_heads:
                 options = (batch.calls[number][1] for batch in self.batches)
@@ -196,14 +204,17 @@ class _BlockNarrower:
                 calls = list(zip(inputs, options, strict=True))
                 units[:] = sublayer.units_without_other_heads(kept, calls)
             columns = list(kept[names.role].positions)
-            if names.role == "M" and self.refit and self.mlp_steps:
-                examples = MlpExamples.of(
-                    inputs=self._inputs(sublayer, reading, self.normalised()[1]),
-                    outputs=(_linear(values, weight, bias) for values in units),
-                    scales=self._token_scales(outputs),
+            if training:
+                if weighting is not None and sublayer.gains_after is not None:
+                    weighting = sublayer.gains_after.cpu()[:, None] * weighting
+                examples = MlpExamples(
+                    inputs=token_rows(self._inputs(sublayer, reading, self.normalised()[1])),
+                    outputs=token_rows(_linear(values, weight, bias) for values in units),
+                    scales=token_rows(self._token_scales(outputs)),
+                    weighting=None if weighting is None else self.network.take(weighting),
                 )
                 weight, bias = train_kept_units(
-                    sublayer, kept, weight, bias, examples, units, self.mlp_steps
+                    sublayer, kept, weight, bias, examples, units, training.most_steps
                 )
             else:
                 weight = weight[:, columns]
@@ -285,6 +296,7 @@ class _BlockNarrower:
         weight: torch.Tensor,
         units: list[torch.Tensor],
         outputs: list[torch.Tensor],
+        weighting: torch.Tensor | None,
     ) -> dict[str, KeptIndices]:
         """Returns the MLP units or the heads to keep, by role, judged by what the stream gains."""
         old, epsilon = self.width_table.widths, self.width_table.epsilon
@@ -296,6 +308,7 @@ class _BlockNarrower:
         if sublayer.names.role == "M":
             if not self.refit:  # no unit will make up for another, so correlations do not count
                 squares = squares.diagonal().diag()
+            weight = weight if weighting is None else weighting.T @ weight
             columns = fitting.greedy_columns(weight, squares, self.new.mlp)
             return {"M": KeptIndices(old.mlp, columns)}
         costs = fitting.group_costs(weight, squares, old.head_dim)

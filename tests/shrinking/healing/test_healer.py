@@ -15,16 +15,6 @@ from tests.support import widths
 QUICK = {"window_tokens": 16, "windows": 8}
 
 
-def unseen_divergence(original, folder):
-    """The KL divergence on new text, by transformers and float64."""
-    lines = [" ".join(widths.words(15, seed)) for seed in range(1, 65)]
-    tokens = torch.tensor(widths.tokenizer()(lines)["input_ids"])
-    with torch.no_grad():
-        models = original, widths.loaded(original, folder)
-        log_p, log_q = (model(tokens)[0].double().log_softmax(-1) for model in models)
-    return (log_p.exp() * (log_p - log_q)).sum(-1).mean().item()
-
-
 @pytest.mark.parametrize(
     ("kind", "by", "sizes"),
     [
@@ -44,7 +34,7 @@ def test_the_healed_model_is_closer_on_new_text(kind, by, sizes, text, tmp_path)
     options = {"calibrate": text, **sizes, **QUICK}
     lorafold.shrink(source, tmp_path / "cut", **options)
     report = lorafold.shrink(source, tmp_path / "healed", heal=60, heal_by=by, **options)
-    before, after = (unseen_divergence(model, tmp_path / name) for name in ("cut", "healed"))
+    before, after = (widths.unseen_divergence(model, tmp_path / name) for name in ("cut", "healed"))
     assert after < 0.95 * before
     assert report.warnings == ()
     assert report.healing.by == by
@@ -100,7 +90,7 @@ def test_a_model_heals_on_its_own_writing_alone(llama, tmp_path):
     lorafold.shrink(llama, tmp_path / "cut", mlp=50)
     report = lorafold.shrink(llama, tmp_path / "healed", mlp=50, heal=30, **QUICK)
     assert (report.method, report.calibration, report.warnings) == ("rotate", (), ())
-    assert unseen_divergence(model, tmp_path / "healed") < unseen_divergence(
+    assert widths.unseen_divergence(model, tmp_path / "healed") < widths.unseen_divergence(
         model, tmp_path / "cut"
     )
 

@@ -8,20 +8,26 @@ from typing import Any
 
 from lorafold.calibration.network import Network, release_freed_memory
 from lorafold.calibration.scores import divergence, predict
+from lorafold.calibration.sensitivity import stream_sensitivities
 from lorafold.calibration.session import CalibrationSession, running_quietly
 from lorafold.calibration.training import BYTES_PER_TRAINED_VALUE, USABLE_SHARE, free_bytes
+from lorafold.calibration.whole_network import WholeNetwork
 from lorafold.call_log import took_effect
 from lorafold.deferred import torch
 from lorafold.errors import InputError, UnsupportedError, UsageError
+from lorafold.quantisation.rounding import seeded
 from lorafold.shrinking.healing.by_block import MOST_BATCHES, heal_by_block, relative_error
 from lorafold.shrinking.healing.by_model import heal_by_model
 from lorafold.shrinking.healing.settings import WINDOWS_PER_STEP, HealingOptions
 from lorafold.shrinking.healing.texts import gather_text
+from lorafold.shrinking.mlp_training import MlpTraining
 from lorafold.shrinking.planning import ShrinkPlan
 from lorafold.shrinking.pruning import DerivedTensor, PrunedTensor
 from lorafold.shrinking.scratch import ScratchTensors
 from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import size_text, some
+
+_SENSITIVITY_BATCHES = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +74,7 @@ class Healer:
                 "--heal to hold back; give more, or lower --windows or --window-tokens"
             )
         session.windows += text.for_the_cut
-        cut = self._plan.tensors(session, mlp_steps=length.steps)
+        cut = self._plan.tensors(session, self._mlp_training())
         loss_of = self._held_back_loss(narrowed := self._stream_map(cut))
         before = loss_of(session.network(cut, config))
 
@@ -95,6 +101,21 @@ class Healer:
             loss_before=before,
             loss=after,
         )
+
+    def _mlp_training(self) -> MlpTraining:
+        """Returns how the cut trains its MLPs. A model that fits in memory tells what matters."""
+        plan, session, steps = self._plan, self._session, self._options.length.steps
+        cuts_units = plan.refits and plan.widths.mlp < session.width_table.widths.mlp
+        if not (cuts_units and self.form == "model"):
+            return MlpTraining(most_steps=steps)
+        batches = self._text.steps[:_SENSITIVITY_BATCHES]
+        sensitivities = stream_sensitivities(
+            WholeNetwork(session.network(), holds_blocks=True),
+            batches,
+            seeded(0, "sensitivity"),
+            lambda done: session.progress("Measuring sensitivity", done, len(batches)),
+        )
+        return MlpTraining(most_steps=steps, sensitivities=sensitivities)
 
     def _choose_form(self) -> str:
         asked, session = self._options.form, self._session

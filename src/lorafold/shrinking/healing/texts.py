@@ -19,7 +19,7 @@ from lorafold.quantisation.rounding import seeded
 from lorafold.shrinking.healing.settings import WINDOWS_PER_STEP
 from lorafold.storage.files import LocalFile
 
-_GIVEN_SHARE = 2 / 3  # of the steps, if the user's text is long enough
+_GIVEN_SHARE = 3 / 4  # of the steps, if the user's text is long enough
 _MOST_USES_OF_GIVEN = 2
 _USES_OF_GENERATED = 2  # writing a window costs half as much as a step on it
 _HELD_BACK_GIVEN, _HELD_BACK_GENERATED = 4, 2  # windows
