@@ -2,9 +2,8 @@
 
 fp8, q8: the 8 GB and 4 GB bases, with rank 16 on all seven projections, beside `cp` and `sync`; the
 GGUF one also beside llama-export-lora, if that is installed. Both also run beside the checkout that
-$RELEASED names, if it is set, and with llvmlite installed also without the compiled kernels; those
-two run once. fp8 is e4m3 with a scale for each tensor; fp8-e5m2, fp8-unscaled, fp8-rows and
-fp8-blocks are its other kinds, of 8 GB each.
+$RELEASED names, if it is set. fp8 is e4m3 with a scale for each tensor; fp8-e5m2, fp8-unscaled,
+fp8-rows and fp8-blocks are its other kinds, of 8 GB each.
 
 rounding: the KL from a quantised SmolLM2-135M with an adapter beside it, to the same with it
 merged, on 4 windows of WikiText-2's test text. The adapters are a rank-32 extraction of the
@@ -14,7 +13,6 @@ Instruct model, at two strengths, and those in $ADAPTERS. $WIKITEXT is as for be
 import os
 import shutil
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import measure, models, shrink
@@ -90,11 +88,8 @@ def speed(case: str, work: Path, scale: float, repeats: int) -> None:
         Contender("cp + sync", copy, [base], output, uses_torch=False),
         Contender("lorafold", [*LORAFOLD, *merge], [base], output),
     ]
-    if find_spec("llvmlite"):
-        portable = ["env", "LORAFOLD_COMPILED=0", *LORAFOLD, *merge]
-        contenders.append(Contender("without kernels", portable, [base], output, once=True))
     if released := measure.released():
-        contenders.append(Contender("released", [*released, *merge], [base], output, once=True))
+        contenders.append(Contender("released", [*released, *merge], [base], output))
     if case == "q8" and (program := shutil.which("llama-export-lora")):
         file, converted = base / "model.gguf", work / "adapter.gguf"
         measure.run(

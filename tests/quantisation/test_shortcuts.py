@@ -16,7 +16,6 @@ from lorafold.quantisation.rounding import NotFiniteError, Rounding, TileOverflo
 from lorafold.quantisation.scaled_grid import ScaledGrid
 from lorafold.quantisation.scratch import scratch_like
 from lorafold.storage.dtypes import DTYPES
-from tests.support.kernels import use_kernels, use_no_kernels
 
 KINDS = ["float8_e4m3fn", "float8_e5m2"]
 EVERY_KIND = [*KINDS, "float8_e4m3fnuz", "float8_e5m2fnuz"]
@@ -28,7 +27,6 @@ SCALINGS = {
     "tensor": ((1, 1), None, 0),
     "rows": ((12, 1), (1, WIDTH), 0),
     "blocks": ((3, 5), (4, 32), 0),
-    "short last rows": ((2, 5), (8, 32), 0),
     "short blocks": ((2, 2), (8, 128), 0),
     "ragged stack": ((4, 2), (4, 128), 6),
 }
@@ -39,11 +37,6 @@ def seeded():
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         yield
-
-
-@pytest.fixture(autouse=True, params=["portable", "compiled"])
-def both_forms(request, monkeypatch):
-    (use_kernels if request.param == "compiled" else use_no_kernels)(monkeypatch)
 
 
 def fp8_grid(kind, scales, **fields):
@@ -58,11 +51,6 @@ def every_code(kind):
 def finite_codes(kind):
     codes = every_code(kind)
     return codes.view(torch.uint8)[codes.float().isfinite()].view(codes.dtype)
-
-
-def in_vectors(values):
-    """Gives the values as a column, repeated so that the kernels take them."""
-    return values[:, None].repeat(32, 1)
 
 
 def decoded_in_place(grid, codes):
@@ -105,10 +93,10 @@ def around(values, reach=3):
 @pytest.mark.parametrize("kind", EVERY_KIND)
 @pytest.mark.parametrize("scale", [1.0, 3e-4, -0.7, 2e-30, 9e29, 1e-40, 0.0, 1e36])
 def test_every_fp8_code_decodes_as_torch_casts_it(kind, scale):
-    grid, finite = fp8_grid(kind, torch.tensor([[scale]])), in_vectors(finite_codes(kind))
+    grid, finite = fp8_grid(kind, torch.tensor([[scale]])), finite_codes(kind)[:, None]
     assert same_bytes(decoded_in_place(grid, finite), finite.float() * grid.scales)
     for code in every_code(kind).view(torch.uint8)[~every_code(kind).float().isfinite()]:
-        codes = code.repeat(64, 1).view(finite.dtype)
+        codes = code.repeat(40, 1).view(finite.dtype)
         expected = codes.float() * grid.scales
         torch.testing.assert_close(decoded_in_place(grid, codes), expected, equal_nan=True)
 
@@ -119,7 +107,7 @@ def test_every_fp8_boundary_rounds_to_nearest_with_ties_to_even(kind, scale):
     grid = fp8_grid(kind, torch.tensor([[scale]]))
     levels = finite_codes(kind).double().abs().unique()
     marks = torch.cat([levels, (levels[1:] + levels[:-1]) / 2, levels[-1:] * 1.03])
-    target = in_vectors(around(marks * abs(scale)))
+    target = around(marks * abs(scale))[:, None]
     new, codes = grid.shortcut(target, None)
     positions = target / grid.scales
     distances = (positions.double().abs() - levels).abs()
@@ -134,8 +122,8 @@ def test_every_fp8_boundary_rounds_to_nearest_with_ties_to_even(kind, scale):
 def test_values_at_the_end_of_an_fp8_range_saturate_or_double_the_scale(kind, is_scaled):
     grid = fp8_grid(kind, torch.tensor([[0.37 if is_scaled else 1.0]]), is_scaled=is_scaled)
     ends = grid.scales[0] * grid.levels.reach[1] * torch.tensor([1, 1 - 2**-20, 2, 4])
-    old = torch.zeros(1, 32).to(getattr(torch, kind))
-    results = {str(check_against_general_path(v.repeat(1, 32), grid, old)) for v in around(ends)}
+    old = torch.zeros(1, 1).to(getattr(torch, kind))
+    results = {str(check_against_general_path(v.view(1, 1), grid, old)) for v in around(ends)}
     assert len(results) > 2
 
 
@@ -192,8 +180,6 @@ def test_q8_scales_round_to_float16_at_every_boundary():
     general = Q8_0.holding(target)
     assert same_bytes(grid.scales, (peaks.abs() / 127).half())
     assert same_bytes(Q8_0.packed(grid, codes), Q8_0.packed(general, general.nearest(target)))
-    old, old_codes = as_read("Q8_0", torch.ones_like(target))
-    assert same_bytes(Q8_0.packed(*old.shortcut(target, old_codes)), Q8_0.packed(grid, codes))
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

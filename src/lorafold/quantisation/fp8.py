@@ -11,9 +11,9 @@ from lorafold.deferred import torch
 from lorafold.quantisation.base import Found, PackableWeight
 from lorafold.quantisation.block_floats import BlockFormat, block_weight
 from lorafold.quantisation.comfy_markers import layer_formats
-from lorafold.quantisation.fp8_bits import FP8_BITS
 from lorafold.quantisation.fp8_blocks import block_of
 from lorafold.quantisation.fp8_grid import Fp8Grid
+from lorafold.quantisation.fp8_quick import FP8_BITS
 from lorafold.quantisation.grid import Grid, QuantisedTile
 from lorafold.quantisation.levels import Float8Levels
 from lorafold.quantisation.scaled_grid import ScaledGrid

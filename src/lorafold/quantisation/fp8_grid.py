@@ -9,10 +9,8 @@ from functools import cached_property
 from typing import ClassVar, Self
 
 from lorafold.deferred import torch
-from lorafold.quantisation.fp8_bits import FP8_BITS
-from lorafold.quantisation.fp8_quick import QuickFp8
+from lorafold.quantisation.fp8_quick import FP8_BITS, QuickFp8
 from lorafold.quantisation.grid import Grid, QuantisedTile
-from lorafold.quantisation.kernels.fp8 import Fp8Kernels
 from lorafold.quantisation.levels import Float8Levels
 from lorafold.quantisation.scaled_grid import ScaledGrid, are_ordinary
 
@@ -31,8 +29,7 @@ class Fp8Grid(ScaledGrid):
 
     def decode_into(self, codes: torch.Tensor, out: torch.Tensor) -> None:
         quick = self._quick if codes.is_cpu and out.is_cpu else None
-        tile = out.view(codes.shape)
-        if not (quick and (self._kernels(tile) or quick).decode_into(codes, tile)):
+        if not (quick and quick.decode_into(codes, out.view(codes.shape))):
             super().decode_into(codes, out)
 
     def positions(self, target: torch.Tensor) -> torch.Tensor:
@@ -46,16 +43,13 @@ class Fp8Grid(ScaledGrid):
     ) -> QuantisedTile | None:
         if not (target.is_cpu and (quick := self._quick)):
             return None
-        if tile := self._compiled_nearest(target, old_codes):
-            return tile
         if quick.reaches(peaks := quick.peaks(target)):
             return QuantisedTile(self, quick.encode(target, old_codes))
         doubled = quick.doubled_for(peaks) if self.is_scaled else None
         grid = self._holding(torch.from_numpy(peaks)) if doubled is None else self.refitted(doubled)
         if not (grid._quick and grid._quick.reaches(peaks)):
             return None
-        tile = grid._compiled_nearest(target, None)
-        return tile or QuantisedTile(grid, grid._quick.encode(target, None))
+        return QuantisedTile(grid, grid._quick.encode(target, None))
 
     def afresh(self, target: torch.Tensor, peak: float | None) -> Grid:
         """Returns the grid whose largest code stands for each block's largest magnitude."""
@@ -90,20 +84,6 @@ class Fp8Grid(ScaledGrid):
             return None
         # It gets a copy, since a grid that its own attribute refers to is freed late.
         return QuickFp8(replace(self), scales)
-
-    def _kernels(self, tile: torch.Tensor) -> Fp8Kernels | None:
-        """Returns the compiled forms of the quick steps, if they can be used for that tile."""
-        if self.ragged_height or not self._quick:
-            return None
-        return Fp8Kernels.of(self, self._quick.scales, tile)
-
-    def _compiled_nearest(
-        self, target: torch.Tensor, old_codes: torch.Tensor | None
-    ) -> QuantisedTile | None:
-        """Rounds the target in one pass, if there is a kernel and these scales reach it."""
-        kernels = self._kernels(target)
-        codes = kernels.encoded(target, old_codes) if kernels else None
-        return None if codes is None else QuantisedTile(self, codes.view(getattr(torch, self.name)))
 
     def _peaks(self, target: torch.Tensor) -> torch.Tensor:
         """Returns each block's largest magnitude."""

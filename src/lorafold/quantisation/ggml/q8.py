@@ -10,10 +10,8 @@ from functools import cached_property
 
 from lorafold.deferred import numpy, torch
 from lorafold.quantisation.ggml.bit_fields import copy_rows, joined
-from lorafold.quantisation.ggml.block_grid import BlockGrid
 from lorafold.quantisation.ggml.simple_types import SimpleGrid, SimpleLayout
 from lorafold.quantisation.grid import QuantisedTile
-from lorafold.quantisation.kernels import q8 as kernels
 from lorafold.quantisation.scratch import scratch_like
 
 _CODES, _BLOCK_BYTES = 32, 34
@@ -25,27 +23,13 @@ class Q8Grid(SimpleGrid):
     """The grid of Q8_0, whose scales and codes may be views of the stored blocks."""
 
     def decode_into(self, codes: torch.Tensor, out: torch.Tensor) -> None:
-        if (blocks := _blocks(self, codes)) is not None and kernels.decode_into(
-            blocks.numpy(), out
-        ):
-            return
         dense = copy_rows(scratch_like(codes, torch.int8), codes)
         out.view(codes.shape).copy_(dense).mul_(self._wide_scales)
 
     def shortcut(
         self, target: torch.Tensor, old_codes: torch.Tensor | None
     ) -> QuantisedTile | None:
-        if tile := self._compiled_nearest(target):
-            return tile
         return Q8_0.encoded(target) if target.is_cpu and self._has_all_moved(target) else None
-
-    def _compiled_nearest(self, target: torch.Tensor) -> QuantisedTile | None:
-        """Does what `shortcut` does in one pass, if there is a kernel."""
-        if not self.as_read or target.shape != self.as_read.codes.shape:
-            return None
-        old = _blocks(*self.as_read)
-        new = None if old is None else kernels.encoded(target, old.numpy())
-        return None if new is None else Q8_0.unpacked(torch.from_numpy(new))
 
     def _has_all_moved(self, target: torch.Tensor) -> bool:
         """Returns whether no block that was read with this grid still has the target's values."""
@@ -93,7 +77,7 @@ class Q8Layout(SimpleLayout):
         return Q8Grid(levels=self.levels, scales=scales, type_name=self.name, layout=self)
 
 
-def _blocks(grid: BlockGrid, codes: torch.Tensor) -> torch.Tensor | None:
+def _blocks(grid: SimpleGrid, codes: torch.Tensor) -> torch.Tensor | None:
     """Returns the stored blocks of which the grid's scales and the codes are views, if they are."""
     count = (scales := grid.scales).shape[0]
     is_apart = codes.data_ptr() != scales.data_ptr() + 2 or codes.shape != (count, _CODES)

@@ -1,1 +1,0 @@
-"""Optional compiled loops for the 8-bit types, which give the bytes of the portable code."""
