@@ -5,7 +5,7 @@ That is which version of each input it read, which options took effect, and warn
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ class CallLog:
     effective_options: set[str] = field(default_factory=set)  # by the names of their arguments
     # The headers that were read from this machine's files, for as long as they are in use.
     headers: WeakValueDictionary[object, Any] = field(default_factory=WeakValueDictionary)
+    options: Collection[str] | None = None  # the arguments that the command has, if it is known
     _watched: dict[object, tuple[str, Callable[[], object], object]] = field(default_factory=dict)
 
     def watch(self, key: object, label: str, version: Callable[[], object]) -> None:
@@ -67,6 +68,20 @@ def call_log() -> CallLog:
 def took_effect(*options: str) -> None:
     """Notes that those options, if the user gave them, bear on the result of this call."""
     call_log().effective_options.update(options)
+
+
+def has_option(flag: str) -> bool:
+    """Says whether the running command has an option, such as `--base`."""
+    options = call_log().options
+    return options is None or flag.removeprefix("--").replace("-", "_") in options
+
+
+def offered(words: str, command: str = "merge") -> str:
+    """Returns an option, with any value, as a message should recommend it.
+
+    If the running command lacks the option, the words name a `command` that has it.
+    """
+    return words if has_option(words.split()[0]) else f"`lorafold {command} {words}`"
 
 
 @contextmanager

@@ -32,6 +32,7 @@ def operation(function: Callable[_Arguments, _Report]) -> Callable[_Arguments, _
         given = [_rereadable(value) for value in args]
         named = {name: _rereadable(value) for name, value in options.items()}
         with new_call_log() as log, default_torch_settings():
+            log.options = function.__kwdefaults__ or {}
             try:
                 with recording(partial(record_call, function, given, named)):
                     report = cast(Callable[..., _Report], function)(*given, **named)
