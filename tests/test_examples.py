@@ -1,8 +1,10 @@
-"""Every example in the README, the docs and the help runs, and every link leads somewhere."""
+"""Every example in the README, the docs and the help runs, and prints what the page shows.
+
+`tests/support/transcripts.py` has the rules, and the command that renews a page's output.
+"""
 
 import os
 import re
-import shlex
 import shutil
 import sys
 import types
@@ -19,20 +21,22 @@ from lorafold.cli import app
 from lorafold.dialects import reading
 from lorafold.methods import registry as methods
 from lorafold.quantisation import codecs
-from tests.support import examples, plain
-from tests.support.stand_ins import save_all
+from tests.support import examples, plain, transcripts
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-OTHER_PROGRAMS = ("pip", "make", ".ci/run", "python", "llama-completion")
-_BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = {
+    path.relative_to(ROOT).as_posix().removeprefix("docs/"): path
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+}
+TEXTS = {name: path.read_text("utf-8") for name, path in PAGES.items()}
+STALE = "the output has changed; `python -m tests.support.transcripts PAGE` renews it"
 
 
 def sections():
-    for name, path in PAGES.items():
-        for text in re.split(r"^(?=## )", path.read_text(), flags=re.MULTILINE):
-            if name != "extending.md" and "lorafold" in str(blocks := _BLOCK.findall(text)):
-                yield pytest.param(blocks, id=f"{name}: {text.splitlines()[0].strip('# ')}")
+    for name, text in TEXTS.items():
+        for heading, blocks in transcripts.sections(text):
+            if name != "extending.md" and any("lorafold" in block.code for block in blocks):
+                yield pytest.param(blocks, id=f"{name}: {heading}")
 
 
 def help_examples():
@@ -43,47 +47,76 @@ def help_examples():
 
 @pytest.fixture(scope="module")
 def stand_ins(tmp_path_factory):
-    root = tmp_path_factory.mktemp("stand-ins")
-    for save in (examples.language_models, examples.diffusion_models, examples.native_models):
-        save(root)
-    examples.wan_models(root)
-    save_all(root)
+    examples.save_stand_ins(root := tmp_path_factory.mktemp("stand-ins"))
     return root
 
 
 @pytest.fixture
-def shell(stand_ins, tmp_path, monkeypatch, cli):
+def among_stand_ins(stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "here", copy_function=os.link))
-
-    def run(line):
-        program, *arguments = shlex.split(line, comments=True)
-        if program not in OTHER_PROGRAMS:
-            done = cli(*arguments)
-            assert (program, done.status) == ("lorafold", 0), f"{line}\n{done.err}"
-
-    return run
 
 
 @pytest.mark.parametrize("blocks", list(sections()))
-def test_a_section_runs_from_top_to_bottom(blocks, shell):
-    for language, code in blocks:
-        if language == "python":
-            exec(code, {})
-        for line in re.findall(r"^[^#\n].*", code, re.MULTILINE) if language == "sh" else ():
-            shell(line)
+def test_a_section_runs_from_top_to_bottom(blocks, among_stand_ins):
+    for block in blocks:
+        assert transcripts.run_block(block) == block.code, STALE
+
+
+@pytest.mark.reference
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in PAGES if transcripts.real_blocks(TEXTS[name])])
+def test_a_page_shows_what_real_models_give(name, hub, request, tmp_path, monkeypatch):
+    blocks = transcripts.real_blocks(TEXTS[name])
+    if any(re.search("=(?!gguf:)", block.mark) for block in blocks):
+        request.getfixturevalue("shared")
+    transcripts.copy_real_inputs(blocks, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    for block in blocks:
+        assert transcripts.run_block(block) == block.code, STALE
 
 
 @pytest.mark.parametrize("line", dict.fromkeys(help_examples()))
-def test_an_example_in_the_help_runs(line, shell):
-    if line.startswith("lorafold verify"):
-        shell(line.replace("verify", "merge -o"))
-    shell(line)
+def test_an_example_in_the_help_runs(line, among_stand_ins):
+    merging = [line.replace("verify", "merge -o")] if line.startswith("lorafold verify") else []
+    for command in (*merging, line):
+        status, printed = transcripts.run_command(command)
+        assert status == 0, printed
+
+
+@pytest.mark.parametrize(
+    ("shown", "printed", "agree"),
+    [
+        ("error 32.1%", "error  32.2%", True),
+        ("KL 1.02e-05", "KL 1.04e-05", True),
+        ("took 3 s, at 80.5 MB/s", "took 1.5 min, at 2 GB/s", True),
+        ("a\n...\nd", "a\nb\nc\nd", True),
+        ("error 32.1%", "error 33.1%", False),
+        ("strength 0.7", "strength 0.8", False),
+        ("rank 16", "rank 17", False),
+        ("SD1.5", "SD1.4", False),
+        ("size 1.9 MB", "size 1.9 GB", False),
+        ("merged", "merged\nwarning: it is not", False),
+        ("a\n...\nd", "a\nb\nc", False),
+    ],
+)
+def test_shown_output_may_differ_only_in_times_and_last_digits(shown, printed, agree):
+    assert transcripts.matches(shown.splitlines(), printed.splitlines()) == agree
+
+
+def test_renewed_output_keeps_its_gap():
+    assert transcripts.with_gaps(["x", "...", "y"], list("abcd")) == ["a", "...", "d"]
+
+
+def test_a_gap_cannot_hide_a_failure():
+    block = transcripts.Block("console", "$ lorafold inspect ./no-such-file\n...\n", None, 0)
+    with pytest.raises(AssertionError, match="exited with 1"):
+        transcripts.run_block(block)
 
 
 def example(words):
     """The block of extending.md that has those words, run as a module."""
-    blocks = _BLOCK.findall(PAGES["extending.md"].read_text())
-    (code,) = (code for _, code in blocks if words in code)
+    blocks = transcripts.blocks(TEXTS["extending.md"])
+    (code,) = (block.code for block in blocks if words in block.code)
     sys.modules["extension"] = module = types.ModuleType("extension")  # dataclasses look it up
     exec(code, vars(module))
     return module
@@ -160,15 +193,15 @@ def test_the_example_dialect_is_merged_and_resized(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("name", ["architecture.md", "extending.md"])
 def test_the_files_that_a_page_names_exist(name):
-    named = set(re.findall(r"`(\w+/[\w/]+\.py)`", PAGES[name].read_text()))
+    named = set(re.findall(r"`(\w+/[\w/]+\.py)`", TEXTS[name]))
     missing = {Path(path).stem for path in named if not (ROOT / "src/lorafold" / path).is_file()}
     assert named and missing <= {"row_gain", "nibbles", "tiny", "sides"}  # the examples' own
 
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_to_a_page_and_a_heading(name):
-    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", TEXTS[name]):
         path = PAGES[name].parent / target if target else PAGES[name]
         assert path.is_file(), target
-        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+        headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]

@@ -1,14 +1,30 @@
 """Tiny stand-ins for every file that an example names. A local path wins over the Hub."""
 
 import shutil
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
 import lorafold
 from tests.support import families, native, pipelines, plain, quantised, widths
+from tests.support.stand_ins import save_all
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def save_stand_ins(root):
+    for save in (language_models, diffusion_models, native_models, wan_models, save_all):
+        save(root)
+
+
+def save_hub_model_as_gguf(repo, path):
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(repo, dtype="float32")
+    tokenizer = Path(hf_hub_download(repo, "tokenizer.json")).parent
+    quantised.save_model(path, model, quantised.Type.Q8_0, vocabulary=tokenizer)
 
 
 def language_models(root):

@@ -62,7 +62,9 @@ def save_model(path, model, kind=Type.F32, architecture="llama", vocabulary=None
         if not vocabulary:
             writer.add_token_list([f"w{number}" for number in range(config.vocab_size)])
             return
-        pairs = json.loads((vocabulary / "tokenizer.json").read_text())["model"]
+        tokenizer = json.loads((vocabulary / "tokenizer.json").read_text("utf-8"))
+        pairs, special = tokenizer["model"], {token["id"] for token in tokenizer["added_tokens"]}
+        writer.add_token_types([3 if n in special else 1 for n in range(len(pairs["vocab"]))])
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("smollm")
         writer.add_token_list(sorted(pairs["vocab"], key=pairs["vocab"].get))
