@@ -73,7 +73,7 @@ class ShrinkOutput:
         checkpoint = self.source.model.checkpoint
         if self._no_longer_fits("modules.json") and checkpoint.beside("modules.json"):
             yield (
-                "sentence-transformers' pooling and dense layers do not fit the new stream and are "
+                "sentence-transformers' pooling and dense layers do not fit the new width and are "
                 "left out; add them anew, or it falls back to mean pooling"
             )
 

@@ -70,10 +70,14 @@ class ShrinkPlan:
         if self.widths == width_table.widths:
             yield "these are the sizes that the model has, so nothing is narrowed"
         elif self.method == "slice" and not is_healed:
-            better = "; --calibrate TEXT keeps far more" if width_table.CALIBRATION else ""
+            better = (
+                "; --calibrate TEXT keeps far more of its quality"
+                if width_table.CALIBRATION
+                else ""
+            )
             yield (
-                "slice looks at no data, so the result is a starting point for training and not "
-                f"a finished model{better}"
+                "the method slice looks at no data, so the result is a starting point for "
+                f"training and not a finished model{better}"
             )
         if width_table.config.get("auto_map"):
             yield (
@@ -135,8 +139,8 @@ def _choose_method(
     if narrows_stream and language and language.sublayers and not language.can_rotate_stream:
         if asked == "rotate":
             raise UnsupportedError(
-                f"the stream of this {name} cannot be rotated, because of where its norms are; use "
-                "--method activation, or leave out --hidden"
+                f"the residual stream of this {name} cannot be rotated, because a norm follows "
+                "each attention and MLP; use --method activation, or leave out --hidden"
             )
         possible = METHODS[:2]
     method = asked or (possible[-1] if settings.calibrates else "slice")
@@ -144,7 +148,9 @@ def _choose_method(
         raise UnsupportedError(f"--method {method} is not for {name}; use {' or '.join(possible)}")
     if settings.calibrates and not language:
         option = "--calibrate" if settings.calibrate else "--heal"
-        raise UnsupportedError(f"{option} is for language models, and {name} is none")
+        raise UnsupportedError(
+            f"{option} is for language models, and {name} is not one; leave it out"
+        )
     if settings.generates and not settings.calibrate and not (language and language.final_norm):
         raise UsageError(f"{name} cannot write text of its own, so --heal needs --calibrate TEXT")
     if settings.evaluate and not (language and language.final_norm):
@@ -153,5 +159,7 @@ def _choose_method(
         need = "uses no data, so leave out" if settings.calibrate else "needs"
         raise UsageError(f"--method {method} {need} --calibrate TEXT")
     if not refit and method != "rotate":
-        raise UsageError(f"--no-refit belongs to --method rotate, and this is {method}")
+        raise UsageError(
+            f"--no-refit belongs to --method rotate, and the method here is {method}; leave it out"
+        )
     return method

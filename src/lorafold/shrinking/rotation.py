@@ -3,10 +3,10 @@
 An RMS norm without its gains commutes with a rotation, so a model computes the same if every layer
 that adds to the stream (a writer) and every layer that takes from it (a reader) is rotated with it.
 Keeping only the leading directions of the new basis narrows the model. `rotate_model` does so in
-the order of this file:
+three steps:
 
 1. `_principal_directions` finds that basis, Q: (old hidden, new hidden), on the calibration text.
-2. `_BlockNarrower` narrows one sublayer after another. A writer W becomes Qᵀ·W. A reader W becomes
+2. `BlockNarrower` narrows one sublayer after another. A writer W becomes Qᵀ·W. A reader W becomes
    W·diag(g)·U, where g holds the gains of the norm before it, which become 1, and U maps the narrow
    normalised stream back to the wide one. Heads and MLP units are dropped here too. A refit
    corrects U and the writer by least squares, to undo the errors of the layers before.
@@ -20,38 +20,30 @@ The tensors of step 2 wait on disk in float32, so that memory holds only one blo
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Mapping
 
 from lorafold.architectures.core.axes import LabelledTensor
-from lorafold.architectures.core.widths import KeptIndices, Widths, WidthTable
-from lorafold.calibration.network import Batch, Network, require_finite, watching
+from lorafold.architectures.core.widths import Widths, WidthTable
+from lorafold.calibration.network import Network, watching
 from lorafold.calibration.session import CalibrationSession
 from lorafold.deferred import torch
 from lorafold.linalg import fitting
-from lorafold.linalg.factored import gram_of
 from lorafold.models.labelling import LabelledModel
-from lorafold.shrinking.heads import best_heads
+from lorafold.shrinking.block_narrowing import BlockNarrower
 from lorafold.shrinking.mlp_training import (
     LEAST_TOKENS,
-    MlpExamples,
     MlpTraining,
-    token_rows,
-    train_kept_units,
 )
 from lorafold.shrinking.pruning import PrunedTensor, RotatedTensor
 from lorafold.shrinking.scratch import ScratchTensors
-from lorafold.shrinking.sublayers import LoadedSublayer, gains_of, inverse_rms, normalised
+from lorafold.shrinking.sublayers import gains_of, normalised
+from lorafold.shrinking.token_sums import summed, token_gram
 from lorafold.storage.tensors import LazyTensor, TensorSpec
 
-# The ridge strengths of the two refits, and the weight in the basis of the final norm's input, as a
-# share of all the other norms' together. They were chosen on validation text.
-_READER_RIDGE, _WRITER_RIDGE = 0.2, 1.0
+# The weight in the basis of the final norm's input, as a share of all the other norms' together.
+# It was chosen on validation text.
 _FINAL_WEIGHT = 0.3
 _TIED_HEAD_RIDGE = 1e-4
-_GAIN_RIDGE = 0.01
 
 
 def rotate_model(
@@ -75,7 +67,7 @@ def rotate_model(
     basis = None
     if rotates_stream:
         basis = _principal_directions(network, windows, width_table, new.hidden)
-    narrower = _BlockNarrower(
+    narrower = BlockNarrower(
         network=network,
         width_table=width_table,
         new=new,
@@ -107,7 +99,7 @@ def _principal_directions(
 
     def add(stream: torch.Tensor, weight: float = 1.0) -> None:
         values = normalised(stream, width_table.epsilon, width_table.NORMS_SUBTRACT_MEAN)
-        squares.add_(_gram(values), alpha=weight)
+        squares.add_(token_gram(values), alpha=weight)
 
     for number, block in network.each_block("Calibrating"):
         norms = {s.norm: block.get_submodule(s.norm) for s in sublayers if s.norm}
@@ -132,227 +124,7 @@ def _centred_basis(size: int) -> torch.Tensor:
     return reflection[:, 1:]
 
 
-@dataclass(kw_only=True)
-class _BlockNarrower:
-    """Narrows the blocks, while it runs the text through the original and the result side by side.
-
-    `batches` hold the original's stream, which is called wide, and `streams` hold the result's,
-    which is called narrow. Each has one (windows, positions, hidden) tensor for each batch. The
-    narrow one is held without the family's `stream_scale`, which the writers get as they are saved.
-    """
-
-    network: Network
-    width_table: WidthTable
-    new: Widths
-    basis: torch.Tensor | None  # Q: (old hidden, new hidden); None leaves the stream as it is
-    refit: bool
-    training: MlpTraining | None
-    save: Callable[[str, torch.Tensor], None]  # is given the key and values of each new tensor
-
-    def run(self, windows: list[torch.Tensor]) -> None:
-        """Narrows and saves every block, and leaves both streams as they are after the last."""
-        self.batches: list[Batch] = self.network.start(windows)
-        self.streams = [self._rotated(batch.stream) for batch in self.batches]
-        for number, block in self.network.each_block("Refitting" if self.refit else "Narrowing"):
-            for sublayer in self.network.language.sublayers:
-                self._narrow(number, LoadedSublayer(block, sublayer, self.width_table))
-
-    @property
-    def norm_factor(self) -> float:
-        """c = √(old hidden / new hidden), which makes up for a norm's mean over fewer channels."""
-        return math.sqrt(self.width_table.widths.hidden / self.new.hidden)
-
-    def normalised(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Returns the wide and the narrow stream, as a norm without gains gives them."""
-        table, centres = self.width_table, self.width_table.NORMS_SUBTRACT_MEAN
-        narrow_epsilon = table.new_epsilon(self.new) / table.stream_scale(self.new) ** 2
-        return (
-            [normalised(batch.stream, table.epsilon, centres) for batch in self.batches],
-            [normalised(stream, narrow_epsilon, centres) for stream in self.streams],
-        )
-
-    def widening(self, wide: list[torch.Tensor], narrow: list[torch.Tensor]) -> torch.Tensor:
-        """Returns U: (old hidden, new hidden), with wide ≈ narrow·Uᵀ for the normalised streams.
-
-        U is c·Q, to which a refit adds the ridge regression of what that leaves unexplained.
-        """
-        assert self.basis is not None
-        prior = self.norm_factor * self.basis
-        if not self.refit:
-            return prior
-        squares = _total(map(_gram, narrow))
-        errors = _total(map(_gram, wide, narrow)) - prior @ squares
-        return prior + fitting.ridge(squares, errors, _READER_RIDGE)
-
-    def _narrow(self, number: int, sublayer: LoadedSublayer) -> None:
-        """Narrows one attention or MLP, saves what changed, and moves both streams past it."""
-        old, new, names, writer = self.width_table.widths, self.new, sublayer.names, sublayer.writer
-        is_cut = new.heads < old.heads if names.role == "H" else new.mlp < old.mlp
-        is_changed = is_cut or self.basis is not None
-        reading, units, outputs = self._run(number, sublayer)
-
-        # The writer is rotated, loses the columns of the dropped units, and is refitted.
-        weight = self._rotated(writer.weight.T).T
-        bias = None if writer.bias is None else self._rotated(writer.bias)
-        training = self.training if names.role == "M" and is_cut else None
-        weighting = training.weighting(number, self.basis) if training else None
-        kept = self._choose_units(sublayer, weight, units, outputs, weighting) if is_cut else {}
-        if kept:
-            if names.norms_across_heads:
-                options = (batch.calls[number][1] for batch in self.batches)
-                inputs = self._inputs(sublayer, None, self.normalised()[1])
-                calls = list(zip(inputs, options, strict=True))
-                units[:] = sublayer.units_without_other_heads(kept, calls)
-            columns = list(kept[names.role].positions)
-            if training:
-                if weighting is not None and sublayer.gains_after is not None:
-                    weighting = sublayer.gains_after.cpu()[:, None] * weighting
-                examples = MlpExamples(
-                    inputs=token_rows(self._inputs(sublayer, reading, self.normalised()[1])),
-                    outputs=token_rows(_linear(values, weight, bias) for values in units),
-                    scales=token_rows(self._token_scales(outputs)),
-                    weighting=None if weighting is None else self.network.take(weighting),
-                )
-                weight, bias = train_kept_units(
-                    sublayer, kept, weight, bias, examples, units, training.most_steps
-                )
-            else:
-                weight = weight[:, columns]
-            for index, values in enumerate(units):
-                units[index] = values[..., columns]
-        if is_changed and self.refit:
-            weight = weight + self._writer_correction(weight, bias, units, outputs)
-            if sublayer.gains_after is not None:
-                written = (_linear(values, weight, bias) for values in units)
-                sublayer.gains_after = self._refitted_gains(sublayer.gains_after, written)
-        for index, values in enumerate(units):
-            added = sublayer.added(_linear(values, weight, bias))
-            self.streams[index] = self.streams[index] + added
-        if is_changed:
-            scale = self.width_table.stream_scale(new)
-            results = sublayer.narrowed_readers(kept, reading)
-            results[f"{names.writer}.weight"] = weight * scale
-            results |= {} if bias is None else {f"{names.writer}.bias": bias * scale}
-            self._save_sublayer(number, sublayer, results)
-
-    def _run(
-        self, number: int, sublayer: LoadedSublayer
-    ) -> tuple[torch.Tensor | None, list[torch.Tensor], list[torch.Tensor]]:
-        """Moves the wide stream past a sublayer, and returns three things.
-
-        They are diag(g)·U, which the readers will be multiplied by; the units, which they then
-        compute from the narrow stream; and the original writer's outputs, if a norm follows it.
-        """
-        old, new, (wide, narrow) = self.width_table.widths, self.new, self.normalised()
-        reading = None if self.basis is None else self.network.take(self.widening(wide, narrow))
-        if reading is not None and sublayer.gains is not None:
-            reading = sublayer.gains[:, None] * reading
-        units: list[torch.Tensor] = []
-        outputs: list[torch.Tensor] = []
-        if not (self.refit or new.heads < old.heads or new.mlp < old.mlp):  # no data is needed
-            return reading, units, outputs
-        own_inputs = self._inputs(sublayer, reading, narrow)
-        for batch, theirs, inputs in zip(self.batches, wide, own_inputs, strict=True):
-            options = batch.calls[number][1]
-            output = sublayer.writer(sublayer.units(sublayer.inputs(batch.stream, theirs), options))
-            batch.stream = require_finite(batch.stream + sublayer.added(output), number)
-            outputs += [output] if sublayer.names.norm_after else []
-            units.append(sublayer.units(inputs, options))
-        return reading, units, outputs
-
-    def _inputs(
-        self, sublayer: LoadedSublayer, reading: torch.Tensor | None, narrow: list[torch.Tensor]
-    ) -> Iterator[torch.Tensor]:
-        """Yields what the readers are given for each batch of the normalised narrow stream."""
-        for stream, own in zip(self.streams, narrow, strict=True):
-            yield sublayer.inputs(stream, own) if reading is None else own @ reading.T
-
-    def _token_scales(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Returns 1 / rms(y) for each token, where y is as in `_writer_correction`."""
-        wide = outputs or [batch.stream for batch in self.batches]
-        return [inverse_rms(values, self.width_table.epsilon) for values in wide]
-
-    def _save_sublayer(
-        self, number: int, sublayer: LoadedSublayer, in_module: dict[str, torch.Tensor]
-    ) -> None:
-        """Saves the tensors of a sublayer's module, and the gains of the norms around it."""
-        names, offset = sublayer.names, self.width_table.GAIN_OFFSET
-        results = {f"{names.module}.{name}": values for name, values in in_module.items()}
-        if self.basis is not None and sublayer.gains is not None:  # the readers took them over
-            ones = torch.ones(self.new.hidden, dtype=torch.float32)
-            results[f"{names.norm}.weight"] = ones - offset
-        if self.refit and sublayer.gains_after is not None:
-            results[f"{names.norm_after}.weight"] = sublayer.gains_after - offset
-        for name, values in results.items():
-            self.save(f"{self.network.language.blocks}.{number}.{name}", values)
-
-    def _rotated(self, values: torch.Tensor) -> torch.Tensor:
-        """Returns values·Q, which takes the last axis from the wide basis to the narrow one."""
-        return values if self.basis is None else values @ self.network.take(self.basis)
-
-    def _choose_units(
-        self,
-        sublayer: LoadedSublayer,
-        weight: torch.Tensor,
-        units: list[torch.Tensor],
-        outputs: list[torch.Tensor],
-        weighting: torch.Tensor | None,
-    ) -> dict[str, KeptIndices]:
-        """Returns the MLP units or the heads to keep, by role, judged by what the stream gains."""
-        old, epsilon = self.width_table.widths, self.width_table.epsilon
-        scaled: Iterable[torch.Tensor] = units
-        if sublayer.gains_after is not None:
-            weight = sublayer.gains_after[:, None] * weight
-            scaled = (z * inverse_rms(y, epsilon) for z, y in zip(units, outputs, strict=True))
-        weight, squares = weight.cpu().double(), _total(map(_gram, scaled))
-        if sublayer.names.role == "M":
-            if not self.refit:  # no unit will make up for another, so correlations do not count
-                squares = squares.diagonal().diag()
-            weight = weight if weighting is None else weighting.T @ weight
-            columns = fitting.greedy_columns(weight, squares, self.new.mlp)
-            return {"M": KeptIndices(old.mlp, columns)}
-        costs = fitting.group_costs(weight, squares, old.head_dim)
-        return best_heads(costs.repeat_interleave(old.head_dim), old, self.new)
-
-    def _writer_correction(
-        self,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        units: list[torch.Tensor],
-        outputs: list[torch.Tensor],
-    ) -> torch.Tensor:
-        """Returns the change D of a writer W that brings the narrow stream closest to the wide one.
-
-        With the units z, the narrow stream x before the writer and the wide stream y after it, D is
-        the ridge regression for Σ ‖Qᵀ·y - x - (W + D)·z - bias‖² / rms(y)² over the tokens. If a
-        norm follows the writer, y is one of the original writer's `outputs`, and x is 0.
-        """
-        wide = (batch.stream for batch in self.batches)
-        gaps = outputs or (self._rotated(y) - x for y, x in zip(wide, self.streams, strict=True))
-        sizes = self._token_scales(outputs)
-        squares = _total(_gram(values * size) for values, size in zip(units, sizes, strict=True))
-        errors = _total(
-            _gram((gap - _linear(z, weight, bias)) * size**2, z)
-            for gap, z, size in zip(gaps, units, sizes, strict=True)
-        )
-        return self.network.take(fitting.ridge(squares, errors, _WRITER_RIDGE))
-
-    def _refitted_gains(self, gains: torch.Tensor, written: Iterable[torch.Tensor]) -> torch.Tensor:
-        """Returns the gains g of a norm after a writer that bring the two streams closest.
-
-        With the writer's normalised outputs n, they minimise Σ ‖y - x - g·n‖² / rms(y)².
-        """
-        epsilon = self.width_table.epsilon
-        squares, errors = torch.zeros_like(gains), torch.zeros_like(gains)
-        for batch, stream, output in zip(self.batches, self.streams, written, strict=True):
-            values = output * inverse_rms(output, epsilon)
-            weighted = values * inverse_rms(batch.stream, epsilon) ** 2
-            squares += (values * weighted).sum((0, 1))
-            errors += ((batch.stream - stream - gains * values) * weighted).sum((0, 1))
-        return gains + errors / (squares + _GAIN_RIDGE * squares.mean()).clamp_min(1e-30)
-
-
-def _final_bases(narrower: _BlockNarrower, labelled: LabelledModel) -> dict[str, torch.Tensor]:
+def _final_bases(narrower: BlockNarrower, labelled: LabelledModel) -> dict[str, torch.Tensor]:
     """Saves the final norm's gains, and returns the matrices that tensors must still be rotated by.
 
     The matrices are float32, and are listed by the tensors' keys. The token embedding is rotated by
@@ -386,7 +158,7 @@ def _final_bases(narrower: _BlockNarrower, labelled: LabelledModel) -> dict[str,
 
 
 def _tied_final_norm(
-    narrower: _BlockNarrower, gain: torch.Tensor, head: LazyTensor | None
+    narrower: BlockNarrower, gain: torch.Tensor, head: LazyTensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the final gains for a tied head, and the further rotation of the stream they need.
 
@@ -402,11 +174,11 @@ def _tied_final_norm(
         # Least squares on the logits, without their mean, which softmax ignores.
         squares, sums = torch.zeros(len(gain), len(gain)).double(), torch.zeros(len(gain)).double()
         for _, tile in network.tiles(head):
-            squares, sums = squares + _gram(tile), sums + tile.sum(0).cpu().double()
+            squares, sums = squares + token_gram(tile), sums + tile.sum(0).cpu().double()
         spread = squares - sums.outer(sums) / head.shape[0]
         wide, narrow = narrower.normalised()
-        left, right = basis.T @ spread @ basis, _total(map(_gram, narrow))
-        errors = basis.T @ spread @ (gain[:, None] * _total(map(_gram, wide, narrow)))
+        left, right = basis.T @ spread @ basis, summed(map(token_gram, narrow))
+        errors = basis.T @ spread @ (gain[:, None] * summed(map(token_gram, wide, narrow)))
         errors -= left @ between @ right
         between += fitting.symmetric_solve(
             fitting.damped(left, _TIED_HEAD_RIDGE),
@@ -430,19 +202,3 @@ def _output_tensor(
     if basis is not None and (is_first or part.roles(-1) == ["R"]):
         return RotatedTensor(*fields, source=source, basis=basis, is_first=is_first)
     return PrunedTensor.whole(source, spec.dtype, name, part.tensor.origin)
-
-
-def _gram(rows: torch.Tensor, others: torch.Tensor | None = None) -> torch.Tensor:
-    """Returns rowsᵀ·others, or rowsᵀ·rows, summed over all tokens, in float64 on the CPU."""
-    tall = rows.flatten(0, -2)
-    sums = gram_of(tall, widened=False) if others is None else tall.T @ others.flatten(0, -2)
-    return sums.cpu().double()
-
-
-def _total(grams: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Returns the sum of the matrices, which it forms in the first of them."""
-    return reduce(torch.Tensor.add_, grams)
-
-
-def _linear(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return torch.nn.functional.linear(values, weight, bias)

@@ -42,7 +42,7 @@ def heal_by_model(
     whitener = GradientWhitener(student.model, lambda: [student.states(t) for t in measured])
 
     def divergences(wanted: torch.Tensor, states: torch.Tensor) -> Iterator[torch.Tensor]:
-        for theirs, ours in zip(*(s.split(_TOKENS_AT_ONCE) for s in (wanted, states)), strict=True):
+        for theirs, ours in _in_parts(wanted, states):
             log_p, log_q = (
                 teacher.logits(theirs).log_softmax(1),
                 student.logits(ours).log_softmax(1),
@@ -52,8 +52,12 @@ def heal_by_model(
     def add_gradients(tokens: torch.Tensor) -> None:
         states = student.states(tokens)
         cut_off = states.detach().requires_grad_()
-        for part in divergences(teacher.states(tokens), cut_off):
-            part.backward()
+        wanted = teacher.states(tokens)
+        for theirs, ours in _in_parts(wanted, cut_off):
+            logits = student.logits(ours)
+            # The divergence's gradient for the logits is the difference of the probabilities.
+            difference = logits.detach().softmax(1).sub_(teacher.logits(theirs).softmax(1))
+            logits.backward(difference.div_(len(states)))
         states.backward(cut_off.grad)
 
     def backward(step: int) -> None:
@@ -78,6 +82,10 @@ def heal_by_model(
         rates=rates, momentum=MOMENTUM, backward=backward, held_back_loss=held_back_loss, keep=keep
     )
     return train(task, length)
+
+
+def _in_parts(*states: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    return zip(*(own.split(_TOKENS_AT_ONCE) for own in states), strict=True)
 
 
 def _balanced_rates(tensors: list[torch.Tensor]) -> dict[torch.Tensor, float]:

@@ -52,12 +52,13 @@ class Healer:
     def __init__(self, plan: ShrinkPlan, session: CalibrationSession, options: HealingOptions):
         self._plan, self._session, self._options = plan, session, options
         took_effect("heal_by")
+        self._trains_mlps = plan.refits and plan.widths.mlp < session.width_table.widths.mlp
         with running_quietly():
             self._predicts = bool(session.language.final_norm and session.network().head)
         if not self._predicts and not session.options.calibrate:
             raise UsageError(
-                "the model has no language head to write text with, so --heal needs --calibrate "
-                "TEXT"
+                f"{plan.labelled.model.label} has no language head, so it cannot write its own "
+                "training text; --heal needs --calibrate TEXT"
             )
         self.form = self._choose_form()
 
@@ -66,7 +67,11 @@ class Healer:
         session, length = self._session, self._options.length
         steps = length.steps if self.form == "model" else min(length.steps, MOST_BATCHES)
         self._text = text = gather_text(
-            session, steps, writes=self._predicts, holds_blocks=self.form == "model"
+            session,
+            steps,
+            writes=self._predicts,
+            holds_blocks=self.form == "model",
+            trains_mlps=self._trains_mlps,
         )
         if not text.held_back:
             raise InputError(
@@ -91,7 +96,7 @@ class Healer:
         if not steps or not (after := loss_of(session.network(result, config))) < before:
             self._session.warnings.append(
                 "healing came no closer to the original on held-back text, so the result is the "
-                "model as it was cut"
+                "model as it was cut; more steps or more --calibrate text may help"
             )
             result, steps, after = cut, 0, before
         return result, Healing(
@@ -104,9 +109,8 @@ class Healer:
 
     def _mlp_training(self) -> MlpTraining:
         """Returns how the cut trains its MLPs. A model that fits in memory tells what matters."""
-        plan, session, steps = self._plan, self._session, self._options.length.steps
-        cuts_units = plan.refits and plan.widths.mlp < session.width_table.widths.mlp
-        if not (cuts_units and self.form == "model"):
+        session, steps = self._session, self._options.length.steps
+        if not (self._trains_mlps and self.form == "model"):
             return MlpTraining(most_steps=steps)
         batches = self._text.steps[:_SENSITIVITY_BATCHES]
         sensitivities = stream_sensitivities(

@@ -10,9 +10,9 @@ from lorafold.wording import parse_count
 
 WINDOWS_PER_STEP = 2
 FORMS = ("auto", "model", "block")
-_MOST_AUTOMATIC_STEPS = 100
+_MOST_AUTOMATIC_STEPS = 120
 _LEAST_AUTOMATIC_GAIN = 0.01
-_CHECK_EVERY = 25
+_CHECK_EVERY = 30
 
 
 @dataclass(frozen=True)

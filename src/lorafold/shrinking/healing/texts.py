@@ -37,9 +37,12 @@ class HealingText:
 
 
 def gather_text(
-    session: CalibrationSession, steps: int, *, writes: bool, holds_blocks: bool
+    session: CalibrationSession, steps: int, *, writes: bool, holds_blocks: bool, trains_mlps: bool
 ) -> HealingText:
-    """Reads the text for that many steps. A model that `writes` adds more, the less is given."""
+    """Reads the text for that many steps. A model that `writes` adds more, the less is given.
+
+    A cut that `trains_mlps` gets more of the given text, since that training gains from it.
+    """
     generator, calibrated = seeded(0, "healing"), session.options.windows
     if not writes:
         given, held_back = _given_batches(session, steps * WINDOWS_PER_STEP, generator)
@@ -53,7 +56,8 @@ def gather_text(
     held = _HELD_BACK_GENERATED + _HELD_BACK_GIVEN * (not held_back)
     written = _generated(session, held + max(calibrated, for_steps), generator, holds_blocks)
     own, theirs = cycle(_shuffled(written[:-held], generator).split(WINDOWS_PER_STEP)), cycle(given)
-    more_given = given[::-1][: min(calibrated // WINDOWS_PER_STEP, len(given) // 2)]
+    more_windows = 2 * calibrated if trains_mlps else calibrated
+    more_given = given[::-1][: min(more_windows // WINDOWS_PER_STEP, len(given) // 2)]
     is_given = ((step + 1) * on_given // steps > step * on_given // steps for step in range(steps))
     return HealingText(
         for_the_cut=[*texts.batches([written[:calibrated]]), *more_given],
