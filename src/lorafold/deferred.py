@@ -1,10 +1,29 @@
 """Heavy libraries, imported on first use so that `--help` and `inspect` start at once."""
 
+import os
+import sys
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 __all__ = ["gguf", "huggingface_hub", "numpy", "regex", "torch", "transformers", "yaml"]
+
+EXTRAS = {"calibrate": ("psutil", "transformers>=5"), "ray": ("ray>=2.40",)}  # as in pyproject.toml
+
+
+def install_command(extra: str) -> str:
+    """Returns the shell command that adds an extra's packages to the environment that runs this.
+
+    It names the packages and not `lorafold[extra]`, since lorafold is on no package index.
+    """
+    packages = " ".join(f'"{name}"' if ">" in name else name for name in EXTRAS[extra])
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    if os.path.exists(Path(sys.prefix, "pipx_metadata.json")):
+        return f"pipx inject {Path(sys.prefix).name} {packages}"
+    if not find_spec("pip"):  # uv makes its environments without pip
+        return f"uv pip install --python {python} {packages}"
+    return f"{python} -m pip install {packages}"
 
 
 class _Deferred:

@@ -38,7 +38,8 @@ _CHARACTERS_PER_VALUE = 16  # this many characters of a string count as one valu
 def exceeded(limit: int, label: str, what: str) -> InputError:
     """Returns the error for an input, called `label`, that has more than `limit` of `what`."""
     return InputError(
-        f"{label} has more than {limit:,} {what}, which is lorafold's limit; is it damaged?"
+        f"{label} has more than {limit:,} {what}, which is lorafold's limit; it may be damaged, so "
+        "download or save it again"
     )
 
 

@@ -133,5 +133,5 @@ def test_a_file_in_a_rotated_basis_is_refused(tmp_path):
         describe=lambda writer: writer.add_uint32("prism.hadamard.version", 1),
     )
     adapter = plain.save_peft(tmp_path / "a", plain.factors([f"model.{QUERY}"], (8, 32)))
-    with pytest.raises(LorafoldError, match="more than names"):
+    with pytest.raises(LorafoldError, match=r"whether llama\.cpp rearranged"):
         lorafold.merge(base, adapter)

@@ -115,7 +115,7 @@ def marker(**fields):
         ({"weight_scale": torch.ones(()), "weight_scale_2": torch.ones(())}, "NVFP4"),
         ({"weight_scale": torch.ones(8, 1, dtype=torch.uint8)}, "MXFP8"),
         ({"weight_scale": torch.ones(3, 5)}, "does not tile"),
-        ({"scale": torch.ones(1, 1)}, r"beside x\.scale, in a scheme"),
+        ({"scale": torch.ones(1, 1)}, r"beside x\.scale, in a quantisation scheme"),
         ({"weight_scales": torch.ones(8)}, r"beside x\.weight_scales"),
         ({"alpha": torch.ones(8)}, r"beside x\.alpha"),
         (

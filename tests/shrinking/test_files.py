@@ -77,7 +77,7 @@ def test_a_state_dict_stays_tied_in_an_archive(tmp_path):
 @pytest.mark.parametrize(
     ("tensors", "settings", "message"),
     [
-        ({"model.layers.0.mystery.weight": torch.ones(48)}, {}, "no role in llama.*mystery"),
+        ({"model.layers.0.mystery.weight": torch.ones(48)}, {}, "not know in llama.*mystery"),
         ({"model.norm.weight": torch.ones(48, dtype=torch.int8)}, {}, "is int8"),
         ({"model.norm.weight": torch.full((48,), 6e4).half()}, {}, "overflows float16"),
         ({}, {"intermediate_size": 96}, "is 80x48, but the given config makes it 96x48"),

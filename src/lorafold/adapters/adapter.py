@@ -51,7 +51,10 @@ class Scale:
     def known(self) -> float:
         """The factor itself. It raises `MismatchError` if the files leave alpha open."""
         if self.value is None:
-            raise MismatchError(f"{self.source}, so its scale is in doubt; mend the config")
+            raise MismatchError(
+                f"{self.source}, so its scale is in doubt; correct the config, or pass the right "
+                "one as --config"
+            )
         return self.value
 
 

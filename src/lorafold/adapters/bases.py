@@ -27,7 +27,10 @@ def open_named_base(
     """Opens the base that the adapter's own config names, at the revision that it names."""
     name, revision = adapter.training.base, adapter.training.revision
     if not name:
-        raise UsageError(f"{adapter.label} does not name its base; give the base before it")
+        raise UsageError(
+            f"{adapter.label} does not name its base; give the base before it, in the order BASE "
+            "ADAPTER"
+        )
     pinned = revision and not os.path.exists(name)
     try:
         return open_base(f"hf://{name}@{revision}" if pinned else name, adapter, access)

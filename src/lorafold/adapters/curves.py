@@ -43,7 +43,9 @@ class Curve:
             ) from None
         depths = [depth for depth, _ in points]
         if repeated := [depth for depth, after in pairwise(depths) if depth == after]:
-            raise UsageError(f"{option} {text!r} gives the depth {repeated[0]:g} twice")
+            raise UsageError(
+                f"{option} {text!r} gives the depth {repeated[0]:g} twice; keep one of those points"
+            )
         if depths[0] < 0 or depths[-1] > 1:
             raise UsageError(f"{option} {text!r}: depths run from 0 (first block) to 1 (last)")
         return Curve(tuple(points))

@@ -104,7 +104,7 @@ class AdapterFiles:
     @property
     def peft_config(self) -> File | None:
         """The file of `--config`, or else the `adapter_config.json` beside the weights."""
-        return self.given_config() or self.checkpoint.beside(PEFT_CONFIG)
+        return self.given_config() or self.checkpoint.config_beside(PEFT_CONFIG)
 
     def given_config(self) -> File | None:
         """Returns the file of `--config`, for a dialect that will take its settings from it."""

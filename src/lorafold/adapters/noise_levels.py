@@ -111,8 +111,9 @@ def for_base(adapter: Adapter, own: DetectedLayout, model: Model) -> Adapter:
     ours, theirs = noise_level_of(adapter.checkpoint), level_of_base(model)
     if ours and theirs and ours.level != theirs.level:
         _warn(
-            f"{_described(adapter, ours)}, but {model.label} is the {theirs.level}-noise model, by "
-            f"{theirs.evidence}; unless you mean to use it there, give the other model as the base"
+            f"{_described(adapter, ours)}, but {model.label} is the {theirs.level}-noise model, "
+            f"judging by {theirs.evidence}; unless you mean to use it there, give the other model "
+            "as the base"
         )
     elif ours and ours.is_sure and not theirs:
         _warn(f"{_described(adapter, ours)}; the result is right only if {model.label} is that one")
@@ -211,7 +212,9 @@ def _placed(adapter: Adapter) -> Adapter:
 
 def _described(adapter: Adapter, sign: NoiseLevel) -> str:
     verb = "is" if sign.is_sure else "may be"
-    return f"{adapter.label} {verb} for Wan 2.2's {sign.level}-noise model, by {sign.evidence}"
+    return (
+        f"{adapter.label} {verb} for Wan 2.2's {sign.level}-noise model, judging by {sign.evidence}"
+    )
 
 
 def _warn(warning: str) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from lorafold.call_log import has_option
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError
 from lorafold.linalg.factored import Factors
@@ -117,9 +118,10 @@ class FusedPacking(Packing):
 
     def _pair_indices(self, height: int, width: int) -> list[_PairIndices]:
         if self.shares is None and self.count > 1:
+            options = "--base and --fused-parts" if has_option("--base") else "--fused-parts"
             raise MismatchError(
-                "the files do not tell the rows of Q, K and V apart; keep the trainer's YAML files "
-                "beside the adapter, or pass --base and --fused-parts"
+                "the adapter's files do not tell the rows of Q, K and V apart; keep the trainer's "
+                f"YAML files beside the adapter, or pass {options}"
             )
         shares = self.shares or (height,)
         return [

@@ -97,7 +97,7 @@ NAME_TABLE = NameTable(
             "musubi-tuner skips them"
         ),
     },
-    doubt="FramePack has the same names in diffusers, and keeps them in every dialect",
+    doubt="FramePack has the same names in diffusers, and keeps them in every format",
     kernels={r"^x_embedder\.proj$": (1, 2, 2)},
 )
 _TENCENT_FIRST = replace(NAME_TABLE, mappings=_TENCENT + _COMFY)

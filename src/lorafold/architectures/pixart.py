@@ -143,7 +143,7 @@ class PixArtWidths(WidthTable):
     def narrowed(self, request: WidthRequest) -> Widths:
         new = super().narrowed(request)
         if new.hidden % 4:
-            raise IllegalSizeError("the position table needs a width that 4 divides")
+            raise IllegalSizeError("the position embedding needs a width that 4 divides")
         if self.has_thirds and new.hidden % 3:
             raise IllegalSizeError("the size conditions need a width that 3 divides")
         if request.mlp not in (None, _EXPANSION * new.hidden):

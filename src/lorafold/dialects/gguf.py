@@ -22,6 +22,7 @@ from lorafold.adapters.sums import Term, sum_of
 from lorafold.adapters.weight_updates import PlaceInStack, WeightUpdate, common_dtype
 from lorafold.architectures.core import llama_cpp
 from lorafold.architectures.core.gguf_mappings import GgufMapping, GgufTensorName
+from lorafold.call_log import has_option
 from lorafold.errors import InputError, MismatchError, UnsupportedError
 from lorafold.limits import LARGEST_NUMBER
 from lorafold.matching.gguf_targets import GgufTargets
@@ -80,7 +81,8 @@ def read(files: AdapterFiles) -> Adapter:
         checkpoint=replace(checkpoint, shards=(replace(checkpoint.shards[0], tensors=tensors),)),
         modules=tuple(modules),
         plan_resized=partial(_plan_resized, power if alpha else 0.0),
-        unsupported_reason=f"{files.label} is aLoRA, which acts on only some tokens"
+        unsupported_reason=f"{files.label} is aLoRA, which acts on only some tokens; "
+        "serve it unmerged"
         if is_activated
         else None,
         bind=_require_architecture,
@@ -162,7 +164,8 @@ def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
     if not base or not mapping:
         known = ", ".join(llama_cpp.mapped_architectures())
         what = f"an adapter for {base.model_type or base.label if base else 'an unknown model'}"
-        raise builder.refusal(what, f"pass as --base a model, with its config, of one of {known}")
+        ask = "pass as --base" if has_option("--base") else "the base must be"
+        raise builder.refusal(what, f"{ask} a model, with its config, of one of {known}")
     alpha = 0.0
     for key, matrices in _by_tensor(changes, base, mapping, builder).items():
         first, keys = next(filter(None, matrices)), (f"{key}.lora_a", f"{key}.lora_b")
@@ -225,7 +228,8 @@ def _by_tensor(
             raise builder.refusal(change.name, _MERGE_IT)
         if tied.name(change.name):
             raise builder.refusal(
-                f"a change of {change.name} on a base with tied tables", _MERGE_IT
+                f"a change of {change.name} on a base whose embeddings and output head are tied",
+                _MERGE_IT,
             )
         builder.refuse_dora(change)
         if not (terms := targets.terms(change)):

@@ -49,7 +49,8 @@ def read(files: AdapterFiles) -> Adapter:
     groups, file = group_by_module(files.tensors, _ROLES), files.peft_config
     if groups.others:
         raise UnsupportedError(
-            f"{files.label} has tensors of an unknown kind: {some(groups.others)}"
+            f"{files.label} has tensors of an unknown kind: {some(groups.others)}; merge it with "
+            "mlx_lm.fuse"
         )
     config = file.read_json() if file else {}
     scale: float | None
@@ -60,7 +61,7 @@ def read(files: AdapterFiles) -> Adapter:
             pass
         case _:  # early releases multiplied it by alpha / rank, or ignored alpha
             scale = None
-    doubt = f"{files.label} has no {PEFT_CONFIG} that settles its scale (alpha is scale × rank)"
+    doubt = f"{files.label} has no {PEFT_CONFIG} that gives its scale (alpha is scale × rank)"
     modules = [_module(stem, own, scale, doubt) for stem, own in groups.modules.items()]
     table = next((module.name for module in modules if is_token_embedding(module.parameter)), None)
     base = config.get("model")
@@ -131,7 +132,8 @@ def write(changes: Sequence[WeightUpdate], builder: AdapterBuilder) -> Adapter:
             )
         if name == "lm_head" and (not builder.base or change.name not in builder.base.weights):
             raise builder.refusal(
-                "lm_head, unless --base has one of its own", "merge the adapter instead"
+                "lm_head, unless the base is given and has one of its own",
+                "merge the adapter instead",
             )
         builder.pair(
             change, f"{name}.lora_a", f"{name}.lora_b", scale, transposed_factors=("up", "down")

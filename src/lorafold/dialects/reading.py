@@ -105,7 +105,8 @@ def read_adapter(checkpoint: Checkpoint, access: HubAccess, hints: AdapterHints)
     adapter = with_layout_checks(dialect.read(files), hints.qkv_order)
     if initial and not any(isinstance(module.update, Pissa) for module in adapter.modules):
         raise UsageError(
-            f"--initial is for RWKV-PEFT's PiSSA, and {files.label} is {adapter.dialect}"
+            f"--initial is for RWKV-PEFT's PiSSA, and {files.label} is a {adapter.dialect} "
+            "adapter; leave out --initial"
         )
     took_effect("initial")
     sources = [*adapter.base_weights, *filter(None, [initial])]

@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from lorafold.deferred import install_command
 from lorafold.errors import LorafoldError, OutputError, UnsupportedError, UsageError
 from lorafold.execution.threads import MAX_WORKERS, run_all, worker_count
 from lorafold.wording import some
@@ -38,7 +39,7 @@ def connected(
     if not isinstance(address, str) or not address:
         raise UsageError(f"--ray is local, auto or an address, not {address!r}")
     if not find_spec("ray"):
-        raise UnsupportedError("--ray needs Ray: pip install 'lorafold[ray]'")
+        raise UnsupportedError(f"--ray needs Ray; install it with `{install_command('ray')}`")
     options: dict[str, object] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
     if address == "local":
         options |= {"include_dashboard": False, "num_cpus": worker_count(workers)}
@@ -54,7 +55,9 @@ def connected(
                     ray.init(address, **options)
             except Exception as error:  # of many types, by the step that fails
                 cause = " ".join(str(error).split())[:200]
-                raise OutputError(f"cannot reach Ray at {address}: {cause}") from error
+                raise OutputError(
+                    f"cannot reach Ray at {address}: {cause}; check the address, or leave out --ray"
+                ) from error
         cluster = Cluster(ray, workers)
         cluster.require_shared({path.absolute(): path.stat().st_size for path in inputs})
         yield cluster
@@ -84,7 +87,7 @@ class Cluster:
         self._ray = ray
         cores = [int(node["Resources"]["CPU"]) for node in self._nodes()]
         if not cores:
-            raise OutputError("the Ray cluster has no node with a CPU")
+            raise OutputError("the Ray cluster has no node with a CPU; add one, or leave out --ray")
         self._threads = min(workers or MAX_WORKERS, *cores)
         self._batches_at_once = sum(count // self._threads for count in cores)
 
@@ -165,7 +168,9 @@ class Cluster:
                     waiting.extendleft([queue] if queue else [])
         except ray.exceptions.RayError as error:
             cause = " ".join(str(error).split())[-300:]
-            raise OutputError(f"Ray gave up on a task: {cause}") from error
+            raise OutputError(
+                f"Ray gave up on a task: {cause}; run the command again, or leave out --ray"
+            ) from error
         finally:
             for answer in running:
                 ray.cancel(answer, force=True)

@@ -142,7 +142,10 @@ def plan_update(
             "lorafold wrote the earlier result"
         )
     if kept := differing(own):
-        warnings.append(f"{label} keeps its own {some(kept)}, and does not get the new one")
+        warnings.append(
+            f"{label} keeps its own {some(kept)}, and does not get the new one; to get the new "
+            "one, move that away and run the command again with --force"
+        )
     if settings := list(filter(_SETTINGS.fullmatch, others)):
         warnings.append(
             f"{label} keeps {some(settings, 8)}, which this run did not write but loaders will "

@@ -182,7 +182,8 @@ def _allocated_bytes(root: Path, sizes: Mapping[str, int]) -> int:
     paths = {root / name: size_bytes for name, size_bytes in sizes.items()}
     if not all(path.is_file() and path.stat().st_size == size for path, size in paths.items()):
         raise OutputError(
-            f"cannot resume, since files in {root} were changed; delete {root.parent}"
+            f"cannot resume, since files in {root} were changed; delete {root.parent} to start "
+            "again"
         )
     return sum(512 * getattr(path.stat(), "st_blocks", size // 512) for path, size in paths.items())
 

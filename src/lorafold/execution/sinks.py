@@ -39,7 +39,10 @@ class ByteWriter(ABC):
             for start in span[::_BLOCK_BYTES]:
                 block = buffer[: span.stop - start]
                 if stream.readinto(block) != len(block):
-                    raise InputError(f"{file.label} ends early; was it changed just now?")
+                    raise InputError(
+                        f"{file.label} ends early; if it was changed just now, run the command "
+                        "again"
+                    )
                 self.write(block)
 
 

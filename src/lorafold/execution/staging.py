@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import shutil
@@ -27,7 +28,7 @@ from lorafold.execution.earlier_result import (
 )
 from lorafold.execution.journal import LAID_OUT, JobIdentity, Journal, flush, streamed_commits
 from lorafold.storage.containers import container_for
-from lorafold.storage.files import real_path
+from lorafold.storage.files import NO_ROOM, real_path
 from lorafold.storage.sources import local_path
 from lorafold.wording import size_text
 
@@ -85,8 +86,11 @@ class Destination:
                 return
             self._refuse_to_replace(inputs)
             if self.path.is_dir() == self.is_file:
-                kind = "a folder" if self.is_file else "a file"
-                raise OutputError(f"{self.label} exists and is {kind}; choose another output")
+                kind, wanted = ("a folder", "a file") if self.is_file else ("a file", "a folder")
+                raise OutputError(
+                    f"{self.label} exists and is {kind}, but that name stands for {wanted}; choose "
+                    "another output"
+                )
             if not self.is_file:
                 if not visible_names(self.path) or in_place.is_half_done(self._work_folder()):
                     return
@@ -96,7 +100,9 @@ class Destination:
                         "adapter, so not even --force writes there; choose another output"
                     )
         if not self.force:
-            raise OutputError(f"{self.label} exists; pass --force to replace it")
+            raise OutputError(
+                f"{self.label} exists; pass --force to replace it, or choose another output"
+            )
 
     def _refuse_to_replace(self, inputs: Iterable[Path]) -> None:
         """Refuses an output that is one of the inputs, or a folder that contains one."""
@@ -149,7 +155,10 @@ class Destination:
             try:
                 lock.acquire()
             except Timeout:
-                raise OutputError(f"another run is writing {self.label}; wait for it") from None
+                raise OutputError(
+                    f"another run is writing {self.label}; wait for it to end, or choose another "
+                    "output"
+                ) from None
             keeps_work, is_first = True, False
             try:
                 was_half_done = in_place.is_half_done(work)
@@ -267,4 +276,15 @@ def _as_output_error(label: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OutputError(f"cannot write {label}: {error.strerror or error}") from error
+        cause = error.strerror or error
+        raise OutputError(f"cannot write {label}: {cause}; {_remedy_for(error)}") from error
+
+
+def _remedy_for(error: OSError) -> str:
+    if error.errno in NO_ROOM:
+        return "make room or choose another output"
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return "choose an output in a folder that you may write to"
+    if error.errno in (errno.ENOTDIR, errno.EEXIST):
+        return "a part of that path is a file, so choose another output"
+    return "check the disk, or choose another output"

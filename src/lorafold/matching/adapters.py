@@ -8,6 +8,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from importlib.util import find_spec
 
 from lorafold.adapters.adapter import Adapter, Module
+from lorafold.call_log import offered
+from lorafold.deferred import install_command
 from lorafold.errors import MismatchError
 from lorafold.matching.mismatches import architecture_mismatch
 from lorafold.matching.modules import MatchedModule, place_modules, refs_of
@@ -31,6 +33,7 @@ from lorafold.quantisation.unexplained import UnexplainedWeight
 from lorafold.storage.pipelines import WholePipeline
 from lorafold.wording import counted, some
 
+_USE_ITS_BASE = "use the model that the adapter was trained on"
 _TOWER = re.compile(r"vision|visual|audio|multi_?modal")
 
 
@@ -212,14 +215,15 @@ def require_fit(
         placed = matched_adapter.matches if adapter.modules else matched_adapter.replacements
         # Some names of two families agree, so not even --allow-unmatched lets this pass.
         if unmatched and (difference := architecture_mismatch(adapter, model)):
-            raise MismatchError(_wrong_family(matched_adapter, model, difference))
+            wrong = _wrong_family(matched_adapter, model, difference)
+            raise MismatchError(f"{wrong}; {_USE_ITS_BASE}")
         if unmatched and not placed and not matched_adapter.skipped:
             trained_on = adapter.training.base
             raise MismatchError(
                 f"nothing in {adapter.label} fits {model.label}: the adapter has names like "
-                f"{unmatched[-1]}, and the base like {_typical_name(model)}"
+                f"{unmatched[-1]}, and the base has names like {_typical_name(model)}"
                 + (f"; it was trained on {trained_on}" if trained_on else "")
-                + _hint(model, unmatched)
+                + (_hint(model, unmatched) or f"; {_USE_ITS_BASE}")
             )
         if unmatched and not allow_unmatched:
             raise MismatchError(
@@ -230,18 +234,30 @@ def require_fit(
             )
     if not any(matched.matches or matched.replacements for matched in matched_adapters):
         names = [name for matched_adapter in matched_adapters for name in matched_adapter.skipped]
-        raise MismatchError(f"--only and --skip leave no module that fits; there are {some(names)}")
+        raise MismatchError(
+            f"--only and --skip leave no module that fits; there are {some(names)}, so change the "
+            "patterns to keep some of them"
+        )
 
 
 def _hint(model: Model, unmatched: Sequence[str]) -> str:
     """Returns the likely cause of unmatched modules, if the base's format suggests one."""
     if any(".switch_mlp." in name for name in model.weights) and "experts" in str(unmatched):
-        return "; mlx-lm renames experts, so merge into the original with this base as --like"
+        return (
+            "; mlx-lm renames experts, so merge into the original model, and give this base to "
+            f"{offered('--like')}"
+        )
     if model.gguf_layout and any(map(_TOWER.search, unmatched)):
-        return "; llama.cpp keeps a vision or audio tower in another file, so --skip its modules"
+        return (
+            "; llama.cpp keeps a vision or audio tower in another file, so leave its modules out "
+            f"with {offered('--skip')}"
+        )
     if not model.model_type or loads_as_stored(model) or find_spec("transformers"):
         return ""
-    return "; if the model is newer than lorafold, install transformers, which knows its names"
+    return (
+        "; if the model is newer than lorafold, install transformers, which knows its names "
+        f"(`{install_command('calibrate')}`)"
+    )
 
 
 def _wrong_family(matched_adapter: MatchedAdapter, model: Model, difference: str) -> str:

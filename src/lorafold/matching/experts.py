@@ -188,7 +188,10 @@ def unstack(
     """
     update = module.update
     if not isinstance(update, Lora | ExpertFactors) or module.needs_base:
-        raise UnsupportedError(f"{module.name}: {module.kind} on stacked experts is not supported")
+        raise UnsupportedError(
+            f"{module.origin}: {module.name} is {module.kind} on stacked experts, which is not "
+            "supported; merge it with its trainer's own tools"
+        )
     if isinstance(update, ExpertFactors):
         shapes = dict.fromkeys((False, True), update.shape)
         first = place_expert(module, shapes, refs[0], weight_index, orientations)

@@ -13,6 +13,7 @@ from lorafold.architectures.core.gguf_layouts import chained, inverse
 from lorafold.architectures.core.gguf_mappings import GgufPart, parts_of
 from lorafold.architectures.core.gguf_orders import IndexMaps, UnknownOrderError
 from lorafold.architectures.core.gguf_sources import GgufSource, Stacking
+from lorafold.call_log import has_option
 from lorafold.errors import MismatchError
 from lorafold.matching.experts import place_expert, stack_refs
 from lorafold.matching.names import WeightIndex, fit_placements, shape_mismatch
@@ -71,10 +72,11 @@ def with_columns(update: Update, moves: IndexMaps, width: int) -> Update:
 
 def unknown_order(name: str, error: UnknownOrderError, model: Model) -> MismatchError:
     """Returns the error for a parameter whose order in llama.cpp the base does not show."""
+    base = "the base (--base)" if has_option("--base") else "the base"
     return MismatchError(
         f"llama.cpp's order for {name} depends on the model's {error}, which {model.label} does "
-        "not show or which does not fit; the base (--base) must be the model's GGUF file, or have "
-        "its config.json"
+        f"not show or which does not fit; {base} must be the model's GGUF file, or have its "
+        "config.json"
     )
 
 

@@ -8,11 +8,12 @@ from functools import cached_property
 from lorafold.architectures.core.alternative_names import NameIndex
 from lorafold.architectures.core.name_tables import RowSpan
 from lorafold.architectures.registry import model_type_named
+from lorafold.deferred import install_command
 from lorafold.errors import UnsupportedError
 from lorafold.matching.refs import WeightRef
 from lorafold.models.loading.parameters import Parameter
 from lorafold.models.loading.recorded import recorded_layouts
-from lorafold.models.loading.skeleton import INSTALL, NoSkeletonError, Skeleton
+from lorafold.models.loading.skeleton import NoSkeletonError, Skeleton
 from lorafold.models.loading.strips import StoredLayout, Strips, height_of, with_index_maps
 from lorafold.models.model import Model
 
@@ -110,7 +111,8 @@ class LoadedNames:
         )
 
     def _unknown(self, name: str) -> UnsupportedError:
-        first = "" if self._skeleton else f"install a transformers that has it ({INSTALL}), or "
+        install = f"install a transformers that knows this model (`{install_command('calibrate')}`)"
+        first = "" if self._skeleton else f"{install}, or "
         return UnsupportedError(
             f"transformers computes {name} from the tensors of {self._model.label} in a way that "
             f"lorafold cannot follow; {first}merge the adapter in PEFT, with merge_and_unload()"

@@ -69,4 +69,6 @@ def require_one_architecture(adapters: Sequence[Adapter]) -> None:
     named = {file.gguf_field("general.architecture"): file.label for file in files}
     if len(named) > 1:
         listed = " and ".join(f"{label} for a {name}" for name, label in named.items())
-        raise MismatchError(f"the adapters are for different models: {listed}")
+        raise MismatchError(
+            f"the adapters are for different models: {listed}; give only adapters for one model"
+        )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from lorafold.adapters.adapter import Module
 from lorafold.adapters.packings import ExpertPacking, FusedPacking, KernelPacking
 from lorafold.architectures.core.name_tables import RowSpan
+from lorafold.call_log import offered
 from lorafold.errors import MismatchError
 from lorafold.matching.experts import expert_refs, one_expert_ref, place_expert, unstack
 from lorafold.matching.gguf_modules import gguf_pieces, gguf_refs
@@ -82,7 +83,7 @@ def place_modules(
         if owner is not module and owner.kind == module.kind:
             raise MismatchError(
                 f"{module.origin}: both {owner.name} and {module.name} change "
-                f"{refs[0].targets[0]}; leave one of them out with --skip"
+                f"{refs[0].targets[0]}; leave one of them out with {offered('--skip')}"
             )
         if module.experts:
             yield MatchedModule(module, tuple(unstack(module, refs, weight_index, orientations)))

@@ -169,5 +169,6 @@ def shape_mismatch(
     doubt = ", or does it widen that layer, which cannot be merged" if widens else ""
     return MismatchError(
         f"{origin}: {name} is {shape_text(shape)}, which does not fit {some(targets)} in "
-        f"{weight_index.label}; was it trained on another model{doubt}?"
+        f"{weight_index.label}; was it trained on another model{doubt}? Check which base the "
+        "adapter is for"
     )

@@ -67,7 +67,8 @@ def with_layer_type(module: Module, ref: WeightRef, weight_index: WeightIndex) -
     if kernel and (module.rank or 0) % kernel:
         raise MismatchError(
             f"{module.origin}: {module.name} has the inner size {module.rank}, where loralib has a "
-            f"multiple of the kernel size, {kernel}; if it was resized, resize it with --base"
+            f"multiple of the kernel size, {kernel}; if it was resized, make it again with "
+            "`lorafold resize --base`"
         )
     if kernel and scale.divisor:
         scale = replace(scale, divisor=scale.divisor / kernel)

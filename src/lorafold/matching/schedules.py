@@ -13,7 +13,7 @@ from lorafold.architectures.core.blocks import Block, BlockOrder
 from lorafold.architectures.core.components import ENCODERS
 from lorafold.architectures.core.depths import block_names, lbw_list, main_blocks
 from lorafold.architectures.core.detection import DetectedLayout
-from lorafold.call_log import took_effect
+from lorafold.call_log import has_option, took_effect
 from lorafold.errors import MismatchError, UsageError
 from lorafold.matching.modules import MatchedModule
 from lorafold.matching.separation import require_apart
@@ -101,7 +101,8 @@ class Schedule:
         scales = {a: [m.scale for m in a.modules if m.scale.divisor] for a in adapters}
         for adapter in (a for a in adapters if a.own_alpha and not scales.pop(a, True)):
             yield f"{OWN_ALPHA} has no effect on {adapter.label}, since no module takes an alpha"
-        if self.alpha and any(s.alpha is None for own in scales.values() for s in own):
+        has_open_alpha = any(s.alpha is None for own in scales.values() for s in own)
+        if self.alpha and has_open_alpha and has_option("--alpha"):  # `inspect` only supposes one
             given = {value for _, value in self.alpha.points}
             for adapter, own in scales.items():
                 if any(s.alpha is not None and {s.alpha} != given for s in own):
@@ -186,7 +187,9 @@ class Schedule:
             extent = f", from {listed[0]} to {listed[-1]}" if listed else ""
             lbw = f", as an LBW list for {model} has" if model else ""
             owner = "the base has" if detected.is_whole else "the adapters change"
-            remedy = "" if detected.is_whole else "; pass the model that they are for as --base"
+            remedy = "; give one number for each block"
+            if not detected.is_whole and has_option("--base"):
+                remedy = "; pass the model that they are for as --base"
             raise MismatchError(
                 f"--block-weights has {counted(len(given), 'number')}{lbw}, but {owner} "
                 f"{counted(len(listed), 'block')}{extent}{remedy}"

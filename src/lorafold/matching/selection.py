@@ -50,4 +50,8 @@ class Selection:
 
     def warnings(self) -> list[str]:
         """Names each pattern that was found in none of the names that `takes` has been given."""
-        return [f"{option} matches no module, and so has no effect" for option in self._unmatched]
+        return [
+            f"{option} matches no module, and so has no effect; `lorafold inspect --json` lists "
+            "the modules' names"
+            for option in self._unmatched
+        ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from lorafold.architectures.core.components import DENOISERS, is_encoder, module_path_of, prefix_of
+from lorafold.call_log import offered
 from lorafold.errors import MismatchError
 from lorafold.matching.modules import MatchedModule
 
@@ -23,8 +24,8 @@ def require_apart(matches: Iterable[MatchedModule]) -> None:
         place = prefix if prefix in target else prefix_of(target)
         first, first_prefix = seen.setdefault((place, is_encoder(component)), (component, prefix))
         if first != component and first_prefix != prefix:
+            choices = " or ".join(offered(f"--only '^{name}$'") for name in (first, component))
             raise MismatchError(
-                f"{match.module.origin} adapts both {first} and {component}, and the base has "
-                f"only one model for the two; choose the one that it is, with --only '^{first}$' "
-                f"or --only '^{component}$'"
+                f"{match.module.origin} adapts both {first} and {component}, and the base has only "
+                f"one model for the two; choose the one that it is, with {choices}"
             )

@@ -16,6 +16,7 @@ from lorafold.adapters.adapter import Adapter
 from lorafold.architectures.core.architecture import LayerKind
 from lorafold.architectures.core.layer_kinds import is_kind
 from lorafold.architectures.registry import model_type_named
+from lorafold.call_log import offered
 from lorafold.errors import UnsupportedError
 from lorafold.merging.planning import MergeOptions, MergePlan
 from lorafold.models.model import Model
@@ -26,7 +27,12 @@ from lorafold.quantisation.compressed_tensors import CompressedIntWeight
 _MODIFIER = re.compile(rb"\b(AWQ|SmoothQuant|LogarithmicEqualization|SpinQuant|QuIP)Modifier\b")
 _IN_NAME = re.compile(r"(?<![a-z])(awq|smoothquant|spinquant|quarot)(?![a-z])", re.IGNORECASE)
 _ACTIVATION_SCALES = re.compile(r"\.(act|act_fn|activation_fn|gelu|gelu_impl)\.scales$")
-_REMEDY = "merge into the 16-bit original, where --quantize int4 gives a 4-bit result"
+
+
+def _remedy() -> str:
+    return (
+        f"merge into the 16-bit original, where {offered('--quantize int4')} gives a 4-bit result"
+    )
 
 
 def refuse_altered(base: Model, options: MergeOptions) -> None:
@@ -35,7 +41,7 @@ def refuse_altered(base: Model, options: MergeOptions) -> None:
     if is_decoded and (name := next(filter(_ACTIVATION_SCALES.search, base.weights), None)):
         raise UnsupportedError(
             f"{base.label} divides its activations by {name}, which only AWQ models do; leave it "
-            f"in its format, or {_REMEDY}"
+            f"in its format, or {_remedy()}"
         )
     if model_type_named(base.model_type).uses_conv1d:
         _refuse_turned(base, is_decoded, options.keeps_formats)
@@ -52,8 +58,9 @@ def _refuse_turned(base: Model, is_decoded: bool, keeps_formats: bool) -> None:
         if is_turned and (is_decoded or not is_packed):
             raise UnsupportedError(
                 f"{base.label} holds {name} as {weight.scheme} with its axes swapped, and "
-                f"{base.model_type} could not load it as floats; pass --quantize same and no "
-                "--dtype, or merge into the 16-bit original"
+                f"{base.model_type} could not load it as floats; keep its format with "
+                f"{offered('--quantize same')} and no other type, or merge into the 16-bit "
+                "original"
             )
 
 
@@ -63,7 +70,8 @@ def refuse_unlisted(plan: MergePlan) -> None:
         if isinstance(recipe.source, CompressedIntWeight) and name not in plan.model.weights:
             raise UnsupportedError(
                 f"the adapter unties {name} from {recipe.source.name}, which is "
-                f"{recipe.source.scheme}, and no config group describes it; pass --dtype"
+                f"{recipe.source.scheme}, and the quantisation config has no entry for it; store "
+                f"the result as floats with {offered('--dtype')}"
             )
 
 
@@ -78,13 +86,14 @@ def smoothing_warnings(base: Model, adapters: Sequence[Adapter]) -> Iterator[str
             yield (
                 f"{base.label} was made with {method}, which rescales or rotates the weights, and "
                 f"{adapter.label} {source}; the result is wrong unless it was trained on this "
-                f"quantised model. Otherwise {_REMEDY}"
+                f"quantised model. Otherwise {_remedy()}"
             )
         elif theirs and not method and not _is_named(base, trained_on):
             yield (
                 f"{adapter.label} was trained on {trained_on}, and {theirs[1]} rescales or rotates "
                 f"the weights; the result is wrong unless {base.label} holds those weights. "
-                "Otherwise merge into that model, where --dtype gives a 16-bit result"
+                f"Otherwise merge into that model, where {offered('--dtype')} gives a 16-bit "
+                "result"
             )
 
 

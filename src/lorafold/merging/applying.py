@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
 
+from lorafold.call_log import offered
 from lorafold.errors import MismatchError
 from lorafold.matching.adapters import MatchedAdapter
 from lorafold.matching.modules import MatchedModule, Piece
@@ -109,8 +110,8 @@ def _refuse_merged(matched: MatchedReplacement, model: Model) -> None:
     tensor, base = matched.replacement.tensor, model.weights.get(matched.target)
     if not base or not same_values(tensor, base):
         raise MismatchError(
-            f"{tensor.origin} holds {tensor.name} beside its factors, and not with the base's "
-            "values; eval() may have merged them already. Save only the factors, with "
+            f"{tensor.origin} holds {tensor.name} beside its factors, and its values are not the "
+            "base's; eval() may have merged them already. Save only the factors, with "
             "lora_state_dict()"
         )
 
@@ -149,8 +150,9 @@ def _refuse_overlap(matched: MatchedReplacement, earlier: Iterable[MatchedReplac
 
 def _conflict(target: str, first: LazyTensor, second: LazyTensor) -> MismatchError:
     return MismatchError(
-        f"{first.origin} and {second.origin} both replace {target}, with different values; "
-        "leave it out with --skip, or merge one adapter after the other so that the last wins"
+        f"{first.origin} and {second.origin} both replace {target}, with different values; leave "
+        f"it out with {offered('--skip')}, or merge one adapter after the other so that the last "
+        "wins"
     )
 
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from lorafold.call_log import offered
 from lorafold.errors import UnsupportedError
 from lorafold.merging.formats.gguf_keys import under_template_keys
 from lorafold.merging.gguf_edits import require_place_in_gguf, under_gguf_keys
@@ -106,7 +107,7 @@ def _in_gguf(
 ) -> Recipe:
     """Refuses a change that a GGUF file cannot hold, and keeps its small tensors in float32."""
     if dtype and dtype.name not in _FILE_TYPES:
-        raise UnsupportedError(f"a GGUF file cannot be {dtype.name}; use float32")
+        raise UnsupportedError(f"a GGUF file cannot be {dtype.name}; use --dtype float32")
     require_place_in_gguf(key, recipe, weight, stored)
     if isinstance(weight, QuantisedWeight):
         return recipe
@@ -126,7 +127,10 @@ def _packed_recipes(key: str, recipe: Recipe, weight: PackableWeight) -> dict[st
     if recipe.source is weight and not recipe.edits:
         return {own: Recipe(part, part) for own, part in zip(keys, parts, strict=True)}
     if recipe.spec.shape != weight.shape:
-        raise UnsupportedError(f"the adapter resizes {key}, which is {weight.scheme}; pass --dtype")
+        raise UnsupportedError(
+            f"the adapter resizes {key}, which is {weight.scheme}; store the result as floats with "
+            f"{offered('--dtype')}"
+        )
     recipes = {
         own: Recipe(part, spec, written_by=keys[0])
         for own, part, spec in zip(keys, parts, weight.output_specs(), strict=True)
@@ -214,7 +218,7 @@ def _retyped_warnings(
     for can_be_kept, own in groups.items():
         kinds = listed({tensor.before for tensor in own})
         growth = size_text(sum(tensor.size_change_bytes for tensor in own))
-        remedy = "--quantize same keeps their types"
+        remedy = f"{offered('--quantize same')} keeps their types"
         if not can_be_kept:
             remedy = (
                 f"lorafold cannot encode {kinds}, but llama-quantize makes the file small again"
@@ -231,7 +235,7 @@ def _unpacked_warnings(weights: Collection[QuantisedWeight], keeps_formats: bool
         schemes = listed({weight.scheme for weight in weights})
         remedy = "lorafold cannot encode that format"
         if not keeps_formats and all(map(_can_be_kept, weights)):
-            remedy = "--quantize same keeps the format"
+            remedy = f"{offered('--quantize same')} keeps the format"
         dtype = next(iter(weights)).plain_dtype.name
         yield f"{counted(len(weights), 'weight')} in {schemes} became {dtype}; {remedy}"
 

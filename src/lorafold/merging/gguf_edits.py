@@ -10,6 +10,7 @@ from itertools import chain
 from lorafold.architectures.core import llama_cpp
 from lorafold.architectures.core.gguf_layouts import GgufLayout
 from lorafold.architectures.core.gguf_mappings import GgufPart
+from lorafold.call_log import offered
 from lorafold.deferred import torch
 from lorafold.errors import UnsupportedError
 from lorafold.linalg.precision import Precision
@@ -64,7 +65,8 @@ def require_place_in_gguf(key: str, recipe: Recipe, weight: LazyTensor, stored: 
     remedy = "merge into the safetensors original, then convert that with llama.cpp"
     if key not in stored.weights and key != "output.weight":
         raise UnsupportedError(
-            f"the adapter adds {key}, which the rest of a GGUF file would not follow; {remedy}"
+            f"the adapter adds {key}, which the other tensors and settings of a GGUF file would "
+            f"not match; {remedy}"
         )
     if recipe.spec.count != weight.count:
         raise UnsupportedError(
@@ -74,10 +76,11 @@ def require_place_in_gguf(key: str, recipe: Recipe, weight: LazyTensor, stored: 
         )
     architecture = stored.checkpoint.gguf_field("general.architecture")
     if key not in stored.weights and not llama_cpp.can_load_a_head(architecture):
+        skip = offered("--skip 'lm_head|embed_tokens'")
         raise UnsupportedError(
-            f"the adapter makes the head differ from the token table, but llama.cpp's "
-            f"{architecture} always uses one table for both; leave them out with "
-            "--skip 'lm_head|embed_tokens', or merge into the safetensors original"
+            "the adapter makes the output head differ from the token embeddings, but llama.cpp's "
+            f"{architecture} always uses one table for both; leave them out with {skip}, or merge "
+            "into the safetensors original"
         )
 
 
@@ -91,8 +94,9 @@ def _edits(
     )
     if recipe.spec.count != weight.count or not is_placed:
         raise UnsupportedError(
-            f"the adapter resizes or reshapes {weight.name}, which {part.key} of {weight.origin} "
-            "cannot follow; merge into the safetensors original, then convert that with llama.cpp"
+            f"the adapter resizes or reshapes {weight.name}, and {part.key} in {weight.origin} "
+            "cannot take the new shape; merge into the safetensors original, then convert that "
+            "with llama.cpp"
         )
     if weight.values and (recipe.is_replaced or recipe.edits):
         # Only norms and the like have their values changed, so they are computed here and now.

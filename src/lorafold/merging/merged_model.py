@@ -104,7 +104,7 @@ def _config_warnings(base: Model, adapters: Sequence[Adapter]) -> Iterator[str]:
 
 def lost_file_warnings(merged: MergedModel, is_folder: bool) -> Iterator[str]:
     """Names the trained files of the base and the adapters that the merged model does not get."""
-    remedy = "the model has no place for it, or takes that of another adapter"
+    remedy = "the model has no use for such a file, or takes it from another adapter"
     if not is_folder:
         remedy = "only a folder as the output can hold such files"
     checkpoints = [adapter.checkpoint for adapter in merged.plan.adapters]

@@ -11,6 +11,7 @@ from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.bases import other_base_warning
 from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.architectures.core.layer_kinds import is_token_embedding
+from lorafold.call_log import offered
 from lorafold.errors import UnsupportedError
 from lorafold.matching.adapters import (
     MatchedAdapter,
@@ -100,8 +101,9 @@ def plan_merge(
     is_unmapped = not model.config and any(key.startswith("blk.") for key in model.weights)
     if model.checkpoint.is_gguf and is_unmapped and any(a.dialect != "gguf" for a in adapters):
         raise UnsupportedError(
-            f"{model.label} is a {name}, for which llama.cpp may have changed more than names; "
-            "merge into the safetensors original, or convert the adapter with llama.cpp first"
+            f"{model.label} is a {name} model, and lorafold does not know whether llama.cpp "
+            "rearranged its weights; merge into the safetensors original, or convert the adapter "
+            "with llama.cpp first"
         )
     model, adapters = bind_to_base(model, adapters)
     matched_adapters, tie = match_adapters(
@@ -109,7 +111,7 @@ def plan_merge(
     )
     if adapters:
         require_plain_targets(matched_adapters, model, tie)
-        require_fit(matched_adapters, model, options.allow_unmatched, "--allow-unmatched")
+        require_fit(matched_adapters, model, options.allow_unmatched, offered("--allow-unmatched"))
     applied_adapters = tuple(
         _applied(m, strength, options.schedule, model)
         for m, (_, strength) in zip(matched_adapters, weighted, strict=True)
@@ -137,8 +139,9 @@ def plan_merge(
             )
         else:
             warnings.append(
-                f"the adapter unties the token tables, which {model.model_type} has no setting "
-                "for; transformers 5 loads them apart, but older releases tie them again"
+                "the adapter unties the token embeddings from the output head, and "
+                f"{model.model_type} has no setting for that; transformers 5 loads them apart, but "
+                "older releases tie them again"
             )
     warnings += options.schedule.warnings(adapters)
     warnings += settle_aliases(recipes, model, tied)
@@ -187,8 +190,8 @@ def _cast(recipes: dict[str, Recipe], dtype: DType) -> dict[str, Recipe]:
 def _warnings(model: Model, applied_adapters: Sequence[AppliedAdapter]) -> Iterator[str]:
     if held := [name for name in model.weights if re.search(r"\.lora_[AB]$", name)]:
         yield (
-            f"{model.label} itself holds factors, such as {held[0]}; if it was saved after eval(), "
-            "its weights have the update already, and the result has it twice"
+            f"{model.label} itself holds LoRA factors, such as {held[0]}; if it was saved after "
+            "eval(), its weights have the update already, and the result has it twice"
         )
     if any(name.startswith("model_ema.") for name in model.weights):
         yield f"{model.label} also has model_ema weights, which no adapter changes; do not use them"
@@ -216,6 +219,6 @@ def _warnings(model: Model, applied_adapters: Sequence[AppliedAdapter]) -> Itera
         if matched_adapter.replacements and strengths != {1}:
             count = counted(len(matched_adapter.replacements), "tensor")
             yield (
-                f"{adapter.label} replaces {count}, to which no strength applies; --skip leaves "
-                "tensors out"
+                f"{adapter.label} replaces {count}, to which no strength applies; to keep the "
+                f"base's values, leave them out with {offered('--skip')}"
             )

@@ -141,7 +141,7 @@ def _remedies(loss: RoundingLoss, plan: MergePlan, types: set[str]) -> Iterator[
     if loss.mode == "nearest" and loss.kept < LOW_SHARE_KEPT and is_possible:
         yield "--rounding stochastic keeps it on average, with more noise"
     if is_gguf_text:
-        yield "`lorafold convert --to gguf` keeps the adapter apart, and whole"
+        yield "`lorafold convert --to gguf` keeps the adapter apart, in a file of its own"
 
 
 def stochastic_warnings(rounding: Rounding, plan: MergePlan) -> Iterator[str]:

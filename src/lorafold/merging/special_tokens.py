@@ -88,7 +88,7 @@ def _missing_row_warnings(new: Tokenizer, old: Tokenizer, plan: MergePlan) -> It
     if beyond := [text for text in added if text not in special and text not in old.added_tokens]:
         yield (
             f"the adapter's tokenizer has {some(beyond)}, for which the model's {size:,} token "
-            "rows have no place, so text with them will fail; save the adapter with "
+            "embeddings have no row, so text with them will fail; save the adapter with "
             "save_embedding_layers=True, or merge into the resized base"
         )
 
@@ -109,7 +109,11 @@ def _changed_tokens(
             numbers[role] = number
         else:
             where = "the header" if plan.model.checkpoint.is_gguf else GENERATION_CONFIG
-            cause = "its files do not number" if number is None else "the model has no row for"
+            cause = (
+                "has no id in its files"
+                if number is None
+                else "has no row in the model's embeddings"
+            )
             warnings.append(
                 f"the adapter's tokenizer has the {role} token {text}, which {cause}; check "
                 f"{role}_token_id in the result's {where} and {CONFIG}"

@@ -58,9 +58,10 @@ def settle_tie(recipes: dict[str, Recipe], tie: Tie, tied: Sequence[str], model:
         apart = apart or not _same_result(recipes[copy], recipes[original])
     if not tie.splittable and (apart or len(tied) == 1):
         raise UnsupportedError(
-            f"the adapter changes one use of the tied table {tie.embedding.name}, but the name "
-            f"that {model.architecture or model.label} has for the other is unknown; save the base "
-            "untied, with both tables, and merge into that"
+            f"the adapter changes {tie.embedding.name} or the output head that is tied to it, but "
+            f"not both alike, and the name that {model.architecture or model.label} has for a "
+            "separate head is unknown; save the base untied, with both tensors, and merge into "
+            "that"
         )
     if not apart:
         recipes.update(dict.fromkeys(tied, recipes[tie.embedding.name]))

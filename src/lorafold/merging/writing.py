@@ -118,8 +118,8 @@ def _lost_config_warnings(plan: MergePlan) -> Iterator[str]:
     changed = [key for key in plan.config_changes if key not in ("dtype", "torch_dtype")]
     if changed and not plan.model.checkpoint.is_gguf:
         yield (
-            f"the result loads rightly only with a changed {CONFIG} ({', '.join(changed)}); "
-            "a folder as the output gets one"
+            f"the result loads correctly only with a changed {CONFIG} ({', '.join(changed)}); name "
+            "a folder as the output to have that written"
         )
 
 
@@ -129,5 +129,5 @@ def _lost_format_warnings(merged: MergedModel) -> Iterator[str]:
     if scheme and stated_settings(model) and not scheme.endswith("fp8"):
         yield (
             f"the result loads only with the {CONFIG} of {model.label}, which describes its "
-            "quantisation; a folder as the output gets one"
+            "quantisation; name a folder as the output to have that copied"
         )

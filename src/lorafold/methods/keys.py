@@ -46,7 +46,10 @@ def group_by_module(tensors: Mapping[str, LazyTensor], roles: Mapping[str, str])
                 "save each adapter in a file of its own"
             )
         if not tensor.dtype.is_float and role != "alpha" and tensor.shape:
-            raise UnsupportedError(f"{tensor.origin}: {key} is {tensor.dtype.name}, not a float")
+            raise UnsupportedError(
+                f"{tensor.origin}: {key} is {tensor.dtype.name}, not a float; save the adapter in "
+                "float32, bfloat16 or float16"
+            )
     return groups
 
 
@@ -56,7 +59,7 @@ def require_roles(tensors: Mapping[str, LazyTensor], *roles: str) -> list[LazyTe
         present = next(iter(tensors.values()))
         raise InputError(
             f"{present.origin} has {present.name} but not the {missing[0]} tensor that goes with "
-            "it; the file is incomplete"
+            "it; the file is incomplete, so download or save it again"
         )
     return [tensors[role] for role in roles]
 

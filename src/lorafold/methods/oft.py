@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from lorafold.call_log import offered
 from lorafold.deferred import torch
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.linalg.precision import Precision
@@ -98,7 +99,8 @@ class InputRotation(LoadedWeightFunction):
             raise UnsupportedError(
                 f"{stored.origin}: {stored.name} is OFT on a convolution, where PEFT before 0.22 "
                 "summed overlapping patches, which no merged weight does; leave it out with "
-                '--skip, or set "peft_version" to "0.22.0" to rotate the kernel as PEFT now does'
+                f'{offered("--skip")}, or set "peft_version" to "0.22.0" in its config to rotate '
+                "the kernel as PEFT now does"
             )
         if not self.gains:
             return self

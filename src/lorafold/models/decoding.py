@@ -80,5 +80,7 @@ def _is_more_than_rounding(settings: dict[str, Any]) -> bool:
 
 def _unexplained(weight: LazyTensor) -> LazyTensor:
     if isinstance(weight, QuantisedWeight) and not isinstance(weight, UnexplainedWeight):
-        return UnexplainedWeight.like(weight, "under a quantization_config that no codec claims")
+        return UnexplainedWeight.like(
+            weight, "under a quantization_config that lorafold does not know"
+        )
     return weight

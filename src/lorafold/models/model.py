@@ -113,8 +113,7 @@ def model_of(checkpoint: Checkpoint) -> Model:
     owned = checkpoint.is_folder or checkpoint.shards[0].name in WEIGHTS_NAMES
     # litgpt keeps the config of the files that it converted, which is not that of its own.
     owned = owned and checkpoint.shards[0].name != "lit_model.pth"
-    file = checkpoint.beside(CONFIG) if owned else None
-    file = None if checkpoint.is_gguf else file
+    file = checkpoint.config_beside(CONFIG) if owned and not checkpoint.is_gguf else None
     return Model(checkpoint, file.read_json() if file else {})
 
 

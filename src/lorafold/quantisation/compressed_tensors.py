@@ -126,7 +126,7 @@ class CompressedIntWeight(PackableWeight):
         if (stated := self._part("weight_shape")) and _read_shape(stated) != self.shape:
             raise InputError(
                 f"{stated.origin}: {stated.name} is not {shape_text(self.shape)}, as it is for the "
-                "like layers; download the model again"
+                "same layer in other blocks; download the model again"
             )
 
 

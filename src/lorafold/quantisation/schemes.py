@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
+from lorafold.call_log import has_option, offered
 from lorafold.errors import UnsupportedError
 from lorafold.quantisation.base import PackableWeight, QuantisedWeight
 from lorafold.quantisation.unexplained import RelatedKeys, UnexplainedWeight, is_of_activations
@@ -58,7 +59,8 @@ def refuse_quantised(model: DecodedModel) -> None:
     """Raises `UnsupportedError` if the model is quantised in a scheme that no codec claims."""
     if scheme := unclaimed_scheme(model):
         folder = "" if stated_settings(model) else "give its folder with its config.json, or "
-        raise UnsupportedError(f"{model.label} is quantised ({scheme}); {folder}{_REMEDY}")
+        remedy = _REMEDY if has_option("--quantize") else "use the 16-bit original"
+        raise UnsupportedError(f"{model.label} is quantised ({scheme}); {folder}{remedy}")
 
 
 def refuse_unless_copyable(model: DecodedModel) -> None:
@@ -107,8 +109,8 @@ def refuse_packed(model: DecodedModel, targets: Iterable[str]) -> None:
 def packed_error(label: str, scheme: str, changed: str) -> UnsupportedError:
     """Returns the error for an adapter that changes a weight in a scheme that has no codec."""
     return UnsupportedError(
-        f"{label} is quantised ({scheme}), and the adapter changes {changed}; {_REMEDY}, or "
-        "leave the quantised layers out with --skip"
+        f"{label} is quantised ({scheme}), and the adapter changes {changed}; {_REMEDY}, or leave "
+        f"the quantised layers out with {offered('--skip')}"
     )
 
 

@@ -93,7 +93,8 @@ def _read_runs(tensor: LazyTensor, run: range, stride: int) -> torch.Tensor:
             stream.seek(tensor.offset_bytes + (index * stride + run.start) * size_bytes)
             if stream.readinto(buffer[index * run_bytes :][:run_bytes]) != run_bytes:
                 raise InputError(
-                    f"{tensor.origin} ends inside {tensor.name}; was it changed just now?"
+                    f"{tensor.origin} ends inside {tensor.name}; if it was changed just now, run "
+                    "the command again"
                 )
     return values
 

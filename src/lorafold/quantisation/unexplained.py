@@ -64,8 +64,8 @@ class UnexplainedWeight(PackableWeight):
         """Raises the error that names the weight and what is not explained."""
         codes = self.stored_codes
         raise UnsupportedError(
-            f"{self.origin}: {codes.name} is {codes.dtype.name} {self.cause}, in a scheme that is "
-            "not known; use the 16-bit original"
+            f"{self.origin}: {codes.name} is {codes.dtype.name} {self.cause}, in a quantisation "
+            "scheme that is not known; use the 16-bit original"
         )
 
 

@@ -109,19 +109,24 @@ def _require_container_fits(
     """
     if container is GGUF and not source.is_gguf:
         raise UnsupportedError(
-            f"{source.label} is no GGUF file; write safetensors, and convert that with llama.cpp"
+            f"{source.label} is no GGUF file, so the output cannot be one; write safetensors, and "
+            "convert that with llama.cpp"
         )
     if container is GGUF and max_shard_bytes:
         raise UnsupportedError(
-            "a GGUF file is split by llama-gguf-split, and not by --max-shard-size"
+            "--max-shard-size cannot split a GGUF file; leave it out, and split the result with "
+            "llama.cpp's llama-gguf-split"
         )
     if source.is_gguf and container is not GGUF:
         if any(name.startswith(("blk.", "token_embd.")) for name in tensors.specs):
             raise UnsupportedError(
-                f"{source.label} has llama.cpp's names, so the output must be .gguf"
+                f"{source.label} has llama.cpp's tensor names, so the output must be .gguf"
             )
         if any(isinstance(spec.dtype, GgmlType) for spec in tensors.specs.values()):
-            raise UnsupportedError(f"only GGUF holds the types of {source.label}; pass --dtype")
+            raise UnsupportedError(
+                f"only GGUF holds the types of {source.label}; end the output in .gguf, or pass "
+                "--dtype"
+            )
 
 
 def _file_name(shard: Shard, container: Container) -> str:

@@ -112,6 +112,10 @@ class Checkpoint:
         """Returns the file of that name in the checkpoint's folder, if there is one."""
         return self.location.folder.find(name) if self.location else None
 
+    def config_beside(self, name: str) -> File | None:
+        """Returns a config file as `beside` does, but refuses one whose name is in another case."""
+        return self.location.folder.find_config(name) if self.location else None
+
     def side_files(self) -> tuple[dict[str, File], list[str]]:
         """Returns the folder's other files to copy, and the top-level names to leave out.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import errno
 import json
 import os
 import re
@@ -19,6 +20,7 @@ from lorafold.call_log import call_log, file_version
 from lorafold.deferred import yaml
 from lorafold.errors import InputError
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)  # a full disk, or a used-up quota
 _LFS_POINTER = b"version https://git-lfs"
 # Of the files that loaders read, those that they decode as UTF-8. A `tokenizer.model` is binary,
 # and a script is run only if it has one of the names that transformers gives a model's own code.
@@ -141,10 +143,14 @@ class File(ABC):
             raise
         except Exception as error:  # a tag's constructor raises what its type does
             cause = " ".join(str(error).split())
-            raise InputError(f"{self.label} is not plain YAML: {cause}") from error
+            raise InputError(
+                f"{self.label} is not plain YAML: {cause}; correct the file"
+            ) from error
         if not isinstance(parsed, dict):
             found = "but is empty" if parsed is None else f"not a {type(parsed).__name__}"
-            raise InputError(f"{self.label} should hold a mapping, {found}")
+            raise InputError(
+                f"{self.label} should hold a mapping, {found}; check that it is the right file"
+            )
         return parsed
 
 
@@ -161,6 +167,24 @@ class Folder(ABC):
     @abstractmethod
     def find(self, name: str) -> File | None:
         """Returns the file of that relative name, if there is one."""
+
+    def top_names(self) -> list[str]:
+        """Returns the names at its top level, without a walk through its subfolders."""
+        return [name for name in self.names if "/" not in name]
+
+    def find_config(self, name: str) -> File | None:
+        """Returns a config file as `find` does, but refuses one whose name differs only in case.
+
+        Loaders on Linux do not find `config.JSON`, and to go on without it would change the result.
+        """
+        if file := self.find(name):
+            return file
+        if other := next((own for own in self.top_names() if own.lower() == name), None):
+            raise InputError(
+                f"{self.label} has {other}, but loaders look for {name} in small letters; "
+                "rename the file"
+            )
+        return None
 
 
 class SubFolder(Folder):
@@ -203,7 +227,10 @@ class LocalFile(File):
             with self.path.open("rb") as stream:
                 yield stream
         except OSError as error:
-            raise InputError(f"cannot read {self.label}: {error.strerror or error}") from error
+            refuse_broken_link(self.path)
+            remedy = "; check its permissions" if isinstance(error, PermissionError) else ""
+            cause = error.strerror or error
+            raise InputError(f"cannot read {self.label}: {cause}{remedy}") from error
 
 
 class MemoryFile(File):
@@ -241,6 +268,19 @@ class LocalFolder(Folder):
         is_there = os.path.isfile(path) or os.path.islink(path)
         return LocalFile(path) if is_there else None
 
+    def top_names(self) -> list[str]:
+        return next((files for _, _, files in os.walk(self.path)), [])
+
+
+def refuse_broken_link(path: Path) -> None:
+    """Refuses a path that is, or lies behind, a symbolic link whose target does not exist."""
+    for place in (path, *path.parents):
+        if os.path.islink(place) and not os.path.exists(place):
+            raise InputError(
+                f"{place} is a link that leads to no file or folder (it points to "
+                f"{place.readlink()}); restore that, or replace the link with a real copy"
+            )
+
 
 def real_path(path: Path) -> Path:
     """Returns a path with its links followed.
@@ -269,7 +309,9 @@ def parse_json_object(text: str | bytes, label: str, allow_repeats: bool = False
         if len(entries := dict(pairs)) < len(pairs):
             for key, value in pairs:
                 if entries[key] is not value and entries[key] != value:
-                    raise InputError(f"{label} gives {key!r} twice, with different values")
+                    raise InputError(
+                        f"{label} gives {key!r} twice, with different values; delete the wrong one"
+                    )
         return entries
 
     commas = text.count(",") if isinstance(text, str) else text.count(b",")
@@ -278,9 +320,14 @@ def parse_json_object(text: str | bytes, label: str, allow_repeats: bool = False
         parsed = json.loads(text, object_pairs_hook=None if allow_repeats else without_repeats)
     except (ValueError, RecursionError) as error:
         cause = error if text.strip() else "it is empty"
-        raise InputError(f"{label} is not valid JSON: {cause}") from error
+        raise InputError(
+            f"{label} is not valid JSON: {cause}; correct it, or download it again"
+        ) from error
     if not isinstance(parsed, dict):
-        raise InputError(f"{label} should hold a JSON object, not a {type(parsed).__name__}")
+        raise InputError(
+            f"{label} should hold a JSON object, not a {type(parsed).__name__}; check that it is "
+            "the right file"
+        )
     level: list[Any] = [parsed]
     for _ in range(limits.NESTING - 1):
         groups = [own.values() if type(own) is dict else own for own in level]

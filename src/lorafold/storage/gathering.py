@@ -54,7 +54,10 @@ def gather(tensors: Iterable[FileTensor], buffer: memoryview) -> None:
 
 
 def _cut_short(tensor: FileTensor) -> InputError:
-    return InputError(f"{tensor.origin} ends inside {tensor.name}; was it changed just now?")
+    return InputError(
+        f"{tensor.origin} ends inside {tensor.name}; if it was changed just now, run the command "
+        "again"
+    )
 
 
 def kept_whole(tensor: LazyTensor) -> torch.Tensor | None:

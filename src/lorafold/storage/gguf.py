@@ -138,11 +138,14 @@ class _HeaderReader:
             raise _damaged(self.file, f"{name} has {axes} axes")
         shape, number = [self.number("Q") for _ in range(axes)][::-1], self.number("I")
         if not (dtype := dtype_of(number)):
-            raise UnsupportedError(f"{self.file.label}: {name} has the unknown GGUF type {number}")
+            raise UnsupportedError(
+                f"{self.file.label}: {name} has the unknown GGUF type {number}; upgrade the gguf "
+                "package and lorafold, or use a copy of the model in another type"
+            )
         limits.require_tensor(name, shape, math.prod(shape), self.file.label)
         if isinstance(dtype, GgmlType):
             if not shape or shape[-1] % dtype.elements or not all(shape):
-                raise _damaged(self.file, f"the rows of {name} are no whole blocks")
+                raise _damaged(self.file, f"the rows of {name} are not a whole number of blocks")
             shape[-1] = shape[-1] // dtype.elements * dtype.block_bytes
         return name, dtype, tuple(shape), self.number("Q")
 
@@ -156,7 +159,10 @@ def read(file: File, name: str) -> Shard:
         reader = _HeaderReader(stream, file)
         _, version, count, entries = struct.unpack("<4sIQQ", reader.take(24))
         if version not in (2, _VERSION):
-            raise UnsupportedError(f"{file.label} is big-endian GGUF, or of the version {version}")
+            raise UnsupportedError(
+                f"{file.label} is big-endian GGUF, or of the version {version}, which lorafold "
+                "cannot read; convert the model again with a current llama.cpp"
+            )
         limits.require_within(limits.TENSORS, max(count, entries), file.label, "tensors or keys")
         header = dict(reader.entry() for _ in range(entries))
         listed = [reader.tensor() for _ in range(count)]

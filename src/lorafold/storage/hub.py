@@ -17,7 +17,7 @@ from lorafold.deferred import huggingface_hub
 from lorafold.errors import InputError, LorafoldError
 from lorafold.storage.containers import container_for
 from lorafold.storage.files import File, Folder, LocalFile, LocalFolder
-from lorafold.storage.hub_failures import cause_of, retried
+from lorafold.storage.hub_failures import cause_of, may_pass, retried
 from lorafold.storage.streaming import Stream
 
 Progress = Callable[[str, int, int], None]  # is given the stage, bytes done and total bytes
@@ -218,7 +218,10 @@ def locate(reference: HubReference, access: HubAccess) -> tuple[Folder, str | No
         return HubFolder(repository, parent), name
     folder = HubFolder(repository, reference.path)
     if not folder.names:
-        raise InputError(f"the Hub repository {info.id} has nothing at {reference.path!r}")
+        raise InputError(
+            f"the Hub repository {info.id} has nothing at {reference.path!r}; check that path "
+            "against its list of files"
+        )
     return folder, None
 
 
@@ -282,6 +285,9 @@ def _as_input_error(label: str, kind: type[Exception] = Exception) -> Iterator[N
     except LorafoldError:
         raise
     except kind as error:
+        cause = cause_of(error)
+        if may_pass(error):
+            cause = f"{cause.rstrip('.')}; check the name and the connection, or try again later"
         raise InputError(
-            f"{label} is not a local path, and cannot be fetched from the Hub: {cause_of(error)}"
+            f"{label} is not a local path, and cannot be fetched from the Hub: {cause}"
         ) from error

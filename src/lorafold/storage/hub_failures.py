@@ -11,6 +11,7 @@ from threading import Event
 from typing import TypeVar
 
 from lorafold.deferred import huggingface_hub
+from lorafold.storage.files import NO_ROOM
 
 _Result = TypeVar("_Result")
 
@@ -76,13 +77,21 @@ def cause_of(error: BaseException) -> str:
     """Returns why a request to the Hub failed, with the remedy if one is known."""
     status = status_of(error)
     if isinstance(error, huggingface_hub.errors.GatedRepoError):
-        return "it is gated; accept its terms on the Hub, then run `hf auth login`"
+        return (
+            "it is gated; accept its terms on its page on the Hub, then run `hf auth login` or set "
+            "HF_TOKEN"
+        )
     if isinstance(error, huggingface_hub.errors.RevisionNotFoundError):
-        return "it has no such revision"
+        return "it has no such revision; check the branch, tag or commit after the @"
     if isinstance(error, huggingface_hub.errors.OfflineModeIsEnabled):
-        return "HF_HUB_OFFLINE is set"
+        return "HF_HUB_OFFLINE is set; unset it to allow downloads"
     if status in (401, 403, 404):
-        return "it is missing or private; check the name, or run `hf auth login`"
+        return (
+            "it is missing or private; check the name, and for a private repository run `hf auth "
+            "login` or set HF_TOKEN"
+        )
+    if getattr(error, "errno", None) in NO_ROOM:
+        return "the disk of the download cache is full; make room, or set HF_HOME to another disk"
     if status:
         return f"it answers with HTTP status {status}"
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -63,21 +63,29 @@ def _read_headers(location: Location, names: tuple[str, ...]) -> Checkpoint:
     if shard.header and (count := shard.header.get("split.count")) and count.value not in (0, 1):
         return _read_split(location, name, count.value)
     if not shard.tensors:
-        raise InputError(f"{file.label} holds no tensors")
+        raise InputError(f"{file.label} holds no tensors; save it again, or name another file")
     return Checkpoint(location.label, (shard,), location=location)
 
 
 def _read_split(location: Location, name: str, count: object) -> Checkpoint:
     """Opens all the numbered parts of a split GGUF model, given the name of any one of them."""
     if not (found := SPLIT.search(name)) or int(found[1]) != count:
-        raise InputError(f"{location.label} is one of {count} files, but no longer named as such")
+        raise InputError(
+            f"{location.label} is one of {count} files of a split GGUF model, but no longer named "
+            "as such; give the parts their original names, which end like -00001-of-00002.gguf"
+        )
     names = [SPLIT.sub(f"-{n:05}-of-{found[1]}", name) for n in range(1, int(found[1]) + 1)]
     if missing := [part for part in names if not location.folder.find(part)]:
-        raise InputError(f"{location.label} lacks its other parts, {some(missing)}")
+        raise InputError(
+            f"{location.label} lacks its other parts, {some(missing)}; put them in the same folder"
+        )
     shards = tuple(read_shard(replace(location, name=part).file, part) for part in names)
     checkpoint = Checkpoint(location.label, shards, location=location)
     if checkpoint.gguf_field("split.tensors.count") not in (None, len(checkpoint.tensors)):
-        raise InputError(f"{location.label}: its parts come from different saves")
+        raise InputError(
+            f"{location.label}: its parts come from different saves; download or split the model "
+            "again"
+        )
     return checkpoint
 
 
@@ -105,11 +113,14 @@ def _weights_name(folder: Folder, preferred: tuple[str, ...]) -> str:
         return files[0]
     if files:
         raise InputError(
-            f"{folder.label} has several weights files ({some(files)}); name one, or give "
-            "inspect, resize or convert --each to take them all"
+            f"{folder.label} has several weights files ({some(files)}); name one, such as "
+            f"{folder.label}/{files[0]}. To work on a whole folder of adapters, run inspect, "
+            "resize or convert with --each"
         )
     deeper = [name for name in folder.names if PurePosixPath(name).name in preferred]
-    hint = f"; did you mean {folder.label}/{PurePosixPath(deeper[0]).parent}?" if deeper else ""
+    hint = "; name the folder that holds the weights, or the file itself"
+    if deeper:
+        hint = f"; did you mean {folder.label}/{PurePosixPath(deeper[0]).parent}?"
     raise InputError(f"{folder.label} has no weights file, such as {preferred[0]}{hint}")
 
 
@@ -122,12 +133,17 @@ def _read_sharded(location: Location, index_name: str, index_file: File) -> Chec
         or not isinstance(weight_map, dict)
         or not all(isinstance(n, str) for n in weight_map.values())
     ):
-        raise InputError(f"{index_file.label} has no weight_map from tensors to files")
+        raise InputError(
+            f"{index_file.label} has no weight_map from tensors to files; download it again"
+        )
     limits.require_within(limits.TENSORS, len(weight_map), index_file.label, "tensors")
     files = {}
     for name in sorted(set(weight_map.values())):
         if not is_contained(name):
-            raise InputError(f"{index_file.label} names {name!r}, which is outside its folder")
+            raise InputError(
+                f"{index_file.label} names {name!r}, which is outside its folder; correct the "
+                "name, and keep the shards beside the index"
+            )
         if not (file := location.folder.find(name)):
             raise InputError(f"{location.label} lacks the shard {name}; download it again")
         files[PurePosixPath(name).as_posix()] = file  # `./a` and `a` are one shard
@@ -138,12 +154,13 @@ def _read_sharded(location: Location, index_name: str, index_file: File) -> Chec
         for key in shard.tensors:
             if shard_of.setdefault(key, shard.name) != shard.name:
                 raise InputError(
-                    f"{location.label}: {key} is in {shard_of[key]} and in {shard.name}"
+                    f"{location.label}: {key} is in {shard_of[key]} and in {shard.name}; its "
+                    "shards may come from different saves, so download it again"
                 )
     if missing := [key for key in weight_map if key not in shard_of]:
         raise InputError(
-            f"{index_file.label} lists {some(missing)}, which no shard holds; "
-            "the files come from different saves"
+            f"{index_file.label} lists {some(missing)}, which no shard holds; the files come from "
+            "different saves, so download or save the model again"
         )
     metadata = index.get("metadata")
     return Checkpoint(

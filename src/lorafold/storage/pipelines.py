@@ -121,7 +121,10 @@ def open_weights(source: Source, access: HubAccess, names: tuple[str, ...]) -> C
         if any(map(container_for, part.folder.names))
     }
     if not components:
-        raise InputError(f"{location.label} has a {INDEX}, but no component with weights")
+        raise InputError(
+            f"{location.label} has a {INDEX}, but no component with weights; download the whole "
+            "pipeline"
+        )
     shards = tuple(
         replace(
             shard,

@@ -31,7 +31,10 @@ def read(file: File, name: str) -> Shard:
     with file.open() as stream:
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
         if length > file.size_bytes - _LENGTH_BYTES:
-            raise _damaged(file, f"its header claims {length:,} of its {file.size_bytes:,} bytes")
+            raise _damaged(
+                file,
+                f"its header claims {length:,} bytes, but the whole file has {file.size_bytes:,}",
+            )
         limits.require_within(limits.HEADER_BYTES, length, file.label, "bytes of header")
         text = stream.read(length)
     limits.require_within(limits.TENSORS, text.count(b'"data_offsets"'), file.label, "tensors")
@@ -62,7 +65,10 @@ def _tensor(file: File, name: str, entry: Any, data_start: int, sizes: _Sizes) -
     if (type(code), type(shape), type(start), type(stop)) != (str, list, int, int):
         raise _damaged(file, f"the entry for {name} is malformed")
     if not (dtype := _BY_CODE.get(code)):
-        raise UnsupportedError(f"{file.label}: {name} has the unknown type {code}")
+        raise UnsupportedError(
+            f"{file.label}: {name} has the unknown type {code}; use a copy of the file in float32, "
+            "bfloat16 or float16"
+        )
     if not _INTEGER.issuperset(map(type, shape)):
         raise _damaged(file, f"the shape of {name} does not fit its bytes")
     shape = tuple(shape)

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
@@ -16,7 +17,7 @@ from lorafold.errors import InputError, UsageError
 from lorafold.storage import hub
 from lorafold.storage.containers import container_for
 from lorafold.storage.dtypes import DTYPES
-from lorafold.storage.files import File, Folder, LocalFolder, MemoryFile
+from lorafold.storage.files import File, Folder, LocalFolder, MemoryFile, refuse_broken_link
 from lorafold.storage.shards import Shard
 from lorafold.storage.tensors import LazyTensor, MemoryTensor
 
@@ -39,7 +40,7 @@ class Location:
     def file(self) -> File:
         """The file that it names. A folder or a missing file is refused."""
         if self.name is None or not (file := self.folder.find(self.name)):
-            raise InputError(f"{self.label} is not a file")
+            raise InputError(f"{self.label} is not a file; name the file itself, not its folder")
         return file
 
 
@@ -59,12 +60,26 @@ def locate(source: str | os.PathLike[str], access: hub.HubAccess) -> Location:
         return Location(text, LocalFolder(path), None)
     if os.path.isfile(path):
         return Location(text, LocalFolder(path.parent), path.name)
-    if os.path.islink(path):
-        raise InputError(f"{text} is a link that leads to no file or folder")
+    refuse_broken_link(path)
     reference = hub.HubReference.parse(text) if isinstance(source, str) else None
     if reference is None or container_for(reference.repo) or os.path.isdir(reference.repo):
-        raise InputError(f"{text or 'an empty path'}: no such file or folder")
-    return Location(text, *hub.locate(reference, access))
+        remedy = _similar_path(path) or "check the path"
+        raise InputError(f"{text or 'an empty path'}: no such file or folder; {remedy}")
+    try:
+        return Location(text, *hub.locate(reference, access))
+    except InputError as error:
+        if question := _similar_path(path):  # a mistyped path also has the form of a Hub name
+            raise InputError(f"{error} ({question})") from error.__cause__
+        raise
+
+
+def _similar_path(path: Path) -> str | None:
+    """Asks whether a missing path is a misspelling of one that exists, if there is such a one."""
+    try:
+        names = get_close_matches(path.name, [own.name for own in path.parent.iterdir()], 1, 0.8)
+    except OSError:
+        return None
+    return f"did you mean {path.parent / names[0]}?" if names and names != [path.name] else None
 
 
 def local_path(text: str) -> Path:
@@ -122,7 +137,10 @@ def in_memory(name: str, tensor: torch.Tensor, origin: str = IN_MEMORY) -> LazyT
     dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
     is_wrapper = hasattr(tensor, "__tensor_flatten__")  # as quantised and sharded tensors are
     if dtype is None or is_wrapper or tensor.is_meta or tensor.layout != torch.strided:
-        raise InputError(f"{origin}: {name} is not a dense tensor with values of a known type")
+        raise InputError(
+            f"{origin}: {name} is not a dense tensor with values of a known type; pass plain "
+            "tensors, and not quantised, sharded or meta ones"
+        )
     return MemoryTensor(
         dtype,
         tuple(tensor.shape),

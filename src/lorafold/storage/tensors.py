@@ -123,7 +123,10 @@ class FileTensor(LazyTensor):
         """Reads the stored elements from number `start` on into `flat`."""
         stream.seek(self.offset_bytes + start * self.dtype.size_bytes)
         if stream.readinto(bytes_of(flat)) != flat.nbytes:
-            raise InputError(f"{self.origin} ends inside {self.name}; was it changed just now?")
+            raise InputError(
+                f"{self.origin} ends inside {self.name}; if it was changed just now, run the "
+                "command again"
+            )
 
     def _strided_chunks(
         self, stream: BufferedReader, elements: range, step: int, strides: tuple[int, ...]

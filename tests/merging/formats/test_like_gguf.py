@@ -222,7 +222,7 @@ def test_the_output_may_not_replace_the_copy(llama, tmp_path):
 
 def test_an_architecture_without_a_mapping_is_refused(llama, tmp_path):
     quantised.write(tmp_path / "odd.gguf", {"blk.0.attn_q.weight": torch.ones(2, 32)}, "internlm2")
-    with pytest.raises(lorafold.LorafoldError, match=r"is a internlm2, for which llama.cpp may"):
+    with pytest.raises(lorafold.LorafoldError, match=r"internlm2 model, .* whether llama.cpp"):
         merge(tmp_path, "odd.gguf")
 
 

@@ -211,7 +211,7 @@ def test_a_rescaled_copy_gives_only_its_format_with_a_warning(job, tmp_path):
     stored = models.read_tensors(tmp_path / "copy")
     stored["model.layers.0.mlp.up_proj.input_scale"] = torch.ones(1)
     models.write_tensors(tmp_path / "copy", stored)
-    with pytest.raises(LorafoldError, match="input_scale suits only those"):
+    with pytest.raises(LorafoldError, match="input_scale is right only for those"):
         lorafold.merge(**job)
 
 

@@ -92,7 +92,7 @@ def test_other_kinds_of_model_load_or_are_refused(family, kind, tmp_path):
     model = models.build(family, **{"d_kv": 8, "d_ff": 32} if family == "t5" else {})
     model.save_pretrained(tmp_path / "base")
     if (family, kind) == ("t5", "int8"):
-        with pytest.raises(lorafold.LorafoldError, match="that transformers would load so"):
+        with pytest.raises(lorafold.LorafoldError, match="layers that transformers can load"):
             lorafold.merge(tmp_path / "base", quantize=kind)
         return
     lorafold.merge(tmp_path / "base", output=tmp_path / "out", quantize=kind)

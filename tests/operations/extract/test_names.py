@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import lorafold
+from lorafold.deferred import install_command
 from tests.support import loading, models
 from tests.support.loading import assert_same_weights, fine_tune, in_peft, notable
 
@@ -121,7 +122,7 @@ def test_without_transformers_it_warns_and_merge_applies_all(family, words, tmp_
         (warning,) = notable(lorafold.extract(base, tuned, tmp_path / "adapter", rank=8))
         lorafold.merge(base, tmp_path / "adapter", tmp_path / "merged")
     assert words in warning
-    assert "lorafold[calibrate]" in warning
+    assert install_command("calibrate") in warning
     assert_same_weights(type(model).from_pretrained(tmp_path / "merged"), model)
 
 

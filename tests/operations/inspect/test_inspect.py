@@ -1,5 +1,6 @@
 """What `inspect` reports, from headers and from the factors."""
 
+import re
 import subprocess
 import sys
 
@@ -110,6 +111,8 @@ def test_what_merge_refuses_does_not_fit(job, tmp_path):
         with pytest.raises(lorafold.LorafoldError, match=words) as refusal:
             lorafold.merge(base, lora)
         fit = lorafold.inspect(lora, base=base).fit
-        assert (fit.fits, fit.problem) == (False, str(refusal.value)) and fit.weights_changed
+        # An option that `inspect` lacks is shown with the command that has it.
+        problem = re.sub(r"`lorafold merge (--.*?)`", r"\1", fit.problem)
+        assert (fit.fits, problem) == (False, str(refusal.value)) and fit.weights_changed
     report = lorafold.inspect(job.adapter, base=job.base)  # without its config, and so its alpha
     assert report.fit.fits and "merge refuses it until you pass" in " ".join(report.warnings)

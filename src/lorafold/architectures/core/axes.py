@@ -74,8 +74,8 @@ def assign_roles(
         wrapped = re.match(r"(_orig_mod|module)\.", unknown[0])
         remedy = f"save it without the prefix {wrapped[0]}" if wrapped else _NO_GUESS
         raise UnsupportedError(
-            f"{label} has {counted(len(unknown), 'tensor')} with no role in {table.name} "
-            f"({some(unknown)}); {remedy}"
+            f"{label} has {counted(len(unknown), 'tensor')} that lorafold does not know in "
+            f"{table.name} ({some(unknown)}); {remedy}"
         )
     blocks = {part.block for part in labelled.values()} - {None}
     if len(blocks) != table.layers or blocks != set(range(len(blocks))):

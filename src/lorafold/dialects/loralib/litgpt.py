@@ -110,7 +110,10 @@ def _laid_out(adapter: Adapter, mask: Mask | None, file: File) -> Adapter:
         size = int(sizes.get("head_size") or sizes["n_embd"] // heads)
         per_group = (heads // groups * size, size, size)
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:
-        raise InputError(f"{file.label} does not give the number and size of heads") from error
+        raise InputError(
+            f"{file.label} does not give the number and size of heads; copy the original from the "
+            "base's folder"
+        ) from error
     limits.require_within(limits.CHANNELS, max(heads, groups, size), file.label, "channels")
 
     def lay_out(module: Module) -> Module:

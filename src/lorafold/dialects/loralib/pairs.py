@@ -111,8 +111,8 @@ def in_blocks(module: Module, mask: Sequence[bool], heights: Sequence[int] = ())
     if sum(mask) != count or len(mask) != len(heights) or sum(compress(heights, mask)) != rows:
         raise MismatchError(
             f"{module.tensors['up'].origin}: {module.name} adapts {count} parts of {rows} rows in "
-            f"all, which the mask {','.join(str(int(m)) for m in mask)} does not give; see "
-            "--fused-parts"
+            f"all, which the mask {','.join(str(int(m)) for m in mask)} does not give; pass "
+            "--fused-parts with a 1 for each adapted part and a 0 for each other"
         )
     runs = [(IndexMap.of(height, 0, sum(heights[:index])),) for index, height in enumerate(heights)]
     shares = tuple(compress(heights, mask))
@@ -135,6 +135,9 @@ def _less_initial(modules: list[Module], initial: Checkpoint) -> list[Module]:
         trained = Lora.of(*require_roles(module.tensors, "up", "down"))
         start = Lora.of(*require_roles(starts[module.name], "up", "down"))
         if (start.shape, start.rank) != (trained.shape, trained.rank):
-            raise MismatchError(f"{initial.label}: {module.name} differs in shape from the adapter")
+            raise MismatchError(
+                f"{initial.label}: {module.name} differs in shape from the adapter; give --initial "
+                "the file from the same training run"
+            )
         result.append(replace(module, update=Pissa(trained, start), scale=Scale("PiSSA")))
     return result

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lorafold.adapters.adapter import Adapter, Ranks, ScaleSettings
 from lorafold.adapters.files import AdapterFiles
+from lorafold.call_log import has_option
 from lorafold.dialects.loralib.pairs import LoralibTrainer, stems
 from lorafold.dialects.open_alpha import keep_alpha
 
@@ -28,9 +29,11 @@ def read(files: AdapterFiles) -> Adapter:
         return replace(adapter, plan_resized=_as_plain_lora)
     if not (sign := files.checkpoint.beside(_INITIAL)):
         return adapter
+    remedy = "pass" if has_option("--initial") else "first run `lorafold resize` on it with"
     doubt = (
-        f"{_INITIAL} beside {files.label} is the only sign of PiSSA; pass --initial {sign.label}, "
-        "or move the adapter away from it if it is plain LoRA, as a resized one is"
+        f"{_INITIAL} beside {files.label} suggests that it was trained with PiSSA. If so, {remedy} "
+        f"--initial {sign.label}. If it is plain LoRA, as a resized one is, move the adapter away "
+        "from that file"
     )
     return replace(adapter, unsupported_reason=doubt)
 

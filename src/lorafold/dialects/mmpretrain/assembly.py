@@ -109,7 +109,10 @@ def _resampled_positions(table: LazyTensor, network: ConfigNode) -> LazyTensor |
         return in_memory(table.name, table.load()[:, 1:], table.origin)
     side = math.isqrt(max(0, rows - tokens))
     if not side or side**2 != rows - tokens:
-        raise MismatchError(f"{table.origin}: {table.name} is no square grid, to be resampled")
+        raise MismatchError(
+            f"{table.origin}: {table.name} is no square grid, so it cannot be resampled; check "
+            "that the base is the pretrained checkpoint"
+        )
     values, mode = table.load().float(), network.get("interpolate_mode", str, "bicubic")
     if mode not in ("bicubic", "bilinear"):
         raise InputError(f"{network.label}: interpolate_mode {mode!r} is not bicubic or bilinear")

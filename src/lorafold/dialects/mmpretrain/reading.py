@@ -55,12 +55,18 @@ def read(files: AdapterFiles) -> Adapter:
     config = ConfigNode(read_config(file) if file else {}, file.label if file else files.label)
     backbone = config.inner("model", "backbone")
     if file and backbone.type != "LoRAModel":
-        raise InputError(f"{file.label}: model.backbone is not a LoRAModel")
+        raise InputError(
+            f"{file.label}: model.backbone is not a LoRAModel; give the config of the LoRA "
+            "training run as --config"
+        )
 
     groups, modules = group_by_module(files.tensors, _ROLES), []
     for stem, tensors in groups.modules.items():
         update, name = Lora.of(*require_roles(tensors, "up", "down")), _unwrapped(stem)
-        doubt = f"{files.label} holds no config (see --config; mmpretrain's default alpha is 1)"
+        doubt = (
+            f"{files.label} holds no config, which gives alpha (if you have the config, pass it as "
+            "--config; mmpretrain's default alpha is 1)"
+        )
         scale = Scale(doubt, None, update.rank)
         if file:
             source = file.label if files.config else "the checkpoint's config"
@@ -106,7 +112,10 @@ def _plan_resized(
     try:
         ast.literal_eval(text)
     except (ValueError, SyntaxError):
-        raise InputError(f"{config.label}: model cannot be read whole without running it") from None
+        raise InputError(
+            f"{config.label}: model cannot be read whole without running it; use the config that "
+            "training dumped"
+        ) from None
     before = meta["cfg"] if isinstance(meta.get("cfg"), str) else ""
     meta = meta | {"cfg": f"{before}\nmodel = {text}\n"}
     old = adapter.checkpoint.shards[0].envelope or Envelope({"state_dict": {}}, ("state_dict",))

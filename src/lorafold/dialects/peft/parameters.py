@@ -85,12 +85,18 @@ def _bare_target(
     outermost_first = [p for p in reversed(EXPERT_STACKS) if p in parameters] or list(parameters)
     depth = stem.count(_INNER)
     if depth >= len(parameters) or module + _INNER * (len(parameters) - 1) not in stems:
-        raise InputError(f"{config.label}: target_parameters does not fit the factors of {module}")
+        raise InputError(
+            f"{config.label}: target_parameters does not fit the factors of {module}; use the "
+            "config that was saved with these weights"
+        )
     name = f"{module}.{outermost_first[depth]}"
 
     rank = config.rank_of(name)
     if rank <= 0 or not update.rank or update.rank % rank:
-        raise InputError(f"{config.label} gives {name} rank {rank}, which its factors do not have")
+        raise InputError(
+            f"{config.label} gives {name} rank {rank}, which its factors do not have; use the "
+            "config that was saved with these weights"
+        )
     if update.rank == rank and not module.endswith("experts"):
         return PeftTarget(name, name, Orientation.PLAIN)
     if config.version < (0, 19, 0):  # axis 1 of the stack was always taken for the input

@@ -56,7 +56,7 @@ def recognises(files: AdapterFiles) -> bool:
         return False
     if any(map(keys.has_prefix, files.tensors)) or keys.is_whole_model(files.tensors):
         return True
-    return files.checkpoint.is_folder and files.checkpoint.beside(CONFIG) is not None
+    return files.checkpoint.is_folder and files.checkpoint.config_beside(CONFIG) is not None
 
 
 def read(files: AdapterFiles) -> Adapter:
@@ -74,7 +74,8 @@ def read(files: AdapterFiles) -> Adapter:
     if strange := [key for key in groups.others if _OTHER_METHODS.search(key)]:
         raise UnsupportedError(
             config.unsupported_reason
-            or f"{files.label} has tensors of an unknown kind: {some(strange)}"
+            or f"{files.label} has tensors of an unknown kind: {some(strange)}; merge it in PEFT, "
+            "with merge_and_unload()"
         )
     modules = [
         module
@@ -86,7 +87,10 @@ def read(files: AdapterFiles) -> Adapter:
     saved = {_WRAPPERS.sub("", key) for key in groups.others}
     modules = [_without_base_init(m) if m.parameter in saved else m for m in modules]
     if not file:
-        doubt = f"{files.label} comes without its {CONFIG}, which holds alpha (see also --config)"
+        doubt = (
+            f"{files.label} comes without its {CONFIG}, which holds alpha (if you have that file, "
+            "pass it as --config)"
+        )
         modules = [replace(m, scale=Scale(doubt, None, m.scale.divisor)) for m in modules]
     incidental = _incidental(groups.others, modules, config, keys.trained_copies(raw.tensors))
     originals = keys.originals(raw.tensors)
@@ -205,7 +209,7 @@ def _with_expert_axis(stem: str, tensors: dict[str, LazyTensor], config: PeftCon
     if len(tensors) > 2 or config.base_init or config.get("use_dora", bool, False):
         raise UnsupportedError(
             f"{factors[0].origin}: {stem} stacks the factors of experts, which is supported only "
-            "for plain LoRA"
+            "for plain LoRA; merge it in PEFT, with merge_and_unload()"
         )
     update = ExpertFactors.of(*factors)
     return Module(
@@ -235,7 +239,8 @@ def _refuse_other_listed_method(groups: KeyGroups) -> None:
         is_in_module = stem in groups.modules or not groups.modules
         if is_in_module and (other := method_with_peft_ending(key.removeprefix(stem))):
             raise InputError(
-                f"{tensor.origin} holds {other.name} factors, but its config is not {other.name}'s"
+                f"{tensor.origin} holds {other.name} factors, but its config is not "
+                f"{other.name}'s; use the config that was saved with these weights"
             )
 
 
@@ -262,7 +267,10 @@ def _replacement(key: str, tensor: LazyTensor, config: PeftConfig) -> Replacemen
         or not all(type(row) is int and row >= 0 for row in rows)
         or tensor.shape[:1] != (len(rows),)
     ):
-        raise InputError(f"{config.label}: trainable_token_indices does not list the rows of {key}")
+        raise InputError(
+            f"{config.label}: trainable_token_indices does not list the rows of {key}; use the "
+            "config that was saved with these weights"
+        )
     return Replacement(f"{name}.weight", tensor, rows=tuple(rows), in_place=True)
 
 

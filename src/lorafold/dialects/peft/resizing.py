@@ -17,7 +17,7 @@ _OPTIONAL_LEVEL = "text_model."
 PEFT_WEIGHTS_STEM = "adapter_model"
 ADDED = "--tables reduce"  # the source of the scale of a module that the config does not know yet
 _MIXED_RANKS = (
-    "the ranks are mixed, which PEFT loads rightly but not every runtime does; --pad writes one "
+    "the ranks are mixed, which PEFT loads correctly but not every runtime does; --pad writes one "
     "rank, which vLLM and llama.cpp read alike"
 )
 

@@ -94,7 +94,10 @@ def _scaled(adapter: Adapter) -> Adapter:
     alpha, label = header.read_alpha(adapter.checkpoint.metadata), adapter.label
     lacking = {m: m.scale.divisor for m in adapter.modules if m.scale.source == _LACKING}
     if alpha is None:
-        doubt = f"{label} has no alpha and no config, so its scale is taken to be 1"
+        doubt = (
+            f"{label} has no alpha and no config, so its scale is taken to be 1; if it was trained "
+            "with an alpha other than its rank, pass that as --alpha to merge or convert"
+        )
         is_in_doubt = adapter.dialect == "plain" and any(
             module.rank or not isinstance(module.transform, WeightFunction)
             for module in adapter.modules
@@ -146,16 +149,25 @@ def _refuse_strays(groups: KeyGroups) -> None:
     for key, tensor in groups.others.items():
         stem, _, ending = key.removesuffix(".weight").rpartition(".")
         if groups.modules.get(stem, {}).keys() - _APART and ending != "bias":
-            raise UnsupportedError(f"{tensor.origin} has a tensor of an unknown kind: {key}")
+            raise UnsupportedError(
+                f"{tensor.origin} has a tensor of an unknown kind: {key}; use its trainer's own "
+                "tools"
+            )
 
 
 def _numbers(tensors: list[LazyTensor]) -> list[float]:
     if odd := [tensor for tensor in tensors if tensor.count != 1]:
-        raise InputError(f"{odd[0].origin}: {odd[0].name} should be one number")
+        raise InputError(
+            f"{odd[0].origin}: {odd[0].name} should be one number; the file may be damaged, so "
+            "download it again"
+        )
     values = scalars(tensors)
     for tensor, value in zip(tensors, values, strict=True):
         if not math.isfinite(value):
-            raise InputError(f"{tensor.origin}: {tensor.name} is {value}; the file is damaged")
+            raise InputError(
+                f"{tensor.origin}: {tensor.name} is {value}; the file is damaged, so download or "
+                "save it again"
+            )
     return values
 
 

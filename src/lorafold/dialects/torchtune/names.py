@@ -72,7 +72,8 @@ def _in_transformers(found: re.Match[str], model: Model) -> str:
     if model.model_type != "mllama":
         raise UnsupportedError(
             f"{found[0]} belongs to a model with a vision tower, of which lorafold knows "
-            f"torchtune's names only for Llama 3.2 Vision, and {model.label} is not that model"
+            f"torchtune's names only for Llama 3.2 Vision, and {model.label} is not that model; "
+            "merge it with torchtune"
         )
     if tower in _VISION_STACKS:
         name = name if layer in _ATTENTION else f"mlp.fc{layer[-1]}"
@@ -80,7 +81,10 @@ def _in_transformers(found: re.Match[str], model: Model) -> str:
     # transformers counts a cross-attention layer as one of its own, before the one it is fused to.
     crosses = model.setting("cross_attention_layers")
     if not isinstance(crosses, list) or not all(type(cross) is int for cross in crosses):
-        raise MismatchError(f"the config of {model.label} does not list cross_attention_layers")
+        raise MismatchError(
+            f"the config of {model.label} does not list cross_attention_layers; use the base that "
+            "torchtune was given"
+        )
     for cross in sorted(crosses):
         number += cross <= number
     return f"model.language_model.layers.{number - bool(found['cross'])}.{name}"

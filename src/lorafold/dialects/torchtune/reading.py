@@ -67,7 +67,8 @@ def read(files: AdapterFiles) -> Adapter:
     groups = group_by_module({unwrapped(k): t for k, t in files.tensors.items()}, _ENDINGS)
     if strange := [*groups.others, *(name for name in groups.modules if not names.is_module(name))]:
         raise UnsupportedError(
-            f"{files.label} has tensors that lorafold does not know from torchtune: {some(strange)}"
+            f"{files.label} has tensors that lorafold does not know from torchtune: "
+            f"{some(strange)}; merge it with torchtune"
         )
     file = files.peft_config or _run_config(files.checkpoint)
     fields = _fields(file) if file else {}
@@ -98,7 +99,7 @@ def _run_config(checkpoint: Checkpoint) -> File | None:
 
 def _fields(file: File) -> dict[str, Any]:
     """Returns the settings of either kind of config, under the names of `adapter_config.json`."""
-    settings = file.read_json() if file.label.endswith(".json") else file.read_yaml()
+    settings = file.read_json() if file.label.lower().endswith(".json") else file.read_yaml()
     if not isinstance(model := settings.get("model"), dict):
         return settings
     checkpointer = settings.get("checkpointer")
@@ -120,7 +121,7 @@ def _module(
     alpha, rank = fields.get("lora_alpha"), update.rank
     if not file:
         cause = f"{up.origin} comes without its {PEFT_CONFIG} or {_RUN_CONFIG}, which hold alpha"
-        scale = Scale(f"{cause} (see also --config)", None, rank)
+        scale = Scale(f"{cause} (if you have either file, pass it as --config)", None, rank)
     elif type(alpha) not in (int, float) or not abs(alpha or 0) < LARGEST_NUMBER:
         scale = Scale(f"{file.label} gives no number as lora_alpha", None, rank)
     elif fields.get("r") not in (None, rank):

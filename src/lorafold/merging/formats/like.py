@@ -73,8 +73,8 @@ def _require_usable(template: Model, base: Model, is_file: bool) -> None:
     if is_unmapped and not base.checkpoint.is_gguf:
         name = template.checkpoint.gguf_field("general.architecture")
         raise UnsupportedError(
-            f"{template.label} is a {name}, for which llama.cpp may have changed more than names; "
-            "merge without --like, then convert the result with llama.cpp"
+            f"{template.label} is a {name} model, and lorafold does not know whether llama.cpp "
+            "rearranged its weights; merge without --like, then convert the result with llama.cpp"
         )
 
 
@@ -143,8 +143,8 @@ def _require_same_shapes(
     for name in (source for counterpart in found.values() for source in counterpart.sources):
         if recipes[name].spec.count != weights[name].count:
             raise UnsupportedError(
-                f"the adapter resizes {name}, which the rest of {template.label} would not follow; "
-                f"{_REMEDY}"
+                f"the adapter resizes {name}, and the other tensors and settings of "
+                f"{template.label} would not match the new size; {_REMEDY}"
             )
 
 
@@ -161,8 +161,8 @@ def _with_head(template: Model, head: Recipe, plan: MergePlan) -> tuple[Model, s
         architecture = template.checkpoint.gguf_field("general.architecture")
         if not llama_cpp.can_load_a_head(architecture):
             raise UnsupportedError(
-                f"the adapter makes the head differ from the token table, but llama.cpp's "
-                f"{architecture} always uses one table for both; leave them out with "
+                "the adapter makes the output head differ from the token embeddings, but "
+                f"llama.cpp's {architecture} always uses one table for both; leave them out with "
                 "--skip 'lm_head|embed_tokens'"
             )
         key, table = "output.weight", stored.weights["token_embd.weight"]

@@ -80,16 +80,19 @@ def choose_layers(plan: MergePlan, target: LinearFormat) -> LayerChoice:
     }
     counts = {size: sum(layer.count for layer in own) for size, own in fitting.items()}
     if not (most := max(counts.values(), default=0)):
-        cause = "its blocks have no plain linear layers that transformers would load so"
+        cause = "its blocks have no plain linear layers that transformers can load in that format"
         if any(layer.is_loadable for layer in wanted):
             cause = f"the sizes of its layers are not multiples of {target.sizes[-1]}"
         raise UnsupportedError(
-            f"{plan.model.label} cannot be {target.name}, since {cause}; try another --quantize, "
-            "or convert it to GGUF with llama.cpp"
+            f"{plan.model.label} cannot be quantised to {target.name}, since {cause}; try another "
+            "--quantize, or convert it to GGUF with llama.cpp"
         )
     size = next(size for size, count in counts.items() if count >= _ENOUGH * most)
     chosen = {layer.names for layer in fitting[size]}
-    causes = {True: f"that {size} does not divide", False: "that transformers would not load so"}
+    causes = {
+        True: f"whose size the group size {size} does not divide",
+        False: "that transformers cannot load in that format",
+    }
     left = [layer for layer in wanted if layer.names not in chosen]
     warnings = tuple(
         f"--quantize {target.name} leaves out {counted(len(names), 'layer')} {cause}: {some(names)}"

@@ -76,7 +76,7 @@ def _require_language_model(model: Model, file_type: str) -> Model:
     """Returns the base as it is stored, and refuses one that `llama-quantize` has no mix for."""
     if not model.checkpoint.is_gguf or not model.stored:
         raise UnsupportedError(
-            f"--quantize {file_type} needs a GGUF base, and {model.label} is none; pass --like "
+            f"--quantize {file_type} needs a GGUF base, and {model.label} is not one; pass --like "
             f"with a {file_type} GGUF file of this base instead"
         )
     name = str(model.checkpoint.gguf_field("general.architecture"))

@@ -84,8 +84,9 @@ def rearranged_recipe(
             for edit in edits:
                 if (edit.placement.shape, edit.placement.expert is None) != matrix:
                     raise UnsupportedError(
-                        f"the adapter reshapes {name}, which {links[0].placement.target} cannot "
-                        "follow; merge without --like, then quantise the result"
+                        f"the adapter reshapes {name}, and {links[0].placement.target} in the "
+                        "--like model cannot take the new shape; merge without --like, then "
+                        "quantise the result"
                     )
                 moved += _moved(edit, by_matrix[name, edit.placement.expert])
     pieces = tuple(_piece(link, recipes[link.source].source) for link in links)

@@ -51,12 +51,13 @@ def require_same_values(
     fitted = (k for k in stored if _FITTED_TO_INPUTS.search(k) and not _is_part(k, template))
     if key := next(fitted, None):
         raise UnsupportedError(
-            f"{template.label} has rescaled layers, and {key} suits only those and not the base's; "
-            f"merge into {template.label} itself, or use --quantize"
+            f"{template.label} has rescaled layers, and its {key} is right only for those, not for "
+            f"the base's layers; merge into {template.label} itself, or use --quantize"
         )
     return [
         f"the layers of {template.label} were rescaled before rounding, as AWQ does, and the "
-        "result has the base's own, so it may round worse; --calibrate makes up for that"
+        "result has the base's unscaled layers, so it may lose more in rounding; --calibrate makes "
+        "up for that"
     ]
 
 

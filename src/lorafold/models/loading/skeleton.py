@@ -13,7 +13,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from lorafold.deferred import torch, transformers
+from lorafold.deferred import install_command, torch, transformers
 from lorafold.models.loading.conversions import Operation
 from lorafold.models.loading.operations import converted, copied
 from lorafold.models.loading.parameters import parameters_of
@@ -21,7 +21,6 @@ from lorafold.models.loading.strips import StoredLayout
 from lorafold.models.model import CONFIG, Model
 from lorafold.storage.tensors import TensorSpec
 
-INSTALL = "pip install 'lorafold[calibrate]'"
 # Config entries by which a file could make transformers fetch or run other code.
 _UNSAFE = re.compile(r"auto_map|custom_pipelines|quantization_config|.*_implementation.*")
 _DEPTH = re.compile(r"(^|_)(layers?|blocks|depths?)$")
@@ -143,7 +142,9 @@ def _built(model: Model, architecture: str) -> tuple[Any, list[Any]]:
     try:
         mapping = import_module("transformers.conversion_mapping")
     except ImportError:
-        raise NoSkeletonError(f"transformers 5 is not installed ({INSTALL})") from None
+        raise NoSkeletonError(
+            f"transformers 5 is not installed (`{install_command('calibrate')}` adds it)"
+        ) from None
     try:
         with _quietly():
             model_class: Any = getattr(transformers, architecture, None)

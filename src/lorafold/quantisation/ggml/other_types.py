@@ -57,7 +57,8 @@ class LibraryGrid(Grid):
                 values = gguf.dequantize(codes.cpu().view(1, -1).numpy(), kind)
         except NotImplementedError:
             raise UnsupportedError(
-                f"{self.weight_label} is {self.name}, which gguf cannot decode"
+                f"{self.weight_label} is {self.name}, which gguf cannot decode; upgrade the gguf "
+                "package, or use a copy of the model in another type"
             ) from None
         return torch.from_numpy(values).view(len(codes), -1).to(codes.device)
 

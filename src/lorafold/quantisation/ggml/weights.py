@@ -86,7 +86,9 @@ def _logical_shape(checkpoint: Checkpoint, key: str) -> tuple[int, ...]:
         return shape
     is_shape = isinstance(original, tuple) and all(type(n) is int and n > 0 for n in original)
     if not is_shape or math.prod(original) != math.prod(shape):
-        raise InputError(f"{stored.origin} notes a shape for {key} that does not fit it")
+        raise InputError(
+            f"{stored.origin} notes a shape for {key} that does not fit it; download the file again"
+        )
     return tuple(original)
 
 

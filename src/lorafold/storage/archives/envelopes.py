@@ -36,7 +36,10 @@ def unwrap(root: object, label: str) -> tuple[dict[str, TensorRecord], Envelope,
     records = {k: v for k, v in state.items() if isinstance(k, str) and isinstance(v, TensorRecord)}
     for key, value in state.items():
         if isinstance(value, ForeignObject) and "._rebuild" in type(value).__name__:
-            raise InputError(f"{label}: {key} is a sparse, quantised or meta tensor")
+            raise InputError(
+                f"{label}: {key} is a sparse, quantised or meta tensor; save the model with plain "
+                "tensors"
+            )
     kept: list[str] = []
     left_out: list[str] = []
     known_plain: dict[int, bool] = {}
