@@ -16,9 +16,11 @@ def _in_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("line", "verdict"),
     [
+        ("adapter adapter:-0.5", "The 2 updates point in opposite directions (cosine -1.0000)."),
+        ("adapter adapter:2 adapter:3", "The 3 updates point the same way (cosine 1.0000)."),
         (
-            "adapter adapter:-0.5",
-            "The 2 updates have a cosine of -1.0000, and #2 is 150.0% away from #1.",
+            "adapter adapter:2 adapter:-1",
+            "The 3 updates differ in how alike they are (cosines from -1.0000 to 1.0000).",
         ),
         ("adapter adapter", "The 2 updates are identical."),
         ("adapter:0 adapter", "Of the 2 inputs, only one has an update."),
@@ -29,6 +31,11 @@ def _in_folder(tmp_path, monkeypatch):
 def test_the_verdict_comes_first(line, verdict, job, cli):
     done = cli("compare", *line.split())
     assert (done.status, done.out.splitlines()[0]) == (0, verdict)
+
+
+def test_the_distance_of_two_inputs_follows_the_verdict(job, cli):
+    lines = cli("compare", "adapter", "adapter:-0.5").out.splitlines()
+    assert lines[1] == "They differ by 150.0% of the first one's norm."
 
 
 def test_updates_that_agree_do_not_hide_heads_that_differ(job, cli, tmp_path):

@@ -27,7 +27,7 @@ def test_the_status_is_1_only_if_a_file_is_bad_which_is_then_named(command, cli,
     assert cli(*command.split(), "in", "--each").status == 0
     (folder / "b.safetensors").write_bytes(b"")
     done = cli(*command.split(), "in", "--each")
-    assert done.status == 1 and done.out.splitlines()[0].endswith("; 1 failed")
+    assert done.status == 1 and done.out.splitlines()[0].endswith(". 1 file failed.")
     assert done.err.startswith("error: in/b.safetensors") and "c.safetensors" in done.out
     done = cli(*command.split(), "in", "--each", "--json")
     assert done.status == 1 and json.loads(done.out)["items"][1]["status"] == "failed"

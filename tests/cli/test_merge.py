@@ -28,8 +28,9 @@ def test_json_is_the_report_of_the_library(job, cli):
 
 def test_a_dry_run_lists_each_alpha_and_scale(job, cli):
     lines = cli("merge", job.base, job.adapter, "--dry-run", "--alpha", "3..9").out.splitlines()
-    assert lines[0].split() == ["module", "depth", "rank", "alpha", "scale", "strength"]
-    assert lines[2].split() == ["layers.1.proj", "0.5", "3", "6", "2", "1"]
+    header, _, second, *_ = lines[lines.index("") + 1 :]
+    assert header.split() == ["module", "depth", "rank", "alpha", "scale", "strength"]
+    assert second.split() == ["layers.1.proj", "0.5", "3", "6", "2", "1"]
 
 
 def test_a_refusal_is_one_line_and_status_1(job, cli):

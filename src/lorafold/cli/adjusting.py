@@ -35,13 +35,17 @@ def strength_facts(adapter: str, options: Mapping[str, Any]) -> Iterator[str]:
 
 
 def table_facts(tables: Sequence[SavedTable]) -> Iterator[str]:
-    """Yields what became of each saved tensor. Those that are kept show among the carried."""
+    """Yields what became of each saved tensor. Those that are kept are listed elsewhere."""
     changed = sorted((t for t in tables if t.outcome != "kept"), key=lambda t: -t.size_before_bytes)
     for table in changed[:_MOST_TABLES]:
-        size = size_text(table.size_before_bytes) if table.size_before_bytes else "tied"
+        size = (
+            size_text(table.size_before_bytes)
+            if table.size_before_bytes
+            else "tied to the embedding"
+        )
         outcome = "dropped, as it equals the base's"
         if table.error is not None:
-            outcome = f"rank {table.rank}, error {percent(table.error)}"
+            outcome = f"now a LoRA of rank {table.rank}, with an error of {percent(table.error)}"
         yield f"{table.name.removesuffix('.weight')} ({size}): {outcome}"
     if len(changed) > _MOST_TABLES:
         yield f"and {len(changed) - _MOST_TABLES} more (--json has all)"

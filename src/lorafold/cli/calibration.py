@@ -15,12 +15,12 @@ def calibration_facts(calibration: AdapterCalibration | None) -> dict[str, str]:
     if calibration is None:
         return {}
     tokens = counted(sum(source.tokens for source in calibration.sources), "token")
-    measure = "KL" if calibration.measure == "kl" else "squared error of the last states"
-    held_back = f"{measure} {calibration.loss:.3g}"
+    measure = "KL" if calibration.measure == "kl" else "squared error of the last hidden states"
+    checked = f"{measure} {calibration.loss:.3g} on held-back text"
     if calibration.result == "svd":
-        how = f"on {tokens}, to no gain, so this is the plain SVD"
+        how = f"on {tokens}, which gained nothing, so the result is the plain SVD"
     else:
         steps = counted(calibration.steps, "step")
         how = f"weighted on {tokens}" + (f", then distilled for {steps}" * bool(calibration.steps))
-        held_back += f", which is {calibration.loss / calibration.svd_loss:.2f}× the plain SVD's"
-    return {"calibrated": how, "held_back": held_back}
+        checked += f", against the plain SVD's {calibration.svd_loss:.3g} (lower is better)"
+    return {"calibrated": how, "checked": checked}

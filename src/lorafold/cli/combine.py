@@ -7,7 +7,7 @@ import lorafold
 from lorafold.cli import evaluation, written
 from lorafold.cli import options as o
 from lorafold.cli.running import run_command
-from lorafold.wording import some
+from lorafold.wording import counted, some
 
 
 @o.with_options(
@@ -33,12 +33,16 @@ def command(
 
 
 def _lines(report: "lorafold.CombineReport") -> Iterator[str]:
-    yield from written.error_table(report)
-    yield from written.summary(
+    verb = "Would combine" if report.dry_run else "Combined"
+    adapters = report.adapters
+    return written.lines(
         report,
-        ("Combined", "Would combine"),
-        report.to,
-        adapter=[f"{a.source} ({a.dialect}) at strength {a.strength:g}" for a in report.adapters],
+        f"{verb} {counted(len(adapters), 'adapter')} into one of {written.amount(report)}",
+        inputs=[f"{a.source} ({a.dialect} format) at strength {a.strength:g}" for a in adapters],
         method=report.method,
+        format=report.to,
         skipped=some(report.skipped),
+        error=written.error_text(
+            report, "the summed update" if report.method == "sum" else f"what {report.method} gives"
+        ),
     )

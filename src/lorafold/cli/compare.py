@@ -10,7 +10,7 @@ import lorafold
 from lorafold.cli import evaluation
 from lorafold.cli import options as o
 from lorafold.cli.running import run_command
-from lorafold.cli.terminal import facts, percent, table
+from lorafold.cli.terminal import facts, labelled, percent, table
 from lorafold.wording import counted, some
 
 if TYPE_CHECKING:
@@ -19,6 +19,20 @@ if TYPE_CHECKING:
 _MATRIX_INPUTS = 8  # more would not fit 80 columns
 _GROUP_PAIRS = 3
 _GROUP_ROWS = 40
+_DIRECTIONS = {  # by the least cosine for which each is said
+    0.9999: "the same way",
+    0.9: "nearly the same way",
+    0.1: "partly the same way",
+    -0.1: "in unrelated directions",
+    -0.9: "partly in opposite directions",
+    -1.0: "in opposite directions",
+}
+_KEY = (
+    ("weights", "the number of weight tensors that the figures cover"),
+    ("norm", "the size of those values together (their Frobenius norm)"),
+    ("cosine", "1 is the same direction, 0 unrelated, and -1 the opposite"),
+    ("distance", "the norm of the difference, as a share of the earlier input's"),
+)
 
 
 @o.with_options(
@@ -59,9 +73,11 @@ def short_names(report: CompareReport) -> tuple[str, list[str]]:
 
 def _lines(report: CompareReport) -> Iterator[str]:
     yield _verdict(report)
+    if len(report.inputs) == 2 and (distance := report.overall.distance[0][1]):
+        yield f"They differ by {_distance(distance)} of the first one's norm."
     yield from facts(report, _facts(report))
     yield ""
-    yield from _inputs(report)
+    yield from (*_inputs(report), "", *labelled(_KEY))
     is_sweep = _differ_only_in_strength(report)
     if 2 < len(report.inputs) <= _MATRIX_INPUTS and not is_sweep:
         yield ""
@@ -69,7 +85,7 @@ def _lines(report: CompareReport) -> Iterator[str]:
         rows = zip(numbers, report.overall.cosine, strict=True)
         yield from table(["cosine", *numbers], ([n, *map(_cosine, row)] for n, row in rows))
     if not is_sweep:
-        for title, groups in (("block", report.blocks), ("role", report.roles)):
+        for title, groups in (("block", report.blocks), ("layer type", report.roles)):
             yield from _groups(title, groups, report)
     yield from _groups("saved tensor", report.saved, report)
     yield from evaluation.evaluation_lines(report.evaluation)
@@ -86,19 +102,22 @@ def _verdict(report: CompareReport) -> str:
         return f"{subject} are identical{', but their saved tensors are not' * but}."
     if not (known := [cosine for cosine in cosines if cosine is not None]):
         return f"Of the {count} inputs, only one has an update."
-    if count == 2:
-        distance = _distance(overall.distance[0][1])
-        return f"{subject} have a cosine of {_cosine(known[0])}, and #2 is {distance} away from #1."
-    if _cosine(min(known)) == _cosine(max(known)):
-        return f"{subject} have a cosine of {_cosine(known[0])}."
-    return f"{subject} have cosines from {_cosine(min(known))} to {_cosine(max(known))}."
+    lowest, highest = _cosine(min(known)), _cosine(max(known))
+    cosine = f"cosine {lowest}" if lowest == highest else f"cosines from {lowest} to {highest}"
+    if _direction(min(known)) != _direction(max(known)):
+        return f"{subject} differ in how alike they are ({cosine})."
+    return f"{subject} point {_direction(known[0])} ({cosine})."
+
+
+def _direction(cosine: float) -> str:
+    return next(words for least, words in _DIRECTIONS.items() if cosine >= least)
 
 
 def _facts(report: CompareReport) -> Iterator[tuple[str, str]]:
-    yield "all in", short_names(report)[0]
+    yield "folder", short_names(report)[0]
     yield "base", report.base or ""
     if report.compared == "weights":
-        yield "base", "none; with --base, the models' changes from it are compared"
+        yield "base", "none, so whole weights are compared; --base compares the changes from it"
     total, shared = report.overall.weights, report.shared
     if report.compared == "updates" and any(own.lacks for own in report.inputs):
         count = shared.weights if shared else 0
@@ -106,10 +125,8 @@ def _facts(report: CompareReport) -> Iterator[tuple[str, str]]:
     if shared:
         last = len(report.inputs) - 1
         cosine, distance = _cosine(shared.cosine[0][last]), _distance(shared.distance[0][last])
-        yield (
-            "shared",
-            f"there, #{last + 1} has a cosine of {cosine} with #1, and is {distance} away",
-        )
+        figures = f"#{last + 1} against #1 has cosine {cosine} and distance {distance}"
+        yield "shared", f"on the weights that all inputs change, {figures}"
     yield "skipped", some(report.skipped)
 
 
@@ -155,7 +172,7 @@ def _groups(title: str, groups: Sequence[Similarity], report: CompareReport) -> 
         header = ["norm #1", f"norm #{last + 1}", "cosine", "distance"]
         rows = [[g.name, g.norms[0], g.norms[last], *_figures(g, 0, last)] for g in groups]
     else:
-        header = [text for i, j in pairs for text in (f"cos #{j + 1},#{i + 1}", "dist")]
+        header = [text for i, j in pairs for text in (f"cos #{j + 1},#{i + 1}", "distance")]
         rows = [[g.name, *(text for i, j in pairs for text in _figures(g, i, j))] for g in groups]
     yield from table([title, *header], rows)
 

@@ -11,7 +11,7 @@ from lorafold.cli import adjusting, evaluation, written
 from lorafold.cli import options as o
 from lorafold.cli.running import run_command
 from lorafold.errors import UsageError
-from lorafold.wording import size_text, some
+from lorafold.wording import some
 
 
 @o.with_options(
@@ -41,16 +41,15 @@ def command(adapter: Annotated[str, adjusting.ADAPTER], **options: Any) -> None:
 
 
 def _lines(report: "lorafold.ConvertReport", strength: Iterable[str]) -> Iterator[str]:
-    yield from written.error_table(report)
-    yield from written.summary(
+    verb = "Would convert" if report.dry_run else "Converted"
+    yield from written.lines(
         report,
-        ("Converted", "Would convert"),
-        report.to,
-        adapter=f"{report.adapter} ({report.dialect})",
+        f"{verb} {written.amount(report)} to {report.to} format",
+        adapter=f"{report.adapter} ({report.dialect} format)",
         strength=strength,
         skipped=some(report.skipped),
-        tables=adjusting.table_facts(report.tables),
-        size=f"{size_text(report.size_bytes)}, from {size_text(report.size_before_bytes)}",
+        saved_weights=adjusting.table_facts(report.tables),
+        size=written.size_change(report.size_before_bytes, report.size_bytes),
     )
     yield from _serving_lines(report)
 
@@ -61,7 +60,10 @@ def _serving_lines(report: "lorafold.ConvertReport") -> Iterator[str]:
         return
     yield ""
     if serving.is_supported is False:
-        yield f"vLLM {serving.runtime_version} has no LoRA for {serving.architecture}."
+        yield (
+            f"vLLM {serving.runtime_version} has no LoRA for {serving.architecture}. To serve this "
+            "adapter, merge it into its base with lorafold merge."
+        )
         return
     yield f"To serve it with vLLM (checked against the source of {serving.runtime_version}):"
     path = report.output or "OUT"

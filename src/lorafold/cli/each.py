@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from lorafold.cli.terminal import columns, facts, listing, percent, value_range
+from lorafold.cli.terminal import columns, facts, listing, percent, value_range, whereabouts
+from lorafold.cli.written import size_change
 from lorafold.wording import counted, size_text, some
 
 if TYPE_CHECKING:
@@ -33,13 +34,21 @@ def problems(report: EachReport) -> Iterator[str]:
 def _inspected(report: EachReport, adapters: Sequence[EachItem]) -> Iterator[str]:
     read = [item for item in adapters if not item.problem]
     copies = [item for item in read if item.duplicate_of]
-    yield f"{report.source}: {counted(len(read), 'adapter')}, {_size(read)}{_failures(report)}"
+    found = f"{counted(len(read), 'adapter')} ({_size(read)})"
+    yield f"Found {found} in {report.source}.{_failures(report)}"
     duplicates = f"{len(copies):,}, which take {_size(copies)}" if copies else ""
     yield from facts(report, [("duplicates", duplicates), _ignored(report)])
     yield ""
     has_fit = any(item.details for item in read)
     has_notes = any(item.trigger_words or item.duplicate_of for item in read)
-    header = ["adapter", "family", "rank", "size", *["fits"] * has_fit, "trigger words" * has_notes]
+    header = [
+        "adapter",
+        "made for",
+        "rank",
+        "size",
+        *["fits"] * has_fit,
+        "trigger words" * has_notes,
+    ]
     spare = columns() - _NUMBERS_WIDTH - max(len(item.name) for item in adapters)
     width = max(_FAMILY_WIDTH, 0 if has_notes or has_fit else spare)
     yield from listing(header, (_inspected_row(item, width) for item in adapters), numbers=(2, 3))
@@ -63,22 +72,24 @@ def _inspected_row(item: EachItem, family_width: int) -> list[str]:
 
 def _written(report: EachReport, adapters: Sequence[EachItem]) -> Iterator[str]:
     counts, good = Counter(item.status for item in adapters), [a for a in adapters if not a.problem]
-    verb, into = _VERBS[report.command][report.dry_run], f" into {report.output}"
+    verb = _VERBS[report.command][report.dry_run]
     share = f"{counts['done']:,} of " if counts["done"] < len(adapters) else ""
     amount = share + counted(len(adapters), "adapter")
-    yield f"{verb} {amount}{into if report.output else ''}{_failures(report)}"
-    before = size_text(sum(item.size_before_bytes or 0 for item in good))
+    before = sum(item.size_before_bytes or 0 for item in good)
+    after = sum(item.size_bytes or 0 for item in good)
+    yield f"{verb} {amount}.{_failures(report)}"
+    yield whereabouts(report.output, after, report.dry_run) if good else "Nothing was written."
     previews = {path for item in good for path in item.previews}
     rows = [
-        ("skipped", f"{counts['skipped']:,}, finished earlier" if counts["skipped"] else ""),
-        ("size", f"{_size(good)}, from {before}" if good else ""),
-        ("previews", counted(len(previews), "file") if previews else ""),
+        ("skipped", f"{counts['skipped']:,}, done by an earlier run" if counts["skipped"] else ""),
+        ("size", size_change(before, after) if good else ""),
+        ("previews", f"{counted(len(previews), 'file')} beside the adapters" if previews else ""),
         _ignored(report),
     ]
     yield from facts(report, rows)
     yield ""
     has_kl = any(_kl(item) is not None for item in good)
-    header = ["adapter", "rank", "size", "from", "error", *["KL"] * has_kl, "status"]
+    header = ["adapter", "rank", "size", "was", "error", *["KL"] * has_kl, "status"]
     cells = (_written_row(item, has_kl, report.dry_run) for item in adapters)
     yield from listing(header, cells, numbers=range(1, len(header) - 1))
 
@@ -111,7 +122,7 @@ def _size(items: Sequence[EachItem]) -> str:
 
 
 def _failures(report: EachReport) -> str:
-    return f"; {report.failed:,} failed" if report.failed else ""
+    return f" {counted(report.failed, 'file')} failed." if report.failed else ""
 
 
 def _ignored(report: EachReport) -> tuple[str, str]:

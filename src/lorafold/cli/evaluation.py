@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from lorafold.cli.terminal import table
+from lorafold.cli.terminal import labelled, table
 from lorafold.wording import counted, some
 
 if TYPE_CHECKING:
@@ -19,8 +19,15 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "cosine": ("cosine", "{:.6f}".format),
     "score_error": ("score error", "{:.3g}".format),
 }
+_MEANINGS = {
+    "loss": "the cross-entropy on the text; lower is better",
+    "kl": "the divergence from the reference; 0 means the same answers",
+    "top1_agreement": "how often the model's first choice is the reference's",
+    "cosine": "the similarity to the reference's embeddings; 1 means the same",
+    "score_error": "the typical gap from the reference's scores; 0 means the same",
+}
 _ANSWERS = {
-    "causal-lm": "next token",
+    "causal-lm": "predicted token",
     "masked-lm": "masked token",
     "seq2seq": "decoded token",
     "token-classification": "labelled token",
@@ -30,7 +37,7 @@ _ANSWERS = {
 
 
 def evaluation_lines(evaluation: Evaluation | None) -> Iterator[str]:
-    """Yields a blank line, a heading and the table, or nothing if there was no text to run."""
+    """Yields a blank line, a heading, the table and its key, or nothing if no text was run."""
     if evaluation is None:
         return
     reference, base = evaluation.reference, evaluation.base
@@ -43,7 +50,9 @@ def evaluation_lines(evaluation: Evaluation | None) -> Iterator[str]:
     ]
     answers = counted(evaluation.answers, _ANSWERS.get(evaluation.task, "prediction"))
     yield ""
-    yield f"On {answers} of {evaluation.text}:"
+    yield f"How the models answer on {evaluation.text} ({answers}):"
     yield from table(["model", *(title for title, _ in columns.values())], [first, *rows])
+    yield ""
+    yield from labelled((title, _MEANINGS[field]) for field, (title, _) in columns.items())
     if base and base.borrowed:
-        yield f"The base ran with what it lacks taken from the reference: {some(base.borrowed, 2)}"
+        yield f"The base lacks all or part of {some(base.borrowed, 2)}, so it used the reference's."

@@ -33,16 +33,18 @@ def command(
 
 def _lines(report: "lorafold.ExtractReport") -> Iterator[str]:
     is_partial = abs(report.total_error - report.error) > 5e-4
-    in_all = f"; {percent(report.error)} in the low-rank modules alone" if is_partial else ""
-    yield from written.error_table(report)
-    yield from written.summary(
+    in_all = f"; {percent(report.error)} in the LoRA modules alone" if is_partial else ""
+    verb = "Would extract" if report.dry_run else "Extracted"
+    unchanged = f"{counted(report.unchanged_tensors, 'tensor')}, the same in both models"
+    omitted = [omission.name for omission in report.omitted]
+    return written.lines(
         report,
-        ("Extracted", "Would extract"),
-        report.to,
+        f"{verb} an adapter of {written.amount(report)}",
         base=report.base,
         tuned=report.tuned,
-        unchanged=counted(report.unchanged_tensors, "tensor") if report.unchanged_tensors else "",
-        omitted=some([omission.name for omission in report.omitted]),
-        error=written.error_text(report) + in_all,
+        format=report.to,
+        unchanged=unchanged if report.unchanged_tensors else "",
+        omitted=f"the changes to {some(omitted)}" if omitted else "",
+        error=written.error_text(report, "the fine-tune's change") + in_all,
         **calibration_facts(report.calibration),
     )

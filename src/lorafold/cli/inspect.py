@@ -9,14 +9,20 @@ from typing import Annotated, Any
 import lorafold
 from lorafold.cli import options as o
 from lorafold.cli.running import run_command
-from lorafold.cli.terminal import facts, percent, table, value_range
+from lorafold.cli.terminal import facts, labelled, percent, table, value_range
 from lorafold.wording import counted, size_text, some
 
 _METADATA_LINES = 12
 _LAYOUTS = {
-    "shared": "shared: these names are the same in the original layout and in diffusers'",
-    "mixed": "mixed: some names are the original ones, and some are diffusers'",
+    "shared": "the same in the original model and in diffusers",
+    "mixed": "some are the original model's, and some are diffusers'",
+    "original": "the original model's",
+    "diffusers": "diffusers'",
 }
+_SPECTRUM_KEY = (
+    ("norm", "the size of these modules' update (its Frobenius norm)"),
+    ("eff. rank", "the effective rank: about how many ranks a module really uses"),
+)
 
 
 @o.with_options(
@@ -41,32 +47,37 @@ def command(path: Annotated[str, o.argument("PATH", o.SOURCE)], **options: Any) 
 
 
 def _lines(report: "lorafold.InspectReport") -> Iterator[str]:
-    what = f"{report.dialect} adapter" if report.dialect else "model"
-    yield f"{report.source}: {what}, {size_text(report.size_bytes)}"
+    yield from _verdict(report)
     yield from facts(report, [*_facts(report), *_metadata(report)])
     if report.modules:
-        yield ""
-        yield from _roles(report)
+        yield from ("", *_roles(report))
     if report.rank_costs:
-        yield ""
+        yield from ("", *labelled(_SPECTRUM_KEY), "", "What lorafold resize would give:")
         costs = ((c.rank, percent(c.error), size_text(c.size_bytes)) for c in report.rank_costs)
-        yield from table(("resize --rank", "error", "size"), costs)
+        yield from table(("--rank", "error", "size"), costs)
+
+
+def _verdict(report: "lorafold.InspectReport") -> Iterator[str]:
+    what = f"an adapter in {report.dialect} format" if report.dialect else "a whole model"
+    yield f"{report.source} is {what} ({size_text(report.size_bytes)})."
+    if (fit := report.fit) and fit.fits:
+        yield f"It fits {fit.base}, and changes {counted(fit.weights_changed, 'weight')} there."
+    elif fit:
+        yield f"It does not fit {fit.base}."
+    if fit and fit.fits and any(module.scale is None for module in report.modules):
+        yield "Its alpha is unknown, so it merges only with --alpha."
 
 
 def _facts(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
     modules, extra = report.modules, report.extra_tensors
+    yield "why not", (report.fit.problem or "") if report.fit and not report.fit.fits else ""
     yield "family", report.family or ""
-    yield "also like", ", ".join(report.lookalikes)
-    yield "layout", _LAYOUTS.get(report.layout or "", report.layout or "")
+    yield "may also fit", ", ".join(report.lookalikes)
+    yield "layer names", _LAYOUTS.get(report.layout or "", report.layout or "")
     yield "class", report.architecture or ""
     yield "task", report.task or ""
-    yield "trained on", report.trained_on or ""
-    yield "recipe", report.recipe.text if report.recipe else ""
-    if fit := report.fit:
-        changes = f"yes, it changes {counted(fit.weights_changed, 'weight')} of {fit.base}"
-        if any(module.scale is None for module in modules):
-            changes = f"only with --alpha; it then changes {counted(fit.weights_changed, 'weight')}"
-        yield "fits", changes if fit.fits else f"no: {fit.problem}"
+    yield "base", report.trained_on or ""
+    yield "made by", report.recipe.text if report.recipe else ""
     yield "modules", ", ".join(f"{n:,} {k}" for k, n in Counter(m.kind for m in modules).items())
     if scaled := [module for module in modules if module.kind != "dense"]:
         yield "rank", value_range(m.rank for m in scaled)
@@ -74,7 +85,7 @@ def _facts(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
         sources = some(dict.fromkeys(m.scale_source for m in scaled), 2)
         scales = value_range(m.scale for m in scaled)
         yield "scale", f"{scales}, from {sources}" if scales else f"unknown: {sources}"
-    yield "extra", f"{counted(len(extra), 'tensor')}: {some(extra)}" if extra else ""
+    yield "also holds", f"{counted(len(extra), 'tensor')}: {some(extra)}" if extra else ""
     types = [f"{count:,} {name}" for name, count in report.dtypes.items()]
     is_sum = sum(report.dtypes.values()) == report.parameters  # packed words hold several each
     total = f"{report.parameters:,}{': ' if is_sum else ', stored as '}"
@@ -104,7 +115,7 @@ def _roles(report: "lorafold.InspectReport") -> Iterator[str]:
     for index, module in enumerate(report.modules):
         roles = stacks.setdefault(stack_of(module.block or "outside the blocks"), {})
         roles.setdefault(module.role, []).append(index)
-    header = ["target", "count", "shape", "rank", "scale"]
+    header = ["layer", "modules", "shape", "rank", "scale"]
     header += ["norm", "eff. rank"] * bool(report.rank_costs)
     rows: list[list[object]] = []
     for stack, roles in stacks.items():

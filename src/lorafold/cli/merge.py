@@ -7,8 +7,14 @@ from typing import Annotated, Any
 import lorafold
 from lorafold.cli import options as o
 from lorafold.cli.running import run_command
-from lorafold.cli.terminal import facts, table, value_range
+from lorafold.cli.terminal import facts, labelled, table, value_range, whereabouts
 from lorafold.wording import counted, size_text, some
+
+_KEY = (
+    ("depth", "the module's place, from 0 at the start of the model to 1 at its end"),
+    ("scale", "the adapter's own multiplier, which is usually alpha / rank"),
+    ("strength", "your multiplier; the update is added scale × strength times"),
+)
 
 
 @o.with_options(
@@ -39,21 +45,17 @@ def command(
 
 def lines(report: "lorafold.MergeReport") -> Iterator[str]:
     """Yields the report of a merge as text. A dry run also gets a table of its modules."""
+    deed = "Would merge" if report.dry_run else "Merged"
+    deed += f" {counted(len(report.modules), 'module')} into the base"
+    if not report.adapters:
+        deed = f"{'Would write' if report.dry_run else 'Wrote'} the base, with no adapter"
+    yield f"{deed}."
+    yield whereabouts(report.output, report.size_bytes, report.dry_run)
+    yield from facts(report, _facts(report))
     if report.dry_run and report.modules:
         header = ("module", "depth", "rank", "alpha", "scale", "strength")
-        yield from table(
-            header,
-            ((m.name, m.depth, m.rank, m.alpha, m.scale, m.strength) for m in report.modules),
-        )
-        yield ""
-    verb = "Would merge" if report.dry_run else "Merged"
-    size = size_text(report.size_bytes)
-    place = f"into {report.output} ({size})" if report.output else f"({size} of tensors)"
-    modules = counted(len(report.modules), "module")
-    if not report.adapters:
-        verb, modules = "Would write" if report.dry_run else "Wrote", "the base"
-    yield f"{verb} {modules} {place}"
-    yield from facts(report, _facts(report))
+        rows = ((m.name, m.depth, m.rank, m.alpha, m.scale, m.strength) for m in report.modules)
+        yield from ("", *table(header, rows), "", *labelled(_KEY))
 
 
 def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
@@ -63,11 +65,12 @@ def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
         amount = f"{size_text(sent.size_bytes)} in {counted(sent.requests, 'request')}{retries}"
         yield "streamed", amount if sent.requests else "nothing, since the cache has the base"
     if report.output_quantisation != report.quantisation:
-        yield "written as", report.output_quantisation or "plain floats"
+        yield "written as", report.output_quantisation or "floats, with no quantisation"
     for index, adapter in enumerate(report.adapters):
         modules = [module for module in report.modules if module.adapter == index]
-        kinds = ", ".join(f"{n:,} {kind}" for kind, n in Counter(m.kind for m in modules).items())
-        yield "adapter", f"{adapter.source} ({adapter.dialect}{kinds and ': '}{kinds})"
+        kinds = Counter(module.kind for module in modules).items()
+        yield "adapter", f"{adapter.source} ({adapter.dialect} format)"
+        yield "  modules", ", ".join(f"{count:,} {kind}" for kind, count in kinds)
         if scaled := [module for module in modules if module.rank is not None] or modules:
             terms = (
                 ("alpha", value_range(m.alpha for m in scaled)),
@@ -84,28 +87,28 @@ def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
     for label, names in (("replaced", report.replaced), ("added", report.added)):
         yield label, f"{counted(len(names), 'tensor')}: {some(names)}" if names else ""
     yield "skipped", some(report.skipped)
-    yield "unmatched", ", ".join(report.unmatched)
-    yield "config", ", ".join(f"set {key}" for key in report.config_changes).replace(", set", ",")
+    if report.unmatched:
+        yield "unmatched", f"not in the base, so not merged: {', '.join(report.unmatched)}"
+    yield "config", f"changed {', '.join(report.config_changes)}" if report.config_changes else ""
     if report.adapter_files:
         yield "copied", f"{some(report.adapter_files, 8)}, from the adapter"
-    yield "left out", some(report.left_out, 8)
+    yield "not copied", some(report.left_out, 8)
     if loss := report.rounding:
         fate = "would survive plain rounding" if report.dry_run else "survived"
-        yield (
-            "rounding",
-            f"{loss.kept:.1%} of the update {fate}, with {loss.error:.1%} error; "
-            f"{loss.unchanged:.0%} of adapted weights unchanged ({loss.sampled:,} measured)",
-        )
+        yield "rounding", f"{loss.kept:.1%} of the update {fate}"
+        yield "  error", f"{loss.error:.1%} of the update (by Frobenius norm)"
+        sample = f"{loss.sampled:,} measured"
+        yield "  unmoved", f"{loss.unchanged:.0%} of the values round back to the base's ({sample})"
     yield from _text_facts(report)
 
 
 def _text_facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
     if fit := report.calibration:
         texts = ", ".join(f"{own.source} ({counted(own.tokens, 'token')})" for own in fit.sources)
-        yield "calibration", f"{texts}, of which {fit.held_back_tokens:,} were held back"
-        yield "  fitted", f"{counted(len(fit.fitted), 'weight')}, for the layers' outputs"
+        yield "calibration", f"{texts}; {fit.held_back_tokens:,} were held back to check the fit"
+        yield "  fitted", f"{counted(len(fit.fitted), 'weight')}, rounded to suit that text"
         for label, names in (("  no better", fit.no_better), ("  not fitted", fit.not_fitted)):
             yield label, f"plain rounding stays in {some(names)}" if names else ""
     if report.kl is not None:
         plain = f"; plain rounding has {report.plain_kl:.3g}" if fit else ""
-        yield "KL", f"{report.kl:.3g} nats a token from the unrounded merge{plain}"
+        yield "KL", f"{report.kl:.3g} nats a token from the unrounded merge (0 is exact){plain}"

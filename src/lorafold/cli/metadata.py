@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import lorafold
 from lorafold.cli import options as o
 from lorafold.cli.running import run_command
-from lorafold.cli.terminal import facts, printable
-from lorafold.wording import size_text, some
+from lorafold.cli.terminal import facts, printable, whereabouts
+from lorafold.wording import some
 
 _VALUE_LINES = 3  # a list of tags or a chat template would fill the screen
 
@@ -42,20 +42,21 @@ def _lines(report: "lorafold.MetadataReport", edits: bool) -> Iterator[str]:
 
 
 def _changes(report: "lorafold.MetadataReport") -> Iterator[str]:
-    verb, to = "Would copy" if report.dry_run else "Copied", f" to {report.output}"
-    yield f"{verb} {report.source}{to * bool(report.output)} ({size_text(report.size_bytes)})"
-    kept = sorted(report.metadata.keys() - {*report.changed, *report.added})
     touched = (report.removed, report.changed, report.added, report.edited_files, report.left_out)
+    how = " with new metadata" if any(touched) else ", whose metadata needed no change"
+    deed = f"{'Would copy' if report.dry_run else 'Copied'} {report.source}{how}"
+    yield f"{deed}."
+    yield whereabouts(report.output, report.size_bytes, report.dry_run)
+    kept = sorted(report.metadata.keys() - {*report.changed, *report.added})
     yield from facts(
         report,
         [
-            ("changes", "" if any(touched) else "none were needed"),
             ("removed", ", ".join(report.removed)),
             ("changed", ", ".join(report.changed)),
             ("added", ", ".join(report.added)),
             ("kept", some(kept, 8)),
             ("edited", some(report.edited_files, 8)),
-            ("left out", some(report.left_out, 8)),
+            ("not copied", some(report.left_out, 8)),
         ],
     )
 
@@ -65,8 +66,8 @@ def _headers(report: "lorafold.MetadataReport") -> Iterator[str]:
     from lorafold.publishing.provenance import KEY
 
     count = len(report.metadata)
-    yield f"{report.source} has {count or 'no'} metadata {'entry' if count == 1 else 'entries'}"
-    yield from facts(report, [("recipe", report.recipe.text if report.recipe else "")])
+    yield f"{report.source} has {count or 'no'} metadata {'entry' if count == 1 else 'entries'}."
+    yield from facts(report, [("made by", report.recipe.text if report.recipe else "")])
     groups: dict[tuple[str, ...], list[str]] = {}
     for file in report.files:
         is_shown = report.recipe and not report.recipe.problem

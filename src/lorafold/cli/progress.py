@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 _signals: list[int] = []  # remembered, since torch swallows an interrupt during its import
 _committing = threading.Event()
-_FEWEST_BYTES = 100_000  # a stage with a smaller total counts steps, or is over before it shows
+# The stages that count the bytes of files, by their first word. The others count steps, tokens or
+# passes through a model, so they show only the share that is done.
+_BYTE_STAGES = ("Downloading", "Merging", "Verifying", "Shrinking", "Copying", "Writing")
 
 
 def interrupt(signal: int, frame: object) -> None:
@@ -74,11 +76,13 @@ def _bar(counts_adapters: bool) -> Iterator[Progress]:
     from rich.text import Text
 
     class Amount(parts.ProgressColumn):
-        """Shows bytes and their speed, or a plain count for a stage of a few steps or adapters."""
+        """Shows a count of adapters, or bytes and their speed, or else a percentage."""
 
         def render(self, task: parts.Task) -> Text:
-            if counts_adapters or (task.total or 0) < _FEWEST_BYTES:
+            if counts_adapters:
                 return parts.MofNCompleteColumn().render(task)
+            if not task.description.startswith(_BYTE_STAGES):
+                return parts.TaskProgressColumn().render(task)
             columns = parts.DownloadColumn(), parts.TransferSpeedColumn()
             return Text(" ").join(column.render(task) for column in columns)
 

@@ -10,7 +10,7 @@ from lorafold.cli import options as o
 from lorafold.cli.calibration import calibration_facts
 from lorafold.cli.running import run_command
 from lorafold.cli.terminal import percent, value_range
-from lorafold.wording import size_text, some
+from lorafold.wording import some
 
 _METHODS = "svd (default, optimal), or random: gaussian, sparse."
 
@@ -41,21 +41,20 @@ def lines(
     report: "lorafold.ResizeReport", every_module: bool = False, strength: Iterable[str] = ()
 ) -> Iterator[str]:
     """Yields the report of a resize as text. With `every_module`, its table leaves out none."""
-    modules, error = report.modules, [written.error_text(report)]
-    if report.method != "svd":
-        error[0] += f" by {report.method} projection; the SVD has {percent(report.svd_error)}"
-    ranks_before = value_range(module.rank_before for module in modules)
-    yield from written.error_table(report, every_module)
-    yield from written.summary(
+    is_random = report.method != "svd"
+    ranks = value_range(module.rank for module in report.modules)
+    ranks_before = value_range(module.rank_before for module in report.modules)
+    return written.lines(
         report,
-        ("Resized", "Would resize"),
-        report.dialect,
-        adapter=report.adapter,
+        f"{'Would resize' if report.dry_run else 'Resized'} {written.amount(report)}",
+        every_module,
+        adapter=f"{report.adapter} ({report.dialect} format)",
         strength=strength,
         skipped=some(report.skipped),
-        tables=adjusting.table_facts(report.tables),
-        rank=f"{value_range(m.rank for m in modules)}, from {ranks_before}",
-        size=f"{size_text(report.size_bytes)}, from {size_text(report.size_before_bytes)}",
-        error=error,
+        saved_weights=adjusting.table_facts(report.tables),
+        method=f"{report.method} projection; the SVD's error is {percent(report.svd_error)}"
+        * is_random,
+        rank=written.change(ranks_before, ranks),
+        size=written.size_change(report.size_before_bytes, report.size_bytes),
         **calibration_facts(report.calibration),
     )

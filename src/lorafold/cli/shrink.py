@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import astuple
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import lorafold
 from lorafold.cli import options as o
 from lorafold.cli.running import run_command
-from lorafold.cli.terminal import facts, table
+from lorafold.cli.terminal import facts, table, whereabouts
 from lorafold.wording import counted, size_text, some
 
 if TYPE_CHECKING:
     from lorafold.shrinking.healing.healer import Healing
 
-_WIDTHS = ("hidden", "MLP", "heads", "key-value heads", "head size")
+_WIDTHS = ("hidden size", "MLP size", "attention heads", "key-value heads", "head size")
 _METHODS = "slice, activation or rotate. Default: the best possible."
 _HEAL = "Then train it toward the original for this many steps, or auto."
 _HEAL_BY = "Train the whole model, or one block at a time. Default: the model if it fits."
@@ -42,38 +43,62 @@ def command(model: Annotated[str, o.argument("MODEL", o.SOURCE)], **options: Any
       lorafold shrink my-llama -o healed --mlp 1152 --heal auto
     """
     options["refit"] = not options.pop("no_refit")
-    run_command(lorafold.shrink, model, options=options, lines=_lines)
+    own_lines = partial(_lines, heal=options["heal"])
+    run_command(lorafold.shrink, model, options=options, lines=own_lines)
 
 
-def _lines(report: "lorafold.ShrinkReport") -> Iterator[str]:
+def _lines(report: "lorafold.ShrinkReport", heal: str | None) -> Iterator[str]:
+    verb = "Would shrink" if report.dry_run else "Shrank"
+    deed = (
+        f"{verb} the model to {report.parameters / report.parameters_before:.1%} of its parameters"
+    )
+    if heal and report.dry_run:
+        deed += ", and heal it"
+    elif report.healing and report.healing.steps:
+        deed += ", and healed it"
+    yield f"{deed}."
+    yield whereabouts(report.output, report.size_bytes, report.dry_run)
+    texts = (f"{text.source} ({counted(text.tokens, 'token')})" for text in report.calibration)
+    yield from facts(
+        report,
+        [
+            ("model", f"{report.model} ({report.architecture})"),
+            ("method", report.method + ", then a refit of each layer" * report.refit),
+            ("calibration", ", ".join(texts)),
+            ("healing", _healing(report.healing) if report.healing else _planned_healing(heal)),
+            ("new config", report.config_file or ""),
+            ("not copied", some(report.left_out, 8)),
+        ],
+    )
     rows: list[tuple[object, ...]] = [
         *zip(_WIDTHS, astuple(report.widths_before), astuple(report.widths), strict=True),
         ("parameters", f"{report.parameters_before:,}", f"{report.parameters:,}"),
         ("size", size_text(report.size_before_bytes), size_text(report.size_bytes)),
     ]
     if report.perplexity is not None:
-        rows.append(("perplexity", f"{report.perplexity_before:,.2f}", f"{report.perplexity:,.2f}"))
-    yield from table(("", "before", "after"), rows)
-    yield ""
-    verb = "Would shrink" if report.dry_run else "Shrank"
-    into = f" into {report.output}" if report.output else ""
-    yield f"{verb} {report.model} ({report.architecture}){into}"
-    texts = (f"{text.source} ({counted(text.tokens, 'token')})" for text in report.calibration)
-    yield from facts(
-        report,
-        [
-            ("method", report.method + ", refitted" * report.refit),
-            ("calibration", ", ".join(texts)),
-            ("healing", _healing(report.healing) if report.healing else ""),
-            ("config", report.config_file or ""),
-            ("left out", some(report.left_out, 8)),
-        ],
+        both = f"{report.perplexity_before:,.2f}", f"{report.perplexity:,.2f}"
+        rows.append(("perplexity (lower is better)", *both))
+    yield from ("", *table(("", "before", "after"), rows))
+
+
+def _planned_healing(heal: str | None) -> str:
+    """Returns what `--heal` would do, for a dry run that has trained nothing."""
+    if not heal:
+        return ""
+    length = (
+        "for as long as that helps" if heal == "auto" else f"for up to {counted(int(heal), 'step')}"
     )
+    return f"would train the result to answer like the original, {length}"
 
 
 def _healing(healing: "Healing") -> str:
-    trained = "the whole model" if healing.by == "model" else "each block, at most"
+    if not healing.steps:
+        return "training gained nothing on held-back text, so the result is the model as it was cut"
+    steps = counted(healing.steps, "step")
+    trained = (
+        f"the whole model for {steps}" if healing.by == "model" else f"each block for up to {steps}"
+    )
     return (
-        f"{counted(healing.steps, 'step')} on {trained}; the held-back loss went from "
-        f"{healing.loss_before:.3g} to {healing.loss:.3g}"
+        f"trained {trained}; on held-back text, its gap from the original went from "
+        f"{healing.loss_before:.3g} to {healing.loss:.3g} (0 is no gap)"
     )

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 import typer
 
 from lorafold.errors import OutputError
+from lorafold.wording import size_text
 
 if TYPE_CHECKING:
     from lorafold.operations.reports import Report
@@ -48,7 +49,7 @@ def show(report: _Report, lines: Callable[[_Report], Iterable[str]], as_json: bo
         else:
             for line in lines(report):
                 is_long = len(line := printable(line)) > columns() and not line.startswith(" ")
-                typer.echo("\n".join(_wrapped(line, "", "  ")) if is_long else line)
+                typer.echo("\n".join(_wrapped(line, "", "")) if is_long else line)
     except BrokenPipeError:  # as after `| head`
         raise
     except OSError as error:
@@ -65,13 +66,33 @@ def failure_after(report: object, what: str, error: OSError) -> OutputError:
     return OutputError(f"{what}: {error.strerror or error}{written}")
 
 
+def whereabouts(output: str | None, size_bytes: int, dry_run: bool) -> str:
+    """Returns the line after a verdict, which says where the result is, or that there is none."""
+    size = size_text(size_bytes)
+    if not dry_run:
+        return f"The result is in {output} ({size})."
+    place = f"be in {output} ({size})" if output else f"take {size}"
+    return f"The result would {place}. Nothing was written."
+
+
 def facts(report: Report, rows: Iterable[tuple[str, str]]) -> Iterator[str]:
-    """Yields a report's labelled lines that have something to say, and then its Hub commits."""
-    commits = (("commit", f"{repo} at {sha[:7]}") for repo, sha in report.hub_commits.items())
-    filled = [row for row in (*rows, *commits) if row[1]]
+    """Yields a report's labelled lines, and then the commits that it read from the Hub."""
+    commits = (("Hub commit", f"{repo} at {sha[:7]}") for repo, sha in report.hub_commits.items())
+    return labelled((*rows, *commits))
+
+
+def labelled(rows: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """Yields each text beside its label, and leaves out the labels that have no text.
+
+    A text with a name that is too long to stand beside its label goes below it.
+    """
+    filled = [(label, printable(text)) for label, text in rows if text.strip()]
     indent = max((len(label) for label, _ in filled), default=0) + 4
     for label, text in filled:
-        yield from _wrapped(printable(text), f"  {label}".ljust(indent), " " * indent)
+        if indent + max(map(len, text.split())) <= columns():
+            yield from _wrapped(text, f"  {label}".ljust(indent), " " * indent)
+        else:
+            yield from [f"  {label}"] * bool(label) + _wrapped(text, "    ", "    ")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:

@@ -14,6 +14,14 @@ from lorafold.cli.terminal import facts, table
 from lorafold.wording import some
 
 _SHOWN = 10
+_REASONS = {
+    "not merged": "It holds none of the update.",
+    "merged twice": "It holds the update twice.",
+    "another scale": "It holds the update at another strength.",
+    "partly merged": "It holds some parts of the adapter as expected, but not others.",
+    "altered": "Its weights differ from the base's in a way that no strength explains.",
+    "other tensors changed": "It holds the update, but other tensors differ from the base's.",
+}
 
 
 @o.with_options(
@@ -46,36 +54,46 @@ def command(
 
 
 def _lines(report: "lorafold.VerifyReport") -> Iterator[str]:
-    odd = [module for module in report.modules if module.status != "merged"]
-    if odd:
-        title = "module" if len(odd) <= _SHOWN else f"the first {_SHOWN} (--json has all)"
-        rows = [(m.name, m.expected_strength, round(m.strength, 3), m.status) for m in odd[:_SHOWN]]
-        yield from table((title, "expected", "found", "status"), rows)
+    yield from _verdict(report)
+    yield from facts(report, _facts(report))
+    if odd := [module for module in report.modules if module.status != "merged"]:
         yield ""
-    yield f"{report.merged}: {_verdict(report)}"
-    counts = Counter(module.status for module in report.modules)
-    yield from facts(
-        report,
-        [
-            ("modules", ", ".join(f"{count:,} {status}" for status, count in counts.items())),
-            ("applied", _times_applied(report.applied) if report.modules else ""),
-            (
-                "rounding",
-                "" if report.kept is None else f"{report.kept:.1%} of the update survived",
-            ),
-            ("not replaced", some(report.not_replaced)),
-            ("changed", some(report.changed)),
-            ("missing", some(report.missing)),
-            ("unexpected", some(report.unexpected)),
-        ],
-    )
+        if len(odd) > _SHOWN:
+            yield f"The first {_SHOWN} of {len(odd):,} unconfirmed modules (--json has all):"
+        rows = [(m.name, m.expected_strength, round(m.strength, 3), m.status) for m in odd[:_SHOWN]]
+        yield from table(("module", "strength", "found", "verdict"), rows)
     yield from evaluation.evaluation_lines(report.evaluation)
 
 
-def _verdict(report: "lorafold.VerifyReport") -> str:
+def _verdict(report: "lorafold.VerifyReport") -> Iterator[str]:
+    subject = f"{report.merged} is {'a' if report.faithful else 'not a'} faithful"
+    if not report.adapters:
+        yield f"{subject} copy of {report.base}."
+    elif report.verdict == "too small to tell":
+        yield f"{report.merged} cannot be verified."
+        yield "The update is so small that rounding would leave no trace of it."
+    else:
+        yield f"{subject} merge."
+        yield from filter(None, [_REASONS.get(report.verdict)])
+
+
+def _facts(report: "lorafold.VerifyReport") -> Iterator[tuple[str, str]]:
     if report.adapters:
-        return "a faithful merge" if report.faithful else report.verdict
-    return f"{'a' if report.faithful else 'not a'} faithful copy of {report.base}"
+        yield "verdict", report.verdict
+        yield "base", report.base
+    for adapter in report.adapters:
+        yield "adapter", f"{adapter.source} at strength {adapter.strength:g}"
+    counts = Counter(module.status for module in report.modules)
+    yield "modules", ", ".join(f"{count:,} {status}" for status, count in counts.items())
+    yield "found", _times_applied(report.applied) if report.modules else ""
+    yield "rounding", "" if report.kept is None else f"{report.kept:.1%} of the update survived"
+    for label, names, meaning in (
+        ("not replaced", report.not_replaced, "should have the adapter's values"),
+        ("changed", report.changed, "should have the base's values"),
+        ("missing", report.missing, "should be in the checkpoint"),
+        ("unexpected", report.unexpected, "should not be in the checkpoint"),
+    ):
+        yield label, f"{some(names)}, which {meaning}" if names else ""
 
 
 def _times_applied(times: float) -> str:
