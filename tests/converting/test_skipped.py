@@ -49,4 +49,4 @@ def test_a_trained_tensor_counts_with_its_change_or_else_whole(job, tmp_path, ha
         math.sqrt(lost / (lost + sum(squares(job.pairs)))), rel=1e-5
     )
     shown = cli("convert", adapter, "--to", "comfy", "--skip", "embed", "--dry-run").out
-    assert "of the update, counting what was skipped" in shown
+    assert "of the update (by Frobenius norm), counting what was skipped" in " ".join(shown.split())

@@ -36,7 +36,7 @@ def in_peft(base, paths):
 
 def test_a_sum_gives_the_logits_of_its_parts_together(trained, tmp_path, cli):
     base, paths = trained
-    assert "error    none" in cli("combine", *paths, "-o", tmp_path / "out").out
+    assert "with no error." in cli("combine", *paths, "-o", tmp_path / "out").out
     logits = [models.logits(in_peft(base, each)) for each in ([tmp_path / "out"], paths)]
     torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
 

@@ -153,7 +153,9 @@ def test_evaluating_changes_no_tensor_of_the_result(job):
 def test_the_table_follows_the_verdict_and_json_has_its_figures(job, cli):
     arguments = ("verify", job.merged, job.first, "--evaluate", job.text["evaluate"])
     found = json.loads(cli(*arguments, "--json").out)["evaluation"]
-    *_, header, reference, result, base = (row.split() for row in cli(*arguments).out.splitlines())
+    *_, table, key = cli(*arguments).out.split("\n\n")
+    *_, header, reference, result, base = (row.split() for row in table.splitlines())
+    assert "0 means the same answers" in key
     assert header == ["model", "loss", "KL", "same", "top-1"]
     assert reference[-3:] == [f"{found['reference']['loss']:.4f}", "-", "-"]
     assert (result[0], result[-1]) == ("checkpoint", "100.0%")

@@ -105,7 +105,8 @@ def _facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
 def _text_facts(report: "lorafold.MergeReport") -> Iterator[tuple[str, str]]:
     if fit := report.calibration:
         texts = ", ".join(f"{own.source} ({counted(own.tokens, 'token')})" for own in fit.sources)
-        yield "calibration", f"{texts}; {fit.held_back_tokens:,} were held back to check the fit"
+        held_back = f"{fit.held_back_tokens:,} were held back to check the fit"
+        yield "calibration", f"{texts}, of which {held_back}"
         yield "  fitted", f"{counted(len(fit.fitted), 'weight')}, rounded to suit that text"
         for label, names in (("  no better", fit.no_better), ("  not fitted", fit.not_fitted)):
             yield label, f"plain rounding stays in {some(names)}" if names else ""

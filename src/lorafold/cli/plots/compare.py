@@ -33,8 +33,10 @@ def figure(report: "lorafold.CompareReport") -> Figure:
         np.array(m, float) for m in (report.overall.cosine, report.overall.distance)
     )
     farthest = np.nanmax(distances, initial=0) or 1
-    _matrix(left, cosines, "cosine", (np.nanmin(cosines, initial=0.99), 1), is_share=False)
-    _matrix(right, distances, "distance of the column from the row", (0, farthest), is_share=True)
+    title = "Cosine (1 is the same direction)"
+    _matrix(left, cosines, title, (np.nanmin(cosines, initial=0.99), 1), is_share=False)
+    title = "Distance, as a share of the row's norm"
+    _matrix(right, distances, title, (0, farthest), is_share=True)
     step = -(-len(names) // _MAX_TICKS)
     left.set_yticks(range(len(names))[::step], names[::step])
     _by_block(bottom.subplots(2, 1, sharex=True), report, names)
@@ -83,7 +85,7 @@ def _by_block(axes: Sequence[Axes], report: "lorafold.CompareReport", names: lis
         if own.against is not None:
             values = [block.distance[own.against][index] for block in report.blocks]
             drifts.plot(np.array(values, float), ".-", color=colour)
-    norms.set_ylabel("norm")
+    norms.set_ylabel("size of each block (norm)")
     drifts.set_ylabel("distance from #1" + ", or in a run\nfrom the checkpoint before" * is_run)
     drifts.yaxis.set_major_formatter(PercentFormatter(1))
     for own_axes in axes:

@@ -15,7 +15,7 @@ from lorafold.cli.terminal import printable
 
 def figure(report: "lorafold.MergeReport") -> Figure:
     """Returns the picture of a merge."""
-    result = canvas(f"Merge into {report.base}", 10, 6.5)
+    result = canvas(f"How strongly each block of {report.base} is changed", 10, 6.5)
     curves = {"strength": report.strength_curve, "alpha": report.alpha_curve}
     given = {name: points for name, points in curves.items() if points}
     grid = result.add_gridspec(2, len(given))
@@ -33,7 +33,9 @@ def _curve(
     axes.plot(line, np.interp(line, knots, values))
     axes.plot(used, np.interp(used, knots, values), "k.", markersize=4, label="adapted weights")
     axes.axhline(0, color="grey", linewidth=0.6)
-    axes.set(xlabel=f"depth, by {report.depth_by}", ylabel=f"--{name}")
+    axes.set(
+        xlabel=f"depth, from the first {report.depth_by} (0) to the last (1)", ylabel=f"--{name}"
+    )
     axes.grid(alpha=0.3)
     axes.legend()
 
@@ -54,6 +56,6 @@ def _scales(axes: Axes, report: "lorafold.MergeReport") -> None:
         axes.bar(places, mean, width, label=" " + printable(adapter.source[-50:]))
         axes.vlines(places, low, high, color="black", linewidth=1)
     label_blocks(axes, list(blocks) or [""])
-    axes.set_ylabel("strength × scale")
+    axes.set_ylabel("multiplier of the update (strength × scale)")
     axes.grid(axis="y", alpha=0.3)
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)

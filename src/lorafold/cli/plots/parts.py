@@ -26,11 +26,11 @@ def canvas(title: str, width: float, height: float) -> Figure:
 
 def map_height(names: list[str]) -> float:
     """Returns the height in inches that `heat_map` needs for modules of those names."""
-    return 1.6 + 0.17 * min(_MAX_ROLES, len({block_and_role(name)[1] for name in names}))
+    return 1.8 + 0.17 * min(_MAX_ROLES, len({block_and_role(name)[1] for name in names}))
 
 
 def heat_map(
-    axes: Axes, values: Mapping[str, float], label: str, ticks: Formatter | None = None
+    axes: Axes, values: Mapping[str, float], title: str, label: str, ticks: Formatter | None = None
 ) -> None:
     """Draws a value for each module, with blocks across and roles down.
 
@@ -45,6 +45,7 @@ def heat_map(
     for (block, role), found in cells.items():
         grid[roles[role], blocks[block]] = np.mean(found)
     image = axes.imshow(grid, aspect="auto", interpolation="nearest", vmin=0)
+    axes.set_title(title)
     whole = all(isinstance(value, int) for value in values.values())
     marks = MaxNLocator(5, integer=whole)
     axes.figure.colorbar(image, ax=axes, label=label, format=ticks, ticks=marks, pad=0.01)

@@ -14,15 +14,16 @@ from lorafold.wording import size_text
 def figure(report: WrittenAdapter) -> Figure:
     """Returns heat maps of the modules' errors, and of their ranks if those differ."""
     modules = report.modules
-    panels: list[tuple[dict[str, float], str, Formatter | None]]
-    panels = [({m.name: m.error for m in modules}, "error", PERCENT)]
+    panels: list[tuple[dict[str, float], str, str, Formatter | None]]
+    panels = [({m.name: m.error for m in modules}, "What each module loses", "error", PERCENT)]
     if any(module.svd_error != module.error for module in modules):
-        panels.append(({m.name: m.svd_error for m in modules}, "the plain SVD's error", PERCENT))
+        errors = {m.name: m.svd_error for m in modules}
+        panels.append((errors, "What each would lose by the plain SVD", "error", PERCENT))
     if len({module.rank for module in modules}) > 1:
-        panels.append(({m.name: m.rank for m in modules}, "rank", None))
-    title = f"{report.output or 'The result'}: {size_text(report.size_bytes)}"
+        panels.append(({m.name: m.rank for m in modules}, "The rank of each module", "rank", None))
+    title = f"{report.output or 'The result'} ({size_text(report.size_bytes)})"
     height = map_height([module.name for module in modules]) * len(panels)
-    result = canvas(f"{title}, error {percent(report.error)}", 11, height + 0.4)
+    result = canvas(f"{title}: its modules' error is {percent(report.error)}", 11, height + 0.4)
     for number, panel in enumerate(panels if modules else (), 1):
         heat_map(result.add_subplot(len(panels), 1, number), *panel)
     return result
