@@ -22,12 +22,13 @@ from lorafold.cli import (
     shrink,
     verify,
 )
-from lorafold.cli.options import Command
+from lorafold.cli.parsing import Command, Group
 from lorafold.cli.progress import interrupt
 from lorafold.cli.terminal import print_notice
 from lorafold.errors import LorafoldError, UsageError
 
 app = typer.Typer(
+    cls=Group,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -63,11 +64,14 @@ def _options(
         bool, typer.Option("--version", help="Show the version.", callback=_show_version)
     ] = False,
 ) -> None:
-    """Merge, resize, extract and convert LoRA adapters, and narrow models.
+    """Merge, resize, extract, combine and convert LoRA adapters, and shrink models.
 
-    \b
     Examples:
+      # See what an adapter is
+      lorafold inspect my-adapter
+      # Merge it into its base model
       lorafold merge HuggingFaceTB/SmolLM2-135M my-adapter -o merged
+      # See the examples and options of one command
       lorafold resize --help
     """
 

@@ -12,12 +12,15 @@ from lorafold.wording import size_text
 if TYPE_CHECKING:
     from lorafold.operations.tables import SavedTable
 
-ADAPTER = o.argument("ADAPTER", f"{o.SOURCE} ADAPTER:0.7 bakes that strength in.")
+ADAPTER = o.argument(
+    "ADAPTER", f"The adapter: {o.SOURCE}. ADAPTER:0.7 bakes a strength of 0.7 into the result."
+)
 TABLES = o.option(
     "--tables",
     "MODE",
-    "Saved embeddings and heads: auto (default) drops those that equal the base's, reduce also "
-    "makes low-rank updates of the others, and keep leaves them all.",
+    "What to do with embeddings and output heads that the adapter saved whole: auto drops those "
+    "that equal the base's, reduce also turns the others into LoRA, and keep leaves them all. "
+    "Default: auto.",
     words="auto keep reduce",
 )
 _MOST_TABLES = 6

@@ -37,25 +37,34 @@ _KEY = (
 
 @o.with_options(
     f"base {o.SCHEDULE} only skip {evaluation.OPTIONS} {o.HINTS} device workers plot",
+    common="base evaluate plot",
     base=o.option(
         "--base",
         "BASE",
-        "Measure every change from this model. Default: none, unless one is needed.",
+        "Compare what each input changes in this model. Default: none, or the one that the "
+        "adapters name if a base is needed.",
     ),
+    evaluate=o.evaluate("whether the other inputs answer like the first"),
+    plot=o.option("--plot", "FILE", "Draw the differences, as a .png, .svg or .pdf."),
 )
 def command(
     inputs: Annotated[
         list[str],
-        o.argument("A[:STRENGTH] B[:STRENGTH]...", "Adapters, models, or a trainer's run folder."),
+        o.argument(
+            "A[:STRENGTH] B[:STRENGTH]...",
+            "Two or more adapters or models, or one trainer's folder of checkpoints.",
+        ),
     ],
     **options: Any,
 ) -> None:
-    """Tell how adapters, checkpoints or models differ.
+    """Measure how adapters, checkpoints or models differ.
 
-    \b
     Examples:
+      # See how alike two adapters are, in all and block by block
       lorafold compare style.safetensors noise.safetensors
+      # Draw how the checkpoints of a training run drift
       lorafold compare my-run --plot drift.png
+      # Try one adapter at three strengths on a text
       lorafold compare code:0.5 code:1 code:1.5 --evaluate sample.txt
     """
     run_command(lorafold.compare, inputs, options=options, lines=_lines, figure="compare")

@@ -17,25 +17,41 @@ from lorafold.wording import some
 @o.with_options(
     f"output each to for_ base {o.SIZES} tables {o.SCHEDULE} only skip {evaluation.OPTIONS} "
     f"{o.HINTS} dtype seed device workers plot dry_run force",
-    for_=o.option("--for", "RUNTIME", "vllm: keep within what that server loads.", words="vllm"),
+    common="output to for_ each dry_run force",
+    to=o.to("It is required, unless --for is given."),
+    for_=o.option(
+        "--for",
+        "RUNTIME",
+        "Write a PEFT adapter that this server loads, and show the command that serves it. The "
+        "one choice is vllm.",
+        words="vllm",
+    ),
+    rank=o.rank("Default: no limit."),
     tables=adjusting.TABLES,
-    base=o.option("--base", "BASE", "The base model. Default: the one that the adapter names."),
+    dtype=o.dtype("that of the adapter, or float32 where it would round twice"),
+    evaluate=o.evaluate("whether the result answers like the original adapter"),
 )
 def command(adapter: Annotated[str, adjusting.ADAPTER], **options: Any) -> None:
-    """Write an adapter in another dialect, with the same update.
+    """Convert an adapter to the format that another program loads.
 
-    \b
     Examples:
+      # Convert an adapter for diffusers
       lorafold convert style.safetensors -o new.safetensors --to diffusers
+      # Turn a LoKr into a plain LoRA of rank 32
       lorafold convert lokr.safetensors -o new.safetensors --to kohya --rank 32
+      # Convert for ComfyUI, and bake in a strength of 0.7
       lorafold convert style.safetensors:0.7 -o weaker.safetensors --to comfy
+      # Write an adapter that vLLM can serve
       lorafold convert my-adapter -o served --to peft --for vllm
+      # Convert every adapter in a folder
       lorafold convert loras --each -o comfy-loras --to comfy
     """
     if options["to"] is None and options["for_"]:
         options["to"] = "peft"
     if options["to"] is None:
-        raise UsageError(f"name the dialect with --to: {', '.join(o.dialect_names())}")
+        raise UsageError(
+            f"name the format to write with --to, which is one of {', '.join(o.dialect_names())}"
+        )
     own_lines = partial(_lines, strength=adjusting.strength_facts(adapter, dict(options)))
     run_command(lorafold.convert, adapter, options=options, lines=own_lines, figure="written")
 

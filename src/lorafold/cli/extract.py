@@ -14,18 +14,25 @@ from lorafold.wording import counted, some
 
 @o.with_options(
     f"output to {o.SIZES} only skip {o.TEXTS} fan_in_fan_out dtype seed device "
-    "workers resume ray plot dry_run force"
+    "workers resume ray plot dry_run force",
+    common="output rank max_size max_error to dry_run force",
+    rank=o.rank("Give this, --max-size, --max-error or --rule."),
+    to=o.to("Default: peft; for a diffusion model, kohya in a file or diffusers in a folder."),
+    dtype=o.dtype("the fine-tune's"),
+    calibrate=o.calibrate("Fit the adapter to the fine-tune's answers, and not to its weights."),
+    evaluate=o.evaluate("whether the adapter answers like the fine-tune"),
 )
 def command(
-    base: Annotated[str, o.argument("BASE", "The model before fine-tuning.")],
-    tuned: Annotated[str, o.argument("TUNED", "The model after it.")],
+    base: Annotated[str, o.argument("BASE", f"The model before fine-tuning: {o.SOURCE}.")],
+    tuned: Annotated[str, o.argument("TUNED", "The model after fine-tuning.")],
     **options: Any,
 ) -> None:
-    """Make an adapter of a full fine-tune.
+    """Make an adapter from the difference between a fine-tuned model and its base.
 
-    \b
     Examples:
+      # Make a PEFT adapter of rank 32
       lorafold extract base tuned -o adapter --rank 32
+      # Make the best LoRA that fits into 100 MB from two diffusion checkpoints
       lorafold extract sdxl.ckpt mine.ckpt -o lora.safetensors --max-size 100MB
     """
     run_command(lorafold.extract, base, tuned, options=options, lines=_lines, figure="written")

@@ -27,17 +27,25 @@ _SPECTRUM_KEY = (
 
 @o.with_options(
     f"each base spectrum {o.HINTS} plot",
-    each=o.switch("--each", "List the adapters in a folder, and mark duplicates."),
-    base=o.option("--base", "BASE", "Say whether the adapter fits this model."),
-    spectrum=o.switch("--spectrum", "Add norms, effective ranks and each rank's error."),
+    common="base spectrum each plot",
+    each=o.switch("--each", "PATH is a folder of many adapters. List them, and mark duplicates."),
+    base=o.option("--base", "BASE", "Also say whether the adapter fits this model."),
+    spectrum=o.switch(
+        "--spectrum", "Also read the weights, and show the error and size of each lower rank."
+    ),
+    plot=o.option("--plot", "FILE", "Draw what --spectrum finds, as a .png, .svg or .pdf."),
 )
-def command(path: Annotated[str, o.argument("PATH", o.SOURCE)], **options: Any) -> None:
-    """Describe an adapter or a model, from its headers.
+def command(
+    path: Annotated[str, o.argument("PATH", f"The adapter or model: {o.SOURCE}.")], **options: Any
+) -> None:
+    """Describe an adapter or a model.
 
-    \b
     Examples:
+      # Show an adapter's format, rank and layers, and whether it fits a model
       lorafold inspect my-adapter --base HuggingFaceTB/SmolLM2-135M
+      # See what each lower rank would lose, and draw it
       lorafold inspect style.safetensors --spectrum --plot style.png
+      # List all the adapters in a folder
       lorafold inspect loras --each
     """
     spectrum = bool(options["spectrum"] or options["plot"])

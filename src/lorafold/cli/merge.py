@@ -21,23 +21,59 @@ _KEY = (
     f"output {o.SCHEDULE} only skip allow_unmatched {o.HINTS} dtype quantize like "
     f"{o.TEXTS} rounding seed "
     "max_shard_size device workers stream resume ray plot dry_run force",
-    evaluate=o.option("--evaluate", "TEXT", "Report the KL that rounding costs on this text."),
-    stream=o.switch("--stream", "Read a Hub base by byte ranges, and keep no copy of it."),
+    common="output dtype quantize dry_run force",
+    output=o.output(
+        "Where to write the model: a folder, or a .safetensors, .pth, .pt, .bin, .ckpt or .gguf "
+        "file."
+    ),
+    dtype=o.dtype("each tensor keeps its own"),
+    quantize=o.option(
+        "--quantize",
+        "TYPE",
+        "Quantise the result to fp8, int8 or int4, or a GGUF base to Q8_0, Q6_K, Q5_K_M, Q4_K_M or "
+        "Q4_0. By default a quantised base keeps its format, except that bitsandbytes becomes "
+        "16-bit and changed K-quants become Q8_0; --quantize same keeps those too.",
+        words="same fp8 int4 int8 Q8_0 Q6_K Q5_K_M Q4_K_M Q4_0",
+    ),
+    like=o.option(
+        "--like", "MODEL", "Quantise the result in the format of this quantised copy of the base."
+    ),
+    rounding=o.option(
+        "--rounding",
+        "MODE",
+        "How to round to the output's type: nearest, or stochastic, which keeps a small update on "
+        "average but adds noise. Default: nearest.",
+        words="nearest stochastic",
+    ),
+    max_shard_size=o.option(
+        "--max-shard-size",
+        "SIZE",
+        "Split the model into files of at most this size, such as 5GB. Default: as the base is.",
+    ),
+    calibrate=o.calibrate("Round a quantised result so that it keeps more of the fine-tune."),
+    evaluate=o.evaluate("how far rounding moves its answers (as KL divergence)"),
+    stream=o.switch("--stream", "Read a base on the Hub piece by piece, and keep no copy of it."),
+    plot=o.option("--plot", "FILE", "Draw each block's strength, as a .png, .svg or .pdf."),
 )
 def command(
-    base: Annotated[str, o.argument("BASE", o.SOURCE)],
+    base: Annotated[str, o.argument("BASE", f"The model to merge into: {o.SOURCE}.")],
     adapters: Annotated[
-        list[str] | None, o.argument("ADAPTER[:STRENGTH]...", "Likewise; applied in order.")
+        list[str] | None,
+        o.argument(
+            "ADAPTER[:STRENGTH]...",
+            "The adapters, which are applied in order. ADAPTER:0.7 applies one at strength 0.7.",
+        ),
     ] = None,
     **options: Any,
 ) -> None:
-    """Fold adapters into a base model.
+    """Merge adapters into a base model, to get one model that needs no adapter.
 
-    An adapter alone is enough when its config names its base.
-
-    \b
     Examples:
+      # Merge an adapter into a model from the Hub, and write a folder
       lorafold merge HuggingFaceTB/SmolLM2-135M my-adapter -o merged
+      # Leave out the base when the adapter's config names it
+      lorafold merge my-adapter -o merged
+      # Add one adapter at 0.8, subtract another, and save in float16
       lorafold merge base code:0.8 maths:-0.3 -o merged --dtype float16
     """
     run_command(lorafold.merge, base, adapters or (), options=options, lines=lines, figure="merge")

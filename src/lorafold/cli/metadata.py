@@ -18,17 +18,25 @@ _VALUE_LINES = 3  # a list of tags or a chat template would fill the screen
 
 @o.with_options(
     "output set remove strip dry_run force",
-    output=o.option("--output -o", "OUT", "The copy: a file of the same format, or a folder."),
+    common="output strip set remove dry_run force",
+    output=o.output("Where to write the copy: a file of the same format, or a folder."),
     set=o.option("--set", "KEY=VALUE", "Add or replace an entry. May repeat.", list[str]),
-    remove=o.option("--remove", "REGEX", "Drop the keys that match. May repeat.", list[str]),
-    strip=o.switch("--strip", "Drop paths, dataset and tag lists, and comments."),
+    remove=o.option(
+        "--remove", "REGEX", "Remove the entries whose keys match. May repeat.", list[str]
+    ),
+    strip=o.switch(
+        "--strip", "Remove what may be private: paths, lists of datasets and tags, and comments."
+    ),
 )
-def command(file: Annotated[str, o.argument("FILE", o.SOURCE)], **options: Any) -> None:
-    """Show a header, or write a copy with another one.
+def command(
+    file: Annotated[str, o.argument("FILE", f"The adapter or model: {o.SOURCE}.")], **options: Any
+) -> None:
+    """Show a file's metadata, or write a copy with other metadata.
 
-    \b
     Examples:
+      # Show what the trainer recorded
       lorafold metadata trained.safetensors
+      # Write a copy to publish, without paths, dataset lists and comments
       lorafold metadata trained.safetensors -o public.safetensors --strip
     """
     edits = any(options[name] for name in ("set", "remove", "strip"))

@@ -8,52 +8,8 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import typer
-from typer.core import TyperCommand
-
-from lorafold.cli.terminal import print_notice
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
-
-
-class Command(TyperCommand):
-    """A command whose help shows arguments as they are typed, without typer's braces and types."""
-
-    @property
-    def _arguments(self) -> list[Any]:
-        return [entry for entry in self.params if entry.param_type_name == "argument"]
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Warns of a repeated option, which a user may think gives each adapter its own value."""
-        typed = [word.partition("=")[0] for word in args]
-        for entry in self.params:
-            if (
-                not entry.multiple
-                and sum(map(typed.count, entry.opts)) > 1
-                and entry not in self._arguments
-            ):
-                print_notice(
-                    "warning", f"{entry.opts[0]} is repeated, and only the last one counts"
-                )
-        return super().parse_args(ctx, args)
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        """Returns the words of the usage line, with the arguments before the options."""
-        return [*(entry.metavar for entry in self._arguments), "[OPTIONS]"]
-
-    def format_help_text(self, ctx: Any, formatter: Any) -> None:
-        """Writes the description, and then the list of arguments."""
-        super().format_help_text(ctx, formatter)
-        with formatter.section("Arguments"):
-            formatter.write_dl([(entry.metavar, entry.help) for entry in self._arguments])
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        """Lists the options. The help of `--to` is made only now, since it needs the dialects."""
-        entries: list[Any] = self.params
-        for entry in entries:
-            if entry.name == "to":
-                *others, last = dialect_names()
-                entry.help = f"{', '.join(others)} or {last}."
-        super().format_options(ctx, formatter)
 
 
 def dialect_names() -> list[str]:
@@ -96,11 +52,12 @@ def switch(flags: str, text: str) -> Any:
     return option(flags, "", text, bool)
 
 
-def with_options(names: str, **own: Any) -> Callable[[_Command], _Command]:
+def with_options(names: str, *, common: str, **own: Any) -> Callable[[_Command], _Command]:
     """Returns a decorator that gives a command the named options, and `--json` and `--quiet`.
 
-    `names` are separated by spaces, and the command gets their values as `**options`. `own`
-    declares those that are not shared, or that mean something else in this command.
+    `names` are separated by spaces, and the command gets their values as `**options`. The help
+    lists those in `common` first, and the others under their `HEADINGS`. `own` declares those that
+    are not shared, or that mean something else in this command.
     """
 
     def decorate(command: _Command) -> _Command:
@@ -111,6 +68,7 @@ def with_options(names: str, **own: Any) -> Callable[[_Command], _Command]:
             for described in [own.get(name) or _OPTIONS[name]]
         ]
         vars(command)["__signature__"] = inspect.Signature([*arguments, *options])
+        vars(command)["common"] = common
         return command
 
     return decorate
@@ -120,102 +78,188 @@ SCHEDULE = "strength alpha depth_by block_weights"
 SIZES = "rank conv_rank max_size max_error rule pad"
 HINTS = "config fused_parts initial fan_in_fan_out qkv_order"
 TEXTS = "calibrate evaluate windows window_tokens tokenizer"
-SOURCE = "A file, a folder or a Hub reference."
+SOURCE = "a file, a folder, or a Hub name such as org/name"
+FORMATS = "{formats}"  # in an option's help, it stands for the values of --to
+
+HEADINGS = {
+    "Size": f"{SIZES} tables",
+    "Method": "method density no_refit heal heal_by",
+    "Strength": SCHEDULE,
+    "Choosing modules": "only skip allow_unmatched",
+    "Output": "to for_ dtype quantize like rounding max_shard_size",
+    "Running the model on text (needs the calibrate extra)": TEXTS,
+    "Facts that the files may lack (an error says when one is needed)": f"base {HINTS}",
+    "Speed and large models": "device workers stream resume ray",
+    "Other options": "each seed plot json quiet help",
+}
+
+
+def output(text: str) -> Any:
+    """Returns the declaration of `-o`, whose help `text` says what the command can write."""
+    return option("--output -o", "OUT", text)
+
+
+def evaluate(text: str) -> Any:
+    """Returns the declaration of `--evaluate`, where `text` says what the command reports."""
+    return option("--evaluate", "TEXT", f"Run the model on this text file, and report {text}.")
+
+
+def calibrate(text: str) -> Any:
+    """Returns the declaration of `--calibrate`, where `text` says what the command fits."""
+    sample = "a text or JSON Lines file like the model's real use"
+    return option("--calibrate", "TEXT", f"{text} TEXT is {sample}. May repeat.", list[str])
+
+
+def to(default: str) -> Any:
+    """Returns the declaration of `--to`, where `default` is a sentence on leaving it out."""
+    text = f"The format to write: {FORMATS}. {default}"
+    return option("--to", "DIALECT", text, words=dialect_names)
+
+
+def rank(default: str) -> Any:
+    """Returns the declaration of `--rank`, where `default` is a sentence on leaving it out."""
+    return option("--rank", "N", f"The highest rank that any module may have. {default}", int)
+
+
+def dtype(default: str) -> Any:
+    """Returns the declaration of `--dtype`, where `default` says which types hold without it."""
+    text = f"The type to write: float32, bfloat16, float16 or float64. Default: {default}."
+    return option("--dtype", "TYPE", text, words="float32 bfloat16 float16 float64")
+
 
 _OPTIONS = {
-    "output": option(
-        "--output -o", "OUT", "A folder, or a .safetensors, .pth, .pt, .bin, .ckpt or .gguf file."
+    "output": output(
+        "Where to write the adapter: a folder, or a file such as NAME.safetensors. A PEFT adapter "
+        "needs a folder."
     ),
-    # `Command.format_options` fills in the help of --to.
-    "to": option("--to", "DIALECT", "", words=dialect_names),
-    "base": option("--base", "BASE", "The base model, where names or DoRA call for it."),
+    "base": option(
+        "--base",
+        "BASE",
+        "The model that the adapter was trained on, for jobs that read it, such as --evaluate or "
+        "DoRA. Default: the one that the adapter's config names.",
+    ),
     "strength": option(
         "--strength",
         "CURVE",
-        "Multiplies each adapter's own strength: 0.8, a line over depth (1..0.5), or depth:value "
-        "points (0:1,0.5:2,1:0). Default 1.",
+        "Multiply every adapter's strength by a number such as 0.8, or by a curve over the model's "
+        "depth: 1..0.5 falls from the first block to the last, and 0:1,0.5:2,1:0 joins "
+        "depth:value points. Default: 1.",
     ),
-    "alpha": option("--alpha", "CURVE", "Supplies or overrides alpha."),
+    "alpha": option(
+        "--alpha",
+        "CURVE",
+        "The alpha that the adapter was trained with, as a number or a curve. Default: the one in "
+        "the adapter's files.",
+    ),
     "depth_by": option(
-        "--depth-by", "UNIT", "What depth counts: block (default) or tensor.", words="block tensor"
+        "--depth-by",
+        "UNIT",
+        "What a curve's depth counts: block for the model's blocks, or tensor for the adapted "
+        "weights. Default: block.",
+        words="block tensor",
     ),
-    "block_weights": option("--block-weights", "LIST", "A multiplier for each block of the base."),
-    "only": option("--only", "REGEX", "Use only the modules that match. May repeat.", list[str]),
-    "skip": option("--skip", "REGEX", "Skip the modules that match. May repeat.", list[str]),
+    "block_weights": option(
+        "--block-weights",
+        "LIST",
+        "One more multiplier for each block of the model, such as 1,1,0.5,0. Default: 1 for all.",
+    ),
+    "only": option(
+        "--only",
+        "REGEX",
+        "Use only the modules whose names match. May repeat. Default: all.",
+        list[str],
+    ),
+    "skip": option(
+        "--skip", "REGEX", "Leave out the modules whose names match. May repeat.", list[str]
+    ),
     "allow_unmatched": switch(
-        "--allow-unmatched", "Go on without tensors that have no place in the base."
+        "--allow-unmatched",
+        "Go on when some of the adapter's tensors match nothing in the base. Without this, they "
+        "are an error.",
     ),
-    "config": option("--config", "FILE", "The trainer's config, if it is not beside the adapter."),
+    "config": option(
+        "--config", "FILE", "The trainer's config. Default: the one beside the adapter."
+    ),
     "fused_parts": option(
-        "--fused-parts", "MASK", "The adapted parts of a fused weight: 1,0,1 is Q and V."
+        "--fused-parts",
+        "MASK",
+        "Which parts of a fused QKV weight were trained: 1,0,1 means Q and V.",
     ),
-    "initial": option("--initial", "FILE", "PiSSA's initial factors, as in init_pissa.pth."),
+    "initial": option(
+        "--initial", "FILE", "The factors that PiSSA's training began from, as in init_pissa.pth."
+    ),
     "fan_in_fan_out": switch(
         "--fan-in-fan-out/--no-fan-in-fan-out",
-        "Whether square weights are stored (in, out), where the files do not show it.",
+        "Whether the base stores its square weights as (in, out), as GPT-2 does. Default: as the "
+        "files show.",
     ),
     "qkv_order": option(
         "--qkv-order",
         "ORDER",
-        "How the base orders the rows of a fused QKV weight, where its files do not show it: "
-        "stacked (Q, then K, then V) or interleaved (head by head).",
+        "How the base orders the rows of a fused QKV weight: stacked (Q, then K, then V) or "
+        "interleaved (head by head). Default: as the files show.",
         words="stacked interleaved",
     ),
-    "rank": option("--rank", "N", "The highest rank of any module.", int),
-    "conv_rank": option("--conv-rank", "N", "Likewise for convolutions. Default: --rank.", int),
-    "max_size": option("--max-size", "SIZE", "The least error within a file of, say, 20MB."),
+    "conv_rank": option(
+        "--conv-rank", "N", "The highest rank of a convolution. Default: as --rank.", int
+    ),
+    "max_size": option(
+        "--max-size",
+        "SIZE",
+        "Fit the file into this size, such as 20MB, with the ranks that give the least error.",
+    ),
     "max_error": option(
-        "--max-error", "SHARE", "The smallest file within an error of, say, 0.05.", float
+        "--max-error",
+        "SHARE",
+        "Write the smallest file whose error is at most this; 0.05 means 5% of the update.",
+        float,
     ),
     "rule": option(
-        "--rule", "NAME=P", "For each module: sv_fro=0.95, sv_ratio=10 or sv_cumulative=0.9."
+        "--rule",
+        "NAME=P",
+        "Choose each module's rank by one of kohya's rules: sv_fro=0.95 keeps that share of its "
+        "norm, sv_cumulative=0.9 that share of its singular values' sum, and sv_ratio=10 the "
+        "singular values above a tenth of the largest.",
     ),
-    "pad": switch("--pad", "Write one rank and no patterns, for vLLM and llama.cpp."),
-    "calibrate": option(
-        "--calibrate", "TEXT", "Text or JSON Lines like the model's use. May repeat.", list[str]
+    "pad": switch(
+        "--pad", "Fill all modules up to one rank with zeros, as vLLM and llama.cpp expect."
     ),
-    "evaluate": option(
-        "--evaluate", "TEXT", "Run the model on this text, and report whether it answers the same."
+    "each": switch(
+        "--each", "ADAPTER is a folder of many adapters. Do each, and mirror the folder in OUT."
     ),
-    "each": switch("--each", "The source is a folder of adapters. An output mirrors its tree."),
-    "windows": option("--windows", "N", "Windows of calibration text. Default 32.", int),
-    "window_tokens": option("--window-tokens", "N", "Tokens in a window. Default 256.", int),
-    "tokenizer": option("--tokenizer", "FOLDER", "The tokenizer, if the model has none."),
-    "dtype": option(
-        "--dtype",
-        "TYPE",
-        "float32, bfloat16, float16 or float64. Default: each tensor's own.",
-        words="float32 bfloat16 float16 float64",
+    "windows": option(
+        "--windows", "N", "How many pieces of text to calibrate on. Default: 32.", int
     ),
-    "quantize": option(
-        "--quantize",
-        "TYPE",
-        "same keeps the base's quantisation. fp8, int4 or int8 quantises the result, as Q8_0, "
-        "Q6_K, Q5_K_M, Q4_K_M or Q4_0 does for a GGUF base.",
-        words="same fp8 int4 int8 Q8_0 Q6_K Q5_K_M Q4_K_M Q4_0",
+    "window_tokens": option(
+        "--window-tokens", "N", "The length of each piece of text, in tokens. Default: 256.", int
     ),
-    "like": option("--like", "MODEL", "Write in the format of this quantised copy of the base."),
-    "rounding": option(
-        "--rounding",
-        "MODE",
-        "nearest (default), or stochastic, which is unbiased.",
-        words="nearest stochastic",
-    ),
-    "seed": option("--seed", "N", "The seed of all random choices. Default 0.", int),
-    "max_shard_size": option(
-        "--max-shard-size", "SIZE", "Reshard into files of at most, say, 5GB."
-    ),
+    "tokenizer": option("--tokenizer", "FOLDER", "The tokenizer. Default: the model's own."),
+    "seed": option("--seed", "N", "The seed of all random choices. Default: 0.", int),
     "device": option(
-        "--device", "DEVICE", "auto (default), cpu, cuda[:N] or mps.", words="auto cpu cuda mps"
+        "--device",
+        "DEVICE",
+        "Where to compute: auto, cpu, cuda, cuda:N or mps. Default: auto, which uses the CPU, but "
+        "runs text on a CUDA GPU if there is one.",
+        words="auto cpu cuda mps",
     ),
-    "workers": option("--workers", "N", "Threads. Default: one a core, up to 8.", int),
-    "resume": switch("--resume", "Keep an interrupted run's work, and go on from it."),
+    "workers": option(
+        "--workers", "N", "The number of threads. Default: one for each core, up to 8.", int
+    ),
+    "resume": switch(
+        "--resume",
+        "Keep the work of a run that is interrupted, and go on from it. Give this on the first "
+        "run too.",
+    ),
     "ray": option(
-        "--ray", "WHERE", "Run on Ray: local, auto, or a cluster's address.", words="local auto"
+        "--ray",
+        "WHERE",
+        "Run on Ray: local starts it here, auto joins a running cluster, or give a cluster's "
+        "address. Needs the ray extra.",
+        words="local auto",
     ),
-    "plot": option("--plot", "FILE", "Draw the report, as .png, .svg or .pdf."),
-    "dry_run": switch("--dry-run", "Plan and report, but write nothing."),
-    "force": switch("--force", "Replace an existing output."),
-    "json": switch("--json", "Print the report as one JSON object."),
-    "quiet": switch("--quiet -q", "Show no progress."),
+    "plot": option("--plot", "FILE", "Draw each module's error, as a .png, .svg or .pdf."),
+    "dry_run": switch("--dry-run", "Report what would be done, and write no result."),
+    "force": switch("--force", "Replace an earlier result at OUT."),
+    "json": switch("--json", "Print the report as one JSON object, for scripts."),
+    "quiet": switch("--quiet -q", "Show no progress bar."),
 }

@@ -12,25 +12,38 @@ from lorafold.cli.running import run_command
 from lorafold.cli.terminal import percent, value_range
 from lorafold.wording import some
 
-_METHODS = "svd (default, optimal), or random: gaussian, sparse."
-
 
 @o.with_options(
     f"output each {o.SIZES} tables {o.SCHEDULE} only skip method density seed base "
     f"{o.TEXTS} {o.HINTS} dtype device workers plot dry_run force",
+    common="output rank max_size max_error each dry_run force",
+    rank=o.rank("Give this, --max-size, --max-error or --rule."),
     tables=adjusting.TABLES,
-    method=o.option("--method", "NAME", _METHODS, words="svd gaussian sparse"),
-    density=o.option("--density", "SHARE", "What a sparse projection keeps. Default 0.1.", float),
-    base=o.option("--base", "BASE", "The base model. Default: the one that the adapter names."),
+    method=o.option(
+        "--method",
+        "NAME",
+        "How to lower a rank: svd has the least error, and gaussian and sparse are random "
+        "projections. Default: svd.",
+        words="svd gaussian sparse",
+    ),
+    density=o.option(
+        "--density", "SHARE", "The share of a sparse projection that is not 0. Default: 0.1.", float
+    ),
+    dtype=o.dtype("each tensor keeps its own"),
+    calibrate=o.calibrate("Keep what matters most to the model's answers."),
+    evaluate=o.evaluate("whether the result answers like the original adapter"),
 )
 def command(adapter: Annotated[str, adjusting.ADAPTER], **options: Any) -> None:
-    """Lower an adapter's ranks, and report the error.
+    """Make an adapter smaller by lowering its ranks, and report what that loses.
 
-    \b
     Examples:
+      # Fit an adapter into 20 MB, with the least error
       lorafold resize style.safetensors -o small.safetensors --max-size 20MB
+      # See what rank 8 would lose, and write nothing
       lorafold resize my-adapter --rank 8 --dry-run
+      # Keep only the attention modules, and bake in a strength of 0.7
       lorafold resize my-adapter:0.7 -o attention --only self_attn
+      # Resize every adapter in a folder
       lorafold resize loras --each -o small-loras --rank 8
     """
     own_lines = partial(lines, strength=adjusting.strength_facts(adapter, dict(options)))

@@ -36,10 +36,14 @@ def run_command(
     as_json, quiet = given.pop("json", False), given.pop("quiet", False)
     plot_path = given.pop("plot", None)
     if "output" in options and "output" not in given and not given.get("dry_run"):
-        raise UsageError("name the output with -o, or pass --dry-run")
+        raise UsageError(
+            "say where to write the result with -o OUT, or pass --dry-run to write nothing"
+        )
     if given.get("each"):
         if plot_path:
-            raise UsageError("--plot draws one adapter, so it does not go with --each")
+            raise UsageError(
+                "--plot draws one adapter, so it does not go with --each; leave one out"
+            )
         _run_each(function, arguments, given, as_json=as_json, quiet=quiet)
     plots.check(plot_path)
     with progress_bar(quiet=quiet, resumes="resume" in given) as progress:

@@ -15,32 +15,59 @@ if TYPE_CHECKING:
     from lorafold.shrinking.healing.healer import Healing
 
 _WIDTHS = ("hidden size", "MLP size", "attention heads", "key-value heads", "head size")
-_METHODS = "slice, activation or rotate. Default: the best possible."
-_HEAL = "Then train it toward the original for this many steps, or auto."
-_HEAL_BY = "Train the whole model, or one block at a time. Default: the model if it fits."
 
 
 @o.with_options(
     f"output hidden mlp heads method no_refit heal heal_by {o.TEXTS} config dtype device workers "
     "dry_run force",
-    hidden=o.option("--hidden", "N", "The residual stream's width.", int),
-    mlp=o.option("--mlp", "N", "The units of each MLP.", int),
-    heads=o.option("--heads", "N", "The attention heads.", int),
-    method=o.option("--method", "NAME", _METHODS, words="slice activation rotate"),
-    no_refit=o.switch("--no-refit", "Rotate without the least-squares refit."),
-    heal=o.option("--heal", "STEPS", _HEAL, words="auto"),
-    heal_by=o.option("--heal-by", "FORM", _HEAL_BY, words="auto model block"),
-    evaluate=o.option("--evaluate", "TEXT", "Report perplexity on this, before and after."),
-    config=o.option("--config", "FILE", "The model's config, if it has none of its own."),
+    common="output hidden mlp heads calibrate evaluate dry_run force",
+    output=o.output("Where to write the model: a folder, or a file such as NAME.safetensors."),
+    hidden=o.option("--hidden", "N", "The new hidden size.", int),
+    mlp=o.option("--mlp", "N", "The new width of each MLP (its intermediate size).", int),
+    heads=o.option("--heads", "N", "The new number of attention heads.", int),
+    method=o.option(
+        "--method",
+        "NAME",
+        "What to keep: slice keeps the first channels, and needs no text; activation keeps the "
+        "most active ones; rotate keeps the main directions, and refits each layer. Default: the "
+        "best that the model and the text allow.",
+        words="slice activation rotate",
+    ),
+    no_refit=o.switch("--no-refit", "With rotate, leave out the refit of each layer."),
+    heal=o.option(
+        "--heal",
+        "STEPS",
+        "After the cut, train the result to answer like the original, for up to this many steps. "
+        "With auto, it stops when that no longer helps. Default: no training.",
+        words="auto",
+    ),
+    heal_by=o.option(
+        "--heal-by",
+        "FORM",
+        "What --heal trains at a time: model, or block to save memory. Default: auto, which takes "
+        "the whole model if it fits.",
+        words="auto model block",
+    ),
+    dtype=o.dtype("each tensor keeps its own"),
+    calibrate=o.calibrate("Choose what to keep by running the model, which loses far less."),
+    evaluate=o.evaluate("its perplexity before and after"),
+    config=o.option("--config", "FILE", "The model's config.json. Default: the one beside it."),
 )
-def command(model: Annotated[str, o.argument("MODEL", o.SOURCE)], **options: Any) -> None:
-    """Narrow a model into a smaller one that stock libraries load.
+def command(
+    model: Annotated[str, o.argument("MODEL", f"The model to shrink: {o.SOURCE}.")], **options: Any
+) -> None:
+    """Make a whole model smaller by narrowing its layers.
 
-    \b
     Examples:
+      # Cut a model to a hidden size of 1024, as a start for further training
       lorafold shrink pixart-sigma -o small --hidden 1024 --dtype float16
+      # Narrow the MLPs, and keep what matters most on a sample of text
       lorafold shrink my-llama -o small --mlp 1152 --calibrate sample.txt
+      # Narrow the MLPs, and then train the result toward the original
       lorafold shrink my-llama -o healed --mlp 1152 --heal auto
+
+    Give at least one of --hidden, --mlp and --heads. The result loads in plain transformers or
+    diffusers.
     """
     options["refit"] = not options.pop("no_refit")
     own_lines = partial(_lines, heal=options["heal"])

@@ -36,7 +36,7 @@ def print_notice(kind: str, message: str) -> None:
 
     console = Console(stderr=True)
     line = f"{kind}: {printable(message)}"
-    text = Text("\n".join(_wrapped(line, "", "  ")) if sys.stderr.isatty() else line)
+    text = Text("\n".join(wrapped(line, "", "  ")) if sys.stderr.isatty() else line)
     text.stylize(f"bold {_COLOURS[kind]}", 0, len(kind) + 1)
     console.print(text, soft_wrap=True)
 
@@ -49,7 +49,7 @@ def show(report: _Report, lines: Callable[[_Report], Iterable[str]], as_json: bo
         else:
             for line in lines(report):
                 is_long = len(line := printable(line)) > columns() and not line.startswith(" ")
-                typer.echo("\n".join(_wrapped(line, "", "")) if is_long else line)
+                typer.echo("\n".join(wrapped(line, "", "")) if is_long else line)
     except BrokenPipeError:  # as after `| head`
         raise
     except OSError as error:
@@ -90,9 +90,9 @@ def labelled(rows: Iterable[tuple[str, str]]) -> Iterator[str]:
     indent = max((len(label) for label, _ in filled), default=0) + 4
     for label, text in filled:
         if indent + max(map(len, text.split())) <= columns():
-            yield from _wrapped(text, f"  {label}".ljust(indent), " " * indent)
+            yield from wrapped(text, f"  {label}".ljust(indent), " " * indent)
         else:
-            yield from [f"  {label}"] * bool(label) + _wrapped(text, "    ", "    ")
+            yield from [f"  {label}"] * bool(label) + wrapped(text, "    ", "    ")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
@@ -136,10 +136,10 @@ def listing(
             row[0] = ""
         gaps = (" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True))
         padded = [gap + row[i] if i in numbers else row[i] + gap for i, gap in enumerate(gaps)]
-        first, *others = _wrapped(note, "", "", room) if len(note) > room else [note]
+        first, *others = wrapped(note, "", "", room) if len(note) > room else [note]
         is_too_wide = max(map(cell_len, [first, *others])) > room
         yield "  ".join([*padded, "" if is_too_wide else first]).rstrip()
-        yield from _wrapped(note, "  ", "  ") if is_too_wide else (indent + n for n in others)
+        yield from wrapped(note, "  ", "  ") if is_too_wide else (indent + n for n in others)
 
 
 def columns() -> int:
@@ -147,7 +147,7 @@ def columns() -> int:
     return max(shutil.get_terminal_size().columns, 60)
 
 
-def _wrapped(text: str, first_indent: str, indent: str, width: int = 0) -> list[str]:
+def wrapped(text: str, first_indent: str, indent: str, width: int = 0) -> list[str]:
     """Wraps text to the terminal. Names and paths stay whole, so that they can be copied."""
     return textwrap.wrap(
         text,

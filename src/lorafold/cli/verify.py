@@ -25,26 +25,33 @@ _REASONS = {
 
 
 @o.with_options(
-    f"{o.SCHEDULE} only skip allow_unmatched {evaluation.OPTIONS} {o.HINTS} device workers ray"
+    f"{o.SCHEDULE} only skip allow_unmatched {evaluation.OPTIONS} {o.HINTS} device workers ray",
+    common="evaluate alpha json",
+    evaluate=o.evaluate("whether it answers like the base with its adapters"),
 )
 def command(
-    merged: Annotated[str, o.argument("MERGED", "The checkpoint to check.")],
+    merged: Annotated[str, o.argument("MERGED", f"The model to check: {o.SOURCE}.")],
     base: Annotated[
-        str, o.argument("BASE", "The model before the merge, or an adapter that names it.")
+        str,
+        o.argument(
+            "BASE", "The model before the merge. Leave it out if the adapter's config names it."
+        ),
     ],
     adapters: Annotated[
-        list[str] | None, o.argument("ADAPTER[:STRENGTH]...", "What it should hold.")
+        list[str] | None,
+        o.argument("ADAPTER[:STRENGTH]...", "The adapters that it should hold, as in merge."),
     ] = None,
     **options: Any,
 ) -> None:
-    """Tell whether a checkpoint holds an adapter.
+    """Check that a merged model really holds its adapters.
 
-    The exit status is 0 only for a faithful merge.
-
-    \b
     Examples:
+      # Check that merged is base with my-adapter at strength 0.8
       lorafold verify merged base my-adapter:0.8
+      # Give the alpha of an adapter whose file does not record it
       lorafold verify merged.pth rwkv.pth rwkv-lora.pth --alpha 32
+
+    Any tool may have made the merge. The exit status is 0 only if the merge is faithful.
     """
     report = run_command(
         lorafold.verify, merged, base, adapters or (), options=options, lines=_lines

@@ -1,35 +1,73 @@
 """Defines `lorafold compat`, which takes the flags of the scripts that lorafold replaces.
 
-Each script has a module here, whose docstring is the description in its help.
+Each script has a module here, whose `main` parses that script's flags.
 """
 
 import argparse
+from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import typer
 
 import lorafold
 from lorafold.cli import merge
+from lorafold.cli.help import help_page
+from lorafold.cli.parsing import Group, suggestion
 from lorafold.cli.progress import progress_bar
 from lorafold.cli.terminal import print_notice, show
+from lorafold.errors import UsageError
+
+_NOTE = "Like the original script, it replaces an existing output."
 
 
 class Parser(argparse.ArgumentParser):
-    """The argument parser of one replaced script, whose help ends with an example."""
+    """The argument parser of one replaced script, whose help and errors are like lorafold's own."""
 
-    def __init__(self, script: str, description: str | None, example: str) -> None:
-        program = f"lorafold compat {script}"
-        super().__init__(program, description=description, epilog=f"Example: {program} {example}")
+    def __init__(self, script: str, page: str) -> None:
+        """`page` has a summary, examples and notes, as a command's docstring does."""
+        super().__init__(f"lorafold compat {script}", description=f"{page}\n{_NOTE}")
 
-    def flag(self, name: str, text: str, **settings: Any) -> None:
+    def flag(self, name: str, text: str, metavar: str, **settings: Any) -> None:
         """Adds an option, which may be spelled both `--a_b` and `--a-b`."""
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        self.add_argument(*spellings, help=text, **settings)
+        self.add_argument(*spellings, help=text, metavar=metavar, **settings)
 
     def switch(self, name: str, text: str) -> None:
         """Adds an option that is given alone, or with `=True` or `=False`."""
-        self.flag(name, text, nargs="?", const=True, default=False, type=boolean, metavar="BOOL")
+        self.flag(name, text, "", nargs="?", const=True, default=False, type=boolean)
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        """Returns the values of the flags, or raises `UsageError`."""
+        flags, extra = self.parse_known_args(arguments)
+        if extra:
+            known = [flag for action in self._actions for flag in action.option_strings]
+            if hint := suggestion(extra[0].partition("=")[0], known):
+                raise UsageError(f"{self.prog} does not take {extra[0]}; {hint}")
+            self.error(f"{self.prog} does not take {extra[0]}")
+        return flags
+
+    def format_help(self) -> str:
+        """Returns the help, with what is required before the other options."""
+        built_in, *actions = self._actions
+        required = [_entry(action) for action in actions if action.required]
+        others = [_entry(action) for action in actions if not action.required]
+        others.append((", ".join(built_in.option_strings), "Show this help."))
+        usage = " ".join([self.prog, *(term for term, _ in required), "[OPTIONS]"])
+        sections = {"Required": required, "Options": others}
+        return help_page(self.description or "", usage, sections) + "\n"
+
+    def error(self, message: str) -> NoReturn:
+        """Raises `UsageError`. Of a flag's two spellings, the message keeps the script's own."""
+        for action in self._actions:
+            if flags := action.option_strings:
+                message = message.replace("/".join(flags), flags[0])
+        raise UsageError(f"{message.removeprefix('argument ')}; see `{self.prog} --help`")
+
+
+def _entry(action: argparse.Action) -> tuple[str, str]:
+    """Returns a flag or an argument as it is typed, and its help."""
+    return " ".join([*action.option_strings[:1], str(action.metavar)]).strip(), action.help or ""
 
 
 def boolean(text: str) -> bool:
@@ -51,7 +89,9 @@ def run_merge(
             report = lorafold.merge(base, adapter, output, force=True, progress=progress, **options)
     except lorafold.LorafoldError as error:
         if " --" in str(error):
-            raise type(error)(f"{error} (these are options of `lorafold merge`)") from error
+            raise type(error)(
+                f"{error} (for those options, use `lorafold merge` itself)"
+            ) from error
         raise
     show(report, merge.lines)
     print_notice("assumed", assumed)
@@ -59,16 +99,23 @@ def run_merge(
 
 
 SCRIPTS = {
-    "rwkv-merge": "Merge an RWKV adapter, with a schedule for alpha.",
-    "lit-llama": "lit-llama's convert_lora_weights.py.",
-    "mmpretrain": "mmpretrain's merge_lora_weight.py.",
-    "low-rank-lora": "Random projection of an adapter on the Hub.",
-    "kohya-resize": "kohya's resize_lora.py.",
+    "rwkv-merge": "Merge an adapter, with the flags of RWKV's merge script.",
+    "lit-llama": "Merge an adapter, as lit-llama's convert_lora_weights.py does.",
+    "mmpretrain": "Merge an adapter, as mmpretrain's merge_lora_weight.py does.",
+    "low-rank-lora": "Lower the rank of an adapter on the Hub by random projection.",
+    "kohya-resize": "Resize an adapter, as kohya's resize_lora.py does.",
 }
 
 app = typer.Typer(
-    help="Run with the flags of a script that lorafold replaces.\n\n\b\nExample:\n"
-    "  lorafold compat kohya-resize --model style.safetensors --save_to b.pt",
+    cls=Group,
+    help="""Run with the flags of an older script that lorafold replaces.
+
+    Examples:
+      # Resize with the flags of kohya's resize_lora.py
+      lorafold compat kohya-resize --model style.safetensors --save_to b.pt
+      # See the flags that one script takes
+      lorafold compat rwkv-merge --help
+    """,
     no_args_is_help=True,
     rich_markup_mode=None,
 )

@@ -24,28 +24,32 @@ from lorafold.wording import parse_count
 
 _RECORDED = ("new_rank", "new_conv_rank", "dynamic_method", "dynamic_param", "save_precision")
 _TYPES = {"float": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_HELP = """
+Resize an adapter to the ranks that kohya's resize_lora.py would choose.
+
+Examples:
+  # Lower every module to rank 8
+  lorafold compat kohya-resize --model style.safetensors \\
+    --save_to small.safetensors --new_rank 8
+"""
 
 
 def main(arguments: list[str]) -> None:
     """Parses the flags of kohya's resize_lora.py, and resizes."""
-    example = "--model a.safetensors --save_to b.safetensors --new_rank 8"
-    parser = Parser("kohya-resize", __doc__, example)
-    parser.flag("model", "the adapter", required=True)
-    parser.flag("save_to", "the file to write", required=True)
-    parser.flag("new_rank", "the rank, or its cap under a method (default 4)", type=int, default=4)
-    parser.flag("new_conv_rank", "likewise for convolutions (default: new_rank)", type=int)
-    parser.flag("dynamic_method", ", ".join(RULE_NAMES), choices=RULE_NAMES, metavar="RULE")
-    parser.flag("dynamic_param", "the rule's parameter", type=float)
-    parser.flag(
-        "save_precision",
-        "float (default), fp16 or bf16",
-        choices=_TYPES,
-        default="float",
-        metavar="TYPE",
-    )
-    parser.flag("device", "cpu (default) or cuda", default="auto")
-    parser.switch("verbose", "list the error of every module")
-    flags = parser.parse_args(arguments)
+    parser = Parser("kohya-resize", _HELP)
+    parser.flag("model", "The adapter to resize.", "FILE", required=True)
+    parser.flag("save_to", "The file to write.", "FILE", required=True)
+    text = "The new rank, or with --dynamic_method the highest rank. Default: 4."
+    parser.flag("new_rank", text, "N", type=int, default=4)
+    parser.flag("new_conv_rank", "The same for convolutions. Default: --new_rank.", "N", type=int)
+    text = f"Choose each module's rank by a rule: {', '.join(RULE_NAMES)}. Default: no rule."
+    parser.flag("dynamic_method", text, "RULE", choices=RULE_NAMES)
+    parser.flag("dynamic_param", "The rule's number, such as 0.95 for sv_fro.", "P", type=float)
+    text = "The type to write: float, fp16 or bf16. Default: float."
+    parser.flag("save_precision", text, "TYPE", choices=_TYPES, default="float")
+    parser.flag("device", "Where to compute: cpu or cuda. Default: cpu.", "DEVICE", default="auto")
+    parser.switch("verbose", "List the error of every module.")
+    flags = parser.parse(arguments)
     criterion = None
     if flags.dynamic_method:
         if flags.dynamic_param is None:

@@ -8,20 +8,28 @@ from lorafold.cli.compat import Parser
 
 _ALPHA = 16
 _PATHS = {
-    "lora_path": "out/lora/alpaca/lit-llama-lora-finetuned.pth",
-    "checkpoint_path": "checkpoints/lit-llama/7B/lit-llama.pth",
+    "lora_path": ("The adapter.", "out/lora/alpaca/lit-llama-lora-finetuned.pth"),
+    "checkpoint_path": ("The base model.", "checkpoints/lit-llama/7B/lit-llama.pth"),
 }
+_HELP = """
+Merge a lit-llama adapter, as its convert_lora_weights.py does.
+
+Examples:
+  # Merge lora.pth, and write lora-lora-merged-weights.pth beside it
+  lorafold compat lit-llama --lora_path lora.pth --checkpoint_path lit-llama.pth
+"""
 
 
 def main(arguments: list[str]) -> None:
     """Parses the flags of lit-llama's convert_lora_weights.py, and merges."""
-    parser = Parser("lit-llama", __doc__, "--lora_path l.pth --checkpoint_path lit-llama.pth")
-    for name, default in _PATHS.items():
-        parser.flag(name, "default %(default)s", type=Path, default=Path(default))
-    parser.flag("dtype", "of every float tensor (default bfloat16)", default="bfloat16")
+    parser = Parser("lit-llama", _HELP)
+    for name, (text, default) in _PATHS.items():
+        parser.flag(name, f"{text} Default: {default}.", "FILE", type=Path, default=Path(default))
+    parser.flag("dtype", "The type to write. Default: bfloat16.", "TYPE", default="bfloat16")
     devices = ("auto", "cpu", "cuda", "gpu", "mps")
-    parser.flag("accelerator", "default auto", choices=devices, default="auto")
-    flags = parser.parse_args(arguments)
+    text = f"Where to compute: {', '.join(devices)}. Default: auto, which is the CPU."
+    parser.flag("accelerator", text, "DEVICE", choices=devices, default="auto")
+    flags = parser.parse(arguments)
     adapter, gpu = flags.lora_path, "mps" if sys.platform == "darwin" else "cuda"
     compat.run_merge(
         flags.checkpoint_path,

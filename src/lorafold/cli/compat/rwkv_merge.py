@@ -7,23 +7,36 @@ from lorafold.cli.terminal import print_notice
 from lorafold.errors import MismatchError
 from lorafold.storage.containers import container_for
 
+_HELP = """
+Merge an RWKV adapter, with an alpha that may vary from layer to layer.
+
+Examples:
+  # Merge an adapter that was trained with alpha 32
+  lorafold compat rwkv-merge --base_model rwkv.pth --lora_load rwkv-lora.pth \\
+    --save out.pth --lora_alpha 32
+"""
+
 
 def main(arguments: list[str]) -> None:
     """Parses the flags of the RWKV merge script, and merges."""
-    parser = Parser("rwkv-merge", __doc__, "--base_model b.pth --lora_load l.pth --save out.pth")
-    parser.flag("base_model", "the base", required=True)
-    parser.flag("lora_load", "the adapter", required=True)
-    parser.flag("save", "the file to write", required=True)
-    parser.flag("lora_schedule", "default const", choices=("const", "linear", "poly"))
-    parser.flag("lora_alpha", "alpha, or its first value (default: the rank)", type=float)
-    parser.flag("lora_beta", "its last value under linear (default: the rank)", type=float)
-    parser.flag("lora_strategy", "depth:alpha points under poly, such as 0:8,0.5:32,1:8")
-    parser.switch("plot", "draw the schedule, into the output's name + .png")
-    flags = parser.parse_args(arguments)
+    parser = Parser("rwkv-merge", _HELP)
+    parser.flag("base_model", "The base model.", "FILE", required=True)
+    parser.flag("lora_load", "The adapter.", "FILE", required=True)
+    parser.flag("save", "The file to write.", "FILE", required=True)
+    text = "Alpha, or with a linear schedule its first value. Default: the rank."
+    parser.flag("lora_alpha", text, "A", type=float)
+    text = "How alpha varies over the adapted weights: const, linear or poly. Default: const."
+    parser.flag("lora_schedule", text, "NAME", choices=("const", "linear", "poly"))
+    text = "The last value of a linear schedule. Default: the rank."
+    parser.flag("lora_beta", text, "B", type=float)
+    text = "The depth:alpha points of a poly schedule, such as 0:8,0.5:32,1:8."
+    parser.flag("lora_strategy", text, "POINTS")
+    parser.switch("plot", "Draw the schedule, under the output's name with .png added.")
+    flags = parser.parse(arguments)
     if not container_for(flags.save):
-        parser.error("--save needs an ending, such as .pth")
+        parser.error(f"--save needs a file name with an ending such as .pth, not {flags.save!r}")
     if (flags.lora_schedule == "poly") != (flags.lora_strategy is not None):
-        parser.error("--lora_schedule poly and --lora_strategy go together")
+        parser.error("--lora_schedule poly and --lora_strategy need each other, so give both")
     if flags.lora_beta is not None and flags.lora_schedule != "linear":
         parser.error("--lora_beta needs --lora_schedule linear")
 
@@ -31,7 +44,7 @@ def main(arguments: list[str]) -> None:
         print_notice(
             "warning", "--lora_alpha has no effect, since --lora_strategy gives every alpha"
         )
-    assumed, alpha = "depth counts the adapted weights", flags.lora_strategy
+    assumed, alpha = "a schedule runs over the adapted weights in order", flags.lora_strategy
     if alpha is None:
         ends = {"alpha": flags.lora_alpha, "beta": flags.lora_beta}
         if flags.lora_schedule != "linear":
@@ -54,5 +67,8 @@ def main(arguments: list[str]) -> None:
 def _rank(adapter: str) -> int:
     ranks = {module.rank for module in lorafold.inspect(adapter).modules if module.rank}
     if len(ranks) != 1:
-        raise MismatchError(f"{adapter} has no one rank for alpha to default to; pass --lora_alpha")
+        raise MismatchError(
+            f"alpha defaults to the rank, but the modules of {adapter} do not share one; pass "
+            "--lora_alpha, and for a linear schedule --lora_beta too"
+        )
     return ranks.pop()

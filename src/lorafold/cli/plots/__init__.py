@@ -15,7 +15,7 @@ _MISSING_LETTER = "Glyph "  # how matplotlib's warning of one begins
 def check(path: str | None) -> None:
     """Refuses a picture's name with an unknown ending, so that no work is wasted on it."""
     if path is not None and Path(path).suffix.lower() not in _ENDINGS:
-        raise UsageError(f"--plot names a {', '.join(_ENDINGS)} file, not {path!r}")
+        raise UsageError(f"--plot needs a name that ends in .png, .svg or .pdf, not {path!r}")
 
 
 def draw(module: str, report: object, path: str | None) -> None:
@@ -34,6 +34,4 @@ def draw(module: str, report: object, path: str | None) -> None:
         except OSError as error:
             raise failure_after(report, f"cannot write {path}", error) from error
     if any(str(warning.message).startswith(_MISSING_LETTER) for warning in caught):
-        print_notice(
-            "warning", f"{path} shows boxes for some letters in names, which its font lacks"
-        )
+        print_notice("warning", f"{path} shows boxes in place of some letters that its font lacks")
