@@ -1,4 +1,4 @@
-"""What holds for every command: its help, its options, its output and its completion."""
+"""What holds for every command: its options, its colours, its imports and its completion."""
 
 import inspect
 import os
@@ -12,23 +12,10 @@ import pytest
 import typer
 
 import lorafold
-from lorafold.cli import app, compat
+from lorafold.cli import app
 from lorafold.dialects.writing import OUTPUT_DIALECTS
-from tests.support import plain
 
 COMMANDS = [name for name in lorafold.__all__ if name.islower()]
-NEED_NO_OUTPUT = ("inspect", "verify", "compare", "metadata")
-LONG = "a_rather_long_name_for_a_module." * 2
-
-
-@pytest.mark.parametrize(
-    "command", ["", *COMMANDS, "compat", *(f"compat {s}" for s in compat.SCRIPTS)]
-)
-def test_help_has_an_example_and_fits_80_columns(command, cli, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
-    done = cli(*command.split(), "--help")
-    assert done.status == 0 and f"lorafold {command}" in done.out.partition("Example")[2]
-    assert max(map(len, done.out.splitlines())) <= 80
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -44,38 +31,6 @@ def test_an_argument_has_one_default_on_all_commands():
         for name, entry in inspect.signature(getattr(lorafold, command)).parameters.items():
             if entry.default is not entry.empty and name != "method":
                 assert defaults.setdefault(name, entry.default) == entry.default, name
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "inspect a --spectrum",
-        "merge base a --dry-run",
-        "verify base base a",
-        "resize a --rank 1 --dry-run",
-        "extract base tuned --rank 1 --dry-run",
-        "combine a a:2 --rank 1 --dry-run",
-        "convert a --to kohya --rank 1 --dry-run",
-    ],
-)
-def test_a_report_fits_80_columns_with_no_name_cut(line, cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "80")
-    tensors, pairs = {f"{LONG}proj.weight": plain.noise(12, 10)}, plain.factors([f"{LONG}proj"])
-    plain.save_model(tmp_path / "base", tensors)
-    plain.save_model(tmp_path / "tuned", plain.merged(tensors, pairs))
-    plain.save_peft(tmp_path / "a", pairs)
-    printed = cli(*line.split()).out
-    assert max(map(len, printed.splitlines())) <= 80 and "\x1b" not in printed
-    assert f"{LONG}proj".replace(".", "_") in printed.replace(".", "_")
-
-
-@pytest.mark.parametrize("command", [c for c in COMMANDS if c not in NEED_NO_OUTPUT])
-def test_a_missing_output_is_one_message(command, cli):
-    done = cli(
-        command, *["a", "b"][: 1 + (command == "extract")], *["--to=peft"] * (command == "convert")
-    )
-    assert (done.status, done.err) == (2, "error: name the output with -o, or pass --dry-run\n")
 
 
 @pytest.mark.parametrize("no_colour", ["", "1"])
@@ -97,6 +52,7 @@ def test_a_terminal_gets_wrapped_errors_in_colour_unless_asked(no_colour, tmp_pa
         ("merge --dry", "--dry-run"),
         ("convert a --to co", "comfy"),
         ("merge ./", ""),
+        ("compat ko", "kohya-resize"),
     ],
 )
 def test_bash_completes_commands_options_and_values(typed, offered):

@@ -32,7 +32,7 @@ from lorafold.wording import some
     evaluate=o.evaluate("whether the result answers like the original adapter"),
 )
 def command(adapter: Annotated[str, adjusting.ADAPTER], **options: Any) -> None:
-    """Convert an adapter to the format that another program loads.
+    """Convert an adapter to another program's format.
 
     Examples:
       # Convert an adapter for diffusers

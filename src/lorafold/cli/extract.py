@@ -27,7 +27,7 @@ def command(
     tuned: Annotated[str, o.argument("TUNED", "The model after fine-tuning.")],
     **options: Any,
 ) -> None:
-    """Make an adapter from the difference between a fine-tuned model and its base.
+    """Make an adapter from a fine-tuned model and its base.
 
     Examples:
       # Make a PEFT adapter of rank 32

@@ -38,4 +38,7 @@ def _list(entries: Entries, indent: int) -> Iterator[str]:
 
 
 def _lines(text: str, first_indent: str = "", indent: str = "") -> list[str]:
-    return wrapped(text, first_indent, indent, min(columns(), _WIDEST))
+    """Wraps text, and keeps a default's value on the line of its label."""
+    glued = text.replace("Default: ", "Default:\xa0")
+    lines = wrapped(glued, first_indent, indent, min(columns(), _WIDEST))
+    return [line.replace("\xa0", " ") for line in lines]

@@ -66,7 +66,7 @@ def command(
     ] = None,
     **options: Any,
 ) -> None:
-    """Merge adapters into a base model, to get one model that needs no adapter.
+    """Merge adapters into a base model.
 
     Examples:
       # Merge an adapter into a model from the Hub, and write a folder

@@ -31,7 +31,7 @@ _VALUE_LINES = 3  # a list of tags or a chat template would fill the screen
 def command(
     file: Annotated[str, o.argument("FILE", f"The adapter or model: {o.SOURCE}.")], **options: Any
 ) -> None:
-    """Show a file's metadata, or write a copy with other metadata.
+    """Show a file's metadata, or write an edited copy.
 
     Examples:
       # Show what the trainer recorded

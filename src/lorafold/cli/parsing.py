@@ -77,8 +77,10 @@ class Command(TyperCommand):
         if entry := getattr(error, "param", None):
             if entry in self._arguments:
                 return f"{entry.metavar} is missing; the usage is `{self._usage(ctx)}`"
-            wanted = "a whole number" if entry.metavar == "N" else "a number, such as 0.1"
-            return f"{entry.opts[0]} takes {wanted}; {error.message.rstrip('.')}"
+            wanted = (
+                "a whole number, such as 8" if entry.metavar == "N" else "a number, such as 0.1"
+            )
+            return f"{entry.opts[0]} takes {wanted}"
         if not (flag := getattr(error, "option_name", None)):
             return f"{error.format_message().rstrip('.')}; {_see_help(ctx)}"
         if hasattr(error, "possibilities"):

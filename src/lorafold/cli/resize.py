@@ -34,7 +34,7 @@ from lorafold.wording import some
     evaluate=o.evaluate("whether the result answers like the original adapter"),
 )
 def command(adapter: Annotated[str, adjusting.ADAPTER], **options: Any) -> None:
-    """Make an adapter smaller by lowering its ranks, and report what that loses.
+    """Make an adapter smaller by lowering its ranks.
 
     Examples:
       # Fit an adapter into 20 MB, with the least error

@@ -17,7 +17,7 @@ _EXACT = 1e-6  # float32's own rounding
 
 
 def lines(
-    report: WrittenAdapter, deed: str, every_module: bool = False, **own: str | Iterable[str]
+    report: WrittenAdapter, deed: str, every_module: bool = False, /, **own: str | Iterable[str]
 ) -> Iterator[str]:
     """Yields the verdict, the labelled facts, the modules' errors, and any evaluation.
 

@@ -62,6 +62,7 @@ class Parser(argparse.ArgumentParser):
         for action in self._actions:
             if flags := action.option_strings:
                 message = message.replace("/".join(flags), flags[0])
+        message = message.replace("the following arguments are required:", "the command also needs")
         raise UsageError(f"{message.removeprefix('argument ')}; see `{self.prog} --help`")
 
 
@@ -108,7 +109,7 @@ SCRIPTS = {
 
 app = typer.Typer(
     cls=Group,
-    help="""Run with the flags of an older script that lorafold replaces.
+    help="""Run with the flags of a script that lorafold replaces.
 
     Examples:
       # Resize with the flags of kohya's resize_lora.py

@@ -24,7 +24,9 @@ def main(arguments: list[str]) -> None:
     """Parses the flags of lit-llama's convert_lora_weights.py, and merges."""
     parser = Parser("lit-llama", _HELP)
     for name, (text, default) in _PATHS.items():
-        parser.flag(name, f"{text} Default: {default}.", "FILE", type=Path, default=Path(default))
+        parser.flag(
+            name, f"{text} By default it is {default}.", "FILE", type=Path, default=Path(default)
+        )
     parser.flag("dtype", "The type to write. Default: bfloat16.", "TYPE", default="bfloat16")
     devices = ("auto", "cpu", "cuda", "gpu", "mps")
     text = f"Where to compute: {', '.join(devices)}. Default: auto, which is the CPU."
