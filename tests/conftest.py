@@ -1,18 +1,29 @@
 """Fixtures that tests of all layers share."""
 
+import gc
 import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 
-import lorafold.cli
-from tests.support import plain
-
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+# torch reads this when it is imported, so nothing above may import it.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+gc.set_threshold(200_000)  # as the command line does, since the libraries hold a million objects
+
+
+@pytest.fixture(autouse=True)
+def flushing():
+    """Spares a test the wait for the disk. The tests of `execution` keep the real call."""
+    with mock.patch("os.fsync", os.fstat):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +50,8 @@ def hub():
 @pytest.fixture
 def job(tmp_path):
     """A small base and PEFT adapter on disk, and the right result of merging them."""
+    from tests.support import plain
+
     tensors, pairs = plain.base_tensors(), plain.factors(plain.projections())
     return SimpleNamespace(
         tensors=tensors,
@@ -53,6 +66,8 @@ def job(tmp_path):
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """Runs the command line in this process, and gives its status and what it printed."""
+
+    import lorafold.cli
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["lorafold", *map(str, arguments)])

@@ -17,3 +17,8 @@ def sharded(tmp_path):
         tmp_path / "adapter", plain.factors(plain.projections(24), (256, 512))
     )
     return {"base": base, "adapters": adapter, "rounding": "stochastic"}
+
+
+@pytest.fixture(autouse=True)
+def flushing():
+    """Leaves `os.fsync` as it is, unlike the fixture that this one hides."""
