@@ -1,5 +1,6 @@
 """Fixtures that tests of all layers share."""
 
+import fnmatch
 import gc
 import os
 import sys
@@ -17,6 +18,33 @@ settings.load_profile("quick")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 gc.set_threshold(200_000)  # as the command line does, since the libraries hold a million objects
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Marks as slow each case of a `slow_except` test whose id fits none of its patterns."""
+    cases = yield
+    if isinstance(cases, list) and len(cases) > 1:
+        for marker in cases[0].iter_markers("slow_except"):
+            ids = [case.callspec.id for case in cases]
+            quick = [fnmatch.filter(ids, pattern) for pattern in marker.args]
+            assert all(quick), f"{cases[0].originalname} lacks a case of {marker.args}"
+            for case in cases:
+                if not any(case.callspec.id in found for found in quick):
+                    case.add_marker("slow")
+    return cases
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_meta_models():
+    """Draws no noise for a parameter without values, which is most of the time to build a model."""
+    from torch.nn import init
+
+    def unless_meta(tensor, *arguments, really=init._no_grad_normal_):
+        return tensor if tensor.is_meta else really(tensor, *arguments)
+
+    with mock.patch.object(init, "_no_grad_normal_", unless_meta):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,10 @@
+"""The marker that keeps some cases of a test in the default suite."""
+
+import pytest
+
+
+@pytest.mark.slow_except("a-*", "b-2")
+@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("letter", "ab")
+def test_only_the_cases_that_fit_no_pattern_are_slow(letter, number, request):
+    assert ("slow" in request.keywords) == ((letter, number) == ("b", 1))
