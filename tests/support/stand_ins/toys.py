@@ -5,6 +5,7 @@ The adapters' singular values fall off as trained ones do, so that a lower rank 
 
 import contextlib
 import json
+import random
 import shutil
 
 from safetensors.torch import load_file, save_file
@@ -60,6 +61,14 @@ def save_collection(root):
     shutil.copytree(root / "toy-adapter", root / "toy-loras/chat")
 
 
+def save_texts(root):
+    """A few words are most of each text, as in real ones, so calibration has something to find."""
+    words = [f"w{index}" for index in range(2, widths.VOCABULARY)]
+    shares = [1 / place**2 for place in range(1, len(words) + 1)]
+    for seed, name in enumerate(["toy-sample.txt", "toy-test.txt"]):
+        (root / name).write_text(" ".join(random.Random(seed).choices(words, shares, k=2500)))
+
+
 def save(root):
     widths.saved(widths.transformer("llama"), root / BASE)
     save_adapter(root / "toy-adapter", pairs(0))
@@ -69,3 +78,4 @@ def save(root):
     save_run(root / "toy-run")
     save_with_tables(root)
     save_collection(root)
+    save_texts(root)
