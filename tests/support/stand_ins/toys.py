@@ -61,6 +61,13 @@ def save_collection(root):
     shutil.copytree(root / "toy-adapter", root / "toy-loras/chat")
 
 
+def save_downloads(root):
+    """One adapter that is whole, and one that was cut short."""
+    shutil.copytree(root / "toy-adapter", root / "toy-downloads/chat")
+    whole = (root / "toy-loras/styles/ink.safetensors").read_bytes()
+    (root / "toy-downloads/ink.safetensors").write_bytes(whole[:50_000])
+
+
 def save_texts(root):
     """A few words are most of each text, as in real ones, so calibration has something to find."""
     words = [f"w{index}" for index in range(2, widths.VOCABULARY)]
@@ -78,4 +85,5 @@ def save(root):
     save_run(root / "toy-run")
     save_with_tables(root)
     save_collection(root)
+    save_downloads(root)
     save_texts(root)
