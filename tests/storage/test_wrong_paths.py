@@ -53,6 +53,13 @@ def test_a_broken_link_in_a_folder_is_named_with_its_target(name, job, tmp_path)
     assert not job.out.exists()
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "LICENSE"])
+def test_a_broken_link_that_would_be_copied_is_named(name, job):
+    (job.base / name).symlink_to("gone")
+    with pytest.raises(InputError, match=f"{name} is a link .*points to gone"):
+        lorafold.merge(job.base, job.adapter, job.out)
+
+
 def test_a_path_behind_a_broken_link_names_the_link(job, tmp_path):
     (tmp_path / "disk").symlink_to("unplugged")
     with pytest.raises(InputError, match=r"disk is a link .*points to unplugged"):

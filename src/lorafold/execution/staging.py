@@ -86,10 +86,12 @@ class Destination:
                 return
             self._refuse_to_replace(inputs)
             if self.path.is_dir() == self.is_file:
-                kind, wanted = ("a folder", "a file") if self.is_file else ("a file", "a folder")
+                kind, rule = "a file", "is a folder unless it has an ending such as .safetensors"
+                if self.is_file:
+                    kind, rule = "a folder", f"that ends in {self.path.suffix} is a file"
                 raise OutputError(
-                    f"{self.label} exists and is {kind}, but that name stands for {wanted}; choose "
-                    "another output"
+                    f"{self.label} exists and is {kind}, but an output {rule}; choose another "
+                    "output"
                 )
             if not self.is_file:
                 if not visible_names(self.path) or in_place.is_half_done(self._work_folder()):

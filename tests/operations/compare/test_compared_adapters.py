@@ -255,7 +255,10 @@ def test_only_and_skip_choose_modules(job):
     report = lorafold.compare([job.adapter, (job.adapter, 2)], skip=[r"\.1\.", "absent"])
     assert [block.name for block in report.blocks] == ["layers.0", "layers.2"]
     assert report.skipped == ("layers.1.proj",)
-    assert report.warnings == ("--skip absent matches no module, and so has no effect",)
+    assert report.warnings == (
+        "--skip absent matches no module, and so has no effect; `lorafold inspect --json` lists "
+        "the modules' names",
+    )
 
 
 def test_adapters_for_other_models_are_refused_or_flagged(job, tmp_path):
