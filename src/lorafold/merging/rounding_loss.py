@@ -115,12 +115,12 @@ def rounding_warnings(loss: RoundingLoss | None, plan: MergePlan, ran: bool) -> 
         if ran and not any(r.is_replaced or r.overwrites for r in plan.recipes.values()):
             yield "no weight changed: the strength is 0, or the adapter is untrained"
     elif loss.kept < LOW_SHARE_KEPT or loss.error > _HIGH_ERROR:
-        remedies = list(_remedies(loss, plan, types))
+        remedies = "; ".join(_remedies(loss, plan, types))
         verdict = ", which is worse than not merging" if loss.error > 1 else ""
         yield (
             f"the update is small for {listed(types)}: rounding left "
             f"{loss.unchanged:.0%} of the adapted weights unchanged, for an error of "
-            f"{loss.error:.0%} of the update{verdict}. {'; '.join(remedies)}"
+            f"{loss.error:.0%} of the update{verdict}. {remedies[0].upper()}{remedies[1:]}"
         )
 
 
