@@ -9,7 +9,7 @@ import transformers
 
 import lorafold
 from lorafold.errors import UnsupportedError
-from tests.shrinking.healing.test_healer import QUICK, unseen_divergence
+from tests.shrinking.healing.test_healer import QUICK
 from tests.shrinking.test_architectures import shrunk
 from tests.support import widths
 from tests.support.widths import RELATIVES, distance, outputs
@@ -125,7 +125,7 @@ def test_the_refit_stays_closest_to_the_original(kind, sizes, text, tmp_path):
 
     def loss(**options):
         lorafold.shrink(source, tmp_path / "out", force=True, **sizes, **options)
-        return unseen_divergence(model, tmp_path / "out")
+        return widths.unseen_divergence(model, tmp_path / "out")
 
     assert loss(calibrate=text) < min(loss(calibrate=text, refit=False), loss())
 
@@ -147,7 +147,7 @@ def test_healing_comes_closer_on_new_text(kind, by, text, tmp_path):
     options = {"calibrate": text, "hidden": 36, **QUICK}
     lorafold.shrink(source, tmp_path / "cut", **options)
     report = lorafold.shrink(source, tmp_path / "healed", heal=30, heal_by=by, **options)
-    before, after = (unseen_divergence(model, tmp_path / name) for name in ("cut", "healed"))
+    before, after = (widths.unseen_divergence(model, tmp_path / name) for name in ("cut", "healed"))
     assert after < 0.98 * before
     assert report.warnings == ()
 
