@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from lorafold.cli.terminal import labelled
-from tests.support import plain, tiny
+from tests.support import plain, widths
 
 LONG = "a_rather_long_name_for_a_module." * 2
 READING = {
@@ -38,7 +38,7 @@ def inputs(tmp_path_factory):
     plain.save_model(root / "tuned", plain.merged(tensors, pairs))
     plain.save_peft(root / "a", pairs)
     plain.save_peft(root / "many/a", pairs)
-    tiny.build("llama").save_pretrained(root / "llama")
+    widths.saved(widths.transformer("llama"), root / "llama")
     return root
 
 
@@ -87,6 +87,14 @@ def test_what_was_done_comes_first_and_then_where_the_result_is(line, report):
 )
 def test_no_name_is_cut(line, report):
     assert f"{LONG}proj".replace(".", "_") in report(line).replace(".", "_")
+
+
+@pytest.mark.parametrize(
+    ("steps", "length"), [("auto", "for as long as that helps"), ("50", "for up to 50 steps")]
+)
+def test_a_dry_run_says_that_it_would_heal(steps, length, report):
+    text = report(f"shrink llama --mlp 8 --heal {steps} --dry-run")
+    assert text.splitlines()[0].endswith(", and heal it.") and length in " ".join(text.split())
 
 
 def test_a_name_that_does_not_fit_beside_its_label_goes_below_it(monkeypatch):

@@ -19,7 +19,7 @@ _REASONS = {
     "merged twice": "It holds the update twice.",
     "another scale": "It holds the update at another strength.",
     "partly merged": "It holds some parts of the adapter as expected, but not others.",
-    "altered": "Its weights differ from the base's in a way that no strength explains.",
+    "altered": "No strength of the update explains its weights. It may hold another adapter.",
     "other tensors changed": "It holds the update, but other tensors differ from the base's.",
 }
 

@@ -95,7 +95,8 @@ def run_merge(
             ) from error
         raise
     show(report, merge.lines)
-    print_notice("assumed", assumed)
+    if assumed:
+        print_notice("assumed", assumed)
     return report
 
 

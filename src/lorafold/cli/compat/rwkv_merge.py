@@ -44,22 +44,23 @@ def main(arguments: list[str]) -> None:
         print_notice(
             "warning", "--lora_alpha has no effect, since --lora_strategy gives every alpha"
         )
-    assumed, alpha = "a schedule runs over the adapted weights in order", flags.lora_strategy
+    assumed, alpha, varies = [], flags.lora_strategy, True
     if alpha is None:
         ends = {"alpha": flags.lora_alpha, "beta": flags.lora_beta}
         if flags.lora_schedule != "linear":
             del ends["beta"]
         for name in [name for name, value in ends.items() if value is None]:
             ends[name] = _rank(flags.lora_load)
-            assumed += f"; {name} is the rank, {ends[name]}"
-        alpha = "..".join(map(str, ends.values()))
+            assumed.append(f"{name} is the rank, {ends[name]}")
+        alpha, varies = "..".join(map(str, ends.values())), len(set(ends.values())) > 1
+    assumed += ["the schedule runs over the adapted weights in order"] * varies
     report = compat.run_merge(
         flags.base_model,
         flags.lora_load,
         flags.save,
-        assumed=assumed,
+        assumed="; ".join(assumed),
         alpha=alpha,
-        depth_by="tensor",
+        depth_by="tensor" if varies else "block",  # the default, so that no warning names it
     )
     plots.draw("merge", report, f"{flags.save}.png" if flags.plot else None)
 
