@@ -45,7 +45,7 @@ def test_updates_that_agree_do_not_hide_heads_that_differ(job, cli, tmp_path):
     assert "but their saved tensors are not" in cli("compare", "a1", "a2").out
 
 
-@pytest.mark.parametrize("count", [2, 4, 8, 12])
+@pytest.mark.parametrize("count", [2, 4, 8, pytest.param(12, marks=pytest.mark.slow)])
 def test_a_run_fits_80_columns_and_is_drawn(count, cli, tmp_path):
     run = "a \x1b[31m$run^$"
     for step in range(count):

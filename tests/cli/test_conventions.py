@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import pty
 import shutil
 import subprocess
 import sys
@@ -33,9 +32,9 @@ def test_an_argument_has_one_default_on_all_commands():
                 assert defaults.setdefault(name, entry.default) == entry.default, name
 
 
-@pytest.mark.parametrize("no_colour", ["", "1"])
+@pytest.mark.parametrize("no_colour", ["", pytest.param("1", marks=pytest.mark.slow)])
 def test_a_terminal_gets_wrapped_errors_in_colour_unless_asked(no_colour, tmp_path):
-    ours, theirs = pty.openpty()
+    ours, theirs = pytest.importorskip("pty").openpty()
     settings = {"NO_COLOR": no_colour, "TERM": "xterm", "COLUMNS": "60"}
     (tmp_path / "a.pth").write_text("not a model")
     command = [sys.executable, "-m", "lorafold", "inspect", "a.pth"]
@@ -45,6 +44,7 @@ def test_a_terminal_gets_wrapped_errors_in_colour_unless_asked(no_colour, tmp_pa
     assert ("31m" in printed) != bool(no_colour) and len(printed.splitlines()) > 1
 
 
+@pytest.mark.slow_except("*comfy")
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
@@ -57,8 +57,8 @@ def test_a_terminal_gets_wrapped_errors_in_colour_unless_asked(no_colour, tmp_pa
 )
 def test_bash_completes_commands_options_and_values(typed, offered):
     """Where nothing is offered, bash falls back on paths."""
-    if not shutil.which("bash"):
-        pytest.skip("bash is absent")
+    if os.name != "posix" or not shutil.which("bash"):
+        pytest.skip("it needs bash on a POSIX system")
     script = f"""
         source <(lorafold --show-completion)
         COMP_WORDS=(lorafold {typed}); COMP_CWORD={len(typed.split())}

@@ -39,6 +39,7 @@ def interrupted(job, **place):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it sends a signal")
+@pytest.mark.slow
 def test_an_interrupt_once_the_output_is_in_place_lets_the_command_finish(job):
     done = interrupted(job, module="os", after="replace", when=".out.lorafold/new")
     assert (done.returncode, done.stderr) == (0, "") and done.stdout.startswith("Merged")
@@ -52,7 +53,7 @@ def test_an_interrupt_during_start_up_is_quiet(job):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs a device that is always full")
-@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("writes", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_full_stdout_is_one_error(job, writes):
     arguments = ["merge", job.base, job.adapter, "-o", job.out] if writes else ["--help"]
     with Path("/dev/full").open("w") as full:

@@ -11,11 +11,11 @@ import lorafold
 from tests.support import plain
 
 
-def test_the_report_gives_the_scale_and_its_source(job):
-    done = plain.run("merge", job.base, f"{job.adapter}:-0.5", "-o", job.out)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "Merged 3 modules" in done.stdout and "of the update survived" in done.stdout
-    assert "1.667 (alpha 5, rank 3), from adapter_config.json" in done.stdout
+def test_the_report_gives_the_scale_and_its_source(job, cli):
+    done = cli("merge", job.base, f"{job.adapter}:-0.5", "-o", job.out)
+    assert (done.status, done.err) == (0, "")
+    assert "Merged 3 modules" in done.out and "of the update survived" in done.out
+    assert "1.667 (alpha 5, rank 3), from adapter_config.json" in done.out
     expected = plain.merged(job.tensors, job.pairs, -0.5 * 5 / 3)
     plain.assert_same(load_file(job.out / "model.safetensors"), expected)
 

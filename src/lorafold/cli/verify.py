@@ -19,7 +19,7 @@ _REASONS = {
     "merged twice": "It holds the update twice.",
     "another scale": "It holds the update at another strength.",
     "partly merged": "It holds some parts of the adapter as expected, but not others.",
-    "altered": "No strength of the update explains its weights. It may hold another adapter.",
+    "altered": "No strength was found that explains its weights. It may hold another adapter.",
     "other tensors changed": "It holds the update, but other tensors differ from the base's.",
 }
 
@@ -92,7 +92,8 @@ def _facts(report: "lorafold.VerifyReport") -> Iterator[tuple[str, str]]:
         yield "adapter", f"{adapter.source} at strength {adapter.strength:g}"
     counts = Counter(module.status for module in report.modules)
     yield "modules", ", ".join(f"{count:,} {status}" for status, count in counts.items())
-    yield "found", _times_applied(report.applied) if report.modules else ""
+    if report.modules and report.verdict != "altered":  # then no multiple describes it
+        yield "found", _times_applied(report.applied)
     yield "rounding", "" if report.kept is None else f"{report.kept:.1%} of the update survived"
     for label, names, meaning in (
         ("not replaced", report.not_replaced, "should have the adapter's values"),

@@ -24,6 +24,7 @@ def _in_a_folder(tmp_path, monkeypatch):
         ("--lora_schedule poly --lora_strategy 0.6:9,0.2:1", [1, 1, 5, 9, 9, 9]),
     ],
 )
+@pytest.mark.slow_except("-alphas0")
 def test_rwkv_alpha_defaults_to_the_rank_and_varies_by_tensor(cli, flags, alphas):
     base, pairs = native.rwkv()
     saved(Path("base.pth"), base)
