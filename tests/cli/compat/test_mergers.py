@@ -33,7 +33,7 @@ def test_rwkv_alpha_defaults_to_the_rank_and_varies_by_tensor(cli, flags, alphas
     scales = {name: alpha / 3 for name, alpha in zip(pairs, alphas, strict=True)}
     plain.assert_same(torch.load("out.pth"), plain.merged(base, pairs, scales.get))
     assert ("alpha is the rank, 3" in done.err) == ("poly" not in flags)
-    assert "--depth-by" not in done.err
+    assert "--depth-by" not in done.err and "--alpha" not in done.out
     assert Path("out.pth.png").read_bytes().startswith(b"\x89PNG")
 
 

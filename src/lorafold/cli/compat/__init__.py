@@ -5,6 +5,7 @@ Each script has a module here, whose `main` parses that script's flags.
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -79,11 +80,12 @@ def boolean(text: str) -> bool:
 
 
 def run_merge(
-    base: str, adapter: str, output: str, *, assumed: str, **options: Any
+    base: str, adapter: str, output: str, *, assumed: str, alpha_source: str = "", **options: Any
 ) -> "lorafold.MergeReport":
     """Merges, shows the report and what was `assumed` in the user's place, and returns the report.
 
-    Like the original scripts, it replaces an existing output.
+    Like the original scripts, it replaces an existing output. `alpha_source` tells the user
+    where the `alpha` option came from, since these commands have no `--alpha`.
     """
     try:
         with progress_bar(quiet=False) as progress:
@@ -94,6 +96,12 @@ def run_merge(
                 f"{error} (for those options, use `lorafold merge` itself)"
             ) from error
         raise
+    if alpha_source:
+        modules = (
+            replace(module, scale_source=module.scale_source.replace("--alpha", alpha_source))
+            for module in report.modules
+        )
+        report = replace(report, modules=tuple(modules))
     show(report, merge.lines)
     if assumed:
         print_notice("assumed", assumed)

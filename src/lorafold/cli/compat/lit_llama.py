@@ -39,6 +39,7 @@ def main(arguments: list[str]) -> None:
         adapter.parent / f"{adapter.stem}-lora-merged-weights{adapter.suffix}",
         assumed=f"alpha is {_ALPHA}, as in lit-llama's training script; "
         "for another, use lorafold merge",
+        alpha_source="lit-llama's training script",
         alpha=_ALPHA,
         dtype={"half": "float16", "float": "float32"}.get(flags.dtype, flags.dtype),
         device=gpu if flags.accelerator == "gpu" else flags.accelerator,

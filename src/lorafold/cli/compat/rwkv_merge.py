@@ -54,11 +54,14 @@ def main(arguments: list[str]) -> None:
             assumed.append(f"{name} is the rank, {ends[name]}")
         alpha, varies = "..".join(map(str, ends.values())), len(set(ends.values())) > 1
     assumed += ["the schedule runs over the adapted weights in order"] * varies
+    names = ("lora_strategy",) if flags.lora_strategy else ("lora_alpha", "lora_beta")
+    given = [f"--{name}" for name in names if getattr(flags, name) is not None]
     report = compat.run_merge(
         flags.base_model,
         flags.lora_load,
         flags.save,
         assumed="; ".join(assumed),
+        alpha_source=" and ".join(given) or "the rank",
         alpha=alpha,
         depth_by="tensor" if varies else "block",  # the default, so that no warning names it
     )
