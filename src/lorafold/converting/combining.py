@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
+from statistics import fmean
 
 from lorafold.adapters.sums import FullRankSum, Term
 from lorafold.adapters.weight_updates import WeightUpdate
@@ -16,6 +18,7 @@ from lorafold.methods.updates import FullRankUpdate
 from lorafold.quantisation.rounding import seeded
 
 _DENSITY = 0.5
+_FULL_STRENGTH = 0.95  # a mean strength from which the loss of size is not worth a warning
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class CombineMethod:
     method: str
     density: float | None
     seed: int
+    # For each weight that several adapters change, their strengths on it.
+    _shared: list[list[float]] = field(default_factory=list, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.method not in ("sum", "ties", "dare"):
@@ -38,7 +43,30 @@ class CombineMethod:
         if self.method == "sum" or not is_matrix or not any(t.strength for t in change.terms):
             return change
         took_effect("seed")
+        strengths = {term.origin: term.strength for term in change.terms if term.strength}
+        if len(strengths) > 1:
+            self._shared.append(list(strengths.values()))
         return replace(change, terms=(Term.of(_Mixed(change, self)),))
+
+    def warnings(self) -> Iterator[str]:
+        """Says where strengths did not act on the combined weights as they do in a sum.
+
+        That concerns only TIES. DARE adds the updates, and makes up for the elements that it drops.
+        """
+        if self.method != "ties" or not self._shared:
+            return
+        mean = max(fmean(map(abs, strengths)) for strengths in self._shared)
+        if mean < _FULL_STRENGTH:
+            yield (
+                "--method ties averages the adapters and does not add them, so these strengths "
+                f"give about {mean:.2g} times the update where the adapters agree. For its full "
+                f"size, multiply each strength by {1 / mean:.3g}, or use --method sum or dare"
+            )
+        if any(min(strengths) < 0 < max(strengths) for strengths in self._shared):
+            yield (
+                "--method ties chooses each sign before it applies the strengths, so a negative "
+                "strength does not subtract its adapter from the others; --method sum and dare do"
+            )
 
 
 @dataclass(frozen=True, eq=False)

@@ -115,6 +115,7 @@ def combine(
     )
     evaluator = AdapterEvaluator.of_adapters(texts, model, weighted, options, progress)
     result = convert_adapters(weighted, model, options, target, mixer)
+    result = replace(result, warnings=[*result.warnings, *mixer.warnings()])
     written, evaluation = write_evaluated(writer, result, evaluator)
     return CombineReport(
         **vars(written),

@@ -123,7 +123,9 @@ def convert(
     if for_:
         vllm.require_language_model(source)
         rank_target, pad = _rank_target_for_vllm(source, rank_target), True
-    writer = AdapterWriter(rank_target=rank_target, request=request, run=run, pad=pad, seed=seed)
+    writer = AdapterWriter(
+        rank_target=rank_target, request=request, run=run, pad=pad, seed=seed, tables=tables
+    )
     options = ConvertOptions(
         schedule=schedule,
         selection=Selection(only, skip),

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.bases import open_base, open_named_base
+from lorafold.adapters.bases import open_named_base
 from lorafold.adapters.companions import MODULES
 from lorafold.adapters.families import detect_layout
 from lorafold.calibration.causal.network import CausalNetwork
@@ -36,6 +36,7 @@ from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
 from lorafold.merging.side_files import side_files
 from lorafold.models.model import Model
 from lorafold.models.tokenizers import is_tokenizer_file
+from lorafold.operations.whole_models import open_given_base
 from lorafold.storage.files import LocalFile
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
@@ -81,7 +82,7 @@ def open_text_base(
     if base is None or (isinstance(base, str) and not os.path.exists(base)):
         require_for_text(adapters)
     if base is not None:
-        return open_base(base, adapters[0], access)
+        return open_given_base(base, adapters[0], access)
     if not (naming := next((adapter for adapter in adapters if adapter.training.base), None)):
         raise UsageError(
             f"--calibrate and --evaluate run the model, so they need --base; {adapters[0].label} "

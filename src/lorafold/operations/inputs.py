@@ -9,18 +9,17 @@ from pathlib import Path
 from typing import cast
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.bases import open_base, open_named_base
+from lorafold.adapters.bases import open_named_base
 from lorafold.adapters.curves import parse_numbers
 from lorafold.adapters.files import PEFT_CONFIG, QKV_ORDERS, AdapterHints, ConfigSource
 from lorafold.call_log import call_log
 from lorafold.dialects.peft.live import LiveModel, is_live_model, with_own_weights
 from lorafold.dialects.peft.wrapped import holds_its_base, split_off_base
 from lorafold.dialects.reading import open_adapter
-from lorafold.errors import NotAnAdapterError, UsageError
+from lorafold.errors import InputError, NotAnAdapterError, UsageError
 from lorafold.execution.options import OutputRequest
 from lorafold.merging.frozen_base import without_frozen_base
 from lorafold.models.model import CONFIG, Model
-from lorafold.models.opening import open_model
 from lorafold.operations.named_adapters import (
     Adapters,
     NamedAdapter,
@@ -28,9 +27,13 @@ from lorafold.operations.named_adapters import (
     parse_adapter,
     parse_adapters,
 )
+from lorafold.operations.whole_models import open_given_base, open_whole_model
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.pipelines import Pipeline
 from lorafold.storage.sources import Source, locate
+
+_EXTRACT = "if it is a fine-tuned model, `lorafold extract BASE TUNED` makes an adapter of it"
+_BASE_FIRST = "the base comes first, then the adapters"
 
 
 def parse_hints(
@@ -52,11 +55,14 @@ def parse_hints(
 
 
 def open_adapters(
-    listed: Sequence[NamedAdapter], access: HubAccess, hints: AdapterHints
+    listed: Sequence[NamedAdapter], access: HubAccess, hints: AdapterHints, remedy: str = _EXTRACT
 ) -> list[tuple[Adapter, float]]:
-    """Opens each adapter, and warns where a `--config` that one needs reaches another too."""
+    """Opens each adapter, and warns where a `--config` that one needs reaches another too.
+
+    `remedy` is the next step for a source that is no adapter.
+    """
     each = zip(listed, hints.for_each(len(listed)), strict=True)
-    weighted = [_opened(named, access, own) for named, own in each]
+    weighted = [_opened(named, access, own, remedy) for named, own in each]
     is_shared = len(weighted) > 1 and not isinstance(hints.config, list | tuple | None)
     for adapter, _ in weighted if is_shared else ():
         own = adapter.checkpoint.beside(PEFT_CONFIG)
@@ -76,8 +82,20 @@ def open_one_adapter(
     return weighted
 
 
-def _opened(named: NamedAdapter, access: HubAccess, hints: AdapterHints) -> tuple[Adapter, float]:
-    adapter = open_adapter(named.source, access, hints)
+def _opened(
+    named: NamedAdapter, access: HubAccess, hints: AdapterHints, remedy: str
+) -> tuple[Adapter, float]:
+    try:
+        adapter = open_adapter(named.source, access, hints)
+    except NotAnAdapterError as error:
+        raise NotAnAdapterError(f"{error}; {remedy}") from error
+    except InputError as error:
+        # A pipeline has no weights at its top, or several exports of the whole model.
+        if isinstance(error.__cause__, OSError) or not _is_pipeline(named.source, access):
+            raise
+        raise NotAnAdapterError(
+            f"{named.source} is a diffusers pipeline, not an adapter; {remedy}"
+        ) from None
     own = replace(adapter, own_strength=named.strength_curve, own_alpha=named.alpha)
     return own, named.strength
 
@@ -104,14 +122,17 @@ def open_inputs(
         raise UsageError("--initial belongs to one adapter; merge that one on its own")
     if may_stand_alone and not listed and _is_pipeline(base, access):
         return open_alone(base, access, request), []
+    remedy = "give a base and then at least one adapter"
+    if listed:
+        remedy = f"{_BASE_FIRST}, and {_EXTRACT}"
     try:
-        weighted = open_adapters(listed or parse_adapters(base), access, hints)
+        weighted = open_adapters(listed or parse_adapters(base), access, hints, remedy)
     except NotAnAdapterError as error:
         if listed:
-            raise NotAnAdapterError(f"{error}; the base comes first, then adapters") from error
+            raise
         if may_stand_alone:
             return open_alone(base, access, request), []
-        raise UsageError(f"{error}; give a base and then at least one adapter") from error
+        raise UsageError(str(error)) from error
     paths = [path for adapter, _ in weighted for path in adapter.checkpoint.paths]
     paths += hints.paths
     if request and isinstance(base, str | os.PathLike):
@@ -121,8 +142,11 @@ def open_inputs(
     if is_own_base and holds_its_base(first):
         model, first = split_off_base(first)
         weighted[0] = first, weighted[0][1]
+    elif listed:
+        remedy = f"{_BASE_FIRST}. To make one adapter of several, use `lorafold combine`"
+        model = open_given_base(base, first, access, remedy)
     else:
-        model = open_base(base, first, access) if listed else open_named_base(first, access)
+        model = open_named_base(first, access)
     if request:
         request.check([*paths, *model.checkpoint.paths])
     return model, weighted
@@ -152,11 +176,13 @@ def _open_live_model(
     return model, [(first, 1.0), *others]
 
 
-def open_alone(source: Source, access: HubAccess, request: OutputRequest | None) -> Model:
+def open_alone(
+    source: Source, access: HubAccess, request: OutputRequest | None, remedy: str = _BASE_FIRST
+) -> Model:
     """Opens a model that no adapter has to fit, and checks that the output does not replace it."""
     if request and isinstance(source, str | os.PathLike):
         request.check([Path(source)])
-    model = open_model(source, access)
+    model = open_whole_model(source, access, remedy)
     if request:
         request.check(model.checkpoint.paths)
     return model
@@ -193,7 +219,7 @@ def open_optional_base(
     """
     adapters = [adapter for adapter, _ in weighted]
     access = HubAccess(download=any(adapter.reads_base for adapter in adapters), progress=progress)
-    model = None if base is None else open_base(base, adapters[0], access)
+    model = None if base is None else open_given_base(base, adapters[0], access)
     weighted = [(without_frozen_base(adapter, model), strength) for adapter, strength in weighted]
     paths = [path for adapter, _ in weighted for path in adapter.checkpoint.paths]
     request.check([*hints.paths, *paths, *(model.checkpoint.paths if model else ())])

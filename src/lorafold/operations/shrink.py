@@ -22,6 +22,7 @@ from lorafold.execution.threads import worker_count
 from lorafold.models.model import updated
 from lorafold.operations.calls import operation
 from lorafold.operations.reports import Report, unreported
+from lorafold.operations.whole_models import naming_an_adapter
 from lorafold.shrinking.healing.healer import Healer, Healing
 from lorafold.shrinking.healing.settings import HealingOptions
 from lorafold.shrinking.output import ShrinkOutput
@@ -110,7 +111,9 @@ def shrink(
         request.check([Path(model), *texts.paths])
 
     access = HubAccess(download=_reads_weights(request, texts), progress=progress)
-    source = open_shrink_source(model, config, access)
+    remedy = "make an adapter smaller with `lorafold resize`, or merge it and shrink the result"
+    with naming_an_adapter(model, remedy):
+        source = open_shrink_source(model, config, access)
     plan = plan_shrink(source, sizes, method, texts, refit, request.dtype)
     store = _checked_output(source, plan, request, texts)
     outcome = _narrow(

@@ -16,7 +16,6 @@ from lorafold.dialects.peft.resizing import ADDED
 from lorafold.dialects.trimming import trimmed
 from lorafold.errors import MismatchError, UnsupportedError, UsageError
 from lorafold.matching.adapters import match_adapters
-from lorafold.matching.replacements import may_resize
 from lorafold.matching.selection import Selection
 from lorafold.merging.applying import apply_replacements, base_recipes
 from lorafold.merging.exact import ExactWeight
@@ -24,7 +23,7 @@ from lorafold.methods.views import transposed
 from lorafold.models.heads import LABEL_LAYER
 from lorafold.models.model import Model
 from lorafold.resizing.outcomes import ResizedModule
-from lorafold.resizing.table_changes import TableChange
+from lorafold.resizing.table_changes import TableChange, is_table
 from lorafold.storage.dtypes import FLOAT32
 from lorafold.storage.tensors import LazyTensor, MetaTensor
 from lorafold.wording import counted, size_text, some
@@ -46,13 +45,6 @@ class SavedTable:
     error: float | None = None  # relative to the table's whole change from the base's
 
 
-def _is_table(replacement: Replacement) -> bool:
-    """Says whether a whole tensor has a row for each token, as an embedding or a head has."""
-    name, tensor = replacement.parameter, replacement.tensor
-    is_matrix = len(tensor.shape) == 2 and tensor.dtype.holds_weights and not replacement.frozen
-    return is_matrix and may_resize(name) and not LABEL_LAYER.fullmatch(name)
-
-
 def highest_rank(adapter: Adapter) -> int:
     """Returns the highest rank among an adapter's factors, or a usual one if it has none."""
     return max((m.rank or 1 for m in adapter.modules if m.has_factors), default=_USUAL_RANK)
@@ -71,7 +63,7 @@ class TableSettler:
 
     def wants_base(self, adapter: Adapter) -> bool:
         """Says whether the adapter has tables that are to be compared with the base's."""
-        return self._applies_to(adapter) and any(map(_is_table, adapter.replacements))
+        return self._applies_to(adapter) and any(map(is_table, adapter.replacements))
 
     def _applies_to(self, adapter: Adapter) -> bool:
         """Other trainers than PEFT may build the model from these tensors, and not from a base."""
@@ -89,7 +81,7 @@ class TableSettler:
             own
             for own in adapter.replacements
             if is_in_own_file(own, adapter) and not own.frozen
-            if _is_table(own) or (any_tensor and not LABEL_LAYER.fullmatch(own.parameter))
+            if is_table(own) or (any_tensor and not LABEL_LAYER.fullmatch(own.parameter))
         ]
         if not self._applies_to(adapter) or not candidates or not base:
             return adapter
@@ -110,7 +102,7 @@ class TableSettler:
 
         Their factors are computed with the others, at no more than a rank of `limit`, if any.
         """
-        tables = [r for r in adapter.replacements if _is_table(r) and is_in_own_file(r, adapter)]
+        tables = [r for r in adapter.replacements if is_table(r) and is_in_own_file(r, adapter)]
         if self.mode != "reduce" or not tables:
             return adapter
         _require_plain_peft(adapter)
@@ -138,7 +130,7 @@ class TableSettler:
         self, adapter: Adapter, modules: Sequence[ResizedModule], has_base: bool
     ) -> tuple[SavedTable, ...]:
         """Returns the report's entries for a written adapter, and logs any warnings."""
-        kept = [own for own in adapter.replacements if _is_table(own)]
+        kept = [own for own in adapter.replacements if is_table(own)]
         kept = kept if adapter.dialect == "peft" else []
         self._note(kept, "kept")
         if self.mode == "reduce" and not self._outcomes:

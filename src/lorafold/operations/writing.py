@@ -31,6 +31,7 @@ from lorafold.resizing.modules import FullRankModule, ResizeModule, resize_modul
 from lorafold.resizing.outcomes import ResizedModule
 from lorafold.resizing.plans import KeptRanks, OutputOptions
 from lorafold.resizing.reducer import RankReducer, ResizedAdapter
+from lorafold.resizing.size_limits import require_within_size
 from lorafold.resizing.sizing import RankTarget
 from lorafold.resizing.stacks import by_expert
 from lorafold.storage.checkpoints import Checkpoint
@@ -66,6 +67,7 @@ class AdapterWriter:
     run: RunOptions
     pad: bool = False  # whether all modules get one rank
     seed: int = 0
+    tables: str | None = None  # the value of `--tables`, on the commands that have it
 
     @property
     def reduces(self) -> bool:
@@ -104,8 +106,9 @@ class AdapterWriter:
             yield replace(self, request=request, run=replace(run, runner=runner))
 
     def output_options(self, adapter: Adapter, highest: KeptRanks) -> OutputOptions:
-        """Returns how the adapter will be stored. Refuses an output that cannot hold its scales.
+        """Returns how the adapter will be stored.
 
+        It refuses an output that cannot hold its scales, and a `--max-size` that no ranks can meet.
         `highest` has the highest rank that each module may get. The header gets the recipe here,
         so that it counts toward `--max-size`.
         """
@@ -117,6 +120,8 @@ class AdapterWriter:
         )
         if self.request.destination:
             storing.require_room_for_scales(options.plan(highest), self.request.destination)
+        if limit_bytes := self.rank_target.max_size_bytes:
+            require_within_size(options.plan(dict.fromkeys(highest, 1)), limit_bytes, self.tables)
         return options
 
     def mirrored(self, adapter: Adapter, warnings: Sequence[str] = ()) -> ConvertedAdapter:

@@ -10,11 +10,11 @@ from itertools import accumulate
 
 from lorafold.adapters.curves import parse_number
 from lorafold.deferred import numpy
-from lorafold.errors import OutputError, UsageError
+from lorafold.errors import UsageError
 from lorafold.linalg.allocation import Knapsack
 from lorafold.resizing.modules import ResizeModule
 from lorafold.resizing.plans import KeptRanks, OutputOptions
-from lorafold.wording import parse_count, parse_size, size_text
+from lorafold.wording import parse_count, parse_size
 
 _SLACK = 1 - 1e-12  # so that a share of exactly 1 is reached in spite of rounding
 
@@ -159,13 +159,11 @@ class RankAllocator:
         self._caps = range(1, max(highest.values()) + 1)
 
     def within_size(self, limit_bytes: int) -> KeptRanks:
-        """Returns the ranks with the least error whose file has at most that size."""
+        """Returns the ranks with the least error whose file has at most that size.
+
+        The caller has checked that the file fits with every rank at 1.
+        """
         least = self._size(self._capped(1))
-        if least > limit_bytes:
-            raise OutputError(
-                f"{self._output_options.adapter.label} takes {least:,} bytes even at rank 1, "
-                f"which is above --max-size {size_text(limit_bytes)}"
-            )
         if self._output_options.pad:
             fitting = bisect_left(
                 self._caps, True, key=lambda cap: self._size(self._capped(cap)) > limit_bytes

@@ -6,15 +6,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from lorafold.adapters.adapter import Replacement
 from lorafold.deferred import torch
 from lorafold.linalg.factored import Factors, gram_of
 from lorafold.linalg.precision import Precision
+from lorafold.matching.replacements import may_resize
 from lorafold.methods.matrices import LazyMatrix
 from lorafold.methods.updates import FullRankUpdate, Update
+from lorafold.models.heads import LABEL_LAYER
 from lorafold.placement import Patch, as_slice
 from lorafold.storage.tensors import LazyTensor
 
 _TILE_ELEMENTS = 2**21
+
+
+def is_table(replacement: Replacement) -> bool:
+    """Says whether a whole tensor has a row for each token, as an embedding or a head has."""
+    name, tensor = replacement.parameter, replacement.tensor
+    is_matrix = len(tensor.shape) == 2 and tensor.dtype.holds_weights and not replacement.frozen
+    return is_matrix and may_resize(name) and not LABEL_LAYER.fullmatch(name)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lorafold.adapters.adapter import Adapter
-from lorafold.adapters.bases import open_base, open_named_base
+from lorafold.adapters.bases import open_named_base
 from lorafold.adapters.curves import Curve
 from lorafold.adapters.files import AdapterHints
 from lorafold.comparing.runs import RunCheckpoint, checkpoints_in
@@ -17,6 +17,7 @@ from lorafold.models.model import Model
 from lorafold.models.opening import open_model
 from lorafold.operations.inputs import open_adapters
 from lorafold.operations.named_adapters import NamedAdapter
+from lorafold.operations.whole_models import open_given_base, open_whole_model
 from lorafold.storage.hub import HubAccess
 from lorafold.storage.pipelines import Pipeline
 from lorafold.storage.sources import Source, locate
@@ -121,7 +122,11 @@ def open_common_base(
 ) -> Model:
     """Opens `base`, or else the one that the adapters name or hold. `need` says why it must."""
     if base is not None:
-        return open_base(base, adapters[0], access) if adapters else open_model(base, access)
+        if adapters:
+            return open_given_base(base, adapters[0], access)
+        return open_whole_model(
+            base, access, "--base takes the model that the inputs were made from"
+        )
     if whole := next(filter(holds_its_base, adapters), None):
         return split_off_base(whole)[0]
     if len(names := named_bases(adapters)) != 1:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from lorafold.adapters.adapter import Adapter
 from lorafold.architectures.core.detection import DetectedLayout
 from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.call_log import call_log, took_effect
@@ -16,13 +15,12 @@ from lorafold.converting.conversion import ConvertedAdapter
 from lorafold.deferred import torch
 from lorafold.dialects.single_file.binding import require_known_qkv_order
 from lorafold.dialects.writing import output_dialect_named
-from lorafold.errors import MismatchError, OutputError, UnsupportedError, UsageError
+from lorafold.errors import MismatchError, UnsupportedError, UsageError
 from lorafold.execution.journal import JournalRecord
 from lorafold.execution.options import OutputRequest, RunOptions
 from lorafold.execution.runner import JournalFormat, Runner
 from lorafold.matching.selection import Patterns, Selection
 from lorafold.models.model import Model
-from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
 from lorafold.operations.extract.building import build_adapter
 from lorafold.operations.extract.calibrating import TextRuns
@@ -36,13 +34,14 @@ from lorafold.operations.extract.report import (
     option_warnings,
 )
 from lorafold.operations.extract.settings import carried_files, settings_warnings
+from lorafold.operations.whole_models import open_whole_model
 from lorafold.operations.writing import AdapterWriter
 from lorafold.quantisation.schemes import refuse_quantised
 from lorafold.resizing.sizing import RankTarget
 from lorafold.storage.files import File
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
-from lorafold.wording import size_text, some
+from lorafold.wording import some
 
 _Value = TypeVar("_Value")
 
@@ -137,7 +136,12 @@ def _open_models(
     base: Source, tuned: Source, request: OutputRequest, progress: Progress | None
 ) -> tuple[Model, Model]:
     """Opens both models, and refuses those whose stored values cannot simply be subtracted."""
-    old, new = (open_model(source, HubAccess(progress=progress)) for source in (base, tuned))
+    remedy = (
+        "extract takes a base and its fine-tuned model. To make an adapter smaller, use "
+        "`lorafold resize`"
+    )
+    access = HubAccess(progress=progress)
+    old, new = (open_whole_model(source, access, remedy) for source in (base, tuned))
     for model in (old, new):
         refuse_quantised(model)
         request.check(model.checkpoint.paths)
@@ -190,7 +194,6 @@ def _write(
         d.rounding_error(writer.request.dtype, is_added=not target.replaces and not d.is_new)
         for d in classifier.carried
     ]
-    _require_within_size(adapter, writer)
     converted = ConvertedAdapter(adapter=adapter, warnings=warnings, left_out=left_out, files=files)
     written, evaluation, calibration = text_runs.write(writer, converted)
 
@@ -220,15 +223,3 @@ def _measure(
     return runner.at("Comparing").map(
         measure, items, lambda d: d.tuned.size_bytes, journal_format=saved_as
     )
-
-
-def _require_within_size(adapter: Adapter, writer: AdapterWriter) -> None:
-    """Refuses an adapter above `--max-size` that has no factors, and so no rank to lower."""
-    limit_bytes = writer.rank_target.max_size_bytes
-    if not limit_bytes or any("up" in module.tensors for module in adapter.modules):
-        return
-    if writer.output_options(adapter, {}).plan({}).size_bytes > limit_bytes:
-        raise OutputError(
-            f"{adapter.label} changes only tensors that are stored whole, which take more than "
-            f"--max-size {size_text(limit_bytes)}; leave some out with --skip"
-        )

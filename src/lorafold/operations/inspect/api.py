@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import cast
 
 from lorafold.adapters.adapter import Adapter, Module
-from lorafold.adapters.bases import open_base, other_base_warning
+from lorafold.adapters.bases import other_base_warning
 from lorafold.adapters.files import ADAPTER_WEIGHTS_NAMES, ConfigSource
 from lorafold.architectures.core.blocks import BlockOrder, block_and_role, natural
 from lorafold.call_log import took_effect
@@ -31,6 +31,7 @@ from lorafold.operations.inspect.identity import named_base, with_adapter_family
 from lorafold.operations.inspect.listing import list_each
 from lorafold.operations.inspect.report import Fit, InspectedModule, InspectReport, ShardSummary
 from lorafold.operations.named_adapters import parse_adapter
+from lorafold.operations.whole_models import open_given_base
 from lorafold.publishing.stamps import read_provenance
 from lorafold.quantisation.schemes import quantisation
 from lorafold.storage import checkpoints
@@ -82,7 +83,7 @@ def inspect(
     report = _of_adapter(adapter, checkpoint, entries, spectrum)
     report = with_adapter_family(report, adapter, checkpoint)
     if base is not None:
-        model = open_base(base, adapter, HubAccess(download=False))
+        model = open_given_base(base, adapter, HubAccess(download=False))
         fit, warnings = _fit(adapter, model, fan_in_fan_out)
         report = replace(report, fit=fit, warnings=(*report.warnings, *warnings))
     if spectrum:

@@ -115,7 +115,8 @@ def merge(
     with opened_stream(request, run) if stream else nullcontext() as ranges:
         access = HubAccess(download=not dry_run, progress=progress, stream=ranges)
         if like is not None:
-            options = replace(options, like=open_alone(like, access, request))
+            remedy = "--like takes a quantised copy of the base"
+            options = replace(options, like=open_alone(like, access, request, remedy))
         changes_format = bool(options.like or options.quantize)
         with paused_collection():
             model, weighted = open_inputs(base, adapters, hints, access, request, changes_format)

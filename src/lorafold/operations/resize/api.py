@@ -115,7 +115,9 @@ def resize(
         output, dtype=dtype, force=force, dry_run=dry_run, is_adapter=True
     )
     run = RunOptions.parse(device=device, workers=workers, progress=progress)
-    writer = AdapterWriter(rank_target=rank_target, request=request, run=run, pad=pad, seed=seed)
+    writer = AdapterWriter(
+        rank_target=rank_target, request=request, run=run, pad=pad, seed=seed, tables=tables
+    )
     texts = CalibrationOptions.parse(
         calibrate=calibrate,
         evaluate=evaluate,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from lorafold.adapters.adapter import Adapter, Module
-from lorafold.adapters.bases import open_base, other_base_warning
+from lorafold.adapters.bases import other_base_warning
 from lorafold.calibration.settings import CalibrationOptions
 from lorafold.converting.baking import baked, gains_of, has_strength, unscaled_warnings
 from lorafold.converting.skipped import skipped_squared_norm
@@ -26,6 +26,7 @@ from lorafold.operations.named_adapters import NamedAdapter
 from lorafold.operations.named_bases import named_base_if_any, required_base
 from lorafold.operations.resize.selecting import SelectedAdapter, selected
 from lorafold.operations.tables import NEEDS_BASE, TableSettler, highest_rank
+from lorafold.operations.whole_models import open_given_base
 from lorafold.operations.writing import AdapterWriter
 from lorafold.resizing.modules import resize_modules_of
 from lorafold.storage.hub import HubAccess
@@ -141,7 +142,9 @@ def _base_to_match_on(
     if texts:
         return open_text_base(base, [source], progress)
     if base is not None:
-        return open_base(base, source, HubAccess(download=source.reads_base, progress=progress))
+        return open_given_base(
+            base, source, HubAccess(download=source.reads_base, progress=progress)
+        )
     if dependent := next((module for module in source.modules if module.needs_base), None):
         refusal = (
             f"{source.label} is {'DoRA' if dependent.dora else dependent.kind}, whose effect "

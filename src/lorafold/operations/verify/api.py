@@ -22,7 +22,6 @@ from lorafold.merging.edits import ApplyModule
 from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
 from lorafold.merging.recipes import Recipe
 from lorafold.models.model import CONFIG, Model
-from lorafold.models.opening import open_model
 from lorafold.operations.calls import operation
 from lorafold.operations.evaluating import Evaluation, Evaluator, planned_model, whole_model
 from lorafold.operations.inputs import open_inputs, parse_hints
@@ -34,6 +33,7 @@ from lorafold.operations.verify.judging import Finding
 from lorafold.operations.verify.measuring import compare_all, compare_as_rounded_first
 from lorafold.operations.verify.pairing import Pairing, pair_up, pair_up_as_stored
 from lorafold.operations.verify.quantised import GridSums
+from lorafold.operations.whole_models import open_whole_model
 from lorafold.quantisation.base import QuantisedWeight
 from lorafold.quantisation.rounding import LOW_SHARE_KEPT
 from lorafold.quantisation.schemes import quantisation, unclaimed_scheme
@@ -41,6 +41,8 @@ from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source
 from lorafold.storage.tensors import LazyTensor
 from lorafold.wording import some
+
+_REVERSED = 0.1  # how close to -1 the applied share is when the merge and its base are swapped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,10 +151,11 @@ def _open(
 
     It refuses a checkpoint that was quantised in a scheme with no codec.
     """
-    lone = None if parse_adapters(adapters) else open_model(merged, access)
+    order = "give the merged model first, then its base, then the adapters"
+    lone = None if parse_adapters(adapters) else open_whole_model(merged, access, order)
     may_be_copy = bool(lone and (lone.checkpoint.is_gguf or quantisation(lone)))
     model, weighted = open_inputs(base, adapters, hints, access, may_stand_alone=may_be_copy)
-    actual = lone or open_model(merged, access)
+    actual = lone or open_whole_model(merged, access, order)
     if (scheme := unclaimed_scheme(actual)) and not unclaimed_scheme(model):
         remedy = "verify the merge before it is quantised"
         if not actual.config:
@@ -210,6 +213,11 @@ def _report(
     if verdict == judging.MERGED and (changed or missing or pairing.unexpected):
         verdict = judging.OTHERS
     warnings = [f"{actual.label} is of another class, and lacks {some(lost)}"] if lost else []
+    if verdict == judging.RESCALED and abs(whole.share + 1) < _REVERSED:
+        warnings.append(
+            f"{actual.label} is {base.label} with the update taken away; if the two are swapped, "
+            "give the merged model first and its base second"
+        )
     kept = judging.share_kept(sums.values()) if verdict == judging.MERGED else None
     warnings += (
         _rounding_warnings(quantised, kept, actual.label) if verdict == judging.MERGED else ()

@@ -13,6 +13,7 @@ from lorafold.storage.tensors import LazyTensor
 
 # Other tools may form the update from 16-bit factors, with errors of about this share of it.
 SLACK = 0.02
+_MEAN_SQUARE = 1 / 3  # of errors that are spread evenly up to their limit, in units of that
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,9 @@ class LeastSquaresSums:
 
     S is the change from the base that the checkpoint shows, and D_i are the expected updates.
     `gram` is (updates, updates); `shown`, `nearest` and `variance` are (updates,).
+
+    `weighed` is the Gram matrix of the D_i and then S, each element in units of the error that it
+    may have. It covers only the tiles with outliers, since the others match the expected merge.
     """
 
     outliers: torch.Tensor  # elements further from their value than rounding explains
@@ -30,6 +34,8 @@ class LeastSquaresSums:
     shown: torch.Tensor  # <S, D_i>
     nearest: torch.Tensor  # what `shown` is after a merge that rounds to nearest
     variance: torch.Tensor  # of `shown`, after a merge that rounds stochastically
+    weighed: torch.Tensor
+    weighed_count: torch.Tensor  # the elements in `weighed`
 
     @classmethod
     def of(cls, numbers: list[Any]) -> LeastSquaresSums:
@@ -43,6 +49,17 @@ class LeastSquaresSums:
         A small tensor that outlives large ones would stop their memory from being reused.
         """
         return [getattr(self, f.name).tolist() for f in fields(self)]
+
+    @property
+    def is_multiple(self) -> bool:
+        """Whether some multiples of the updates explain the change, up to each element's error.
+
+        A small foreign change hides in the rounding of the large weights, which dominates the plain
+        sums. It shows in the small weights, whose steps are fine.
+        """
+        gram, shown, moved = self.weighed[:-1, :-1], self.weighed[:-1, -1], self.weighed[-1, -1]
+        explained = shown @ torch.linalg.pinv(gram, rtol=1e-9, hermitian=True) @ shown
+        return bool(moved - explained <= _MEAN_SQUARE * self.weighed_count)
 
     def as_one(self) -> LeastSquaresSums:
         """Returns the statistics with the sum of the updates taken as a single update."""
@@ -117,6 +134,13 @@ class CompareTask:
         outliers = ((actual - exact).abs_() <= limit).logical_not_().sum()
         start = before.to(kind).to(exact)
         shown, nearest = (actual - start).nan_to_num_(0, 0, 0), exact.to(kind).to(exact) - start
+        weighed = torch.zeros(len(updates) + 1, 0)
+        if outliers:
+            usual = typical + shown.norm() / shown.count_nonzero().clamp_min(1).sqrt()
+            error = torch.maximum(step, spacing(actual.abs(), torch.finfo(kind)))
+            error.mul_(self.roundings).add_(shown.abs().add_(usual), alpha=SLACK)
+            weighed = torch.cat([updates, shown[None]]).div_(error).nan_to_num_(0, 0, 0)
+        weighed = weighed.cpu().double()
         sums = {
             "outliers": outliers,
             "moved": shown.dot(shown),
@@ -125,6 +149,8 @@ class CompareTask:
             "shown": updates @ shown,
             "nearest": updates @ nearest,
             "variance": updates.square() @ torch.minimum(change, step / 4).mul_(step),
+            "weighed": weighed @ weighed.T,
+            "weighed_count": torch.tensor(weighed.shape[1]),
         }
         return LeastSquaresSums(**{name: total.cpu().double() for name, total in sums.items()})
 

@@ -15,6 +15,7 @@ from lorafold.operations.verify.judging import (
     ALTERED,
     INVISIBLE,
     MERGED,
+    RESCALED,
     Finding,
     status_at,
 )
@@ -29,6 +30,8 @@ _CLOSE, _CLOSE_IF_FITTED = 0.02, 0.1
 _ONE_SIDED = 0.8  # the net share of the gaps with one direction, above which they are no fit's
 _EXPLAINED = 0.4  # the share of the gaps that may be left at a strength which explains them
 _NOT_NEAREST = 0.25  # the size of the gaps, relative to the usual squared error
+_ALL_ONE_WAY = 0.995  # the net share of the gaps with one direction that only a multiple reaches
+_RANDOM_ERROR, _CLEAR_CHANGE = 3.5, 10  # squared, in roundings
 
 
 def most_error(weights: Sequence[GridSums]) -> float:
@@ -92,7 +95,22 @@ def _finding(sums: GridSums, inverse: torch.Tensor, number: int) -> Finding:
     share = shown if visible < 0.5 else 1 + excess / visible
     if other is not None and (visible < 0.9 or not other) and len(sums.gram) == 1:
         share = other
-    return Finding(status_at(share), share, size)
+    status = status_at(share)
+    is_foreign = status == RESCALED and not _is_multiple(sums, inverse, number)
+    return Finding(ALTERED if is_foreign else status, share, size)
+
+
+def _is_multiple(sums: GridSums, inverse: torch.Tensor, number: int) -> bool:
+    """Says whether the codes show a multiple of an update, and not just a change that is like it.
+
+    Under nearest rounding, a multiple moves every code the same way along the update. Other
+    rounding hides that, so the change must then be far larger than all that it leaves unexplained.
+    """
+    if abs(sums.excess[number]) >= _ALL_ONE_WAY * sums.swing[number]:
+        return True
+    explained = sums.shown @ inverse @ sums.shown
+    is_explained = sums.moved - explained <= _RANDOM_ERROR * sums.rounding + SLACK**2 * explained
+    return bool(is_explained and explained >= _CLEAR_CHANGE * sums.rounding)
 
 
 def _other_strength(sums: GridSums) -> float | None:

@@ -60,7 +60,7 @@ def findings(stats: LeastSquaresSums) -> list[Finding]:
         elif is_nearest or is_random:
             status = MERGED
         else:
-            status = status_at(share)
+            status = status_at(share) if stats.is_multiple else ALTERED
         found.append(Finding(status, share, size))
     if not is_clean and all(finding.status == MERGED for finding in found):
         return [Finding(ALTERED, finding.share, finding.weight) for finding in found]
