@@ -36,7 +36,7 @@ def test_rwkv_pissa_takes_its_initial_factors_out_and_is_never_taken_for_lora(tm
     plain.assert_same(lorafold.merge(base, adapter, initial=initial).tensors, expected)
     with pytest.raises(LorafoldError, match="pass --initial"):
         lorafold.merge(base, adapter, alpha=3)
-    with pytest.raises(LorafoldError, match="would pass for PiSSA"):
+    with pytest.raises(LorafoldError, match="would be read as a PiSSA adapter"):
         lorafold.resize(adapter, tmp_path / "small.pth", rank=3, initial=initial)
     report = lorafold.resize(adapter, rank=6, initial=initial)
     assert "alpha 6" in report.warnings[0]

@@ -215,7 +215,7 @@ def test_a_model_that_does_not_fit_is_weighted_alike_one_block_at_a_time(llama, 
     done = report.calibration
     assert (done.result, done.steps, done.fits_in_memory) == ("weighted", 0, False)
     assert done.loss == pytest.approx(whole.weighted_loss, rel=1e-3)
-    assert any("one block at a time" in warning for warning in report.warnings)
+    assert any("only weighted by the text" in warning for warning in report.warnings)
 
 
 @pytest.mark.parametrize("size", [{"rank": 2}, {"max_size": 9000}])

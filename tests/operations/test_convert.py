@@ -172,7 +172,9 @@ def test_a_wide_update_becomes_its_best_plain_lora(kind):
 def test_the_base_is_asked_for_only_where_names_need_it():
     pair = {"lora_down.weight": plain.noise(2, 6), "lora_up.weight": plain.noise(8, 2)}
     source = {f"lora_unet_net_0_to_q.{role}": tensor for role, tensor in pair.items()}
-    with pytest.raises(LorafoldError, match=r"no table restores the name of net_0_to_q.*--base"):
+    with pytest.raises(
+        LorafoldError, match=r"where the dots belong in the name net_0_to_q.*--base"
+    ):
         lorafold.convert(source, to="comfy")
     report = lorafold.convert(source, to="comfy", base={"net.0.to_q.weight": plain.noise(8, 6)})
     assert report.modules[0].name == "diffusion_model.net.0.to_q"

@@ -255,7 +255,7 @@ def test_a_result_that_gives_nan_is_named(tmp_path, texts):
     [
         ("text.txt", " \n", "text.txt holds no text"),
         ("text.txt", "w3\0w4", "text.txt is not UTF-8 text"),
-        ("base/modules.json", "[3]", "modules.json is no list of steps"),
+        ("base/modules.json", "[3]", "modules.json is not a list of steps"),
         (
             "base/modules.json",
             json.dumps([{"type": "a.Pooling", "path": "1_Pooling"}]),
@@ -275,5 +275,5 @@ def test_a_bad_file_is_named_and_leaves_no_output(tmp_path, texts, name, content
 def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(tmp_path, texts):
     base = widths.saved(models.build("llama"), tmp_path / "base")
     models.train(base, tmp_path / "adapter", models.lora(["v_proj"]))
-    with pytest.raises(MismatchError, match="is it this model's tokenizer"):
+    with pytest.raises(MismatchError, match="pass this model's tokenizer"):
         lorafold.combine([tmp_path / "adapter"], **texts[0])

@@ -53,8 +53,14 @@ def test_the_result_answers_the_same_under_vllms_rules_and_in_peft(case, base, t
         ({"bias": "all"}, r"saved whole, .*bias.*--skip"),
         ({"lora_bias": True}, r"trained biases .*--skip"),
         ({"modules_to_save": ["norm"]}, r"saved whole, .*norm.*merge"),
-        ({"modules_to_save": ["lm_head"]}, r"saved tables lm_head.weight .*--tables reduce"),
-        ({"modules_to_save": ["lm_head", "norm"]}, r"saved tables .*; nor .*saved whole"),
+        (
+            {"modules_to_save": ["lm_head"]},
+            r"saved embeddings or heads lm_head.weight .*--tables reduce",
+        ),
+        (
+            {"modules_to_save": ["lm_head", "norm"]},
+            r"saved embeddings or heads .*; nor .*saved whole",
+        ),
         ({"r": 513}, r"rank of 513.*--rank 512"),
     ],
 )

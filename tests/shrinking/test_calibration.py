@@ -107,7 +107,9 @@ def test_what_calibration_needs_is_named(llama, text, tmp_path, monkeypatch):
         lorafold.shrink(gpt2.state_dict(), **options)
     assert lorafold.shrink(gpt2.state_dict(), tokenizer=llama, **options).method == "activation"
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(LorafoldError, match=r"lorafold\[calibrate\]"):
+    with pytest.raises(
+        LorafoldError, match=r"need transformers; run .*pip.* install.*transformers"
+    ):
         lorafold.shrink(llama, mlp=60, calibrate=text)
 
 

@@ -61,7 +61,8 @@ class Embedder:
                 states = step(states)
         except (KeyError, RuntimeError) as error:
             raise InputError(
-                f"the steps in {self._files[MODULES].label} do not fit the model: {error}"
+                f"the steps in {self._files[MODULES].label} do not fit the model ({error}); copy "
+                "that file and its folders from the original model"
             ) from error
         return states
 
@@ -76,7 +77,8 @@ class Embedder:
             case "Normalize":
                 return partial(torch.nn.functional.normalize, dim=-1)
         raise UnsupportedError(
-            f"{self._files[MODULES].label} lists a step of type {kind}, which --evaluate cannot run"
+            f"{self._files[MODULES].label} lists a step of type {kind}, which --evaluate cannot "
+            "run; leave that option out"
         )
 
     def _file(self, path: str, *names: str) -> File:
@@ -104,7 +106,7 @@ def _listed_steps(file: File) -> list[tuple[str, str]]:
         return [(step["type"].rpartition(".")[2], str(step["path"])) for step in steps]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InputError(
-            f"{file.label} is no list of steps, each with a type and a path; download it again"
+            f"{file.label} is not a list of steps, each with a type and a path; download it again"
         ) from error
 
 
@@ -114,7 +116,9 @@ def _pooling(file: File) -> _Step:
     named = config.get("pooling_mode") or flagged or "mean"
     modes = [str(mode) for mode in (named if isinstance(named, list) else [named])]
     if unknown := next((mode for mode in modes if mode not in _POOLINGS), None):
-        raise UnsupportedError(f"{file.label} pools by {unknown}, which --evaluate cannot run")
+        raise UnsupportedError(
+            f"{file.label} pools by {unknown}, which --evaluate cannot run; leave that option out"
+        )
     return lambda states: torch.cat([_POOLINGS[mode][1](states) for mode in modes], -1)
 
 
@@ -122,7 +126,10 @@ def _dense(file: File, weights: Mapping[str, torch.Tensor]) -> _Step:
     config = file.read_json()
     name = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
     if name not in _ACTIVATIONS:
-        raise UnsupportedError(f"{file.label} names {name}, which --evaluate cannot run")
+        raise UnsupportedError(
+            f"{file.label} names the activation {name}, which --evaluate cannot run; leave that "
+            "option out"
+        )
     activation, linear = getattr(torch.nn, name)(), torch.nn.functional.linear
 
     def apply(inputs: torch.Tensor) -> torch.Tensor:

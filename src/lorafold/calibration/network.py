@@ -70,7 +70,10 @@ class Network:
     def stored(self, key: str) -> LazyTensor:
         """Returns the weight of that name, and refuses a model that lacks it."""
         if key not in self.tensors:
-            raise MismatchError(f"the model lacks {key}, so it cannot be run")
+            raise MismatchError(
+                f"the model lacks {key}, so it cannot be run; check that its config.json belongs "
+                "to these weights"
+            )
         return self.tensors[key]
 
     def take(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -94,7 +97,7 @@ class Network:
         if used[-1] >= self.embedding.shape[0]:
             raise MismatchError(
                 f"the tokenizer gives token {int(used[-1])}, but the model has only "
-                f"{self.embedding.shape[0]}; is it this model's tokenizer?"
+                f"{self.embedding.shape[0]} tokens; pass this model's tokenizer as --tokenizer"
             )
         vectors = torch.cat(
             [
@@ -171,7 +174,10 @@ class Network:
 def require_finite(stream: torch.Tensor, block: int, label: str = "the model") -> torch.Tensor:
     """Returns the stream after a block, and refuses the model if it has NaN or infinite values."""
     if not all_finite(stream):
-        raise InputError(f"{label} gives NaN or infinite values by block {block}; is it damaged?")
+        raise InputError(
+            f"{label} gives NaN or infinite values by block {block}, so its weights may be "
+            "damaged; check that it runs in transformers, or download it again"
+        )
     return stream
 
 
@@ -214,4 +220,7 @@ def _without_weights(config: Mapping[str, Any]) -> Any:
             )
     except Exception as error:  # the errors of transformers' validators share no base class
         cause = " ".join(str(error).split())
-        raise InputError(f"transformers cannot build a model from the config: {cause}") from error
+        raise InputError(
+            f"transformers cannot build a model from the config: {cause}. Check the model's "
+            "config.json, or upgrade transformers if the model is new"
+        ) from error

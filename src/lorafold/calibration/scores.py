@@ -45,7 +45,9 @@ class Prediction:
 def predict(network: Network, windows: list[torch.Tensor], stage: str) -> Prediction:
     """Runs batches of windows through a model, and returns its prediction of each next token."""
     if not (head := network.head):
-        raise UnsupportedError("--evaluate needs a model with a language head, and this has none")
+        raise UnsupportedError(
+            "--evaluate needs a model with a language head, and this has none; leave out --evaluate"
+        )
     batches = network.start(windows)
     for number, _ in network.each_block(stage):
         network.run(number, batches)

@@ -95,7 +95,10 @@ class TextSession:
                 self._read_texts(self.tokenizer)
                 yield
         except OSError as error:
-            raise OutputError(f"cannot write temporary files: {error}") from error
+            raise OutputError(
+                f"cannot write temporary files in {parent or tempfile.gettempdir()} ({error}); "
+                "check its free space and permissions"
+            ) from error
 
     def _tokenizer(self) -> Any:
         model, trained = self._model, self._adapters_tokenizer
@@ -119,8 +122,9 @@ class TextSession:
             self.sources += (CalibrationSource(str(path), windows.numel()),)
             if windows.numel() < count * length:
                 self.warnings.append(
-                    f"{path} gives only {counted(windows.numel(), 'token')} of its share of "
-                    f"{count * length:,}; what calibration omits is lost, so give more text"
+                    f"{path} gives only {counted(windows.numel(), 'token')} of the "
+                    f"{count * length:,} that calibration asks of it; the result may be worse on "
+                    "other text, so give more text"
                 )
         self.windows, self.evaluated = texts.batches(windows_by_file), []
         if options.evaluate:
@@ -130,7 +134,8 @@ class TextSession:
             )
             if any(path.samefile(options.evaluate) for path in options.calibrate):
                 self.warnings.append(
-                    f"{options.evaluate} also calibrated the result, which flatters its score"
+                    f"{options.evaluate} also calibrated the result, which flatters its score; "
+                    "give --evaluate another text"
                 )
 
 

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeAlias
 
-from lorafold.deferred import torch
+from lorafold.deferred import install_command, torch
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.linalg.precision import choose_device
 from lorafold.storage.sources import local_path
@@ -53,7 +53,7 @@ class CalibrationOptions:
         runs = bool(given or evaluated or generates)
         if runs and not find_spec("transformers"):
             needs = "--heal needs" if generates else "--calibrate and --evaluate need"
-            raise UnsupportedError(f"{needs} transformers: pip install 'lorafold[calibrate]'")
+            raise UnsupportedError(f"{needs} transformers; run {install_command('calibrate')}")
         device = "cuda" if runs and device == "auto" and torch.cuda.is_available() else device
         files = tuple(map(_text_file, given))
         return CalibrationOptions(

@@ -98,7 +98,8 @@ def class_for(task: TextTask, config: Mapping[str, Any], label: str) -> str:
             return name
     if not (classes := _classes(task, str(config.get("model_type")))):
         raise UnsupportedError(
-            f"{label} is {config.get('model_type')}, which transformers cannot run as {task.value}"
+            f"{label} is {config.get('model_type')}, which transformers cannot run as "
+            f"{task.value}; leave out --evaluate"
         )
     return classes[0]
 

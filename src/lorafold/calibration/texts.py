@@ -45,7 +45,7 @@ def windows_of(
     text = _read_start(file, tokenizer, characters)
     tokens = tokenizer(text, add_special_tokens=False)["input_ids"]
     if len(tokens) < 2 or not text.strip():
-        raise InputError(f"{file.label} holds no text to speak of")
+        raise InputError(f"{file.label} holds no text, or too little to use; give a longer file")
     head, tail = special_tokens(tokenizer)
     step = max(1, min(length - len(head) - len(tail), len(tokens) // least))
     starts = list(range(0, len(tokens) - step + 1, step))
@@ -74,7 +74,7 @@ def lines_of(
         if (most_tokens := most_tokens - len(piece)) <= 0:
             break
     if not by_length:
-        raise InputError(f"{file.label} holds no text to speak of")
+        raise InputError(f"{file.label} holds no text, or too little to use; give a longer file")
     return [torch.tensor(same) for same in by_length.values()]
 
 
@@ -94,7 +94,7 @@ def batches(windows: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _read_start(file: File, tokenizer: Any, characters: int) -> str:
     """Returns about that many characters from the start of a text file or of its JSON records."""
-    refusal = f"{file.label} is not UTF-8 text; save it as UTF-8, or if it is packed, unpack it"
+    refusal = f"{file.label} is not UTF-8 text; save it as UTF-8, or if it is compressed, unpack it"
     file.read(64)  # refuses a Git LFS pointer
     with file.open() as stream, closing(TextIOWrapper(stream, "utf-8-sig")) as lines:
         try:
@@ -154,7 +154,10 @@ def _record_text(record: object, place: str, tokenizer: Any) -> str:
             try:
                 return str(tokenizer.apply_chat_template(record, tokenize=False))
             except Exception as error:  # a template can raise any type of error
-                raise InputError(f"{place} does not fit the chat template: {error}") from error
+                raise InputError(
+                    f"{place} does not fit the chat template ({error}); correct that conversation, "
+                    "or give plain text"
+                ) from error
         case list():
             return "\n".join(
                 filter(None, (_record_text(part, place, tokenizer) for part in record))
@@ -170,4 +173,7 @@ def _record_text(record: object, place: str, tokenizer: Any) -> str:
                 f"{place} has the fields {some(record, 8) or '(none)'}; rename the one to read to "
                 '"text"'
             )
-    raise InputError(f"{place} holds a {type(record).__name__} where text should be")
+    raise InputError(
+        f"{place} holds a {type(record).__name__} where text should be; give each record as a "
+        "string, or with a field called text"
+    )

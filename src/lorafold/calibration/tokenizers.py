@@ -30,7 +30,7 @@ def load_tokenizer(
     names = filter(is_tokenizer_file, folder.names if folder else ())
     files = with_tokenizer({n: f for n in names if folder and (f := folder.find(n))}, trained)
     if not (vocabulary := next(filter(VOCABULARY.fullmatch, reversed(files)), None)):
-        raise InputError(f"{label} has no tokenizer; pass --tokenizer")
+        raise InputError(f"{label} has no tokenizer; pass --tokenizer with a folder that holds one")
     origin = str(PurePath(files[vocabulary].label).parent)
     settings = files.get("tokenizer_config.json")
     if not settings or "tokenizer_class" not in settings.read_json():
@@ -46,7 +46,9 @@ def load_tokenizer(
         return transformers.AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         cause = " ".join(str(error).replace(str(scratch), origin).split())
-        raise InputError(f"cannot load the tokenizer in {origin}: {cause}") from error
+        raise InputError(
+            f"cannot load the tokenizer in {origin}: {cause}. Pass another copy as --tokenizer"
+        ) from error
 
 
 def load_gguf_tokenizer(checkpoint: Checkpoint) -> Any:

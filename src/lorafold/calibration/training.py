@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from lorafold.deferred import torch
+from lorafold.deferred import install_command, torch
 from lorafold.errors import UnsupportedError
 
 # Each trained value has a gradient, two moments and an average beside it, all in float32.
@@ -100,8 +100,8 @@ def free_bytes(device: str) -> int:
         return int(torch.cuda.mem_get_info(torch.device(device).index)[0])
     if not find_spec("psutil"):
         raise UnsupportedError(
-            "finding whether the model fits in memory needs psutil: pip install "
-            "'lorafold[calibrate]'"
+            "finding whether the model fits in memory needs psutil; run "
+            f"{install_command('calibrate')}"
         )
     import psutil
 

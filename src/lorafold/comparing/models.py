@@ -50,8 +50,8 @@ def recipes_of_model(
         if selection.takes(name) and not same_values(recipe.source, reference.weights[name])
     ]:
         warnings.append(
-            f"{model.label} and {reference.label} also differ in {some(changed)}, whose whole "
-            "numbers have no norm"
+            f"{model.label} and {reference.label} also differ in {some(changed)}, which hold whole "
+            "numbers and so do not count in the figures"
         )
     recipes |= {name: own[name] for name in model.weights if name not in used}
     return _chosen(recipes, model, selection)

@@ -63,8 +63,9 @@ def line_up_on_base(
         saved += by_shape(ComparedWeight(title, values)) * any(values)
     if saved:
         warnings.append(
-            f"{base.label} has no values to subtract from {some([own.name for own in saved], 2)}; "
-            "such tensors are compared as they are saved, apart from the updates"
+            f"{base.label} has no values to subtract from {some([own.name for own in saved], 2)}, "
+            "so these tensors are compared as they are saved, and are reported separately from "
+            "the updates"
         )
     skipped = [name for matched in matched_adapters for name in matched.skipped]
     warnings += options.schedule.warnings(bound)
@@ -126,7 +127,10 @@ def _recipes_of_adapter(
     warnings += filter(None, [*adapter.warnings, other_base_warning(adapter, base)])
     if matched.replacements and any(scaled.strength != 1 for scaled in scaled_matches):
         count = counted(len(matched.replacements), "tensor")
-        warnings.append(f"{adapter.label} replaces {count}, to which no strength applies")
+        warnings.append(
+            f"{adapter.label} replaces {count}, to which no strength applies, so they are compared "
+            "at their saved values"
+        )
     return matched, {
         name: recipe
         for name, recipe in recipes.items()

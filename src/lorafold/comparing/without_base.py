@@ -62,8 +62,8 @@ def line_up_adapters(weighted: Sequence[tuple[Adapter, float]], options: MergeOp
     if saved:
         warnings.append(
             f"{counted(len(saved), 'saved tensor')} ({some([own.name for own in saved], 2)}) could "
-            "be compared only as values, apart from the updates; with --base, their change from "
-            "the base counts too"
+            "be compared only as values, separately from the updates; pass --base to compare "
+            "their change from the base too"
         )
     return Lineup(
         weights=[_compared(update, len(adapters)) for update in updates],

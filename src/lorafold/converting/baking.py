@@ -54,8 +54,8 @@ def gains_of(
         return {module.name: strength * schedule.strength_at(0) for module in adapter.modules}
     if alpha and any(module.scale.value is None for module in adapter.modules):
         call_log().warnings.append(
-            f"{adapter.label} has no place for an alpha, so use the result with alpha "
-            f"{alpha.at(0):g}; `lorafold convert` writes a dialect that holds it"
+            f"the format of {adapter.label} has no place for an alpha, so use the result with "
+            f"alpha {alpha.at(0):g}; `lorafold convert --to peft` writes a format that stores it"
         )
     # With no alpha given only the strengths are read, so an open alpha need not be refused.
     settled = replace(schedule, alpha=alpha or Curve.parse(1.0, "--alpha"))
@@ -83,8 +83,9 @@ def baked(adapter: Adapter, gains: Mapping[str, float], spill: Spill) -> Adapter
     own = {m: gains[m.name] for m in adapter.modules if gains.get(m.name, 1) != 1}
     if dependent := next((module for module in own if module.needs_base), None):
         raise UnsupportedError(
-            f"{adapter.label} is {dependent.kind}, whose effect is no multiple of its factors; "
-            "`lorafold convert` with --rank bakes a strength or an alpha in, as plain LoRA"
+            f"{adapter.label} is {dependent.kind}, whose effect does not scale with its factors, "
+            "so resize cannot apply a strength or an alpha to it; `lorafold convert` with --rank "
+            "bakes one in, and writes plain LoRA"
         )
     if not own:
         return adapter

@@ -35,7 +35,9 @@ class CombineMethod:
         if self.method not in ("sum", "ties", "dare"):
             raise UsageError(f"--method is sum, ties or dare, not {self.method!r}")
         if self.density is not None and (self.method == "sum" or not 0 < self.density <= 1):
-            raise UsageError("--density belongs to ties and dare, and is above 0 and at most 1")
+            raise UsageError(
+                "--density belongs to --method ties and dare, and must be above 0 and at most 1"
+            )
 
     def __call__(self, change: WeightUpdate) -> WeightUpdate:
         """Returns one weight's update with its terms combined. Biases and norms are summed."""

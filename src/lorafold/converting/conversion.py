@@ -81,7 +81,10 @@ def convert_adapters(
     warnings = [warning for adapter in adapters for warning in adapter.warnings]
     warnings += filter(None, (other_base_warning(a, model) for a in adapters if model))
     if len(bases := {a.training.base.rpartition("/")[2] for a in adapters if a.training.base}) > 1:
-        warnings.append(f"the adapters name different bases: {', '.join(sorted(bases))}")
+        warnings.append(
+            f"the adapters name different bases: {', '.join(sorted(bases))}; the result is right "
+            "only if those hold the same weights"
+        )
     files = _carried_files(owner, adapters) if target.replaces else {}
     applied = [name for a in adapters if a.base_weights for name in companions.BASE_WEIGHTS]
     beside = [name for a in adapters for name in a.checkpoint.left_out(None)]
@@ -120,7 +123,7 @@ def _bundled(adapters: Sequence[Adapter]) -> dict[str, LazyTensor]:
             tensor = adapter.checkpoint.tensors[key]
             if not same_values(found.setdefault(key, tensor), tensor):
                 raise MismatchError(
-                    f"{found[key].origin} and {tensor.origin} both bundle {key}, with different "
-                    "values; leave it out with --skip"
+                    f"{found[key].origin} and {tensor.origin} both bundle the text embedding "
+                    f"{key}, with different values; leave it out with --skip"
                 )
     return found

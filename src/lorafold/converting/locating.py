@@ -59,7 +59,10 @@ from lorafold.storage.dtypes import DType
 from lorafold.storage.spill import Spill
 from lorafold.storage.tensors import TensorSpec
 
-_DEPTH_WITHOUT_BASE = "with no --base, depth runs over the blocks that the adapters change"
+_DEPTH_WITHOUT_BASE = (
+    "with no --base, depth runs over the blocks that the adapters change; pass --base to count "
+    "all of the model's blocks, as merge does"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +111,8 @@ def locate_updates(
     warnings = [*options.selection.warnings(), *options.schedule.warnings(adapters)]
     if not base and not detected.is_known and _share_no_stack(changes):
         warnings.append(
-            "the adapters share no stack of blocks; are they for one model? --base checks"
+            "the adapters share no stack of blocks, so they may be for different models; pass "
+            "--base to check"
         )
     if not base and any(options.schedule.of(a).counts_adapted_blocks(detected) for a in adapters):
         warnings.append(_DEPTH_WITHOUT_BASE)
@@ -147,7 +151,10 @@ def _scaled(
     modules = list(schedule.scaled_matches(matched.matches, strength, model.weights, detected))
     needs_blocks = schedule.varies and not schedule.by_tensor and not detected.is_whole
     if needs_blocks and modules and not any(scaled.block for scaled in modules):
-        raise base_required(matched.adapter.label, "its names do not show its blocks")
+        raise base_required(
+            matched.adapter.label,
+            "its names do not show its blocks, which a strength by depth or by block needs",
+        )
     return modules
 
 
@@ -203,10 +210,13 @@ def _require_convertible(adapter: Adapter, has_base: bool, options: ConvertOptio
             )
         may_be_tied = replacement.in_place and is_token_embedding(replacement.parameter)
         if may_be_tied and not has_base and not options.keeps_ties:
-            raise base_required(adapter.label, f"a head may be tied to {replacement.parameter}")
+            raise base_required(
+                adapter.label,
+                f"only the base shows whether a head is tied to {replacement.parameter}",
+            )
         if replacement.frozen and not has_base:
             raise base_required(
-                adapter.label, f"{replacement.parameter} may hold the update already"
+                adapter.label, f"its copy of {replacement.parameter} may hold the update already"
             )
 
 

@@ -42,10 +42,10 @@ def of_unknown_family(
 def of_family(label: str, detected: DetectedLayout, has_base: bool) -> Iterator[str]:
     """Yields a warning if a table was followed between layouts on less than full evidence."""
     evidence, title = detected.verdict.likely[0], detected.title
-    check = "" if has_base else "; --base checks that"
+    check = "" if has_base else "; pass --base to check"
     if evidence.unknown_layers:
         yield (
-            f"{label} is taken for a variant of {title}, whose table lacks "
+            f"{label} is taken for a variant of {title}, in which lorafold does not know "
             f"{some(evidence.unknown_layers)}; its own loader may use other names{check}"
         )
     elif not has_base and evidence.is_of_unpublished_size:
@@ -72,8 +72,8 @@ def of_names(
     modules = [c.module_path.module for c in changes if c.module_path.component in DENOISERS]
     if unknown := [module for module in modules if not name_table.resolve(module)]:
         yield (
-            f"the table for {detected.title} lacks {some(unknown)}, whose names are kept; a loader "
-            "may know them by others"
+            f"lorafold does not know {some(unknown)} as layers of {detected.title}, so their names "
+            "are kept; check that your loader finds them"
         )
     for (dialect, pattern), caution in name_table.cautions.items():
         if dialect == target.name and any(re.search(pattern, flat(name)) for name in modules):

@@ -58,7 +58,7 @@ class PrefixChooser:
             if (other := owners.setdefault(named[0].prefix, component)) != component:
                 what = "two text encoders" if kind else "two transformers"
                 raise self._refusal(
-                    f"{what}, which it names alike",
+                    f"{what}, since it gives both the same names",
                     f"write one file with --only '^{other}$', and one with --only '^{component}$'",
                 )
             done |= zip(own, named, strict=True)
@@ -103,7 +103,10 @@ class PrefixChooser:
     ) -> list[WeightUpdate]:
         if self.dialect == "diffusers" and kind is not EncoderKind.CLIP:
             what = "T5" if kind is EncoderKind.T5 else f"this family's {component}"
-            self.warnings.append(f"diffusers' pipelines load no adapter into {what}; `merge` does")
+            self.warnings.append(
+                f"diffusers' pipelines load no adapter into {what}; to apply that part, use "
+                "`lorafold merge`"
+            )
         if prefix := self._given_prefix(component, updates):
             return [replace(update, prefix=prefix) for update in updates]
         encoder = self._identified(component, kind, updates)

@@ -112,7 +112,7 @@ class Renamer:
             )
         return [
             f"the fused QKV rows of {self.label} are taken to be stacked, as in every published "
-            "single file; the result is wrong if it was made from the makers' shards"
+            "single file; the result is wrong if it was made from the model's original shards"
         ]
 
     def _unwrapped(self, update: WeightUpdate) -> WeightUpdate:
@@ -149,8 +149,8 @@ class Renamer:
         if rest or is_uneven or is_odd or (mapping.transposed and not update.is_conv1d):
             raise MismatchError(
                 f"{self.label}: {module} is {shape_text(update.shape)}, which is not the shape of "
-                f"{some(mapping.parts, 4)}; lorafold has no table for this variant, so leave it "
-                "out with --skip"
+                f"{some(mapping.parts, 4)}; lorafold does not know this variant of the model, so "
+                "leave it out with --skip"
             )
         for index, part in enumerate(mapping.parts):
             rows = mapping.to_part(index, update.matrix[0])
@@ -171,7 +171,10 @@ class Renamer:
         mapping, index = place
         unit, rest = divmod(update.matrix[0], mapping.shares[index])
         if rest:
-            raise self._unsettled(f"{module} is {shape_text(update.shape)}, unlike its family's")
+            raise self._unsettled(
+                f"{module} is {shape_text(update.shape)}, which is not its shape in this model "
+                "family"
+            )
         height = unit * sum(mapping.shares)
         return _moved(update, mapping.original, height, mapping.to_original(index, height))
 
@@ -185,7 +188,9 @@ class Renamer:
         if len(names) == 1:
             return replace(update, module_path=update.module_path._replace(module=names.pop()))
         if names or any(map(str.isdigit, module.split("_"))):
-            raise base_required(self.label, f"no table restores the name of {module}")
+            raise base_required(
+                self.label, f"the files do not show where the dots belong in the name {module}"
+            )
         return update
 
     def _place(self, module: str, tables: Sequence[OutputNames], stays: bool) -> OutputPlace | None:
@@ -205,7 +210,7 @@ class Renamer:
                 given = (p for p in places if p and p.mapping.original in self._given_names)
                 return next(given, first)
         raise self._unsettled(
-            f"its names could be those of {self._titles(tables)}, or of a like model"
+            f"its names could be those of {self._titles(tables)}, or of a similar model"
         )
 
     @cached_property
@@ -220,7 +225,7 @@ class Renamer:
     def _unmapped(self, module: str, tables: Sequence[OutputNames]) -> UnsupportedError:
         if not self.detected.is_known:
             return self._unsettled(
-                f"its names could be those of {self._titles(tables)}, or of a like model"
+                f"its names could be those of {self._titles(tables)}, or of a similar model"
             )
         if not self.has_base and not all(table.name_table.resolve(module) for table in tables):
             remedy = "leave it out with --skip, or pass the model that it is for as --base"
@@ -231,8 +236,8 @@ class Renamer:
         else:
             remedy = "leave it out with --skip"
         return UnsupportedError(
-            f"{self.label}: lorafold's table for {self.detected.title} cannot move {module} to the "
-            f"layout of --to {self.target.name}; {remedy}"
+            f"{self.label}: lorafold does not know what --to {self.target.name} calls {module} of "
+            f"{self.detected.title}; {remedy}"
         )
 
     def _unsettled(self, cause: str) -> UnsupportedError:

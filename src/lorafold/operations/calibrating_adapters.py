@@ -133,7 +133,7 @@ class AdapterCalibrator:
         if held_back_tokens < _FEWEST_HELD_BACK_TOKENS:
             call_log().warnings.append(
                 f"--calibrate leaves only {counted(held_back_tokens, 'token')} to check a result "
-                "on, so this is the plain SVD; give more text"
+                "on, so the result is the plain SVD; give more text"
             )
             return CalibratedResult(plain, plain, None)
         with running_quietly():
@@ -174,8 +174,8 @@ class AdapterCalibrator:
         self._fits = not lack
         if lack:
             call_log().warnings.append(
-                f"distilling needs {lack}, so the model was run one block at a time, and the "
-                "factors are only weighted, which gains less"
+                f"distilling needs {lack}, so the factors were only weighted by the text, which "
+                "gains less; to distil them too, free some memory or lower --window-tokens"
             )
 
     def _study_reference(self, reducer: CalibratedReducer, seed: int) -> None:
@@ -241,8 +241,8 @@ class AdapterCalibrator:
                 return plan_merge(self._base, [(as_stored(result), 1.0)], self._options)
         except MismatchError as error:
             raise MismatchError(
-                f"the result cannot be run in its dialect ({error}); use --to peft, or leave out "
-                "--calibrate"
+                f"the result cannot be run in the output's format ({error}); leave out "
+                "--calibrate, or work on the adapter in PEFT's format"
             ) from error
 
     def _network(self, plan: MergePlan) -> CausalNetwork:
@@ -273,8 +273,8 @@ def _warnings(calibration: AdapterCalibration, has_dora: bool) -> Iterator[str]:
     if names := calibration.uncalibrated:
         yield (
             f"--calibrate left {counted(len(names), 'module')} to the plain SVD ({some(names)}): "
-            "those that the text never reaches, and convolutions, tied or saved tables and "
-            "extracted stacks of experts"
+            "it cannot fit modules that the text never reaches, convolutions, tied or saved "
+            "embeddings and heads, or extracted stacks of experts"
         )
     if calibration.fits_in_memory and has_dora:
         yield "DoRA's factors are weighted by the text, but not distilled, which gains less"

@@ -179,7 +179,10 @@ def _require_compatible(to: str, runtime: str | None, tables: str, asked: RankTa
     if runtime and to != "peft":
         raise UsageError(f"vLLM loads PEFT folders, so --for vllm goes with --to peft, not {to}")
     if runtime and tables == "keep":
-        raise UsageError("vLLM loads no saved table, so --for vllm cannot go with --tables keep")
+        raise UsageError(
+            "vLLM loads no saved embedding or head, so --for vllm cannot go with --tables keep; "
+            "leave out --tables"
+        )
     if runtime and (asked.rank or 0) > vllm.RANKS[-1]:
         raise UsageError(f"vLLM serves no rank above {vllm.RANKS[-1]}; pass a lower --rank")
     if tables == "reduce" and to != "peft":

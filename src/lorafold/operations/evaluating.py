@@ -243,7 +243,8 @@ class Evaluator:
             if vectors.shape != reference.shape:
                 raise MismatchError(
                     f"the embeddings of {variants[index].name} have {vectors.shape[1]} values, and "
-                    f"those of {variants[0].name} {reference.shape[1]}, so they have no cosine"
+                    f"those of {variants[0].name} {reference.shape[1]}, so they have no cosine; "
+                    "leave out --evaluate"
                 )
             sums[index].add_embeddings(reference, vectors)
         return sums

@@ -16,7 +16,7 @@ from lorafold.adapters.adapter import Adapter
 from lorafold.adapters.files import AdapterHints
 from lorafold.calibration.settings import CalibrationOptions
 from lorafold.calibration.variants import Variant
-from lorafold.call_log import call_log, new_call_log
+from lorafold.call_log import call_log, new_call_log, offered
 from lorafold.converting.conversion import ConvertedAdapter
 from lorafold.converting.locating import ConvertOptions
 from lorafold.dialects.reading import read_adapter
@@ -110,8 +110,8 @@ class AdapterEvaluator:
                 variant = with_adapters(name, self._base, [(as_stored(result), 1.0)], self._options)
         except MismatchError as error:
             raise MismatchError(
-                f"the {name} cannot be evaluated in its dialect ({error}); use --to peft, or leave "
-                "out --evaluate"
+                f"the {name} cannot be evaluated in its format ({error}); leave out --evaluate, or "
+                f"write PEFT's format with {offered('--to peft', 'convert')}"
             ) from error
         return replace(variant, files=self._files)
 

@@ -14,7 +14,7 @@ _WHY_IDLE = {
     "conv_rank": "there is no convolution to reduce",
     "depth_by": "neither --strength nor --alpha is a curve over depth",
     "device": "this job runs on the CPU",
-    "fan_in_fan_out": "no square weight of a base leaves its orientation open",
+    "fan_in_fan_out": "the files already show which way round each weight is stored",
     "fused_parts": "the adapter's format has no fused factors",
     "heal_by": "there is no --heal",
     "initial": "there is no adapter to apply it to",

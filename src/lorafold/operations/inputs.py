@@ -119,7 +119,9 @@ def open_inputs(
         return _open_live_model(cast(LiveModel, base), listed, hints, access, request)
     base = cast(Source, base)
     if hints.initial is not None and len(listed) > 1:
-        raise UsageError("--initial belongs to one adapter; merge that one on its own")
+        raise UsageError(
+            "--initial belongs to one adapter, and several are given; give that one on its own"
+        )
     if may_stand_alone and not listed and _is_pipeline(base, access):
         return open_alone(base, access, request), []
     remedy = "give a base and then at least one adapter"

@@ -77,7 +77,9 @@ def _parse(adapter: Any) -> list[NamedAdapter]:
         case str() if ":" in adapter and not os.path.exists(adapter):
             return _with_values(*_split(adapter))
         case str() if re.fullmatch(r"-?\d*\.?\d+", adapter) and not os.path.exists(adapter):
-            raise UsageError(f"{adapter} is no adapter; a strength is written ADAPTER:{adapter}")
+            raise UsageError(
+                f"{adapter} is a number, not an adapter; a strength is written ADAPTER:{adapter}"
+            )
         case (source, strength):
             return _with_values(source, strength, None)
         case (source, strength, alpha):

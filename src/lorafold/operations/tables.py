@@ -28,7 +28,10 @@ from lorafold.storage.dtypes import FLOAT32
 from lorafold.storage.tensors import LazyTensor, MetaTensor
 from lorafold.wording import counted, size_text, some
 
-NEEDS_BASE = "--tables reduce stores each table's change from the base; pass that as --base"
+NEEDS_BASE = (
+    "--tables reduce stores a saved embedding or head as its change from the base; pass the base "
+    "as --base"
+)
 _HEAD = "lm_head.weight"
 _LARGE_ERROR = 0.1
 _USUAL_RANK = 16
@@ -89,7 +92,8 @@ class TableSettler:
             comparison = _TableComparison(adapter, base, candidates)
         except MismatchError as error:
             call_log().warnings.append(
-                f"saved tensors could not be compared with the base: {error}"
+                f"the tensors that {adapter.label} saved whole are kept, since they could not be "
+                f"compared with the base: {error}"
             )
             return adapter
         if not (unchanged := comparison.unchanged()):
@@ -134,12 +138,15 @@ class TableSettler:
         kept = kept if adapter.dialect == "peft" else []
         self._note(kept, "kept")
         if self.mode == "reduce" and not self._outcomes:
-            call_log().warnings.append("--tables has no effect, since the adapter saved no table")
+            call_log().warnings.append(
+                "--tables has no effect, since the adapter saved no embedding or head"
+            )
         if self.mode != "keep" and not has_base and (whole := [r for r in kept if r.rows is None]):
             size = size_text(sum(own.tensor.size_bytes for own in whole))
             call_log().warnings.append(
-                f"{size} of the result are saved tables ({some([r.parameter for r in whole])}); "
-                "with --base, those that equal the base's are dropped"
+                f"{size} of the result are saved embeddings or heads "
+                f"({some([r.parameter for r in whole])}); with --base, those that equal the base's "
+                "are dropped"
             )
         written = {f"{module.name}.weight": module for module in modules}
         tables = tuple(
@@ -177,13 +184,13 @@ def _require_plain_peft(adapter: Adapter) -> None:
             or (module.needs_base and module.is_token_table)
         ):
             raise UnsupportedError(
-                f"{adapter.label} is {module.kind}, beside which a table cannot become plain LoRA; "
-                "use `lorafold convert --to peft --rank N --tables reduce`"
+                f"{adapter.label} is {module.kind}, beside which a saved embedding or head cannot "
+                "become plain LoRA; use `lorafold convert --to peft --rank N --tables reduce`"
             )
         if "bias" in module.tensors:
             raise UnsupportedError(
-                f"{adapter.label} sets lora_bias, under which PEFT cannot adapt a table; leave "
-                "out --tables reduce, or the biases with --skip '\\.bias$'"
+                f"{adapter.label} sets lora_bias, under which PEFT cannot adapt an embedding or a "
+                "head; leave out --tables reduce, or the biases with --skip '\\.bias$'"
             )
 
 
@@ -230,7 +237,10 @@ class _TableComparison:
                 "low-rank update can add"
             )
         if not name and target != _HEAD:
-            return f"a saved table is tied to {target}, whose name in PEFT the files do not show"
+            return (
+                f"a saved embedding or head is tied to {target}, whose name in PEFT the files do "
+                "not show"
+            )
         return None
 
     def as_module(self, target: str, limit: int | None) -> Module:

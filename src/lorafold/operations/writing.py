@@ -98,7 +98,7 @@ class AdapterWriter:
         """
         request, run = self.request, self.run
         if run.resume and request.is_in_memory:
-            raise UsageError("--resume needs an output on the disk")
+            raise UsageError("--resume needs an output on the disk; name one")
         plan = [self.rank_target, self.pad, request.dtype, self.seed, run.device, *plan]
         destination = None if request.dry_run else request.destination
         with run.started(checkpoints, destination, plan) as (runner, claimed):
@@ -200,7 +200,7 @@ class AdapterWriter:
         is_folder = self.request.is_folder
         kept = (origin.files or {}) if is_folder else {}
         checkpoints = [source.checkpoint for source in origin.sources]
-        remedy = "only a PEFT folder as the output holds such files, and those of one adapter"
+        remedy = "to keep such files, the output must be a PEFT folder made from a single adapter"
         yield from companions.lost_file_warnings(checkpoints, kept, remedy)
         if not is_folder and (names := [n for n in origin.files or () if n in BASE_WEIGHTS]):
             yield f"the result lacks the trained weights in {some(names)}; {remedy}"
@@ -211,7 +211,8 @@ class AdapterWriter:
             if keys := trigger_keys(checkpoint.metadata):
                 yield (
                     f"the result lacks the trigger words of {checkpoint.label} ({some(keys)}), "
-                    "which only a safetensors file can hold"
+                    "which only a safetensors file can hold; to keep them, write a .safetensors "
+                    "file"
                 )
 
 

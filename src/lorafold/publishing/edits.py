@@ -86,7 +86,7 @@ class HeaderEdit:
         headers = [(old, entries_of(old), entries_of(new)) for old, new in changes]
         for text, pattern in self.remove.items():
             if not any(pattern.found_in(key) for _, before, _ in headers for key in before):
-                yield f"--remove {text} matches no key"
+                yield f"--remove {text} matches no key; `lorafold metadata FILE` lists the keys"
         touched = {
             key: None
             for old, before, after in headers
@@ -129,7 +129,9 @@ def _pairs(new: NewEntries) -> Iterator[tuple[str, str]]:
         try:
             text = value if isinstance(value, str) else json.dumps(value)
         except (TypeError, ValueError):
-            raise UsageError(f"the value for {key} is neither a text nor JSON") from None
+            raise UsageError(
+                f"the value for {key} is neither a string nor something that JSON can store"
+            ) from None
         if not isinstance(key, str) or not key:
             raise UsageError(f"--set needs a key before its value, as in title={text[:40]}")
         if _UNDECODED.search(key + text):

@@ -32,7 +32,9 @@ class ResizeMethod:
         if self.name not in ("svd", "gaussian", "sparse"):
             raise UsageError(f"--method is svd, gaussian or sparse, not {self.name!r}")
         if self.density is not None and (self.name != "sparse" or not 0 < self.density <= 1):
-            raise UsageError("--density belongs to --method sparse, and is above 0 and at most 1")
+            raise UsageError(
+                "--density belongs to --method sparse, and must be above 0 and at most 1"
+            )
 
     @property
     def is_random(self) -> bool:

@@ -56,10 +56,13 @@ def warnings_of(
     if error > 1 and best is not result and not result.is_calibrated:
         yield (
             f"the result is worse than no adapter: its error is {error:.0%} of the update, where "
-            f"--method svd has {relative_error(best):.0%}"
+            f"--method svd has {relative_error(best):.0%}; use that method, or a higher --rank"
         )
     if rank_target.max_error is not None and error > rank_target.max_error:
-        yield f"the error is above --max-error, at {error:.3g}, since the rank or type is capped"
+        yield (
+            f"the error is above --max-error, at {error:.3g}, since the ranks are capped or the "
+            "type is too coarse; allow a higher --rank, or a wider --dtype"
+        )
     if zero := [s.module.name for s, r in result.reductions.items() if not r.squared_norm]:
         yield f"the update of {counted(len(zero), 'module')} is zero: {some(zero)}"
     if rank_target != RankTarget() and not any(

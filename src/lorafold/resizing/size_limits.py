@@ -30,7 +30,7 @@ def require_within_size(smallest: AdapterPlan, limit_bytes: int, tables: str | N
     sentences = [f"the result for {adapter.label} takes {size}{at}, above --max-size {limit}"]
     larger = f"aise --max-size to {_rounded_up(least + _RECIPE_BYTES)}"
     notable = min(least - limit_bytes, least / 2)
-    if whole.total() >= notable:
+    if whole and (whole.total() >= notable or not smallest.module_plans):
         names = some([f"{name} ({size_text(own)})" for name, own in whole.most_common()])
         sentences.append(f"No rank shrinks the tensors that it stores whole: {names}")
         sentences += _table_remedy(smallest, tables)

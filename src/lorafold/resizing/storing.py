@@ -41,15 +41,16 @@ def require_room_for_scales(plan: AdapterPlan, destination: Destination) -> None
         )
     if (sign := plan.scale_settings.misleading_file) and destination.path.with_name(sign).exists():
         raise UsageError(
-            f"beside {sign}, {destination.label} would pass for PiSSA, which it no longer is; "
-            "write it to another folder"
+            f"{destination.label} would be read as a PiSSA adapter, which it no longer is, because "
+            f"{sign} lies beside it; write it to another folder"
         )
     if (needed := plan.scale_settings.container) and container_for(destination.path) not in (
         needed,
         None,
     ):
         raise UsageError(
-            f"the output must end in {needed.endings[0]}, which alone holds the scale of {label}"
+            f"the output must end in {needed.endings[0]}, since no other kind of file holds the "
+            f"scale of {label}"
         )
 
 

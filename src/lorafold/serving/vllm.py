@@ -115,13 +115,13 @@ class VllmCheck:
         """Yields what depends on the server or on the model's class, and not on the files."""
         if not self._architecture:
             yield (
-                "the base's class is unknown, so it was not checked that vLLM can adapt its "
+                "the base's class is unknown, so lorafold could not check that vLLM can adapt its "
                 "layers; pass --base"
             )
         elif self._traits is None:
             yield (
                 f"vLLM {VERSION} has no LoRA support of its own for {self._architecture}; unless "
-                f"yours has, {_MERGE}"
+                f"your version has it, {_MERGE}"
             )
         if self._adapter.replacements:
             yield "vLLM loads the saved head only if it runs the base as a classifier"
@@ -168,7 +168,7 @@ class VllmCheck:
                 remedy = "pass --base, so that they can be dropped or reduced"
             if any(map(self._cannot_adapt, (name.removesuffix(".weight") for name in tables))):
                 remedy = "leave them out with --skip"
-            yield f"the saved tables {some(tables)} ({remedy}, or {_MERGE})"
+            yield f"the saved embeddings or heads {some(tables)} ({remedy}, or {_MERGE})"
         if rest := [name for name in others if name not in tables]:
             count = counted(len(rest), "tensor")
             yield f"{count} saved whole, {some(rest)} (leave them out with --skip, or {_MERGE})"
@@ -187,7 +187,7 @@ class VllmCheck:
         if biases := [m.name for m in self._adapter.modules if "bias" in m.tensors]:
             yield f"the trained biases {some(biases)} (pass --skip '\\.bias$', or {_MERGE})"
         if odd := [m.name for m in self._layers if not m.experts and not _is_linear_or_table(m)]:
-            yield f"factors for {some(odd)}, which are no linear layers ({skip})"
+            yield f"factors for {some(odd)}, which are not linear layers ({skip})"
         stacks = {module.name: module for module in self._layers if module.experts}
         if lone := [name for name in stacks if not _is_in_pair(name, stacks)]:
             yield (

@@ -63,7 +63,7 @@ def test_a_fine_tune_of_the_head_alone_is_an_adapter_without_factors(tmp_path):
     fine_tune(model.classifier)
     model.save_pretrained(tmp_path / "tuned")
     assert not extract_and_check(model, tmp_path / "base", tmp_path / "tuned").modules
-    with pytest.raises(lorafold.LorafoldError, match="more than --max-size"):
+    with pytest.raises(lorafold.LorafoldError, match=r"above --max-size.*stores whole"):
         lorafold.extract(tmp_path / "base", tmp_path / "tuned", max_size=100)
 
 

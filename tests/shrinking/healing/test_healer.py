@@ -80,7 +80,7 @@ def test_too_little_text_to_hold_back_is_named_with_a_remedy_that_works(text, tm
 
 def test_only_the_automatic_form_needs_psutil(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "psutil", None)
-    with pytest.raises(LorafoldError, match="needs psutil: pip install"):
+    with pytest.raises(LorafoldError, match=r"needs psutil; run .*pip.* install.* psutil"):
         lorafold.shrink(llama, mlp=50, heal=2, dry_run=True)
     assert lorafold.shrink(llama, mlp=50, heal=2, heal_by="block", dry_run=True).dry_run
 

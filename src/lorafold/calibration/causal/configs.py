@@ -30,8 +30,9 @@ def causal_class(config: Mapping[str, Any], label: str) -> str:
     if not is_causal or config.get("is_encoder_decoder"):
         kind = f"is {name or model_type}" if model_type else f"has no {CONFIG} of transformers"
         raise UnsupportedError(
-            f"{label} {kind}, and --calibrate and --evaluate need a causal language model that "
-            "the installed transformers has"
+            f"{label} {kind}, and --calibrate and --evaluate need a causal language model that the "
+            "installed transformers knows; leave them out, or upgrade transformers if the model "
+            "is new"
         )
     return name
 
@@ -46,8 +47,8 @@ def gguf_config(
     """
     if not model.gguf_layout:
         raise UnsupportedError(
-            f"{model.label} is no language model of an architecture that lorafold maps, so "
-            "--calibrate and --evaluate cannot run it"
+            f"{model.label} is not a language model whose GGUF names lorafold knows, so "
+            "--calibrate and --evaluate cannot run it; leave them out"
         )
     model_types, (tokens, width) = model.gguf_layout.mapping.model_types, (0, 0)
     if table := weights.get("token_embd.weight"):

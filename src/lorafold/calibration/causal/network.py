@@ -239,7 +239,8 @@ class CausalNetwork:
         except Exception as error:  # the models' own code may raise anything
             cause = " ".join(str(error).split())[:200]
             raise UnsupportedError(
-                f"transformers cannot run {self.model.label}: {cause}"
+                f"transformers cannot run {self.model.label}: {cause}. Only the options that run "
+                "text, such as --calibrate and --evaluate, need it to, so leave them out"
             ) from error
 
     def load(self, names: Iterable[str]) -> None:

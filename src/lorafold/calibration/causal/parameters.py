@@ -64,7 +64,10 @@ class CausalModel:
         try:
             self.skeleton = Skeleton(plain, name)
         except NoSkeletonError as error:
-            raise UnsupportedError(f"{self.label} cannot be run, since {error}") from error
+            raise UnsupportedError(
+                f"{self.label} cannot be run, since {error}; leave out the options that run text, "
+                "such as --calibrate and --evaluate"
+            ) from error
         self.layouts = self.skeleton.layouts(view.weights)
         for name, parameter in self.skeleton.parameters.items():  # a tied head is not stored
             if stored := next((n for n in (name, *parameter.aliases) if n in self.layouts), None):
@@ -92,9 +95,10 @@ class CausalModel:
 
     def misfit(self, parameter: str) -> MismatchError:
         """Returns the error for a parameter that the weights lack, or have in another shape."""
+        remedy = GGUF_REMEDY if self._is_gguf else "check that the config is this model's"
         return MismatchError(
             f"{self.label} cannot be run, since it lacks {parameter} in the shape that its config "
-            "implies" + (f"; {GGUF_REMEDY}" if self._is_gguf else "")
+            f"implies; {remedy}"
         )
 
     def _view(self, weights: Mapping[str, LazyTensor]) -> Model:

@@ -78,8 +78,8 @@ def require_row(token: int, rows: int) -> None:
     """Refuses a token that lies beyond the rows of a model's embedding."""
     if token >= rows:
         raise MismatchError(
-            f"the tokenizer gives token {token}, but the model has only {rows}; is it this model's "
-            "tokenizer?"
+            f"the tokenizer gives token {token}, but the model has only {rows} tokens; pass this "
+            "model's tokenizer as --tokenizer"
         )
 
 

@@ -49,7 +49,10 @@ class ModelParts:
         if root.config.is_encoder_decoder:
             groups = [[p for p in lists if side in p.split(".")] for side in ("encoder", "decoder")]
         if not any(groups) or (task.predicts_tokens and not isinstance(head, torch.nn.Linear)):
-            raise UnsupportedError(f"{label} has no list of blocks and linear head to run text by")
+            raise UnsupportedError(
+                f"lorafold cannot run text through {label}, since it finds no list of blocks and "
+                "linear head in it; leave out --calibrate and --evaluate"
+            )
         stacks = [
             max(group, key=lambda path: sum(p.numel() for p in modules[path].parameters()))
             for group in filter(None, groups)

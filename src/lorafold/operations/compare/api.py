@@ -84,13 +84,14 @@ def compare(
     adapters = _adapters(opened)
     if not adapters and (options.schedule.varies or options.schedule.strength_at(0) != 1):
         raise UsageError(
-            "--strength and --block-weights are for adapters, and these are all models"
+            "--strength and --block-weights are for adapters, and these are all models; leave "
+            "them out"
         )
     if texts.evaluate:
         require_for_text(adapters)
     model, lineup = _line_up(opened, base, options, bool(texts.evaluate), progress)
     if not (adapters or lineup.weights or lineup.saved):
-        raise MismatchError("--only and --skip leave no weight to compare")
+        raise MismatchError("--only and --skip leave no weight to compare; check their patterns")
     call_log().warnings += _warnings(adapters, model, options.selection)
     if not texts.evaluate:
         return report_of(opened, model, lineup, runner)

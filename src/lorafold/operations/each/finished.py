@@ -50,7 +50,10 @@ def finished_adapter(call: AdapterCall, output: Path, is_folder: bool) -> Adapte
     So where doubt remains, the output is made again in a temporary folder, and compared.
     """
     if output.is_dir() != is_folder:
-        raise OutputError(f"{output} exists and is a {'file' if is_folder else 'folder'}; move it")
+        raise OutputError(
+            f"{output} exists and is a {'file' if is_folder else 'folder'}; move it away, or "
+            "choose another output"
+        )
     try:
         adapter = open_adapter(output, HubAccess(download=False), call.hints)
     except LorafoldError as error:
@@ -68,7 +71,7 @@ def finished_adapter(call: AdapterCall, output: Path, is_folder: bool) -> Adapte
 
 def _difference(found: Provenance, wanted: Provenance) -> str:
     if found.problem:
-        return f"its recipe does not help: {found.problem}"
+        return f"the record of how it was made cannot be used, since {found.problem}"
     if found.text == wanted.text:
         return "its source has changed since it was made"
     return f"was made by another command, `{found.text}`"

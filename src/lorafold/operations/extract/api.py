@@ -123,7 +123,9 @@ def _for_all_layers(asked: RankTarget) -> RankTarget:
     if asked.rank is not None or asked.needs_spectra:
         return asked
     if asked.conv_rank is None:
-        raise UsageError("say how large: give --rank, --max-size, --max-error or --rule")
+        raise UsageError(
+            "say how large the adapter may be: give --rank, --max-size, --max-error or --rule"
+        )
     took_effect("conv_rank")
     call_log().warnings.append(
         f"--conv-rank is the only size option, so linear layers are also kept to rank "
@@ -147,8 +149,8 @@ def _open_models(
         request.check(model.checkpoint.paths)
     if any(model.gguf_layout and model.gguf_layout.has_stacks for model in (old, new)):
         raise UnsupportedError(
-            "a GGUF file does not show how transformers stores the stacked tensors of these "
-            "models, such as experts; use the safetensors ones"
+            f"{old.label} or {new.label} is a GGUF file with stacked tensors, such as experts, and "
+            "does not show how transformers stores them; use the safetensors models"
         )
     require_known_qkv_order(old, new)
     return old, new
@@ -168,12 +170,18 @@ def _classify(
     models = classifier.models
     zero = _measure(Difference.is_zero, paired, runner)
     if all(zero):
-        raise MismatchError(f"{models.tuned.label} has the same weights as {models.base.label}")
+        raise MismatchError(
+            f"{models.tuned.label} has the same weights as {models.base.label}, so there is "
+            "nothing to extract; give the base first and its fine-tuned model second"
+        )
     classifier.classify([d for d, is_zero in zip(paired, zero, strict=True) if not is_zero])
     if not classifier.changes:
         names = some([difference.name for difference in classifier.omitted])
         dialect = classifier.target.name
-        raise MismatchError(f"--to {dialect}, --only and --skip leave none of {names}")
+        raise MismatchError(
+            f"--to {dialect}, --only and --skip leave none of the tensors that changed ({names}); "
+            "check the patterns, or choose another format with --to"
+        )
     return sum(zero)
 
 

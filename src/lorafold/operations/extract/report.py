@@ -69,7 +69,8 @@ def loss_warnings(
         yield (
             f"the adapter lacks the change of {counted(len(omitted), 'tensor')} "
             f"({some([omission.name for omission in worst])}), which is "
-            f"{math.hypot(*(omission.error for omission in omitted)):.1%} of the whole"
+            f"{math.hypot(*(omission.error for omission in omitted)):.1%} of the whole change; "
+            f"--only or --skip left them out, or --to {report.to} cannot hold them"
         )
     if integers := changed_integers(models.base, models.tuned):
         yield (

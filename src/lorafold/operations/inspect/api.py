@@ -161,11 +161,15 @@ def _warnings(adapter: Adapter, spectrum: bool) -> Iterator[str]:
         yield adapter.unsupported_reason
     if spectrum and adapter.needs_base:
         has_no_factors = any(isinstance(module.update, NoUpdate) for module in adapter.modules)
-        command = "convert --dry-run --base --rank" if has_no_factors else "resize --dry-run --base"
+        command = (
+            "convert --dry-run --base BASE --rank N"
+            if has_no_factors
+            else "resize --dry-run --base BASE --rank N"
+        )
         cause = "the spectrum is that of the stored factors, but this adapter's effect also depends"
         if has_no_factors:
             cause = "this adapter has no spectrum of its own, since its effect depends"
-        yield f"{cause} on the base; `{command}` gives the error of the whole effect"
+        yield f"{cause} on the base; `lorafold {command}` gives the error of the whole effect"
 
 
 def _fit(adapter: Adapter, model: Model, fan_in_fan_out: bool | None) -> tuple[Fit, Sequence[str]]:

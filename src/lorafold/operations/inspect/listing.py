@@ -25,7 +25,8 @@ def list_each(batch: FolderBatch) -> EachReport:
     """Describes each adapter from its header, and marks those that repeat an earlier one."""
     if batch.options.get("spectrum"):
         raise UsageError(
-            "--spectrum is for one adapter; `resize --each --dry-run` gives the error of each"
+            "--spectrum is for one adapter, so it does not go with --each; `lorafold resize "
+            "--each --dry-run --rank N` gives the error of each"
         )
     batch.require_sound_options()
     library = Library.at(batch.folder)

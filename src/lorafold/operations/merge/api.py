@@ -108,7 +108,7 @@ def merge(
         device=device, workers=workers, progress=progress, ray=ray, resume=resume
     )
     if (resume or ray) and request.is_in_memory:
-        raise UsageError("--resume and --ray need an output on the disk")
+        raise UsageError("--resume and --ray need an output on the disk; name one")
     hints = parse_hints(config, fused_parts, initial, qkv_order)
     run = for_streaming(run) if stream else run
 

@@ -64,7 +64,10 @@ class HeaderSource:
         if not destination:
             return
         if not self.location.name and destination.is_file:
-            raise UsageError(f"{label} is a folder, so its copy cannot be {destination.label}")
+            raise UsageError(
+                f"{label} is a folder, so its copy cannot be {destination.label}; name a folder as "
+                "the output"
+            )
         if self.location.name and container_for(destination.path) is not container:
             raise UsageError(
                 f"{label} is a {container.name} file, so the name of its copy must end in "
@@ -99,12 +102,15 @@ class HeaderCopy:
         bare = {s.name for s in self._edited if s.envelope and not s.envelope.kept}
         unedited = [name for name in self._others if container_for(name) and name not in bare]
         if unedited:
-            yield f"the copy has {some(unedited)} unchanged, with any notes that are in there"
+            yield (
+                f"the copy has {some(unedited)} unchanged, so any private notes in those files are "
+                "still there"
+            )
         header = self._edited[0].header or {}
         if self._location.name and "split.count" in header and header["split.count"].value != 1:
             yield (
                 f"{self._location.label} is one part of a split model; the copy loads only under "
-                "that name and beside the other parts, which naming the folder would copy too"
+                "that name and beside the other parts. Name the folder to copy them all"
             )
 
 

@@ -110,7 +110,9 @@ def resize(
         fan_in_fan_out=fan_in_fan_out,
     )
     if rank_target == RankTarget() and not (pad or adjustments.changes(parse_adapter(adapter))):
-        raise UsageError("say how small: give --rank, --max-size, --max-error or --rule")
+        raise UsageError(
+            "say how small the result should be: give --rank, --max-size, --max-error or --rule"
+        )
     request = OutputRequest.parse(
         output, dtype=dtype, force=force, dry_run=dry_run, is_adapter=True
     )
@@ -201,10 +203,14 @@ def _require_compatible(
     """Refuses options that cannot go together."""
     bounds_error = rank_target.max_error is not None
     if method.is_random and bounds_error:
-        raise UsageError(f"--method {method.name} cannot keep to a --max-error; use svd")
+        raise UsageError(f"--method {method.name} cannot keep to a --max-error; use --method svd")
     if texts.calibrate and (method.is_random or bounds_error):
-        raise UsageError("--calibrate goes with --method svd, and --rank, --max-size or --rule")
+        raise UsageError(
+            "--calibrate goes with --method svd, and with --rank, --max-size or --rule, not "
+            "--max-error"
+        )
     if texts.calibrate and tables == "reduce" and rank_target.max_size_bytes:
         raise UsageError(
-            "--calibrate does not weigh tables, so with --tables reduce give --rank or --rule"
+            "--calibrate does not weigh tables (saved embeddings and heads), so it cannot share "
+            "--max-size out with --tables reduce; give --rank or --rule instead"
         )

@@ -148,7 +148,7 @@ def _base_to_match_on(
     if dependent := next((module for module in source.modules if module.needs_base), None):
         refusal = (
             f"{source.label} is {'DoRA' if dependent.dora else dependent.kind}, whose effect "
-            "depends on the base; pass that as --base"
+            "depends on the base; pass the base as --base"
         )
         return required_base(source, refusal, request, progress)
     if unsure := next(filter(may_be_convolution, source.modules), None):
@@ -172,13 +172,16 @@ def _require_resizable(adapter: Adapter, writer: AdapterWriter) -> None:
     adapter.require_usable()
     wide = next((module for module in adapter.modules if module.is_of_other_method), None)
     if not resize_modules_of(adapter) and not wide:
-        raise UnsupportedError(f"{adapter.label} has no low-rank module to resize")
+        raise UnsupportedError(
+            f"{adapter.label} has no low-rank module to resize; `lorafold inspect` shows what it "
+            "holds"
+        )
     others = (module for module in adapter.modules if not becomes_a_pair(module, adapter))
     if other := next((module for module in others if module.is_of_other_method), None):
         raise UnsupportedError(
-            f"{adapter.label} is {other.kind}, which resize cannot write in its own dialect; "
-            f"`lorafold convert` with {'--base and ' * other.needs_base}--rank turns it into "
-            "plain LoRA"
+            f"{adapter.label} is {other.kind}, which resize cannot write in its own format; "
+            f"`lorafold convert` with {'--base and ' * other.needs_base}--rank turns it into plain "
+            "LoRA"
         )
     if wide and not writer.reduces and not writer.pad:
         raise UsageError(

@@ -35,7 +35,10 @@ def selected(
     if not skipped:
         return SelectedAdapter(adapter)
     if modules and all(m in modules or "bias" in m.tensors for m in adapter.modules):
-        raise MismatchError(f"--only and --skip leave no module; there are {some(skipped)}")
+        raise MismatchError(
+            f"--only and --skip leave no module of {adapter.label}; check their patterns against "
+            f"its names, such as {some(skipped)}"
+        )
     if beside := next((own for own in wholes if not is_in_own_file(own, adapter)), None):
         raise UnsupportedError(
             f"{beside.parameter} lies in {beside.tensor.origin}, which resize copies as it is; "

@@ -212,7 +212,12 @@ def _report(
         verdict = judging.PARTLY if modules else judging.NOT_MERGED
     if verdict == judging.MERGED and (changed or missing or pairing.unexpected):
         verdict = judging.OTHERS
-    warnings = [f"{actual.label} is of another class, and lacks {some(lost)}"] if lost else []
+    warnings = []
+    if lost:
+        warnings.append(
+            f"{actual.label} is of another class of model than the base, and lacks the base's "
+            f"head ({some(lost)})"
+        )
     if verdict == judging.RESCALED and abs(whole.share + 1) < _REVERSED:
         warnings.append(
             f"{actual.label} is {base.label} with the update taken away; if the two are swapped, "
@@ -311,12 +316,12 @@ def _rounding_warnings(quantised: list[GridSums], kept: float | None, label: str
     """Says what a faithful merge has lost to rounding, and where its check was a loose one."""
     if not all(map(grid_judging.is_nearest, quantised)):
         yield (
-            f"the codes of {label} are not the nearest to this merge, so it is confirmed only "
-            "roughly. That is as it should be after calibration or stochastic rounding; otherwise "
-            "it holds another small change, such as a further adapter"
+            f"the quantised values of {label} are not the nearest to this merge, so it is "
+            "confirmed only roughly. That is expected after calibration or stochastic rounding. "
+            "Otherwise it holds another small change, such as a further adapter"
         )
     if kept is not None and kept < LOW_SHARE_KEPT:
-        remedy = "merge again with --dtype float32 to keep all of it"
+        remedy = "`lorafold merge --dtype float32` keeps all of it"
         if quantised:
-            remedy = "a merge into the 16-bit original, with --like, loses none of it"
+            remedy = "`lorafold merge --like`, on the 16-bit original, loses none of it"
         yield f"only {kept:.0%} of the update survived the rounding of {label}; {remedy}"
