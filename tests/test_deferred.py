@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import lorafold
 from lorafold import deferred
 from lorafold.deferred import EXTRAS, install_command
 
@@ -36,3 +37,8 @@ def test_the_command_installs_into_the_running_environment(installer, start, tmp
         command = install_command("calibrate")
     assert shlex.split(command) == [*start, "psutil", "transformers>=5"]
     assert '"transformers>=5"' in command  # or a shell would write a file called =5
+
+
+def test_no_message_asks_a_package_index_for_lorafold():
+    sources = Path(lorafold.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if "'lorafold[" in path.read_text("utf-8")] == []

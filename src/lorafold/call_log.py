@@ -84,6 +84,11 @@ def offered(words: str, command: str = "merge") -> str:
     return words if has_option(words.split()[0]) else f"`lorafold {command} {words}`"
 
 
+def text_options() -> str:
+    """Returns the running command's options that run text through a model, joined by "or"."""
+    return " or ".join(filter(has_option, ("--calibrate", "--evaluate")))
+
+
 @contextmanager
 def new_call_log() -> Iterator[CallLog]:
     """Gives the calls in the block a log of their own."""

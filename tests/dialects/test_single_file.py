@@ -71,7 +71,7 @@ def test_diff_m_is_added_to_the_modulation(name):
 @pytest.mark.parametrize("to", ["kohya", "comfy", "peft"])
 def test_a_tensor_of_unknown_role_is_not_written_as_a_new_weight(to):
     source = module("lora") | {"diffusion_model.blocks.0.diff_x": plain.noise(10)}
-    with pytest.raises(LorafoldError, match=r"diff_x(, a tensor of unknown role| to the).*--skip"):
+    with pytest.raises(LorafoldError, match=r"diff_x(, a tensor of unknown role| of Wan;).*--skip"):
         lorafold.convert(source, to=to)
     assert not any(
         "diff_x" in key for key in lorafold.convert(source, to=to, skip="diff_x").tensors

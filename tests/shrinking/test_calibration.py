@@ -108,7 +108,7 @@ def test_what_calibration_needs_is_named(llama, text, tmp_path, monkeypatch):
     assert lorafold.shrink(gpt2.state_dict(), tokenizer=llama, **options).method == "activation"
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(
-        LorafoldError, match=r"need transformers; run .*pip.* install.*transformers"
+        LorafoldError, match=r"needs transformers; run .*pip.* install.*transformers"
     ):
         lorafold.shrink(llama, mlp=60, calibrate=text)
 

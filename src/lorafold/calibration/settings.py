@@ -12,6 +12,7 @@ from typing import TypeAlias
 from lorafold.deferred import install_command, torch
 from lorafold.errors import InputError, UnsupportedError
 from lorafold.linalg.precision import choose_device
+from lorafold.storage.files import refuse_broken_link
 from lorafold.storage.sources import local_path
 from lorafold.wording import parse_count
 
@@ -52,8 +53,10 @@ class CalibrationOptions:
         evaluated = None if evaluate is None else _text_file(evaluate)
         runs = bool(given or evaluated or generates)
         if runs and not find_spec("transformers"):
-            needs = "--heal needs" if generates else "--calibrate and --evaluate need"
-            raise UnsupportedError(f"{needs} transformers; run {install_command('calibrate')}")
+            option = "--heal" if generates else "--calibrate" if given else "--evaluate"
+            raise UnsupportedError(
+                f"{option} needs transformers; run {install_command('calibrate')}"
+            )
         device = "cuda" if runs and device == "auto" and torch.cuda.is_available() else device
         files = tuple(map(_text_file, given))
         return CalibrationOptions(
@@ -89,6 +92,8 @@ class CalibrationOptions:
 
 def _text_file(source: TextSource) -> Path:
     path = local_path(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
+    if path:
+        refuse_broken_link(path)
     if not path or not os.path.isfile(path):
         raise InputError(f"{str(source)[:200]} is not a file; name each file of text")
     return path

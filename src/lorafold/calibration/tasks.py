@@ -8,6 +8,7 @@ from enum import Enum
 from importlib import import_module
 from typing import Any
 
+from lorafold.call_log import text_options
 from lorafold.errors import UnsupportedError
 from lorafold.models.heads import label_count
 from lorafold.models.model import CONFIG, Model
@@ -77,7 +78,7 @@ def task_of(model: Model, is_for_embeddings: bool = False) -> TextTask:
             )
         raise UnsupportedError(
             f"{model.label} is {name or model_type}, which the installed transformers cannot run "
-            "on text alone; --evaluate and --calibrate are for text models"
+            f"on text alone; leave out {text_options()}, which is for text models"
         )
     is_regression = model.config.get("problem_type") == "regression"
     if task is TextTask.CLASSIFICATION and (is_regression or label_count(model.weights) == 1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial, wraps
@@ -26,13 +27,14 @@ def operation(function: Callable[_Arguments, _Report]) -> Callable[_Arguments, _
     and the warnings about files and about options that had no effect. What it writes gets the
     call's recipe.
     """
+    keywords = inspect.getfullargspec(function).kwonlyargs
 
     @wraps(function)
     def call(*args: _Arguments.args, **options: _Arguments.kwargs) -> _Report:
         given = [_rereadable(value) for value in args]
         named = {name: _rereadable(value) for name, value in options.items()}
         with new_call_log() as log, default_torch_settings():
-            log.options = function.__kwdefaults__ or {}
+            log.options = keywords
             try:
                 with recording(partial(record_call, function, given, named)):
                     report = cast(Callable[..., _Report], function)(*given, **named)

@@ -27,7 +27,7 @@ from lorafold.calibration.settings import CalibrationOptions
 from lorafold.calibration.tasks import TextTask, is_headless, task_of
 from lorafold.calibration.tokenizers import config_beside
 from lorafold.calibration.variants import Variant, VariantNetworks
-from lorafold.call_log import call_log
+from lorafold.call_log import call_log, text_options
 from lorafold.errors import MismatchError, UnsupportedError, UsageError
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Selection
@@ -85,8 +85,8 @@ def open_text_base(
         return open_given_base(base, adapters[0], access)
     if not (naming := next((adapter for adapter in adapters if adapter.training.base), None)):
         raise UsageError(
-            f"--calibrate and --evaluate run the model, so they need --base; {adapters[0].label} "
-            "does not name its own"
+            f"to run the model for {text_options()}, you need --base; {adapters[0].label} does not "
+            "name its own"
         )
     return open_named_base(naming, access, remedy="pass the base as --base")
 
@@ -97,8 +97,8 @@ def require_for_text(adapters: Iterable[Adapter]) -> None:
         is_of_transformers = adapter.training.task or adapter.training.model_type
         if not is_of_transformers and detect_layout(adapter).name_table:
             raise UnsupportedError(
-                f"{adapter.label} is for a diffusion model, and --evaluate and --calibrate are for "
-                "models that answer to text; leave them out, and go by the error in the weights"
+                f"{adapter.label} is for a diffusion model, which does not answer to text; leave "
+                f"out {text_options()}, and go by the error in the weights"
             )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any
 
+from lorafold.call_log import text_options
 from lorafold.deferred import transformers
 from lorafold.errors import UnsupportedError
 from lorafold.models.model import CONFIG, Model
@@ -30,9 +31,9 @@ def causal_class(config: Mapping[str, Any], label: str) -> str:
     if not is_causal or config.get("is_encoder_decoder"):
         kind = f"is {name or model_type}" if model_type else f"has no {CONFIG} of transformers"
         raise UnsupportedError(
-            f"{label} {kind}, and --calibrate and --evaluate need a causal language model that the "
-            "installed transformers knows; leave them out, or upgrade transformers if the model "
-            "is new"
+            f"{label} {kind}, but for {text_options()} you need a causal language model that the "
+            "installed transformers knows; leave the option out, or upgrade transformers if the "
+            "model is new"
         )
     return name
 
@@ -47,8 +48,8 @@ def gguf_config(
     """
     if not model.gguf_layout:
         raise UnsupportedError(
-            f"{model.label} is not a language model whose GGUF names lorafold knows, so "
-            "--calibrate and --evaluate cannot run it; leave them out"
+            f"{model.label} is not a language model whose GGUF names lorafold knows, so text "
+            f"cannot be run through it; leave out {text_options()}"
         )
     model_types, (tokens, width) = model.gguf_layout.mapping.model_types, (0, 0)
     if table := weights.get("token_embd.weight"):

@@ -34,6 +34,7 @@ from lorafold.calibration.causal.structure import ModelParts
 from lorafold.calibration.causal.uses import StoredMatrix
 from lorafold.calibration.network import release_freed_memory, require_finite
 from lorafold.calibration.tasks import TextTask
+from lorafold.call_log import text_options
 from lorafold.deferred import torch
 from lorafold.errors import LorafoldError, UnsupportedError
 from lorafold.storage.sources import in_memory
@@ -239,8 +240,8 @@ class CausalNetwork:
         except Exception as error:  # the models' own code may raise anything
             cause = " ".join(str(error).split())[:200]
             raise UnsupportedError(
-                f"transformers cannot run {self.model.label}: {cause}. Only the options that run "
-                "text, such as --calibrate and --evaluate, need it to, so leave them out"
+                f"transformers cannot run {self.model.label}: {cause}. To go on without running "
+                f"it, leave out {text_options()}"
             ) from error
 
     def load(self, names: Iterable[str]) -> None:

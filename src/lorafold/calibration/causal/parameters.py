@@ -9,6 +9,7 @@ from typing import Any
 from lorafold.calibration.causal.configs import GGUF_REMEDY, causal_class, gguf_config
 from lorafold.calibration.causal.uses import StoredMatrix, stored_keys, stored_matrices
 from lorafold.calibration.tasks import TextTask, class_for
+from lorafold.call_log import text_options
 from lorafold.deferred import torch
 from lorafold.errors import MismatchError, UnsupportedError
 from lorafold.models.gguf_views import as_in_transformers
@@ -65,8 +66,7 @@ class CausalModel:
             self.skeleton = Skeleton(plain, name)
         except NoSkeletonError as error:
             raise UnsupportedError(
-                f"{self.label} cannot be run, since {error}; leave out the options that run text, "
-                "such as --calibrate and --evaluate"
+                f"{self.label} cannot be run, since {error}; leave out {text_options()}"
             ) from error
         self.layouts = self.skeleton.layouts(view.weights)
         for name, parameter in self.skeleton.parameters.items():  # a tied head is not stored

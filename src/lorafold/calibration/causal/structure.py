@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorafold.calibration.tasks import TextTask
+from lorafold.call_log import text_options
 from lorafold.deferred import torch, transformers
 from lorafold.errors import UnsupportedError
 
@@ -51,7 +52,7 @@ class ModelParts:
         if not any(groups) or (task.predicts_tokens and not isinstance(head, torch.nn.Linear)):
             raise UnsupportedError(
                 f"lorafold cannot run text through {label}, since it finds no list of blocks and "
-                "linear head in it; leave out --calibrate and --evaluate"
+                f"linear head in it; leave out {text_options()}"
             )
         stacks = [
             max(group, key=lambda path: sum(p.numel() for p in modules[path].parameters()))
