@@ -28,6 +28,7 @@ from lorafold.calibration.tasks import TextTask, is_headless, task_of
 from lorafold.calibration.tokenizers import config_beside
 from lorafold.calibration.variants import Variant, VariantNetworks
 from lorafold.call_log import call_log, text_options
+from lorafold.dialects.whole_models import open_given_base
 from lorafold.errors import MismatchError, UnsupportedError, UsageError
 from lorafold.matching.schedules import Schedule
 from lorafold.matching.selection import Selection
@@ -36,7 +37,6 @@ from lorafold.merging.planning import MergeOptions, MergePlan, plan_merge
 from lorafold.merging.side_files import side_files
 from lorafold.models.model import Model
 from lorafold.models.tokenizers import is_tokenizer_file
-from lorafold.operations.whole_models import open_given_base
 from lorafold.storage.files import LocalFile
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.sources import Source

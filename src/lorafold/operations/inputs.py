@@ -16,6 +16,7 @@ from lorafold.call_log import call_log
 from lorafold.dialects.peft.live import LiveModel, is_live_model, with_own_weights
 from lorafold.dialects.peft.wrapped import holds_its_base, split_off_base
 from lorafold.dialects.reading import open_adapter
+from lorafold.dialects.whole_models import open_given_base, open_whole_model
 from lorafold.errors import InputError, NotAnAdapterError, UsageError
 from lorafold.execution.options import OutputRequest
 from lorafold.merging.frozen_base import without_frozen_base
@@ -27,7 +28,6 @@ from lorafold.operations.named_adapters import (
     parse_adapter,
     parse_adapters,
 )
-from lorafold.operations.whole_models import open_given_base, open_whole_model
 from lorafold.storage.hub import HubAccess, Progress
 from lorafold.storage.pipelines import Pipeline
 from lorafold.storage.sources import Source, locate

@@ -14,6 +14,7 @@ from lorafold.architectures.core.widths import Widths
 from lorafold.calibration.session import CalibrationSession, CalibrationSource
 from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.deferred import torch
+from lorafold.dialects.whole_models import naming_an_adapter
 from lorafold.execution.options import OutputRequest
 from lorafold.execution.outputs import write_memory
 from lorafold.execution.runner import Runner
@@ -22,7 +23,6 @@ from lorafold.execution.threads import worker_count
 from lorafold.models.model import updated
 from lorafold.operations.calls import operation
 from lorafold.operations.reports import Report, unreported
-from lorafold.operations.whole_models import naming_an_adapter
 from lorafold.shrinking.healing.healer import Healer, Healing
 from lorafold.shrinking.healing.settings import HealingOptions
 from lorafold.shrinking.output import ShrinkOutput

@@ -12,12 +12,12 @@ from lorafold.adapters.curves import Curve
 from lorafold.adapters.files import AdapterHints
 from lorafold.comparing.runs import RunCheckpoint, checkpoints_in
 from lorafold.dialects.peft.wrapped import holds_its_base, split_off_base
+from lorafold.dialects.whole_models import open_given_base, open_whole_model
 from lorafold.errors import NotAnAdapterError, UsageError
 from lorafold.models.model import Model
 from lorafold.models.opening import open_model
 from lorafold.operations.inputs import open_adapters
 from lorafold.operations.named_adapters import NamedAdapter
-from lorafold.operations.whole_models import open_given_base, open_whole_model
 from lorafold.storage.hub import HubAccess
 from lorafold.storage.pipelines import Pipeline
 from lorafold.storage.sources import Source, locate

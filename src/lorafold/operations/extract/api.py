@@ -14,6 +14,7 @@ from lorafold.call_log import call_log, took_effect
 from lorafold.converting.conversion import ConvertedAdapter
 from lorafold.deferred import torch
 from lorafold.dialects.single_file.binding import require_known_qkv_order
+from lorafold.dialects.whole_models import open_whole_model
 from lorafold.dialects.writing import output_dialect_named
 from lorafold.errors import MismatchError, UnsupportedError, UsageError
 from lorafold.execution.journal import JournalRecord
@@ -34,7 +35,6 @@ from lorafold.operations.extract.report import (
     option_warnings,
 )
 from lorafold.operations.extract.settings import carried_files, settings_warnings
-from lorafold.operations.whole_models import open_whole_model
 from lorafold.operations.writing import AdapterWriter
 from lorafold.quantisation.schemes import refuse_quantised
 from lorafold.resizing.sizing import RankTarget

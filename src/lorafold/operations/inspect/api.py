@@ -15,6 +15,7 @@ from lorafold.architectures.core.blocks import BlockOrder, block_and_role, natur
 from lorafold.call_log import took_effect
 from lorafold.dialects.peft.live import LiveModel, is_live_model
 from lorafold.dialects.reading import read_adapter
+from lorafold.dialects.whole_models import open_given_base
 from lorafold.errors import LorafoldError, NotAnAdapterError, UsageError
 from lorafold.matching.adapters import MatchedAdapter, bind_to_base, match_adapters
 from lorafold.matching.schedules import Schedule
@@ -31,7 +32,6 @@ from lorafold.operations.inspect.identity import named_base, with_adapter_family
 from lorafold.operations.inspect.listing import list_each
 from lorafold.operations.inspect.report import Fit, InspectedModule, InspectReport, ShardSummary
 from lorafold.operations.named_adapters import parse_adapter
-from lorafold.operations.whole_models import open_given_base
 from lorafold.publishing.stamps import read_provenance
 from lorafold.quantisation.schemes import quantisation
 from lorafold.storage import checkpoints

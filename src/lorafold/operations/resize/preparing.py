@@ -10,6 +10,7 @@ from lorafold.calibration.settings import CalibrationOptions
 from lorafold.converting.baking import baked, gains_of, has_strength, unscaled_warnings
 from lorafold.converting.skipped import skipped_squared_norm
 from lorafold.dialects.single_file.pairs import as_lora_pairs, becomes_a_pair
+from lorafold.dialects.whole_models import open_given_base
 from lorafold.errors import UnsupportedError, UsageError
 from lorafold.matching.packed import may_be_convolution
 from lorafold.matching.schedules import Schedule
@@ -26,7 +27,6 @@ from lorafold.operations.named_adapters import NamedAdapter
 from lorafold.operations.named_bases import named_base_if_any, required_base
 from lorafold.operations.resize.selecting import SelectedAdapter, selected
 from lorafold.operations.tables import NEEDS_BASE, TableSettler, highest_rank
-from lorafold.operations.whole_models import open_given_base
 from lorafold.operations.writing import AdapterWriter
 from lorafold.resizing.modules import resize_modules_of
 from lorafold.storage.hub import HubAccess

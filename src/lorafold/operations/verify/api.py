@@ -14,6 +14,7 @@ from lorafold.adapters.files import AdapterHints, ConfigSource
 from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.deferred import torch
 from lorafold.dialects.peft.live import LiveModel
+from lorafold.dialects.whole_models import open_whole_model
 from lorafold.errors import InputError, MismatchError, UnsupportedError
 from lorafold.execution.options import RunOptions
 from lorafold.matching.schedules import Schedule
@@ -33,7 +34,6 @@ from lorafold.operations.verify.judging import Finding
 from lorafold.operations.verify.measuring import compare_all, compare_as_rounded_first
 from lorafold.operations.verify.pairing import Pairing, pair_up, pair_up_as_stored
 from lorafold.operations.verify.quantised import GridSums
-from lorafold.operations.whole_models import open_whole_model
 from lorafold.quantisation.base import QuantisedWeight
 from lorafold.quantisation.rounding import LOW_SHARE_KEPT
 from lorafold.quantisation.schemes import quantisation, unclaimed_scheme
