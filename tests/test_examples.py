@@ -105,6 +105,8 @@ def test_shown_output_may_differ_only_in_times_and_last_digits(shown, printed, a
 
 def test_renewed_output_keeps_its_gap():
     assert transcripts.with_gaps(["x", "...", "y"], list("abcd")) == ["a", "...", "d"]
+    printed = ["done", "rank 4", "error 2%", "size 1 kB"]
+    assert transcripts.with_gaps(["...", "error 1%", "..."], printed) == ["...", "error 2%", "..."]
 
 
 def test_a_gap_cannot_hide_a_failure():

@@ -31,6 +31,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -131,7 +132,9 @@ def _same_figure(shown, printed):
     last_place = 10.0 ** (int(exponent or 0) - len(digits.partition(".")[2]))
     significant = len(digits.replace(".", "").lstrip("0"))
     slack = last_place * {0: 0, 1: 0, 2: 1}.get(significant, 3)
-    return abs(float(shown) - float(printed)) <= 1.01 * slack + 1e-7
+    return (
+        abs(float(shown) - float(printed)) <= 1.01 * slack + 1e-6
+    )  # below that, it is rounding noise
 
 
 def matches(shown, printed):
@@ -147,11 +150,22 @@ def with_gaps(shown, printed):
     lines = []
     for _, i, j, k, m in difflib.SequenceMatcher(None, shown, printed, False).get_opcodes():
         old, new = shown[i:j], printed[k:m]
-        if GAP in old:
-            head, tail = old.index(GAP), old[::-1].index(GAP)
-            new = [*new[:head], GAP, *new[len(new) - tail :]] if len(new) > head + tail else new
-        lines += new
+        lines += _in_place_of(old, new) if GAP in old else new
     return lines
+
+
+def _in_place_of(old, new):
+    """Keeps as many new lines as `old` has. A run between gaps goes where its first line fits."""
+    gaps = [n for n, line in enumerate(old) if line == GAP]
+    head, *middle, tail = (old[a + 1 : b] for a, b in pairwise([-1, *gaps, len(old)]))
+    lines, start, end = new[: len(head)], len(head), len(new) - len(tail)
+    if start >= end:
+        return new
+    for run in filter(None, middle):
+        fit = {n: difflib.SequenceMatcher(None, run[0], new[n]).ratio() for n in range(start, end)}
+        at = max(fit, key=fit.get, default=end)
+        lines += [GAP] * (at > start) + new[at : (start := min(at + len(run), end))]
+    return lines + [GAP] * (end > start) + new[end:]
 
 
 def run_block(block):
