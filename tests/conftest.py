@@ -22,17 +22,24 @@ gc.set_threshold(200_000)  # as the command line does, since the libraries hold 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem():
-    """Marks as slow each case of a `slow_except` test whose id fits none of its patterns."""
+    """Marks as slow the cases of a test that `slow_except` or `one_case_in` leaves out."""
     cases = yield
     if isinstance(cases, list) and len(cases) > 1:
-        for marker in cases[0].iter_markers("slow_except"):
-            ids = [case.callspec.id for case in cases]
-            quick = [fnmatch.filter(ids, pattern) for pattern in marker.args]
-            assert all(quick), f"{cases[0].originalname} lacks a case of {marker.args}"
-            for case in cases:
-                if not any(case.callspec.id in found for found in quick):
-                    case.add_marker("slow")
+        for case in cases_left_out(cases):
+            case.add_marker("slow")
     return cases
+
+
+def cases_left_out(cases):
+    if marker := cases[0].get_closest_marker("slow_except"):
+        ids = [case.callspec.id for case in cases]
+        found = [fnmatch.filter(ids, pattern) for pattern in marker.args]
+        assert all(found), f"{cases[0].originalname} lacks a case of {marker.args}"
+        return [case for case in cases if not any(case.callspec.id in quick for quick in found)]
+    if marker := cases[0].get_closest_marker("one_case_in"):
+        unmarked = (case for case in cases if not case.get_closest_marker("sweep"))
+        return [case for number, case in enumerate(unmarked) if number % marker.args[0]]
+    return []
 
 
 @pytest.fixture(scope="session", autouse=True)
