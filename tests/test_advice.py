@@ -78,6 +78,7 @@ def foreign_options(command, message):
     return [flag for flag in FLAG.findall(message) if flag.replace("-", "_") not in known]
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize(
     "fault",

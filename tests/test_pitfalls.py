@@ -39,6 +39,7 @@ lorafold.merge(base, adapter, out, force=True, workers=1)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_memory_stays_below_a_quarter_of_the_model(tmp_path):
     shape, names = (2048, 2048), plain.projections(64)

@@ -1,5 +1,6 @@
 """`rank_pattern` and `alpha_pattern` choose as PEFT does, without trying each key on each name."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft.utils.other import get_pattern_key
@@ -16,6 +17,7 @@ KEYS = st.builds(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.lists(KEYS, max_size=8, unique=True), st.lists(NAMES.map(".".join), max_size=8))
 def test_the_first_key_that_peft_finds_wins(keys, names):

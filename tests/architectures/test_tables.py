@@ -12,6 +12,7 @@ from tests.support.families import FAMILIES, lora, movable, skeleton_of, updates
 each_family = pytest.mark.parametrize("title", FAMILIES)
 
 
+@pytest.mark.one_case_in(3)
 @each_family
 def test_the_original_layout_is_the_one_that_diffusers_converts(title):
     """Converters only move rows, so a layer's update times two vectors stands in for its weight."""
@@ -26,6 +27,7 @@ def test_the_original_layout_is_the_one_that_diffusers_converts(title):
     plain.assert_same(FAMILIES[title].to_diffusers(original), expected, 1e-4)
 
 
+@pytest.mark.one_case_in(12)
 @each_family
 def test_flattened_original_names_come_back_as_diffusers_has_them(title):
     source = lora(skeleton_of(title)[1])
@@ -34,6 +36,7 @@ def test_flattened_original_names_come_back_as_diffusers_has_them(title):
     families.assert_same_updates(lorafold.convert(kohya, to="diffusers").tensors, source)
 
 
+@pytest.mark.one_case_in(12)
 @each_family
 def test_a_narrowed_model_merges_and_extracts_across_layouts(title, tmp_path):
     shapes, linears = map(families.narrowed, skeleton_of(title))

@@ -57,6 +57,7 @@ def squared_outputs(path, seen):
     return total
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("name", sampled(gguf_models.MODELS))
 def test_the_logits_are_those_of_transformers(name, tmp_path):
     (model := gguf_models.build(name)).save_pretrained(tmp_path)
@@ -82,6 +83,7 @@ def test_every_causal_model_of_transformers_runs(model_type, tmp_path):
     assert seen
 
 
+@pytest.mark.slow_except("mixtral")
 @pytest.mark.parametrize("name", sampled(gguf_files.HEADERS))
 def test_a_gguf_file_runs_and_its_matrices_meet_their_inputs_in_its_own_order(name, tmp_path):
     (model := gguf_models.build(name)).save_pretrained(folder := tmp_path / "model")

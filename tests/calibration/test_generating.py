@@ -18,6 +18,7 @@ def whole(model, holds_blocks):
     return WholeNetwork(network, holds_blocks=holds_blocks)
 
 
+@pytest.mark.slow_except("True")
 @torch.no_grad()
 @pytest.mark.parametrize("holds_blocks", [True, False])
 def test_tokens_are_drawn_by_the_probabilities_of_transformers(holds_blocks):

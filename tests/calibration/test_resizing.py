@@ -10,6 +10,7 @@ import lorafold
 from tests.support import widths
 
 
+@pytest.mark.slow_except("gpt2-*")
 @pytest.mark.parametrize(
     ("kind", "targets"), [("llama", ["q_proj", "down_proj", "embed_tokens"]), ("gpt2", ["c_fc"])]
 )
@@ -49,6 +50,7 @@ def test_the_kl_is_that_in_peft_and_below_the_plain_one(kind, targets, tmp_path)
     assert lorafold.resize(tmp_path / "old", max_size=limit, **options).size_bytes <= limit
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("only_template", [False, True])
 def test_chats_are_evaluated_in_the_adapters_own_template(tmp_path, only_template):
     base = widths.saved(widths.transformer("llama"), tmp_path / "base")

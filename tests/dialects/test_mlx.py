@@ -48,6 +48,7 @@ def test_mlx_lm_gives_the_logits_of_peft(use_dora, tmp_path):
     plain.assert_same(*(lorafold.merge(base, tmp_path / name).tensors for name in ("mlx", "peft")))
 
 
+@pytest.mark.slow_except("mixtral-False")
 @pytest.mark.parametrize("is_quantised", [False, True])
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 def test_an_adapter_on_square_stacked_experts_merges_and_resizes(kind, is_quantised, tmp_path):

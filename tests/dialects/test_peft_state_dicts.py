@@ -39,6 +39,7 @@ def assert_loads_as(folder, trained):
     models.assert_logits(models.logits(loaded), models.logits(trained), before)
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize("source", ["saved", "whole", "file"])
 def test_a_state_dict_becomes_the_folder_that_peft_would_save(trained, tmp_path, writer, source):
@@ -74,6 +75,7 @@ def test_an_adapter_of_another_name_than_default_keeps_its_whole_modules(trained
     torch.testing.assert_close(result, dict(trained.merge_and_unload().state_dict()))
 
 
+@pytest.mark.one_case_in(10)
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_the_wrappers_of_training_leave_the_keys_and_the_config(

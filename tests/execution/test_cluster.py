@@ -18,6 +18,7 @@ def contents(path):
     return {file.name: file.read_bytes() for file in path.iterdir()}
 
 
+@pytest.mark.slow
 def test_local_ray_gives_the_same_bytes_and_listens_only_on_loopback(
     sharded, tmp_path, monkeypatch
 ):
@@ -48,6 +49,7 @@ def nodes():
     own.shutdown()
 
 
+@pytest.mark.slow
 def test_verify_extract_and_errors_are_as_they_are_locally(nodes, sharded, tmp_path):
     ray.init(nodes[0].address, log_to_driver=False)
     try:
@@ -74,6 +76,7 @@ def test_verify_extract_and_errors_are_as_they_are_locally(nodes, sharded, tmp_p
         ray.shutdown()
 
 
+@pytest.mark.slow
 def test_two_nodes_finish_after_losing_one(nodes, sharded, tmp_path):
     (own, worker), lost = nodes, []
 

@@ -49,6 +49,7 @@ def test_nothing_is_renamed_across_the_edge_of_a_mount_point(job, monkeypatch):
     plain.assert_same(load_file(job.out / "model.safetensors"), job.expected)
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_stop_at_any_move_gives_the_earlier_result_back(job, monkeypatch, is_killed):
     lorafold.merge(job.base, (job.adapter, 2), job.out, max_shard_size=1500)

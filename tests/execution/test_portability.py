@@ -54,6 +54,7 @@ def test_without_the_calls_of_linux(clean_run, like_windows, tmp_path):
     assert not [path for path in tmp_path.glob(".*/*") if path.name != "lock"]
 
 
+@pytest.mark.one_case_in(2)
 @pytest.mark.parametrize("copied_bytes", [0, 700])
 def test_where_the_kernel_gives_up_a_copy(copied_bytes, clean_run, tmp_path, monkeypatch):
     really_copy = os.copy_file_range if hasattr(os, "copy_file_range") else pytest.skip("absent")

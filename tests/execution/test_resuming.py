@@ -40,6 +40,7 @@ def first_progress(command, **options):
     return report, seen
 
 
+@pytest.mark.slow_except("out")
 @pytest.mark.parametrize("name", ["out", "out.pth"])
 def test_a_resumed_merge_has_the_same_bytes_and_report(sharded, name, tmp_path):
     whole = lorafold.merge(**sharded, output=tmp_path / name, workers=1)
@@ -118,6 +119,7 @@ def slow_merge(options, started):
     lorafold.merge(**options, progress=lambda *_: time.sleep(0.002))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="it forks and kills")
 def test_fifty_kills_each_resume_to_the_same_output(sharded, tmp_path):
     lorafold.merge(**sharded, output=tmp_path / "whole")

@@ -108,6 +108,7 @@ def test_what_a_killed_run_left_is_removed(job, tmp_path):
     assert not list(tmp_path.rglob("half*")) and not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows treats looping links otherwise")
 @pytest.mark.parametrize("output", ["loop", "loop/out", "loop/out.safetensors"])
 def test_an_output_behind_a_looping_link_is_refused(job, tmp_path, output):
     (tmp_path / "loop").symlink_to("loop")

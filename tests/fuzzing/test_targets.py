@@ -8,14 +8,13 @@ import pytest
 import lorafold
 from tests.fuzzing.targets import TARGETS
 
-TRIALS = 250
 
-
+@pytest.mark.parametrize("trials", [50, pytest.param(250, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", TARGETS)
-def test_damage_is_met_with_a_result_or_a_message(name, tmp_path, monkeypatch):
+def test_damage_is_met_with_a_result_or_a_message(name, trials, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trial, done = TARGETS[name](tmp_path), 0
-    for seed in range(TRIALS):
+    for seed in range(trials):
         with suppress(lorafold.LorafoldError):
             done += trial(random.Random(seed)).version
-    assert 0 < done < TRIALS, "the damage is too heavy, or too light, to try the parser"
+    assert 0 < done < trials, "the damage is too heavy, or too light, to try the parser"

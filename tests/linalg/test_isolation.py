@@ -34,6 +34,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow_except("bfloat16", "inference")
 @pytest.mark.parametrize("name", SETTINGS)
 def test_every_command_gives_the_same_bytes(name, clean_run, job, tmp_path, monkeypatch):
     wide = {"w.weight": plain.noise(90, 70)}

@@ -74,6 +74,7 @@ def as_unsloth(trainer):
                 trainer.adapt(f"{path}.{layer}s.{expert}", weight)
 
 
+@pytest.mark.slow_except("one by one-as_tinker")
 @pytest.mark.parametrize(
     ("layout", "train"), sampled(BASES, [as_tinker, as_megatron, one_by_one], 3)
 )
@@ -85,6 +86,7 @@ def test_an_adapter_merges_and_converts_over_any_base(tmp_path, layout, train):
     assert_converts(base, adapter, trainer.model)
 
 
+@pytest.mark.slow_except("stacked-as_tinker")
 @pytest.mark.parametrize(
     ("layout", "train"),
     [
@@ -101,6 +103,7 @@ def test_names_and_shapes_alone_can_settle_a_conversion(tmp_path, layout, train)
     assert_converts(base, trainer.save(tmp_path / "adapter"), trainer.model, with_base=False)
 
 
+@pytest.mark.slow_except("stacked-False")
 @pytest.mark.parametrize(
     ("layout", "with_base"),
     sampled(["stacked", "granite", "alternating", "transposed"], [False, True], 2),

@@ -24,6 +24,7 @@ def bases(shared, tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("adapters/*")), ids=stem)
 def test_an_adapter_fits_its_bases_and_no_other(path, bases, tmp_path):
     manifest = manifests.read(path)

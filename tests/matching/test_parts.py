@@ -12,6 +12,7 @@ PHI3_ROWS = {"q": slice(16), "k": slice(16, 24), "v": slice(24, None)}
 QWEN_ROWS = {"q": slice(6), "k": slice(6, 12), "v": slice(12, None)}
 
 
+@pytest.mark.slow_except("qkv")
 @pytest.mark.parametrize("parts", ["qkv", "k", "qv"])
 def test_parts_of_unequal_height_go_into_phi3(tmp_path, parts):
     trainer = Trainer(save_base(base := tmp_path / "base", "phi3"))
@@ -25,6 +26,7 @@ def test_parts_of_unequal_height_go_into_phi3(tmp_path, parts):
     assert_converts(base, adapter, trainer.model)
 
 
+@pytest.mark.slow_except("qkv")
 @pytest.mark.parametrize("parts", ["qkv", "k", "v"])
 def test_tinkers_parts_go_into_the_linear_attention_of_qwen(tmp_path, parts):
     trainer = Trainer(save_base(base := tmp_path / "base", "qwen3_5_text"))

@@ -28,6 +28,7 @@ def one_by_one():
     return patch.object(batches, "_member", lambda *_: None)
 
 
+@pytest.mark.one_case_in(6)
 @pytest.mark.parametrize("seed", range(6))
 def test_any_mix_of_shapes_types_and_adapters_gives_the_float64_result(tmp_path, seed):
     chance = random.Random(seed)
@@ -54,6 +55,7 @@ def test_any_mix_of_shapes_types_and_adapters_gives_the_float64_result(tmp_path,
         torch.testing.assert_close(values.double(), exact[name], rtol=half_step, atol=1e-5)
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize(
     "options", [{}, {"rounding": "stochastic"}, {"dtype": "float16"}, {"strength": "0.5..1"}]
 )

@@ -108,6 +108,7 @@ def test_a_token_that_a_gguf_file_lacks_is_named(llama, tmp_path):
     assert "<tool>" in warning
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("above", [True, False, None])
 def test_a_nested_config_is_untied_at_every_level(tmp_path, above):
     base = models.save_base(tmp_path / "base", "llava", tie_word_embeddings=True)

@@ -13,6 +13,7 @@ LAYER = {"target_modules": ["layer"]}
 SIZES = {"r": 2, "alpha": 5, "init_weights": False}
 
 
+@pytest.mark.one_case_in(7)
 @pytest.mark.parametrize("feedforward", [[], ["layer"], "l.yer", "l.y"])
 @pytest.mark.parametrize(
     "kind", ["linear", "no bias", "square", "oblong conv", "grouped", "conv3d"]
@@ -51,6 +52,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.one_case_in(6)
 @pytest.mark.parametrize("kind", ["linear", "conv1d", *layers.swept("oblong conv", "grouped")])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_loha_and_lokr_merge_and_are_copied_exactly(tmp_path, name, kind):

@@ -25,6 +25,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow_except("combine")
 @pytest.mark.parametrize("command", CALLS)
 def test_numpys_integers_give_the_same_result_and_report(command, clean_run):
     expected, found = (CALLS[command](clean_run[0], kind) for kind in (int, numpy.int64))

@@ -98,6 +98,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow_except("rslora")
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_losses_are_those_of_the_stored_adapters_in_peft(kind, tmp_path, trained_losses):
     family, targets, options = KINDS[kind]
@@ -111,6 +112,7 @@ def test_the_losses_are_those_of_the_stored_adapters_in_peft(kind, tmp_path, tra
     assert report.calibration.held_back_tokens == 4 * 16
 
 
+@pytest.mark.slow_except("gemma2")
 @pytest.mark.parametrize("family", ["gemma2", "granite"])
 def test_logits_that_the_model_caps_or_scales_are_compared_as_such(family, tmp_path):
     settings = {"gemma2": {"final_logit_softcapping": 0.7}, "granite": {"logits_scaling": 3.0}}
@@ -122,6 +124,7 @@ def test_logits_that_the_model_caps_or_scales_are_compared_as_such(family, tmp_p
     assert done.result == "distilled" and done.loss == pytest.approx(expected, rel=2e-3)
 
 
+@pytest.mark.slow_except("gguf-8")
 @pytest.mark.parametrize("kind", [quantised.Type.F32, quantised.Type.Q8_0])
 @pytest.mark.parametrize("dialect", ["peft", "gguf"])
 def test_a_gguf_base_is_calibrated_in_its_own_order_of_rows(
@@ -140,6 +143,7 @@ def test_a_gguf_base_is_calibrated_in_its_own_order_of_rows(
 QUICK = ("qwen3_next", "gemma4_text", "mamba", "bloom", "llama4_text")
 
 
+@pytest.mark.slow_except("bloom")
 @pytest.mark.parametrize(
     "name",
     [pytest.param(n, marks=() if n in QUICK else pytest.mark.sweep) for n in gguf_models.MODELS],
@@ -158,6 +162,7 @@ def test_every_family_is_calibrated_whole_and_by_block(name, tmp_path, monkeypat
     assert by_block.weighted_loss == pytest.approx(whole.weighted_loss, rel=1e-2)
 
 
+@pytest.mark.slow_except("bert-SequenceClassification")
 @pytest.mark.parametrize(("family", "task"), [("bert", "SequenceClassification"), ("bert", "")])
 def test_an_encoder_is_fitted_to_its_last_states(family, task, tmp_path, trained_losses):
     job = job_of(tmp_path, family, ["query", "value"], task)
@@ -179,6 +184,7 @@ def test_dora_is_weighted_but_not_distilled(tmp_path):
     assert any("DoRA" in warning for warning in report.warnings)
 
 
+@pytest.mark.slow
 def test_modules_that_text_never_reaches_keep_the_plain_svd(tmp_path):
     job = job_of(tmp_path, "llava", ["v_proj"])
     report, plain = job.resize(rank=2), lorafold.resize(job.adapter, rank=2)
@@ -200,6 +206,7 @@ def test_a_size_goes_to_the_modules_that_bear_on_the_answers(tmp_path):
     assert [module.rank for module in report.modules] == [1, 5] and report.size_bytes <= limit
 
 
+@pytest.mark.slow
 def test_a_rule_goes_by_the_worth_of_the_directions(llama):
     report, plain = (
         llama.resize(rule="sv_fro=0.9"),
@@ -208,6 +215,7 @@ def test_a_rule_goes_by_the_worth_of_the_directions(llama):
     assert report.size_bytes < plain.size_bytes and report.calibration.result == "distilled"
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_fit_is_weighted_alike_one_block_at_a_time(llama, monkeypatch):
     whole = llama.resize(rank=2).calibration
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1000)
@@ -218,6 +226,7 @@ def test_a_model_that_does_not_fit_is_weighted_alike_one_block_at_a_time(llama, 
     assert any("only weighted by the text" in warning for warning in report.warnings)
 
 
+@pytest.mark.one_case_in(2)
 @pytest.mark.parametrize("size", [{"rank": 2}, {"max_size": 9000}])
 def test_a_result_that_is_worse_on_held_back_text_gives_way(size, llama, monkeypatch):
     ordered = sensitivity.Sensitivity.ordered
@@ -241,6 +250,7 @@ def test_the_summary_says_what_calibration_did(llama, cli):
     assert "the plain SVD's" in shown.out and "no adapter" not in shown.err
 
 
+@pytest.mark.slow
 def test_the_result_is_the_same_on_any_number_of_workers(llama):
     first, second = (llama.resize(rank=2, workers=workers).tensors for workers in (1, 2))
     assert all(torch.equal(values, second[key]) for key, values in first.items())
@@ -266,6 +276,7 @@ def fine_tune(folder, family):
     return base, widths.saved(model, folder / "tuned")
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("size", [{"rank": 2}, {"max_size": 16000}, {"rule": "sv_fro=0.6"}])
 def test_an_extraction_is_fitted_to_the_fine_tune(size, tmp_path, trained_losses):
     base, tuned = fine_tune(tmp_path, "llama")
@@ -285,6 +296,7 @@ def test_an_extraction_is_fitted_to_the_fine_tune(size, tmp_path, trained_losses
         assert module.error > module.svd_error
 
 
+@pytest.mark.slow
 def test_weights_that_are_cut_as_they_are_loaded_are_extracted_right(tmp_path, trained_losses):
     base, tuned = fine_tune(tmp_path, "nomic_bert")
     report = lorafold.extract(

@@ -41,6 +41,7 @@ def test_a_sum_gives_the_logits_of_its_parts_together(trained, tmp_path, cli):
     torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow_except("weights0")
 @pytest.mark.parametrize("weights", [(0.7, 1.2, 0.4), (0.7, -0.5, 1.0)])
 def test_ties_is_that_of_peft(trained, weights, tmp_path):
     base, paths = trained
@@ -166,6 +167,7 @@ def test_a_rank_for_convolutions_leaves_the_default_for_other_layers(job, tmp_pa
     plain.assert_same(report.tensors, usual.tensors)
 
 
+@pytest.mark.slow_except("True-1")
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("has_head", [True, False])
 def test_adapters_of_a_model_with_and_without_its_head_get_one_set_of_names(

@@ -27,6 +27,7 @@ def fused(model):
     return {name.replace(".base_layer", ""): t for name, t in state.items() if "lora_" not in name}
 
 
+@pytest.mark.slow_except("flux")
 @pytest.mark.parametrize("family", pipelines.MODELS)
 def test_diffusers_and_peft_apply_the_same_update(family, tmp_path):
     base = pipelines.build(family).state_dict()
@@ -45,6 +46,7 @@ def test_diffusers_and_peft_apply_the_same_update(family, tmp_path):
         plain.assert_same(fused(model), expected)
 
 
+@pytest.mark.slow_except("sd3")
 @pytest.mark.parametrize("family", ["sd3", "wan", "unet"])
 def test_original_names_are_those_that_diffusers_reads(family):
     """A replacement of every tensor, in ComfyUI's dialect, is the model in its original layout."""
@@ -66,6 +68,7 @@ def test_original_names_are_those_that_diffusers_reads(family):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     st.sampled_from(["flux", "wan", "unet"]),
@@ -97,6 +100,7 @@ def test_a_fused_pair_comes_back_bit_for_bit():
     torch.testing.assert_close(lorafold.convert(split, to="kohya").tensors, source, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_pipeline_loads_text_encoders_and_dora(tmp_path):
     config = transformers.CLIPTextConfig(
         hidden_size=12,

@@ -45,6 +45,7 @@ def reduced(folder, family, text, task=None, peft_task=None, base_task=None, **o
     return evaluation, old, new, bare
 
 
+@pytest.mark.slow_except("llama")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral", "llava"])
 def test_a_language_model_predicts_each_next_token(tmp_path, texts, family):
     if family == "llava":
@@ -55,6 +56,7 @@ def test_a_language_model_predicts_each_next_token(tmp_path, texts, family):
     assert_evaluation(evaluation, answers.next_tokens, *three)
 
 
+@pytest.mark.slow_except("bert")
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
 def test_a_masked_model_fills_in_every_seventh_token(tmp_path, texts, family):
     tokenizer = widths.tokenizer()
@@ -73,6 +75,7 @@ def test_a_masked_model_fills_in_every_seventh_token(tmp_path, texts, family):
     assert_evaluation(evaluation, answer, *three)
 
 
+@pytest.mark.slow_except("t5")
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_a_decoder_continues_what_its_encoder_reads(tmp_path, texts, family):
     evaluation, *three = reduced(tmp_path, family, texts[0])
@@ -86,6 +89,7 @@ def test_a_decoder_continues_what_its_encoder_reads(tmp_path, texts, family):
     assert_evaluation(evaluation, answer, *three)
 
 
+@pytest.mark.slow_except("bert-SequenceClassification-SEQ_CLS")
 @pytest.mark.parametrize(
     ("family", "task", "peft_task"),
     [
@@ -146,6 +150,7 @@ def test_a_model_for_questions_chooses_a_start_and_an_end(tmp_path, texts):
     assert evaluation.results[0].kl == pytest.approx(sum(divergences) / len(divergences), rel=2e-3)
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize(
     ("base_task", "peft_task"), [("", None), (None, "FEATURE_EXTRACTION"), (None, None)]
 )
@@ -157,6 +162,7 @@ def test_a_model_without_a_head_is_compared_by_its_mean_state(
     assert_cosines(evaluation, old, *others)
 
 
+@pytest.mark.slow_except("cls")
 @pytest.mark.parametrize("pooling", ["cls", "mean", "max", "lasttoken", "weightedmean"])
 def test_embeddings_are_those_of_sentence_transformers(tmp_path, texts, pooling):
     tokenizer = widths.tokenizer()

@@ -65,6 +65,7 @@ def test_a_checkpoint_that_cannot_be_run_keeps_its_verdict(job):
     assert "--evaluate has no figures" in report.warnings[0]
 
 
+@pytest.mark.one_case_in(2)
 @pytest.mark.parametrize("kind", [quantised.Type.F32, quantised.Type.Q8_0])
 def test_a_gguf_file_is_evaluated_against_a_transformers_base(job, tmp_path, kind):
     merged = models.load(job.merged, "CausalLM")
@@ -88,6 +89,7 @@ def test_a_gguf_file_is_checked_as_a_copy_when_there_is_no_adapter(job, tmp_path
         lorafold.verify(job.merged, job.base)
 
 
+@pytest.mark.slow_except("ties")
 @pytest.mark.parametrize("method", ["sum", "ties", "dare"])
 def test_combine_is_compared_with_all_its_adapters_at_their_strengths(job, tmp_path, method):
     weighted = [(job.first, 0.7), (job.second, -0.4)]
@@ -107,6 +109,7 @@ def test_what_is_skipped_counts_as_lost(job, tmp_path):
     assert_evaluation(report.evaluation, next_tokens, job.tuned, result, job.bare)
 
 
+@pytest.mark.slow_except("peft")
 @pytest.mark.parametrize("to", ["peft", "gguf", "mlx"])
 def test_a_result_is_evaluated_in_its_own_dialect(job, to):
     report = lorafold.combine([job.first], to=to, dry_run=True, **job.text)

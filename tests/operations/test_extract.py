@@ -35,6 +35,7 @@ def everything(model):
             ) / 30
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [("llama", {"tie_word_embeddings": True}), ("qwen2", {}), ("gpt2", {}), ("bert", {})],
@@ -110,6 +111,7 @@ def test_models_that_do_not_go_together_are_refused(change, words):
         lorafold.extract(base, tuned, rank=2)
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("kind", ["llama", "bert"])
 @pytest.mark.parametrize("route", [["comfy"], ["peft", "comfy"]], ids=str)
 def test_a_tied_head_follows_its_table_in_any_dialect(kind, route, tmp_path):

@@ -88,6 +88,7 @@ TIED = {
 }
 
 
+@pytest.mark.one_case_in(11)
 @both_commands
 @pytest.mark.parametrize("case", TIED)
 def test_a_tied_head_follows_its_table_as_it_did_in_training(command, case, tied, tmp_path):

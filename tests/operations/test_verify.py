@@ -11,6 +11,7 @@ from tests.support import models, plain
 NAMES = [f"layers.{n}.proj" for n in range(3)]
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("family", "targets", "options"),

@@ -46,6 +46,7 @@ def merged(root, folder, kind, adapter, is_fresh, **options):
     return output, base
 
 
+@pytest.mark.slow_except("small-same-int4", "large-from 16 bits-fp8", "small-same-Q8_0")
 @each_type
 @pytest.mark.parametrize("is_fresh", [False, True], ids=["same", "from 16 bits"])
 @pytest.mark.parametrize("size", ["small", "large"])
@@ -60,6 +61,7 @@ def test_only_the_right_strength_is_faithful(root, tmp_path, kind, is_fresh, siz
     assert not lorafold.verify(output, base, root / "other").faithful
 
 
+@pytest.mark.slow_except("int4")
 @each_type
 def test_a_double_merge_and_a_further_adapter_are_named(root, tmp_path, kind):
     output, base = merged(root, tmp_path, kind, (root / "large", 2), True)
@@ -83,6 +85,7 @@ def test_a_change_of_another_weight_is_found(root, tmp_path, kind):
     assert report.verdict == "other tensors changed" and len(report.changed) == 1
 
 
+@pytest.mark.slow_except("Q8_0")
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0"])
 def test_a_merge_that_was_saved_in_16_bits_and_then_converted_is_faithful(root, tmp_path, kind):
     model, strength = widths.transformer("llama", **SIZES).bfloat16(), 0.05
@@ -123,6 +126,7 @@ def test_a_gguf_file_is_checked_against_a_transformers_base(root, tmp_path):
     assert lorafold.verify(output, base, adapter).faithful
 
 
+@pytest.mark.one_case_in(4)
 @each_type
 @pytest.mark.parametrize("is_sampled", [False, True])
 def test_a_dry_run_estimates_what_survives(root, tmp_path, monkeypatch, kind, is_sampled):

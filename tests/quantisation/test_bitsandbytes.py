@@ -61,6 +61,7 @@ def test_it_decodes_as_the_library_does_and_gives_a_16_bit_model(settings, tmp_p
     assert lorafold.inspect(base).parameters == sum(p.numel() for p in source.parameters())
 
 
+@pytest.mark.one_case_in(4)
 @each_format
 def test_quantize_same_gives_a_model_that_transformers_runs(settings, tmp_path, monkeypatch):
     monkeypatch.setitem(recipes._TILE_ELEMENTS, "cpu", 2**14)

@@ -32,6 +32,7 @@ def save_with_the_library(folder, source, weights, form):
     return folder
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize(
     ("weights", "form"),
     [

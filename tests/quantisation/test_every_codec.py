@@ -49,6 +49,7 @@ def job(name, folder):
     return {"base": base, "adapters": (adapter, (old.norm() / (new - old).norm() / 5).item())}
 
 
+@pytest.mark.one_case_in(4)
 @each_codec
 def test_a_resumed_run_and_pickled_tasks_give_a_seeds_bytes(name, tmp_path, monkeypatch):
     options = job(name, tmp_path) | {"quantize": "same", "rounding": "stochastic", "seed": 3}
@@ -66,6 +67,7 @@ def test_a_resumed_run_and_pickled_tasks_give_a_seeds_bytes(name, tmp_path, monk
     )
 
 
+@pytest.mark.one_case_in(4)
 @each_codec
 def test_a_dry_run_foresees_the_rounding_and_verify_confirms_it(name, tmp_path):
     options = job(name, tmp_path)

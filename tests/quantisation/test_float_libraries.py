@@ -66,6 +66,7 @@ def test_comfy_kitchen_reads_the_result(layout, fields, options, error, shape, t
     assert_round_trip(tensors, decode, error, tmp_path)
 
 
+@pytest.mark.slow
 def test_modelopt_reads_the_result(tmp_path):
     library = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
     weight, scales, scale = library.quantize(plain.noise(200, 80), 16)
@@ -111,6 +112,7 @@ def save_compressed(folder, weights):
     return folder
 
 
+@pytest.mark.slow_except("NVFP4A16")
 @pytest.mark.parametrize(
     "weights",
     [

@@ -56,6 +56,7 @@ def test_any_bytes_decode_as_in_gguf_and_come_back_unchanged(kind, rows, tmp_pat
     assert torch.equal(packed(weight, same, tile.codes), blocks)
 
 
+@pytest.mark.one_case_in(9)
 @pytest.mark.parametrize("moved_rows", [3, 62])
 @pytest.mark.parametrize("rounding", MODES, ids=lambda rounding: rounding.mode)
 @pytest.mark.parametrize("kind", TYPES)
@@ -130,6 +131,7 @@ def test_odd_blocks_are_quantised_as_well_as_their_size_allows(kind, tmp_path):
     assert (misses.norm(dim=1) <= limits * values.norm(dim=1)).all()
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("rounding", MODES, ids=lambda rounding: rounding.mode)
 @pytest.mark.parametrize("size", [1e11, 1e25])
 @pytest.mark.parametrize("kind", [kind for kind in TYPES if kind != "MXFP4"])
@@ -148,6 +150,7 @@ def test_new_scales_of_a_simple_type_give_the_gguf_package_s_bytes(kind, tmp_pat
     assert by_lorafold(values, kind, tmp_path).numpy().tobytes() == expected.tobytes()
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("kind", SEARCHED)
 def test_new_scales_leave_no_more_error_than_llama_cpp_s(kind, tmp_path):
     light = plain.noise(256, 256) / 50

@@ -75,6 +75,7 @@ def as_llama_cpp_reads(path, stem):
     return weight * values.get(f"{stem}.scale", torch.ones(1)).view(-1, *[1] * (weight.ndim - 1))
 
 
+@pytest.mark.one_case_in(8)
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
 @pytest.mark.parametrize(("gain", "size"), [(1e-3, 0), (1e-3, 0.2), (1e-3, 30), (0.0, 1)])
 def test_nvfp4_follows_its_scale_which_grows_if_it_must(gain, size, rounding, tmp_path):
@@ -125,6 +126,7 @@ def test_a_scale_that_fits_no_axis_or_holds_a_parameter_too_is_refused(
         lorafold.merge(base, adapter, tmp_path / "out.gguf")
 
 
+@pytest.mark.slow_except("Q8_0", "Q4_K")
 @pytest.mark.reference
 @pytest.mark.parametrize("kind", TYPES)
 def test_llama_cpp_runs_a_merged_model_much_as_it_runs_the_exact_merge(kind, tmp_path):

@@ -36,6 +36,7 @@ def test_merging_and_converting_commute(kind, use_dora, tmp_path):
     assert quantised.fields(out) == quantised.fields(base)
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0, Type.Q5_1, Type.F16, Type.BF16], ids=str)
 def test_a_type_stays_and_other_tensors_keep_their_bytes(kind, tmp_path):
     base = quantised.save_model(tmp_path / "base.gguf", build(), kind)

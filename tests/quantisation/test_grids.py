@@ -79,6 +79,7 @@ def every_value(grid, like):
     return torch.stack([grid.decode(c.expand(like.shape)) for c in codes if c.float().isfinite()])
 
 
+@pytest.mark.one_case_in(6)
 @pytest.mark.parametrize(("seed", "size"), list(enumerate([0.01, 0.1, 1, 10, 100])))
 def test_the_fitted_grid_holds_the_target_and_the_nearest_value_is_chosen(tile, size, seed):
     target = moved(tile, size, seed)
@@ -98,6 +99,7 @@ def test_values_on_the_grid_stay(tile):
     assert torch.equal(grid.decode(codes), old)
 
 
+@pytest.mark.one_case_in(4)
 def test_stochastic_rounding_is_unbiased_and_follows_its_seed_and_place(tile):
     target = 0.83 * moved(tile, 0.01, seed=1)
 

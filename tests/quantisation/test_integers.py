@@ -58,6 +58,7 @@ def test_codes_of_any_width_form_one_stream_of_bits(bits, count):
     assert torch.equal(bit_packing.unpack_bits(words, bits, count), codes)
 
 
+@pytest.mark.one_case_in(4)
 @each_format
 def test_dtype_decodes_it_and_drops_its_scales_and_config(form, tmp_path):
     base, adapter, target = job(tmp_path, form)
@@ -82,6 +83,7 @@ def test_it_stays_in_its_format_within_a_step_of_the_target(form, rounding, step
     assert json.loads((out / "config.json").read_text()) == {"model_type": "toy"} | form.config
 
 
+@pytest.mark.one_case_in(6)
 @each_format
 def test_a_zero_update_gives_the_same_bytes(form, tmp_path):
     base, adapter, _ = job(tmp_path, form, size=0)

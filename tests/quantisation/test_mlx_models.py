@@ -56,6 +56,7 @@ def adapter_in(folder, modules=(UP,), shape=(128, 64), extra=None, **config):
     return plain.save_peft(folder / "peft", pairs, extra, lora_alpha=0.5, **config)
 
 
+@pytest.mark.slow_except("4")
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 def test_mlx_lm_runs_the_result_like_the_base_with_its_adapter(bits, quantised, logits, tmp_path):
     def choose(path, _):

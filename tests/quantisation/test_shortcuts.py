@@ -127,6 +127,7 @@ def test_values_at_the_end_of_an_fp8_range_saturate_or_double_the_scale(kind, is
     assert len(results) > 2
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize("kind", EVERY_KIND)
 @pytest.mark.parametrize("scaling", SCALINGS)
 @pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu])

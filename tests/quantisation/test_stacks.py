@@ -127,6 +127,7 @@ def assert_merged(base, floats, decode, adapter, out, error):
     return decode(read_tensors(out))
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("kind", STACKS)
 def test_each_expert_gets_its_own_update(kind, tmp_path):
     base, floats, decode = bases(kind, tmp_path)
@@ -143,6 +144,7 @@ def test_a_zero_update_gives_the_same_bytes(kind, tmp_path):
     assert as_bytes(result.tensors) == as_bytes(read_tensors(base))
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("kind", STACKS)
 def test_a_stack_serves_as_a_template(kind, tmp_path):
     like, floats, decode = bases(kind, tmp_path)

@@ -57,6 +57,7 @@ def test_plain_tensors_are_merged_and_all_else_keeps_its_bytes(base, adapter, me
     assert lorafold.inspect(out).quantisation == method
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("allow_unmatched", [False, True])
 @pytest.mark.parametrize("is_whole", [False, True])
 def test_a_change_to_a_packed_layer_is_refused(base, method, allow_unmatched, is_whole, tmp_path):

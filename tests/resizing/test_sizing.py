@@ -33,6 +33,7 @@ def choices():
     return found
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize("limit", [1700, 2345, 3000, 4100, 10**6])
 def test_a_size_limit_gets_the_least_error_that_fits(tmp_path, choices, limit):
     header = lorafold.resize(OLD, max_size=limit).metadata  # whose recipe takes some room
@@ -102,6 +103,7 @@ def test_wrong_usage_is_refused(options):
         lorafold.resize(OLD, **options)
 
 
+@pytest.mark.slow_except("None")
 @pytest.mark.parametrize("density", [None, 0.01, 0.1, 1])
 def test_projections_are_unbiased_and_have_no_empty_row(density):
     generator = torch.Generator().manual_seed(0)
@@ -117,6 +119,7 @@ def test_projections_are_unbiased_and_have_no_empty_row(density):
     assert ((matrices.mT @ matrices).mean(0) - torch.eye(8)).abs().max() < 0.06
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["gaussian", "sparse"])
 def test_projected_updates_average_to_the_original_over_seeds(method):
     old = adapter(shapes=SHAPES[:1], rank=6, alpha=2.0)

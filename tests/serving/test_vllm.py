@@ -36,6 +36,7 @@ SERVABLE = {
 }
 
 
+@pytest.mark.one_case_in(6)
 @pytest.mark.parametrize("case", SERVABLE)
 def test_the_result_answers_the_same_under_vllms_rules_and_in_peft(case, base, tmp_path):
     trained = models.train(base, tmp_path / "adapter", SERVABLE[case])
@@ -112,6 +113,7 @@ def test_tables_are_refused_on_a_class_that_vllm_gives_none(tmp_path):
         for_vllm(trained.path, tmp_path / "out")
 
 
+@pytest.mark.slow_except("qwen3_moe-True")
 @pytest.mark.parametrize(("family", "is_mixed"), [("qwen3_moe", True), ("gpt_oss", False)])
 def test_experts_are_served_in_pairs(family, is_mixed, tmp_path, cli):
     base = models.save_base(tmp_path / "base", family)

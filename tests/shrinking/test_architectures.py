@@ -29,6 +29,7 @@ def shrunk(model, tmp_path, method="slice", text=None, **sizes):
     return result
 
 
+@pytest.mark.one_case_in(13)
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize(("kind", "method"), JOBS)
 def test_the_result_loads_and_runs(kind, method, sizes, text, tmp_path):
@@ -74,6 +75,7 @@ def padded(small, large, places):
     return large
 
 
+@pytest.mark.one_case_in(11)
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
 @pytest.mark.parametrize(
@@ -98,6 +100,7 @@ def test_a_zero_padded_llama_keeps_its_outputs(kind, method, refit, tied, text, 
     assert result.config.tie_word_embeddings == tied
 
 
+@pytest.mark.one_case_in(11)
 @pytest.mark.parametrize("refit", [False, True])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("kind", LLAMAS)
@@ -160,6 +163,7 @@ PIXARTS = {
 }
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize(
     "sizes", [{"hidden": 60}, {"heads": 2}, {"hidden": 48, "heads": 3, "mlp": 192}]
 )

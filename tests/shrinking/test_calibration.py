@@ -25,6 +25,7 @@ def test_perplexity_is_that_of_transformers(kind, text, tmp_path):
     assert [report.perplexity_before, report.perplexity] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("sizes", [{"hidden": 42}, {"mlp": 60}, {"heads": 4}], ids=str)
 def test_the_refit_stays_closest_to_the_original(sizes, llama, text, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(llama)
@@ -54,6 +55,7 @@ def test_sources_are_mixed_evenly(llama, text, tmp_path):
     assert "short.txt gives only 5 tokens" in report.warnings[0]
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize(
     "record",
     [
@@ -126,6 +128,7 @@ def test_only_one_block_is_ever_loaded(llama, text):
     assert loaded == {0, 1}
 
 
+@pytest.mark.slow
 @pytest.mark.reference
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-bert/bert-base-uncased"])
 def test_published_checkpoints_have_a_role_for_every_tensor(name, hub):

@@ -75,6 +75,7 @@ def padded(kind, is_leading, tied, hidden):
     return small, large
 
 
+@pytest.mark.one_case_in(11)
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("kind", RELATIVES)
 @pytest.mark.parametrize(
@@ -91,6 +92,7 @@ def test_a_padded_model_shrinks_back_to_the_same_outputs(kind, method, refit, ti
     assert result.config.tie_word_embeddings == tied
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("kind", ROTATABLE)
 def test_a_rotation_at_full_width_keeps_the_outputs(kind, tied, text, tmp_path):
@@ -100,6 +102,7 @@ def test_a_rotation_at_full_width_keeps_the_outputs(kind, tied, text, tmp_path):
     assert distance(result.model.embed_tokens.weight, model.model.embed_tokens.weight) > 0.5
 
 
+@pytest.mark.one_case_in(7)
 @pytest.mark.parametrize("kind", [*RELATIVES, "longrope"])
 def test_perplexity_is_that_of_transformers(kind, text, tmp_path):
     model = long_rope() if kind == "longrope" else model_of(kind)
@@ -112,6 +115,7 @@ def test_perplexity_is_that_of_transformers(kind, text, tmp_path):
     assert [report.perplexity_before, report.perplexity] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.one_case_in(7)
 @pytest.mark.parametrize(
     ("kind", "sizes"),
     [
@@ -140,6 +144,7 @@ def test_kept_queries_keep_their_size_under_a_norm_across_heads(method, text, tm
     assert sizes[1] == pytest.approx(sizes[0], rel=0.1)  # the table's factor alone makes it √2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["model", "block"])
 @pytest.mark.parametrize("kind", RELATIVES)
 def test_healing_comes_closer_on_new_text(kind, by, text, tmp_path):

@@ -26,6 +26,7 @@ def text(tmp_path):
     return tmp_path / "sample.txt"
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize(
     ("kind", "settings", "options"),
     [

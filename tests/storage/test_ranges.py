@@ -72,6 +72,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.one_case_in(2)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_every_other_answer_changes_no_byte(server, fault):
     server.fault = on_cdn(FAULTS[fault], lambda number: number % 2)
@@ -136,7 +137,8 @@ def test_a_gated_file_needs_the_token_which_only_the_hub_sees(server, monkeypatc
     server.gated = True
     with pytest.raises(InputError, match="gated; accept its terms"):
         server.open().read()
-    assert len(server.log) == 1
+    # The first request of a process may be the client's own, for a path that the stand-in lacks.
+    assert [exchange.status for exchange in server.log if exchange.status != 404] == [401]
     monkeypatch.setenv("HF_TOKEN", hub_server.TOKEN)
     assert server.open().read() == DATA
     assert {exchange.token for exchange in server.ranges} == {None}

@@ -66,6 +66,7 @@ def assert_merges(case, adapter, folder, expected=None):
     plain.assert_same(merged, expected or case.expected)
 
 
+@pytest.mark.slow_except("AnyFlowTransformer3DModel")
 def test_a_merge_has_the_weights_that_diffusers_fuses(case, tmp_path):
     assert_merges(case, case.adapter, tmp_path / "merged")
 
@@ -75,6 +76,7 @@ def test_an_adapter_that_was_saved_from_the_model_alone_loads_in_its_pipeline(ca
     assert_loads(case, path)
 
 
+@pytest.mark.slow_except("AnyFlowTransformer3DModel")
 def test_an_extraction_loads(case, tmp_path):
     tuned = copy.deepcopy(case.model)
     tuned.load_state_dict(case.expected)
@@ -84,6 +86,7 @@ def test_an_extraction_loads(case, tmp_path):
     assert_loads(case, path, tolerance=1e-4)
 
 
+@pytest.mark.slow_except("AnyFlowTransformer3DModel-comfy-alone")
 @pytest.mark.parametrize("has_base", [False, True], ids=["alone", "with-base"])
 @pytest.mark.parametrize("dialect", ["comfy", "kohya"])
 def test_a_conversion_survives_the_way_back(case, dialect, has_base, tmp_path):

@@ -43,6 +43,7 @@ def may_ask_for_the_base(is_open):
         assert is_open and "--base" in str(error)
 
 
+@pytest.mark.slow_except("FLUX.2-attention")
 @pytest.mark.parametrize("is_attention_only", [False, True], ids=["all", "attention"])
 @pytest.mark.parametrize("title", TITLES)
 def test_either_layout_merges_into_either_and_converts_back(title, is_attention_only, tmp_path):

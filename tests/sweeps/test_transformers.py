@@ -70,6 +70,7 @@ def save_inputs(model_type, folder):
     return type(model), expected
 
 
+@pytest.mark.slow_except("llava", "mixtral")
 @pytest.mark.parametrize(
     "model_type",
     [

@@ -25,6 +25,7 @@ def modules(report):
     return {name.partition(".")[2] for name in updates(report.tensors, probed=True)}
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize("evidence", ["class", "repository"])
 @pytest.mark.parametrize(
     ("model", "config", "repository", "title"),

@@ -44,6 +44,7 @@ def converted_adapter(folder, name):
     return output, Path(merged)
 
 
+@pytest.mark.slow_except("mixtral")
 @pytest.mark.reference
 @pytest.mark.parametrize(
     "name",

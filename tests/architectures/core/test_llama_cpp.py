@@ -19,6 +19,7 @@ pytestmark = pytest.mark.reference
 WINDOW, WINDOWS = 128, 4
 
 
+@pytest.mark.slow
 def test_a_merged_model_and_a_converted_adapter(hub, shared, tmp_path):
     if not (program := shutil.which("llama-perplexity")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("llama.cpp is not installed")

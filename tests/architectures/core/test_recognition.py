@@ -32,6 +32,7 @@ def modules(report):
     return set(updates(report.tensors, probed=True))
 
 
+@pytest.mark.one_case_in(6)
 @pytest.mark.parametrize("model", STRANGERS)
 def test_a_model_with_no_table_keeps_its_names_with_a_warning(model):
     shapes, linears = skeleton(model, **STRANGERS[model])

@@ -96,6 +96,7 @@ def test_alone_it_keeps_the_names_that_its_base_has_on_the_disk(tmp_path):
     assert_answers_alike(tmp_path / "out", model)
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("active", [["default"], ["other"], ["default", "other"]])
 @pytest.mark.parametrize("alone", [False, True])
 def test_only_the_active_adapters_count(base, tmp_path, active, alone):

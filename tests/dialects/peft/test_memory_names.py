@@ -39,6 +39,7 @@ def on_disk(tmp_path, family):
     return model, tmp_path / "base", output
 
 
+@pytest.mark.slow_except("nomic_bert")
 @pytest.mark.parametrize("family", ["nomic_bert", "molmo2_text", "llava", "mixtral"])
 def test_stored_names_become_those_in_memory(family, tmp_path):
     model, base, adapter = on_disk(tmp_path, family)
@@ -55,6 +56,7 @@ def test_stored_names_with_no_base_are_not_passed_off_as_checked(family, words, 
     assert words in warning
 
 
+@pytest.mark.one_case_in(6)
 @pytest.mark.parametrize("has_base", [False, True], ids=["no base", "base"])
 @pytest.mark.parametrize(
     ("family", "config"),

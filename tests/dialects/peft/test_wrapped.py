@@ -49,6 +49,7 @@ def assert_plain_model(folder, expected):
     assert not (folder / "adapter_config.json").exists()
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize(
     ("name", "container"), sampled(CONFIGS, ["model.safetensors", "pytorch_model.bin"], 2)
 )
@@ -90,6 +91,7 @@ def test_the_weights_get_a_name_that_transformers_looks_for(tmp_path, file):
     assert not report.warnings
 
 
+@pytest.mark.slow_except("lightning")
 @pytest.mark.parametrize(
     "wrapping",
     [

@@ -71,6 +71,7 @@ def test_the_result_has_the_copys_header_and_types_and_the_merged_weights(llama,
     assert not (report.warnings or report.replaced or report.added)
 
 
+@pytest.mark.slow_except("mixtral")
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_5_moe_text", "deepseek_v3", "gpt_oss"])
 def test_rows_stacks_and_values_are_as_the_converter_makes_them(name, tmp_path):
     model = gguf_models.build(name)
@@ -173,6 +174,7 @@ def add_block(tensors):
     tensors |= {k.replace("blk.1.", "blk.2."): t for k, t in tensors.items() if "blk.1." in k}
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -206,6 +208,7 @@ def test_a_change_below_one_step_is_refused_in_one_tensor_and_named_in_all(llama
         merge(tmp_path, "one.gguf", force=True)
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q5_1, Type.F16, Type.BF16])
 def test_a_copy_that_went_through_16_bits_is_the_base(kind, llama, tmp_path):
     save_copy(tmp_path / "narrow.gguf", original(tmp_path).to(torch.bfloat16).float(), kind)

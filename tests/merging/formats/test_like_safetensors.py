@@ -21,6 +21,7 @@ from tests.support import gguf_models, models, pipelines, plain
 TOKENS = torch.arange(3, 12)
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_every_integer_format_takes_new_scales(form, tmp_path):
     """The copy's own values are the base, so that act-order's groups are shuffled in it too."""
@@ -108,6 +109,7 @@ def test_mlx_lm_runs_every_model_or_it_is_refused(name, tmp_path):
         in_mlx(name, tmp_path)
 
 
+@pytest.mark.slow_except("int8-llama")
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 @pytest.mark.parametrize(
     "settings",

@@ -59,6 +59,7 @@ def types_of(path):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
 
 
+@pytest.mark.slow_except("short rows")
 @pytest.mark.reference
 @pytest.mark.parametrize("name", OUTLINES)
 def test_the_mix_is_that_of_llama_quantize(name, tmp_path):

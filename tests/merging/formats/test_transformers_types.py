@@ -65,6 +65,7 @@ def assert_fits_the_gpu_layers(model, folder):
     )
 
 
+@pytest.mark.slow_except("llama-fp8")
 @pytest.mark.parametrize("kind", ERRORS)
 @pytest.mark.parametrize("name", ["llama", "mixtral", "llava"])
 def test_transformers_runs_the_result(name, kind, tmp_path):
@@ -84,6 +85,7 @@ def test_every_language_model_runs_or_is_refused(name, kind, tmp_path):
         assert_runs_as_decoded(name, kind, tmp_path)
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
 @pytest.mark.parametrize("family", ["bert", "bart", "t5"])
 def test_other_kinds_of_model_load_or_are_refused(family, kind, tmp_path):

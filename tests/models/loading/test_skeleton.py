@@ -38,6 +38,7 @@ def described(model_type, parameters=None, /, **changes):
     return Model(Checkpoint("base", (Shard("", tensors),)), config)
 
 
+@pytest.mark.one_case_in(10)
 @pytest.mark.parametrize("model_type", PLAIN_TYPES)
 def test_a_plain_type_loads_as_stored_and_has_only_ordinary_layers(model_type):
     skeleton = Skeleton(

@@ -44,6 +44,7 @@ def test_ranks_strengths_and_targets_may_differ(has_base, tmp_path):
     assert [(own.rank, own.weights) for own in report.inputs] == [(3, 5), (5, 4), (3, 5)]
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.tuples(st.sampled_from([1, 3, 150]), st.floats(-2, 2).map(lambda s: round(s, 1))),
@@ -81,6 +82,7 @@ def test_a_tiny_distance_is_not_lost_to_cancellation(job):
     assert report.overall.distance[0] == (0, pytest.approx(1e-10, rel=1e-3), 0)
 
 
+@pytest.mark.slow_except("kohya-flux-transformer.-False")
 @EITHER
 @pytest.mark.parametrize(
     ("family", "prefix"), [("flux", "transformer."), ("sd3", "transformer."), ("unet", "unet.")]
@@ -122,6 +124,7 @@ def trained(base, folder, seed, targets, **settings):
     return folder, differences(wrapped.merge_and_unload().state_dict(), before)
 
 
+@pytest.mark.slow_except("gguf")
 @pytest.mark.parametrize("dialect", ["gguf", "mlx", "kohya"])
 def test_language_dialects_meet(dialect, tmp_path):
     base = models.save_base(tmp_path / "base", "llama")
@@ -134,6 +137,7 @@ def test_language_dialects_meet(dialect, tmp_path):
         assert_figures(report.overall, [first, second], tolerance=1e-5)
 
 
+@pytest.mark.one_case_in(3)
 @EITHER
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(
@@ -230,6 +234,7 @@ def test_experts_meet(has_base, tmp_path):
     assert_figures(report.overall, [updates for _, updates in pairs], tolerance=1e-5)
 
 
+@pytest.mark.one_case_in(10)
 @pytest.mark.reference
 @pytest.mark.parametrize("name", [*test_golden.CASES, *test_golden.DIFFUSION_CASES])
 def test_an_adapter_has_the_update_that_its_trainer_merged(name, shared, cli, monkeypatch):
@@ -240,6 +245,7 @@ def test_an_adapter_has_the_update_that_its_trainer_merged(name, shared, cli, mo
     assert json.loads(done.out)["overall"]["distance"][0][1] < 0.005  # some are in bfloat16
 
 
+@pytest.mark.slow
 @pytest.mark.reference
 def test_a_diffusion_model_has_the_same_blocks_with_and_without_its_base(shared):
     folder = shared / "golden/sdxl-sgm-kohya-locon"

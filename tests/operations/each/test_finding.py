@@ -42,6 +42,7 @@ def test_models_and_embeddings_among_adapters_are_named_and_are_no_failure(tmp_p
     assert listed(tmp_path) == {"a.safetensors": "done"} | others
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows treats looping links otherwise")
 def test_links_are_followed_but_never_in_a_circle(tmp_path):
     save_kohya(tmp_path / "in/sub/a.safetensors")
     save_kohya(tmp_path / "elsewhere/b.safetensors", seed=1)
@@ -53,6 +54,7 @@ def test_links_are_followed_but_never_in_a_circle(tmp_path):
     assert sum("is not followed" in warning for warning in report.warnings) == 4
 
 
+@pytest.mark.skipif(os.name != "posix", reason="it makes a named pipe")
 def test_a_broken_link_and_a_config_without_weights_fail_and_a_pipe_is_not_opened(tmp_path):
     (tmp_path / "gone.safetensors").symlink_to("nowhere")
     folder = plain.save_peft(tmp_path / "half", plain.factors(["a"]))

@@ -31,6 +31,7 @@ def extract_and_check(model, base, tuned, **options):
     return report
 
 
+@pytest.mark.slow_except("vit", "qwen2_moe")
 @pytest.mark.parametrize(
     "family",
     "vit llava qwen2_vl gpt_neox nomic_bert gte molmo2_text mixtral qwen2_moe granitemoe gpt_oss "
@@ -45,6 +46,7 @@ def test_square_experts_keep_their_orientation(family, tmp_path):
     extract_and_check(*saved_pair(tmp_path, family, intermediate_size=models.HIDDEN))
 
 
+@pytest.mark.slow_except("qwen3_moe")
 @pytest.mark.parametrize("family", ["qwen3_moe", "gte"])
 def test_the_fine_tune_may_be_saved_in_another_layout_than_the_base(family, tmp_path):
     report = extract_and_check(*saved_pair(tmp_path, family, original=False), max_error=1e-4)
@@ -88,6 +90,7 @@ def test_only_takes_either_name(pattern, tmp_path):
     assert names == [f"model.layers.{i}.mlp.experts.down_proj" for i in range(2)]
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize(
     "options",
     [{"max_size": "14kB"}, {"max_error": 1e-3}, {"max_error": 1e-3, "pad": True}],
@@ -126,6 +129,7 @@ def test_without_transformers_it_warns_and_merge_applies_all(family, words, tmp_
     assert_same_weights(type(model).from_pretrained(tmp_path / "merged"), model)
 
 
+@pytest.mark.slow
 def test_common_models_do_not_import_transformers(tmp_path):
     saved_pair(tmp_path, "llama")
     experts = models.save_base(tmp_path / "moe", "qwen3_moe")

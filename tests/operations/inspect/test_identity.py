@@ -18,6 +18,7 @@ def named(source):
     return report.family, report.layout
 
 
+@pytest.mark.one_case_in(12)
 @pytest.mark.parametrize("title", FAMILIES)
 def test_an_adapter_is_named_in_both_layouts(title):
     source = lora(skeleton_of(title)[1])
@@ -91,6 +92,7 @@ def test_a_language_model_is_named_by_its_config_and_so_is_its_adapter(job, tmp_
     assert lorafold.inspect(folder).task == "SEQ_CLS"
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.reference
 @pytest.mark.parametrize(
     ("manifest", "expected"),

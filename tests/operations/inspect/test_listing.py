@@ -125,6 +125,7 @@ def test_a_base_shows_which_adapters_fit(job, tmp_path):
     assert [details[name]["fit"]["fits"] for name in ("adapter", "other")] == [True, False]
 
 
+@pytest.mark.slow
 def test_torch_is_not_imported(tmp_path):
     for name in ("a.safetensors", "copy.safetensors", "b.pt"):
         save_kohya(tmp_path / name)

@@ -132,6 +132,7 @@ def test_ray_gives_the_same_bytes(job, tmp_path):
     assert weights_of(tmp_path / "ray") == weights_of(tmp_path / "threads")
 
 
+@pytest.mark.slow
 def test_a_resumed_run_gives_the_same_bytes_and_notices_another_text(job, tmp_path):
     def interrupt(stage, done, total):
         if stage == "Merging" and done > total / 2:
@@ -177,6 +178,7 @@ def test_a_fit_that_does_worse_on_the_held_back_text_is_not_kept(job, tmp_path):
             assert torch.equal(report.tensors[key], rounded[key])
 
 
+@pytest.mark.slow_except("int4")
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
 def test_a_new_format_is_fitted_too(job, kind):
     report = lorafold.merge(
@@ -185,6 +187,7 @@ def test_a_new_format_is_fitted_too(job, kind):
     assert report.kl < 0.7 * report.plain_kl
 
 
+@pytest.mark.slow
 def test_a_result_like_a_gguf_file_has_its_head_fitted_too(job, tmp_path):
     options = {"like": job.as_gguf(), "evaluate": job.other, **job.options}
     report = lorafold.merge(job.floats, job.adapters, tmp_path / "out.gguf", **options)
@@ -193,6 +196,7 @@ def test_a_result_like_a_gguf_file_has_its_head_fitted_too(job, tmp_path):
     assert report.calibration.not_fitted == ("token_embd.weight",)
 
 
+@pytest.mark.slow_except("gpt2")
 @pytest.mark.parametrize(
     "name",
     [
@@ -209,6 +213,7 @@ def test_a_gguf_base_of_any_architecture_is_fitted(name, tmp_path):
     assert len(report.calibration.fitted) > len(report.calibration.no_better)
 
 
+@pytest.mark.slow
 def test_experts_with_few_tokens_or_none_are_no_worse(tmp_path):
     own = Job(tmp_path, "mixtral")
     (text := tmp_path / "short.txt").write_text("w2 w3 w2")
@@ -280,6 +285,7 @@ def test_bitsandbytes_is_fitted_only_where_it_keeps_its_format(job, tmp_path):
     assert report.calibration is None and "--quantize same" in report.warnings[-1]
 
 
+@pytest.mark.slow
 def test_a_k_quant_that_is_widened_names_the_remedy_and_a_tied_head_is_fitted(job, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
     config = transformers.LlamaConfig(

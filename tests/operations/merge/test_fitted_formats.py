@@ -77,6 +77,7 @@ def small_update(folder, layer, values):
     return plain.save_peft(folder / "adapter", pairs), plain.merged({name: values}, pairs)[name]
 
 
+@pytest.mark.one_case_in(10)
 @pytest.mark.parametrize("form", integers.FORMATS, ids=repr)
 def test_integers(form, merge, tmp_path):
     base = plain.save_model(tmp_path / "base", tensors := form.tensors(), **form.config)
@@ -86,6 +87,7 @@ def test_integers(form, merge, tmp_path):
     assert output_error(after, target) < (1 if is_coarse else 0.6) * output_error(before, target)
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize("name", small_floats.FORMATS)
 def test_small_floats(name, merge, tmp_path):
     kind = small_floats.FORMATS[name]
@@ -103,6 +105,7 @@ def test_small_floats(name, merge, tmp_path):
         assert output_error(after, target) < 0.6 * output_error(before, target)
 
 
+@pytest.mark.one_case_in(10)
 @pytest.mark.parametrize("kind", ggml_blocks.TYPES)
 def test_gguf_types(kind, merge, tmp_path):
     blocks = ggml_blocks.by_lorafold(0.05 * plain.noise(40, 512), kind, tmp_path)
@@ -119,6 +122,7 @@ def test_gguf_types(kind, merge, tmp_path):
     )
 
 
+@pytest.mark.one_case_in(7)
 @pytest.mark.parametrize("kind", test_stacks.STACKS)
 def test_each_expert_that_has_inputs_is_fitted(kind, merge, tmp_path):
     base, floats, decode = test_stacks.bases(kind, tmp_path)

@@ -63,6 +63,7 @@ def test_merge_gives_what_the_trainer_gave(cli, case):
     assert_expected(case, "out.pth")
 
 
+@pytest.mark.one_case_in(10)
 @pytest.mark.parametrize("name", CASES)
 def test_an_adapter_resized_to_its_own_rank_merges_alike(cli, case):
     base, adapter, *options = case["merge"]["args"]
@@ -77,6 +78,7 @@ def test_an_adapter_resized_to_its_own_rank_merges_alike(cli, case):
     assert_expected(case, "out.pth")
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("rwkv-")][:5])
 def test_the_rwkv_script(cli, case):
     flags = case["producer"].get("merge_args", "--lora_alpha 10").split()
@@ -113,6 +115,9 @@ def test_a_diffusion_merge_gives_what_upstream_gave(cli, case):
     assert_merges(cli, case)
 
 
+@pytest.mark.slow_except(
+    "flux-bfl-kohya-lora-*", "lycoris-loha-comfy", "wan-*-diffusers", "sd15-ldm-kohya-locon-peft"
+)
 @pytest.mark.parametrize("to", ["peft", "diffusers", "kohya", "comfy"])
 @pytest.mark.parametrize("name", DIFFUSION_CASES)
 def test_a_converted_adapter_merges_alike_or_is_refused_with_a_remedy(cli, case, name, to):
@@ -139,6 +144,7 @@ def test_a_converted_adapter_merges_alike_or_is_refused_with_a_remedy(cli, case,
         assert_merges(cli, case, "alone")
 
 
+@pytest.mark.slow_except("lycoris-dora-input")
 @pytest.mark.parametrize("name", [name for name in DIFFUSION_CASES if name.startswith("lycoris")])
 def test_lycoris_resized_to_full_rank_merges_alike(cli, case):
     base, adapter = case["merge"]["args"][:2]
@@ -147,6 +153,7 @@ def test_lycoris_resized_to_full_rank_merges_alike(cli, case):
     assert all(module.norm for module in lorafold.inspect(adapter, spectrum=True).modules)
 
 
+@pytest.mark.one_case_in(10)
 @pytest.mark.parametrize("name", CASES)
 def test_a_native_adapter_converted_to_peft_merges_alike(cli, case, name):
     base, adapter, *options = case["merge"]["args"]

@@ -108,6 +108,7 @@ def test_stacked_adapter_from_before_peft_swapped_the_axes(tmp_path, inner):
     merge_and_check(base, adapter)
 
 
+@pytest.mark.slow_except("qwen3_moe-per expert")
 @pytest.mark.parametrize("fused", [False, True], ids=["per expert", "fused"])
 @pytest.mark.parametrize("family", PER_EXPERT)
 def test_adapter_with_one_pair_per_expert(tmp_path, family, fused):

@@ -51,6 +51,7 @@ def test_replacements_are_taken_whole_at_any_strength(tmp_path, out, options):
     assert_merged(out, weaker)
 
 
+@pytest.mark.one_case_in(6)
 @pytest.mark.parametrize(
     ("family", "targets", "task", "task_type", "labels"),
     [

@@ -130,6 +130,7 @@ def test_architecture_not_the_saved_flag_orients_square_weights(
     assert_merged(out, adapter)
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("strength", [0.4, -1.0, 1.5])
 @pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
 def test_strength_scales_the_whole_change_of_a_weight(tmp_path, base, out, dora, strength):

@@ -84,12 +84,14 @@ def test_patterns_and_biases_follow_the_adapters_spelling(tmp_path):
     merge_and_check(base, train(base, tmp_path / "adapter", config))
 
 
+@pytest.mark.slow_except("dinov2")
 @pytest.mark.parametrize("family", ["dinov2", "llava", "qwen2_vl", "gpt_neox", "nomic_bert"])
 def test_every_linear_layer_of_a_renamed_family_is_found(tmp_path, family):
     base = save_base(tmp_path, family)
     merge_and_check(base, train(base, tmp_path / "adapter", lora("all-linear")))
 
 
+@pytest.mark.slow_except("vision_tower-new base")
 @pytest.mark.parametrize("original", [False, True], ids=["new base", "old base"])
 @pytest.mark.parametrize("tower", ["vision_tower", "language_model"])
 def test_llava_towers_with_the_same_tails_are_told_apart(tmp_path, tower, original):
@@ -115,6 +117,7 @@ def test_llava_as_published_with_a_vision_model_level(tmp_path, old_adapter):
     assert len(merge_and_check(base, adapter)) == 8
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("whole", [False, True], ids=["adapted", "saved whole"])
 @pytest.mark.parametrize(
     ("family", "on_disk"),
@@ -152,6 +155,7 @@ def test_old_bert_norms_are_replaced_as_gamma_and_beta(tmp_path, options, suffix
     assert {name.rpartition(".")[2] for name in changed if "LayerNorm" in name} == suffixes
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("dora", [False, True], ids=["lora", "dora"])
 @pytest.mark.parametrize("family", ["gte", "molmo2_text"])
 def test_names_that_no_table_has_follow_transformers_even_without_it(

@@ -44,6 +44,7 @@ def assert_untied(model, out):
     assert not torch.equal(model.get_output_embeddings().weight, table)
 
 
+@pytest.mark.slow_except("llama")
 @pytest.mark.parametrize("family", MODULES)
 def test_adapter_on_neither_table_leaves_them_tied(tmp_path, out, family):
     base = tied_base(tmp_path, family)
@@ -53,6 +54,7 @@ def test_adapter_on_neither_table_leaves_them_tied(tmp_path, out, family):
     assert not report.config_changes
 
 
+@pytest.mark.one_case_in(10)
 @pytest.mark.parametrize("sides", [[0], [1], [0, 1]], ids=["embedding", "head", "both"])
 @pytest.mark.parametrize(
     ("family", "tables"), [*((family, "auto") for family in MODULES), ("llama", False)]
@@ -66,6 +68,7 @@ def test_separate_updates_untie_the_tables(tmp_path, out, family, sides, tables)
     assert family == "t5" or "tie_word_embeddings" in report.config_changes
 
 
+@pytest.mark.one_case_in(2)
 @pytest.mark.parametrize("family", ["gpt2", "bert", "t5", "bart"])
 def test_tie_is_found_when_an_old_config_does_not_state_it(tmp_path, out, family):
     base = tied_base(tmp_path, family)
@@ -117,6 +120,7 @@ def test_tying_that_peft_was_asked_for_but_did_not_do_is_not_assumed(tmp_path, o
     assert_untied(assert_merged(out, adapter), out)
 
 
+@pytest.mark.one_case_in(8)
 @pytest.mark.parametrize(
     ("family", "sides"),
     [(family, [1]) for family in MODULES]
@@ -141,6 +145,7 @@ def test_tables_saved_as_one_stay_tied(tmp_path, out, family):
     assert_tied(assert_merged(out, adapter), base, out)
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "bart", "whisper"])
 def test_trainable_tokens_keep_the_tie(tmp_path, out, family):
     base = tied_base(tmp_path, family)

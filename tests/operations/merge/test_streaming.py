@@ -134,6 +134,7 @@ def contents(path):
     return path.read_bytes() if path.is_file() else plain.listing(path)
 
 
+@pytest.mark.slow_except("shards")
 @pytest.mark.parametrize("kind", BASES | READ_TWICE)
 def test_the_output_has_the_bytes_of_a_download(kind, server, tmp_path, monkeypatch):
     monkeypatch.setattr(streaming, "BLOCK_BYTES", (2**9, 2**11, 2**14))
@@ -289,6 +290,7 @@ def test_a_failed_run_leaves_nothing(job, server):
     assert plain.listing(job.out.parent) == before
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("has_moved", [False, True])
 def test_a_resumed_run_fetches_the_rest_from_the_same_commit(job, server, tmp_path, has_moved):
     lorafold.merge("org/base", job.adapter, tmp_path / "unbroken", stream=True)

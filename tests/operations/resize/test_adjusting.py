@@ -30,6 +30,7 @@ def trained(base, tmp_path_factory):
     return models.train(base, tmp_path_factory.mktemp("adapter"), config)
 
 
+@pytest.mark.one_case_in(7)
 @both_commands
 @pytest.mark.parametrize(
     ("suffix", "options", "gains"),
@@ -51,6 +52,7 @@ def test_strengths_are_baked_in(command, suffix, options, gains, base, trained, 
     assert report.error < 1e-6
 
 
+@pytest.mark.slow_except("kohya")
 @pytest.mark.parametrize("spelling", single_files.SPELLINGS)
 @given(strength=strategies.sampled_from([-1.5, 0.1, 0.7, 3]), rank=strategies.integers(1, 8))
 def test_a_resized_file_is_the_truncated_multiple(spelling, strength, rank):

@@ -11,6 +11,7 @@ from tests.support.single_files import error
 pytestmark = [pytest.mark.reference, pytest.mark.usefixtures("hub")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_resized_adapter_loads_with_the_reported_error(shared, tmp_path, name):
     folder = shared / "real" / name

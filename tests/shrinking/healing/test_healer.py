@@ -15,6 +15,7 @@ from tests.support import widths
 QUICK = {"window_tokens": 16, "windows": 8}
 
 
+@pytest.mark.one_case_in(7)
 @pytest.mark.parametrize(
     ("kind", "by", "sizes"),
     [
@@ -44,6 +45,7 @@ def test_the_healed_model_is_closer_on_new_text(kind, by, sizes, text, tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"cut", "healed", "model", "sample.txt"}
 
 
+@pytest.mark.slow_except("llama-AutoModel")
 @pytest.mark.parametrize(
     ("kind", "auto"),
     [
@@ -95,6 +97,7 @@ def test_a_model_heals_on_its_own_writing_alone(llama, tmp_path):
     )
 
 
+@pytest.mark.slow_except("model-lorafold.shrinking.healing.by_model")
 @pytest.mark.parametrize(("by", "module"), [("model", by_model), ("block", by_block)])
 def test_training_that_does_harm_is_undone(by, module, llama, text, monkeypatch):
     monkeypatch.setattr(module, "_RATE", 10.0)
@@ -116,6 +119,7 @@ def test_a_model_that_does_not_fit_is_healed_by_block(llama, text, monkeypatch):
     assert "one block at a time" in report.warnings[0]
 
 
+@pytest.mark.slow_except("model")
 @pytest.mark.parametrize("by", ["model", "block"])
 def test_it_repeats_and_leaves_a_state_dict_as_it_was(by, llama, text):
     model = transformers.AutoModelForCausalLM.from_pretrained(llama)
@@ -153,6 +157,7 @@ def test_what_cannot_be_healed_is_refused(kind, options, message, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_vocabulary_of_several_tiles_is_compared_across_widths(text, tmp_path):
     model = widths.transformer("llama", vocab_size=50_000, num_hidden_layers=1)
     source = widths.saved(model, tmp_path / "model")
