@@ -1,7 +1,7 @@
 """Merges, resizes, extracts, combines and converts LoRA adapters, from file to file.
 
-The memory that a merge takes does not grow with the model. A function that writes an adapter holds
-that adapter in memory. Only the names in `__all__` are public.
+The memory that a job takes does not grow with the model or the adapter, unless it returns the
+tensors or trains a model. Only the names in `__all__` are public.
 """
 
 from importlib import import_module
