@@ -314,6 +314,7 @@ def test_a_run_is_not_resumed_from_another_commit_or_from_a_download(job, server
         lorafold.merge("org/base", job.adapter, job.out, stream=True, resume=True)
 
 
+@pytest.mark.slow
 def test_the_command_takes_the_endpoint_and_the_token_from_the_environment(job, server, tmp_path):
     server.gated = True
     inherited = {name: text for name, text in os.environ.items() if not name.startswith("HF_")}

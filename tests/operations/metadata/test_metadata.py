@@ -227,6 +227,7 @@ def test_a_header_is_shown_as_text_within_80_columns(trained, cli, monkeypatch):
     assert json.loads(cli("metadata", "a.sft", "--json").out)["metadata"] == entries
 
 
+@pytest.mark.slow
 @pytest.mark.reference
 def test_stripped_adapters_of_every_trainer_keep_their_modules_and_scales(shared, tmp_path):
     singles = [path for path in shared.glob("golden/*/*.safetensors") if "adapter" in path.name]

@@ -31,6 +31,7 @@ def trained(base, tmp_path_factory):
 
 
 @pytest.mark.one_case_in(7)
+@pytest.mark.one_case_in(7)
 @both_commands
 @pytest.mark.parametrize(
     ("suffix", "options", "gains"),
@@ -109,6 +110,7 @@ def test_an_adapter_without_an_alpha_takes_a_strength():
     assert any("with alpha 12" in text for text in report.warnings)
 
 
+@pytest.mark.one_case_in(3)
 @both_commands
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
 def test_the_base_comes_from_the_config(command, options, base, tmp_path):
@@ -138,6 +140,7 @@ def test_skipped_modules_leave_the_file_and_the_config(choice, base, trained, tm
     assert any("nowhere" in text for text in report.warnings) == ("skip" in choice)
 
 
+@pytest.mark.one_case_in(6)
 @pytest.mark.parametrize(
     ("options", "skip"),
     [
@@ -157,6 +160,7 @@ def test_the_rest_loads_in_peft_as_it_merges(options, skip, base, tmp_path):
     models.assert_logits(served.peft_logits(base, tmp_path / "out"), expected, trained.after)
 
 
+@pytest.mark.slow_except("down_proj")
 @pytest.mark.parametrize("skip", ["down_proj", "gate_up_proj", "experts", r"layers\.0"])
 def test_stacks_of_experts_can_be_skipped(skip, tmp_path):
     base = models.save_base(tmp_path / "base", "qwen3_moe")
@@ -191,6 +195,7 @@ def test_a_selection_that_leaves_nothing_is_refused(trained):
         lorafold.resize(trained.path, only="nowhere")
 
 
+@pytest.mark.slow_except("resize")
 @both_commands
 def test_the_evaluation_is_against_the_original_at_that_strength(command, tmp_path):
     widths.saved(widths.transformer("llama"), tmp_path / "base")

@@ -55,6 +55,7 @@ def trained(tmp_path):
     return train
 
 
+@pytest.mark.slow_except("plain-goal0")
 @pytest.mark.parametrize("goal", [{"rank": 2}, {"rule": "sv_fro=0.85"}])
 @pytest.mark.parametrize("case", CONFIGS)
 def test_peft_applies_the_truncated_update(trained, case, goal):
