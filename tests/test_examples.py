@@ -32,11 +32,17 @@ TEXTS = {name: path.read_text("utf-8") for name, path in PAGES.items()}
 STALE = "the output has changed; `python -m tests.support.transcripts PAGE` renews it"
 
 
+def marks_for(code):
+    """An example that trains, or starts Ray, is slow."""
+    return [pytest.mark.slow] if re.search(r"--(heal|ray)\b", code) else []
+
+
 def sections():
     for name, text in TEXTS.items():
         for heading, blocks in transcripts.sections(text):
             if name != "extending.md" and any("lorafold" in block.code for block in blocks):
-                yield pytest.param(blocks, id=f"{name}: {heading}")
+                marks = marks_for("".join(block.code for block in blocks))
+                yield pytest.param(blocks, id=f"{name}: {heading}", marks=marks)
 
 
 def help_examples():
@@ -75,7 +81,9 @@ def test_a_page_shows_what_real_models_give(name, hub, request, tmp_path, monkey
         assert transcripts.run_block(block) == block.code, STALE
 
 
-@pytest.mark.parametrize("line", dict.fromkeys(help_examples()))
+@pytest.mark.parametrize(
+    "line", [pytest.param(line, marks=marks_for(line)) for line in dict.fromkeys(help_examples())]
+)
 def test_an_example_in_the_help_runs(line, among_stand_ins):
     merging = [line.replace("verify", "merge -o")] if line.startswith("lorafold verify") else []
     for command in (*merging, line):
