@@ -17,7 +17,7 @@ import pytest
         ("merge a b --zzz", "`lorafold merge --help` lists its options"),
         ("merge a b -0.5", "as in ADAPTER:-0.5"),
         ("resize a --rank x", "--rank takes a whole number"),
-        ("resize a --max-error 5%", "--max-error takes a number, such as 0.1"),
+        ("resize a --max-error 5%", "--max-error takes a number, such as 0.1 for 10%"),
         ("resize a --rank", "--rank needs a value, as in --rank N"),
         ("resize a --force=1", "--force takes no value"),
         ("convert a -o b", "name the format to write with --to"),

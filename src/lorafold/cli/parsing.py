@@ -16,6 +16,7 @@ from lorafold.errors import UsageError
 from lorafold.wording import listed
 
 _ParserError: Any = typer.BadParameter.__base__  # of all wrong usage; typer does not export it
+_WANTED = {"N": "a whole number, such as 8", "SHARE": "a number, such as 0.1 for 10%"}
 _BUILT_IN = {
     "help": "Show this help.",
     "install_completion": "Set up your shell to complete commands and options.",
@@ -77,10 +78,7 @@ class Command(TyperCommand):
         if entry := getattr(error, "param", None):
             if entry in self._arguments:
                 return f"{entry.metavar} is missing; the usage is `{self._usage(ctx)}`"
-            wanted = (
-                "a whole number, such as 8" if entry.metavar == "N" else "a number, such as 0.1"
-            )
-            return f"{entry.opts[0]} takes {wanted}"
+            return f"{entry.opts[0]} takes {_WANTED.get(entry.metavar, 'a number, such as 0.1')}"
         if not (flag := getattr(error, "option_name", None)):
             return f"{error.format_message().rstrip('.')}; {_see_help(ctx)}"
         if hasattr(error, "possibilities"):
