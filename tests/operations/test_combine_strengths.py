@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lorafold
-from tests.support import plain
+from tests.support import models, plain
 
 BASE = {"a.weight": torch.zeros(60, 80)}
 
@@ -50,3 +50,31 @@ def test_adapters_on_different_weights_are_not_averaged():
 def test_ties_says_that_a_negative_strength_does_not_subtract():
     times, warnings = combined((2, -1))
     assert times == pytest.approx(0.5, rel=0.1) and "does not subtract" in warnings
+
+
+@pytest.fixture(scope="module")
+def with_and_without_a_head(tmp_path_factory):
+    root = tmp_path_factory.mktemp("saved")
+    base = models.save_base(root / "base", "llama")
+    config = models.lora(["q_proj"], modules_to_save=["lm_head"])
+    headed = models.train(base, root / "headed", config)
+    return headed.path, models.train(base, root / "bare", models.lora(["v_proj"])).path
+
+
+@pytest.mark.parametrize(
+    ("strengths", "options", "warns"),
+    [
+        ((0.5, 1), {}, True),
+        ((-1, 1), {}, True),
+        ((1, 1), {"strength": "1..0.5"}, True),
+        ((1, 0.5), {}, False),
+        ((2, 1), {"strength": 0.5}, False),
+        ((0.5, 1), {"skip": "lm_head"}, False),
+    ],
+)
+def test_a_warning_names_the_adapter_whose_saved_tensors_ignore_its_strength(
+    strengths, options, warns, with_and_without_a_head
+):
+    report = lorafold.combine(list(zip(with_and_without_a_head, strengths, strict=True)), **options)
+    found = [warning for warning in report.warnings if "no strength applies" in warning]
+    assert len(found) == warns and all("headed holds 1 whole tensor" in text for text in found)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -31,9 +31,10 @@ def has_strength(schedule: Schedule, strength: float) -> bool:
     return strength * schedule.strength_at(0) != 1
 
 
-def unscaled_warnings(adapter: Adapter) -> list[str]:
+def unscaled_warnings(adapter: Adapter, skipped: Collection[str] = ()) -> list[str]:
     """Says which tensors a strength leaves as they are, as it does in a merge."""
-    count = sum(not own.frozen for own in adapter.replacements) + len(adapter.bundled)
+    names = [*(own.parameter for own in adapter.replacements if not own.frozen), *adapter.bundled]
+    count = sum(name not in skipped for name in names)
     text = f"{adapter.label} holds {counted(count, 'whole tensor')}, to which no strength applies"
     return [f"{text}; --skip leaves tensors out"] if count else []
 

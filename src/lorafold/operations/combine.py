@@ -11,6 +11,7 @@ from lorafold.adapters.files import ConfigSource
 from lorafold.adapters.noise_levels import kept_apart
 from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.calibration.settings import CalibrationOptions, TextSource
+from lorafold.converting.baking import has_strength, unscaled_warnings
 from lorafold.converting.combining import CombineMethod
 from lorafold.converting.conversion import convert_adapters
 from lorafold.converting.locating import ConvertOptions
@@ -115,7 +116,11 @@ def combine(
     )
     evaluator = AdapterEvaluator.of_adapters(texts, model, weighted, options, progress)
     result = convert_adapters(weighted, model, options, target, mixer)
-    result = replace(result, warnings=[*result.warnings, *mixer.warnings()])
+    warnings = [*result.warnings, *mixer.warnings()]
+    for adapter, weight in weighted:
+        if has_strength(schedule.of(adapter), weight):
+            warnings += unscaled_warnings(adapter, set(result.skipped))
+    result = replace(result, warnings=warnings)
     written, evaluation = write_evaluated(writer, result, evaluator)
     return CombineReport(
         **vars(written),
