@@ -109,6 +109,7 @@ def _metadata(report: "lorafold.InspectReport") -> Iterator[tuple[str, str]]:
     from lorafold.publishing.provenance import KEY  # the recipe has a line of its own
 
     entries = [f"{key}: {value}" for key, value in sorted(report.metadata.items()) if key != KEY]
+    entries = [" ".join(entry.split()) for entry in entries]  # diffusers indents its JSON
     lines = [entry if len(entry) <= 64 else f"{entry[:61]}..." for entry in entries]
     if len(lines) > _METADATA_LINES:
         lines[_METADATA_LINES:] = [f"and {len(lines) - _METADATA_LINES} more, which --json has"]

@@ -17,7 +17,10 @@ _SHOWN = 10
 _REASONS = {
     "not merged": "It holds none of the update.",
     "merged twice": "It holds the update twice.",
-    "another scale": "It holds the update at another strength.",
+    "another scale": (
+        "It holds the update at another strength. If the merge had one, give it here too, as in "
+        "ADAPTER:0.8."
+    ),
     "partly merged": "It holds some parts of the adapter as expected, but not others.",
     "altered": "No strength was found that explains its weights. It may hold another adapter.",
     "other tensors changed": "It holds the update, but other tensors differ from the base's.",

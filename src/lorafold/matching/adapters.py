@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from importlib.util import find_spec
 
 from lorafold.adapters.adapter import Adapter, Module
+from lorafold.architectures.core.components import FIRST_ENCODER, T5, module_path_of
 from lorafold.call_log import offered
 from lorafold.deferred import install_command
 from lorafold.errors import MismatchError
@@ -226,11 +227,15 @@ def require_fit(
                 + (_hint(model, unmatched) or f"; {_USE_ITS_BASE}")
             )
         if unmatched and not allow_unmatched:
+            advice = "check the base" + (f", or leave them out with {option}" if option else "")
+            if option and _lacks_only_text_encoders(matched_adapter):
+                advice = (
+                    "they are for a text encoder, so use a base that includes it, or leave them "
+                    f"out with {offered('--skip text_encoder')}"
+                )
             raise MismatchError(
                 f"{adapter.label} has {counted(len(unmatched), 'module')} with no place in "
-                f"{model.label}: {some(unmatched)}; check the base"
-                + (f", or leave them out with {option}" if option else "")
-                + _hint(model, unmatched)
+                f"{model.label}: {some(unmatched)}; {advice}{_hint(model, unmatched)}"
             )
     if not any(matched.matches or matched.replacements for matched in matched_adapters):
         names = [name for matched_adapter in matched_adapters for name in matched_adapter.skipped]
@@ -238,6 +243,15 @@ def require_fit(
             f"--only and --skip leave no module that fits; there are {some(names)}, so change the "
             "patterns to keep some of them"
         )
+
+
+def _lacks_only_text_encoders(matched_adapter: MatchedAdapter) -> bool:
+    """Says whether the unmatched modules are exactly those of the adapter's text encoders."""
+    return set(matched_adapter.unmatched) == {
+        module.name
+        for module in matched_adapter.adapter.modules
+        if module_path_of(module.parameter).component.startswith((FIRST_ENCODER, T5))
+    }
 
 
 def _hint(model: Model, unmatched: Sequence[str]) -> str:

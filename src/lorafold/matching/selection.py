@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from lorafold.adapters.patterns import Pattern
-from lorafold.architectures.core.components import module_path_of
+from lorafold.architectures.core.components import T5, module_path_of
 from lorafold.errors import UsageError
 
 Patterns = str | Sequence[str] | None
@@ -41,11 +41,13 @@ class Selection:
         return bool(found)
 
     def component_of(self, parameter: str) -> list[str]:
-        """Returns a parameter's component as one more name to search, or [] if none is needed.
+        """Returns a parameter's component as further names to search, or [] if none is needed.
 
         That makes `denoiser` and `text_encoder` mean the same under every trainer's prefixes.
         """
         component = self.has_patterns and module_path_of(parameter).component
+        if component == T5:  # kohya's `lora_te3_` does not say that this is a text encoder
+            return [T5, "text_encoder_t5"]
         return [component] if component else []
 
     def warnings(self) -> list[str]:

@@ -41,6 +41,16 @@ def test_kohya_resize_takes_one_more_than_a_rule_needs_and_saves_float32(cli, tm
         assert f"{flag} is a whole number" in cli("compat", "kohya-resize", *files, flag, 0).err
 
 
+def test_kohya_resize_takes_the_iterations_flag_and_warns_if_the_file_grows(cli, tmp_path):
+    save_file(adapter(dtype=torch.float16), tmp_path / "in.safetensors")
+    files = ["--model", tmp_path / "in.safetensors", "--save_to", tmp_path / "out.safetensors"]
+    done = cli("compat", "kohya-resize", *files, "--new_rank", 8, "--svd_lowrank_niter", 2)
+    assert done.status == 0
+    assert "is larger than" in done.err
+    done = cli("compat", "kohya-resize", *files, "--new_rank", 1, "--save_precision", "fp16")
+    assert (done.status, done.err) == (0, "")
+
+
 @pytest.mark.reference
 def test_kohya_resize_gives_what_kohya_gave(cli, shared, tmp_path):
     folder, out = shared / "golden/kohya-resize", tmp_path / "out.safetensors"

@@ -48,6 +48,8 @@ def main(arguments: list[str]) -> None:
     text = "The type to write: float, fp16 or bf16. Default: float."
     parser.flag("save_precision", text, "TYPE", choices=_TYPES, default="float")
     parser.flag("device", "Where to compute: cpu or cuda. Default: cpu.", "DEVICE", default="auto")
+    text = "Has no effect, because a LoRA's SVD is computed exactly."
+    parser.flag("svd_lowrank_niter", text, "N", type=int)
     parser.switch("verbose", "List the error of every module.")
     flags = parser.parse(arguments)
     criterion = None
@@ -67,6 +69,13 @@ def main(arguments: list[str]) -> None:
         writer = AdapterWriter(rank_target=rank_target, request=request, run=run)
         report = _resize(flags.model, writer, {name: getattr(flags, name) for name in _RECORDED})
     show(report, lambda report: resize.lines(report, every_module=flags.verbose))
+    if report.size_bytes > report.size_before_bytes:
+        print_notice(
+            "warning",
+            f"{flags.save_to} is larger than {flags.model}. Like kohya's script, this command "
+            "writes float32 unless you give --save_precision, and it may raise a rank to "
+            "--new_rank; `lorafold resize` keeps the type and raises no rank",
+        )
 
 
 @operation

@@ -15,13 +15,16 @@ from lorafold.cli.terminal import printable
 
 def figure(report: "lorafold.MergeReport") -> Figure:
     """Returns the picture of a merge."""
-    result = canvas(f"How strongly each block of {report.base} is changed", 10, 6.5)
     curves = {"strength": report.strength_curve, "alpha": report.alpha_curve}
+    if all(value == 1 for _, value in report.strength_curve):
+        del curves["strength"]  # a flat line would seem to deny each adapter's own strength
     given = {name: points for name, points in curves.items() if points}
-    grid = result.add_gridspec(2, len(given))
+    title = f"How strongly each block of {report.base} is changed"
+    result = canvas(title, 10, 6.5 if given else 4.5)
+    grid = result.add_gridspec(2 if given else 1, len(given) or 1)
     for column, (name, points) in enumerate(given.items()):
         _curve(result.add_subplot(grid[0, column]), name, points, report)
-    _scales(result.add_subplot(grid[1, :]), report)
+    _scales(result.add_subplot(grid[-1, :]), report)
     return result
 
 

@@ -23,7 +23,7 @@ def figure(report: WrittenAdapter) -> Figure:
         panels.append(({m.name: m.rank for m in modules}, "The rank of each module", "rank", None))
     title = f"{report.output or 'The result'} ({size_text(report.size_bytes)})"
     height = map_height([module.name for module in modules]) * len(panels)
-    result = canvas(f"{title}: its modules' error is {percent(report.error)}", 11, height + 0.4)
+    result = canvas(f"{title}: {percent(report.error)} error in these modules", 11, height + 0.4)
     for number, panel in enumerate(panels if modules else (), 1):
         heat_map(result.add_subplot(len(panels), 1, number), *panel)
     return result
