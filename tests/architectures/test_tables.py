@@ -87,5 +87,5 @@ def test_a_tensor_whose_shape_differs_between_layouts_is_refused():
     source = lora({"blocks.0.attn.wq": (8, 8)}, "diffusion_model.")
     source["diffusion_model.blocks.0.mod.lin.diff"] = plain.noise(48)
     assert "diffusion_model.blocks.0.mod.lin.diff" in lorafold.convert(source, to="comfy").tensors
-    with pytest.raises(lorafold.LorafoldError, match=r"cannot move blocks\.0\.mod\.lin.*--skip"):
+    with pytest.raises(lorafold.LorafoldError, match=r"calls blocks\.0\.mod\.lin of.*--skip"):
         lorafold.convert(source, to="diffusers")

@@ -8,9 +8,12 @@ import pytest
 import lorafold
 from tests.fuzzing.targets import TARGETS
 
+# So few damaged references still name a file that 50 trials are not enough for them.
+CASES = [(name, 250 if name == "references" else 50) for name in TARGETS]
+CASES += [pytest.param(name, 250, marks=pytest.mark.slow) for name, count in CASES if count < 250]
 
-@pytest.mark.parametrize("trials", [50, pytest.param(250, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", TARGETS)
+
+@pytest.mark.parametrize(("name", "trials"), CASES)
 def test_damage_is_met_with_a_result_or_a_message(name, trials, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trial, done = TARGETS[name](tmp_path), 0

@@ -24,6 +24,7 @@ def root(tmp_path_factory):
     return root
 
 
+@pytest.mark.one_case_in(5)
 @pytest.mark.parametrize(
     ("size", "options"),
     [

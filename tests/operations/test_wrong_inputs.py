@@ -25,6 +25,7 @@ def inputs(job, tmp_path, monkeypatch):
     (tmp_path / "pipeline/model_index.json").write_text(json.dumps({"unet": ["diffusers", "X"]}))
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("given", ["checkpoint-100", "checkpoint-200", "style.safetensors"])
 @pytest.mark.parametrize(
     ("line", "remedy"),

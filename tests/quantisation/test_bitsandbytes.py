@@ -45,6 +45,7 @@ def saved(tmp_path, settings):
     return source, model, tmp_path / "base"
 
 
+@pytest.mark.one_case_in(3)
 @each_format
 def test_it_decodes_as_the_library_does_and_gives_a_16_bit_model(settings, tmp_path):
     source, model, base = saved(tmp_path, settings)

@@ -68,6 +68,7 @@ def test_dtype_decodes_it_and_drops_its_scales_and_config(form, tmp_path):
     assert "quantization" not in (out / "config.json").read_text()
 
 
+@pytest.mark.one_case_in(3)
 @each_format
 @pytest.mark.parametrize(("rounding", "steps"), [("nearest", 0.501), ("stochastic", 1.001)])
 def test_it_stays_in_its_format_within_a_step_of_the_target(form, rounding, steps, tmp_path):
@@ -158,6 +159,7 @@ def test_an_archive_gets_the_same_tensors_and_a_weight_can_be_pickled(form, tmp_
     assert torch.equal(pickle.loads(pickle.dumps(weight)).load(), weight.load())
 
 
+@pytest.mark.slow
 def test_inspect_names_each_scheme_without_torch(tmp_path):
     bases = [str(job(tmp_path / str(n), form)[0]) for n, form in enumerate(KINDS)]
     script = (

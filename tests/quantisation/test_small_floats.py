@@ -58,6 +58,7 @@ def test_a_type_decodes_everything_and_drops_what_went_with_it(kind, base, adapt
     assert "quantization_config" not in read_config(tmp_path / "out")
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize(
     ("strength", "rounding"), [(0.02, "nearest"), (9, "nearest"), (0.3, "stochastic")]
 )

@@ -71,6 +71,7 @@ def test_a_merge_has_the_weights_that_diffusers_fuses(case, tmp_path):
     assert_merges(case, case.adapter, tmp_path / "merged")
 
 
+@pytest.mark.slow_except("AnyFlowTransformer3DModel")
 def test_an_adapter_that_was_saved_from_the_model_alone_loads_in_its_pipeline(case, tmp_path):
     convert(case.unprefixed, path := tmp_path / "lora.safetensors", to="diffusers")
     assert_loads(case, path)

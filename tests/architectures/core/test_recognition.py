@@ -107,7 +107,7 @@ def test_ovis_is_told_from_flux_by_its_block_counts():
 def test_a_module_that_the_table_lacks_does_not_cross_layouts():
     shapes = {"blocks.0.self_attn.q": (8, 8), "face_adapter.fuser_blocks.0.linear1_q": (8, 6)}
     source = lora(shapes, "diffusion_model.")
-    with pytest.raises(LorafoldError, match=r"cannot move face_adapter.*--skip"):
+    with pytest.raises(LorafoldError, match=r"calls face_adapter.*--skip"):
         lorafold.convert(source, to="diffusers")
     converted = lorafold.convert(source, to="diffusers", skip="face_adapter")
     assert modules(converted) == {"transformer.blocks.0.attn1.to_q"}

@@ -13,7 +13,7 @@ from safetensors import safe_open
 import lorafold
 from tests.support import models
 
-pytestmark = [pytest.mark.reference, pytest.mark.usefixtures("hub")]
+pytestmark = [pytest.mark.reference, pytest.mark.slow, pytest.mark.usefixtures("hub")]
 
 CASES = [
     "bert-no-task-bin",
@@ -88,7 +88,6 @@ def test_every_reference_adapter_is_listed(shared):
     assert sorted(file.parent.name for file in shared.glob("real/*/case.json")) == CASES
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_merged_model_behaves_as_base_plus_adapter(shared, tmp_path, out, name):
     folder = shared / "real" / name
@@ -117,7 +116,6 @@ def test_merged_model_behaves_as_base_plus_adapter(shared, tmp_path, out, name):
     assert not any("original_module" in n or "modules_to_save" in n for n in report.added)
 
 
-@pytest.mark.slow
 def test_small_update_to_a_bfloat16_base_is_rounded_once_and_its_loss_reported(shared, out):
     folder = shared / "real" / "smollm2-tutor"
     case = models.read_config(folder, "case.json")
