@@ -190,7 +190,7 @@ def test_removing_what_loaders_read_or_nothing_is_warned_of(trained):
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
-        ("trained.safetensors --strip", 2, "name the output"),
+        ("trained.safetensors --strip", 2, "say where to write"),
         ("trained.safetensors -o b.safetensors", 2, "--set, --remove or --strip"),
         ("trained.safetensors -o b.safetensors --set title", 2, "KEY=VALUE"),
         ("trained.safetensors -o b.safetensors --set =a", 2, "needs a key"),
