@@ -36,7 +36,10 @@ _KEY = (
         words="same fp8 int4 int8 Q8_0 Q6_K Q5_K_M Q4_K_M Q4_0",
     ),
     like=o.option(
-        "--like", "MODEL", "Quantise the result in the format of this quantised copy of the base."
+        "--like",
+        "MODEL",
+        "Quantise the result in the format of this quantised copy of the base. To write GGUF from "
+        "a safetensors base, name a GGUF file of that base here.",
     ),
     rounding=o.option(
         "--rounding",
@@ -75,6 +78,8 @@ def command(
       lorafold merge my-adapter -o merged
       # Add one adapter at 0.8, subtract another, and save in float16
       lorafold merge base code:0.8 maths:-0.3 -o merged --dtype float16
+      # Write a file for Ollama or llama.cpp, given a GGUF file of the base
+      lorafold merge base my-adapter -o tuned.gguf --like model-Q8_0.gguf
     """
     run_command(lorafold.merge, base, adapters or (), options=options, lines=lines, figure="merge")
 

@@ -114,7 +114,7 @@ def _value(name: str, value: Any) -> OptionValue:
         case "dtype" if dtype := parse_dtype(value):
             return dtype.name
         case "quantize":
-            return str(parse_quantize(value, has_like=False, has_dtype=False))
+            return str(parse_quantize(value, like=None, has_dtype=False))
         case "only" | "skip":
             return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
     if isinstance(value, bool):

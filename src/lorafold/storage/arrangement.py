@@ -109,8 +109,9 @@ def _require_container_fits(
     """
     if container is GGUF and not source.is_gguf:
         raise UnsupportedError(
-            f"{source.label} is no GGUF file, so the output cannot be one; write safetensors, and "
-            "convert that with llama.cpp"
+            f"{source.label} is no GGUF file, so the output cannot be one; write safetensors and "
+            "convert that with llama.cpp, or use `lorafold merge --like` with a GGUF file of the "
+            "base"
         )
     if container is GGUF and max_shard_bytes:
         raise UnsupportedError(

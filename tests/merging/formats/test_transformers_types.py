@@ -164,6 +164,7 @@ def test_a_quantised_base_loses_its_old_scales_and_settings(tmp_path):
         ({"quantize": "int4", "dtype": "float16"}, "--quantize and --dtype each choose"),
         ({"quantize": "same", "like": "x"}, "--quantize and --like each choose"),
         ({"like": "x", "dtype": "float16"}, "--like and --dtype each choose"),
+        ({"like": "q8_0"}, "q8_0 is the name of a type.*--quantize Q8_0"),
         ({"quantize": "Q4_K_M"}, "needs a GGUF base.*pass --like"),
         ({"quantize": "int4", "output": "out.safetensors"}, "the output must be a folder"),
         ({"quantize": "same"}, "give a base and then at least one adapter"),
@@ -174,6 +175,13 @@ def test_what_cannot_be_meant_is_refused(options, message, tmp_path, monkeypatch
     save_llama(tmp_path / "base", 32, 32)
     with pytest.raises(lorafold.LorafoldError, match=message):
         lorafold.merge("base", **{"output": "out"} | options)
+
+
+def test_a_gguf_output_from_safetensors_points_to_like(tmp_path):
+    save_llama(tmp_path / "base", 32, 32)
+    plain.save_peft(tmp_path / "adapter", plain.factors(["model.layers.0.mlp.up_proj"], (32, 32)))
+    with pytest.raises(lorafold.LorafoldError, match=r"no GGUF file.*merge --like"):
+        lorafold.merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "out.gguf")
 
 
 def test_same_says_when_there_is_nothing_to_keep(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -23,12 +24,17 @@ _TEMPLATES: dict[str, Callable[[MergePlan], Template]] = {
 }
 
 
-def parse_quantize(quantize: object, has_like: bool, has_dtype: bool) -> str | None:
+def parse_quantize(quantize: object, like: object, has_dtype: bool) -> str | None:
     """Returns `--quantize` in its usual spelling, and refuses options that contradict it."""
-    given = {"--quantize": quantize is not None, "--like": has_like, "--dtype": has_dtype}
+    given = {"--quantize": quantize is not None, "--like": like is not None, "--dtype": has_dtype}
     if len(options := [option for option, is_given in given.items() if is_given]) > 1:
         raise UsageError(f"{' and '.join(options)} each choose the output's types; pass only one")
     names = {name.lower(): name for name in (SAME, *_TEMPLATES)}
+    if isinstance(like, str) and like.lower() in names and not os.path.exists(like):
+        raise UsageError(
+            f"--like takes a quantised copy of the base, and {like} is the name of a type; give "
+            f"that copy's file or folder, or use --quantize {names[like.lower()]}"
+        )
     if quantize is not None and str(quantize).lower() not in names:
         raise UsageError(
             f"--quantize is one of {', '.join(names.values())}, not {quantize!r}; --like gives "

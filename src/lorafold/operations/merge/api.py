@@ -91,7 +91,7 @@ def merge(
     request = OutputRequest.parse(
         output, dtype=dtype, force=force, dry_run=dry_run, max_shard_size=max_shard_size
     )
-    new_type = parse_quantize(quantize, like is not None, request.dtype is not None)
+    new_type = parse_quantize(quantize, like, request.dtype is not None)
     options = MergeOptions(
         schedule=schedule,
         selection=Selection(only, skip),
