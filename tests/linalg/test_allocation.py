@@ -22,6 +22,7 @@ def outcomes(owners):
     return [outcome(owners, n) for n in product(*(range(len(row) + 1) for row, _ in owners))]
 
 
+@pytest.mark.slow
 @given(OWNERS, st.integers(0, 200))
 def test_no_choice_within_the_budget_loses_less(owners, budget):
     cost, loss = outcome(owners, Knapsack(*zip(*owners, strict=True)).best_within(budget))

@@ -98,6 +98,7 @@ def bytes_in(folder):
     return {name: t.flatten().view(torch.uint8).numpy().tobytes() for name, t in tensors.items()}
 
 
+@pytest.mark.one_case_in(4)
 @pytest.mark.parametrize("is_nested", [False, True])
 @pytest.mark.parametrize("shape", [(600, 128), (672, 40), (33, 35)])
 def test_blocks_may_run_across_rows_and_get_new_scales(shape, is_nested, tmp_path, monkeypatch):

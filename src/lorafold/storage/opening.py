@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -112,9 +113,10 @@ def _weights_name(folder: Folder, preferred: tuple[str, ...]) -> str:
     if len(files) == 1:
         return files[0]
     if files:
+        example = shlex.quote(f"{folder.label}/{files[0]}")
         raise InputError(
             f"{folder.label} has several weights files ({some(files)}); name one, such as "
-            f"{folder.label}/{files[0]}. To work on a whole folder of adapters, run inspect, "
+            f"{example}. To work on a whole folder of adapters, run inspect, "
             "resize or convert with --each"
         )
     deeper = [name for name in folder.names if PurePosixPath(name).name in preferred]

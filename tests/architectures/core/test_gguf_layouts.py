@@ -1,5 +1,6 @@
 """The index math that leads from a parameter to the tensors of a GGUF file."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ MAPS = st.builds(
 )
 
 
+@pytest.mark.slow
 @given(MAPS, MAPS)
 def test_chained_maps_lead_where_the_two_lead_in_turn(first, second):
     onward = dict(zip(*second, strict=True))

@@ -32,6 +32,7 @@ def merge_and_check(base, adapter):
     return models.changed_tensors(base, out)
 
 
+@pytest.mark.one_case_in(3)
 @pytest.mark.parametrize(
     "parameters", [[GATE_UP, DOWN], [DOWN, GATE_UP], [GATE_UP], [DOWN]], ids="+".join
 )

@@ -80,6 +80,7 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+@pytest.mark.one_case_in(2)
 @pytest.mark.parametrize(("family", "changes", "targets", "options"), CASES.values(), ids=CASES)
 def test_merged_model_behaves_as_base_plus_adapter(
     tmp_path, out, family, changes, targets, options
