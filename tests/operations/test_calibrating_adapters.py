@@ -155,8 +155,9 @@ def test_every_family_is_calibrated_whole_and_by_block(name, tmp_path, monkeypat
     gguf_models.adapt(model, job.adapter)
     options = {"rank": 1, "tokenizer": tmp_path / "tokenizer", "windows": 1}
     whole = job.resize(**options).calibration
-    assert whole.loss < whole.weighted_loss
-    assert whole.loss == pytest.approx(min(trained_losses), rel=2e-3)
+    assert min(trained_losses) < whole.weighted_loss
+    # So short a text leaves the plain SVD ahead in a few families.
+    assert whole.loss == pytest.approx(min(*trained_losses, whole.svd_loss), rel=2e-3)
     monkeypatch.setattr(memory, "free_bytes", lambda device: 1000)
     by_block = job.resize(**options).calibration
     assert by_block.weighted_loss == pytest.approx(whole.weighted_loss, rel=1e-2)

@@ -107,6 +107,8 @@ class SensitivityProbe:
         return torch.randn(states.shape, generator=self._generator).to(states)
 
     def _watch(self, product: Product, output: torch.Tensor) -> torch.Tensor:
+        if not torch.is_grad_enabled():  # as in the layers that choose tokens for sparse attention
+            return output
         for sensitivity, site in self._sites.met_by(product, output):
             # A new tensor, which has a gradient even where nothing before it has.
             output = output + output.new_zeros((), requires_grad=True)
