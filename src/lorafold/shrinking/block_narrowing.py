@@ -20,8 +20,10 @@ from lorafold.shrinking.mlp_training import (
 from lorafold.shrinking.sublayers import LoadedSublayer, inverse_rms, normalised
 from lorafold.shrinking.token_sums import summed, token_gram
 
-# The ridge strengths of the refits, which were chosen on validation text.
+# The ridge strengths of the refits, which were chosen on validation text of `_RIDGE_TOKENS` tokens.
+# A longer text needs less damping, so the first two fall with the square root of its length.
 _READER_RIDGE, _WRITER_RIDGE, _GAIN_RIDGE = 0.2, 1.0, 0.01
+_RIDGE_TOKENS = 8192
 
 
 @dataclass(kw_only=True)
@@ -44,6 +46,7 @@ class BlockNarrower:
     def run(self, windows: list[torch.Tensor]) -> None:
         """Narrows and saves every block, and leaves both streams as they are after the last."""
         self.batches: list[Batch] = self.network.start(windows)
+        self._damping = min(1, _RIDGE_TOKENS / sum(batch.numel() for batch in windows)) ** 0.5
         self.streams = [self._rotated(batch.stream) for batch in self.batches]
         for number, block in self.network.each_block("Refitting" if self.refit else "Narrowing"):
             for sublayer in self.network.language.sublayers:
@@ -74,7 +77,7 @@ class BlockNarrower:
             return prior
         squares = summed(map(token_gram, narrow))
         errors = summed(map(token_gram, wide, narrow)) - prior @ squares
-        return prior + fitting.ridge(squares, errors, _READER_RIDGE)
+        return prior + fitting.ridge(squares, errors, self._damping * _READER_RIDGE)
 
     def _narrow(self, number: int, sublayer: LoadedSublayer) -> None:
         """Narrows one attention or MLP, saves what changed, and moves both streams past it."""
@@ -238,7 +241,7 @@ class BlockNarrower:
             token_gram((gap - _linear(z, weight, bias)) * size**2, z)
             for gap, z, size in zip(gaps, units, sizes, strict=True)
         )
-        return self.network.take(fitting.ridge(squares, errors, _WRITER_RIDGE))
+        return self.network.take(fitting.ridge(squares, errors, self._damping * _WRITER_RIDGE))
 
     def _refitted_gains(self, gains: torch.Tensor, written: Iterable[torch.Tensor]) -> torch.Tensor:
         """Returns the gains g of a norm after a writer that bring the two streams closest.

@@ -93,6 +93,10 @@ def _principal_directions(
 
     The sum is over the stream x of every token at every norm. Each x is normalised first, so that
     no token with a huge stream outweighs the rest.
+
+    Bases that also weigh each direction's effect on the predictions, by Fisher information or by
+    training, lowered the KL divergence on validation text by at most 3% once the layers were
+    refitted.
     """
     squares = torch.zeros((network.embedding.shape[1],) * 2, dtype=torch.float64)
     sublayers, batches = network.language.sublayers, network.start(windows)

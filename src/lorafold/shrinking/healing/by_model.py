@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from lorafold.calibration.network import Network
 from lorafold.calibration.training import TrainingLength, TrainingTask, relative_rate, train
 from lorafold.calibration.whitening import MEASURED_BATCHES, MOMENTUM, GradientWhitener
 from lorafold.calibration.whole_network import WholeNetwork
 from lorafold.deferred import torch
+from lorafold.shrinking.healing.teacher import Teacher
 from lorafold.shrinking.healing.texts import HealingText
 
 _RATE = 1e-3  # of the root mean square of a tensor whose gradient has the usual size
 _MOST_RATE_FACTOR = 4
 _BATCHES_FOR_RATES = 2
-_TOKENS_AT_ONCE = 256  # whose logits are in memory
 
 
 def heal_by_model(
@@ -29,7 +29,7 @@ def heal_by_model(
 
     It saves the trained tensors, and returns the step at which they were best, or 0 for none.
     """
-    teacher = WholeNetwork(original, holds_blocks=True)
+    teacher = Teacher(original, text.held_back)
     student = WholeNetwork(narrow, holds_blocks=True)
     trained = {
         n: p for n, p in student.model.named_parameters() if p is not student.embedding.weight
@@ -37,37 +37,13 @@ def heal_by_model(
     for tensor in trained.values():
         tensor.data = tensor.data.clone()  # it may still be a part of the caller's state dict
         tensor.requires_grad_()
-    held_back = [(tokens, teacher.states(tokens)) for tokens in text.held_back]
     measured = text.steps[:MEASURED_BATCHES]
     whitener = GradientWhitener(student.model, lambda: [student.states(t) for t in measured])
 
-    def divergences(wanted: torch.Tensor, states: torch.Tensor) -> Iterator[torch.Tensor]:
-        for theirs, ours in _in_parts(wanted, states):
-            log_p, log_q = (
-                teacher.logits(theirs).log_softmax(1),
-                student.logits(ours).log_softmax(1),
-            )
-            yield (log_p.exp() * (log_p - log_q)).sum() / len(states)
-
-    def add_gradients(tokens: torch.Tensor) -> None:
-        states = student.states(tokens)
-        cut_off = states.detach().requires_grad_()
-        wanted = teacher.states(tokens)
-        for theirs, ours in _in_parts(wanted, cut_off):
-            logits = student.logits(ours)
-            # The divergence's gradient for the logits is the difference of the probabilities.
-            difference = logits.detach().softmax(1).sub_(teacher.logits(theirs).softmax(1))
-            logits.backward(difference.div_(len(states)))
-        states.backward(cut_off.grad)
-
     def backward(step: int) -> None:
         narrow.advance("Healing", step, length.steps)
-        add_gradients(text.steps[step])
+        teacher.add_gradients(student, text.steps[step])
         whitener.apply()
-
-    def held_back_loss() -> float:
-        parts = (divergences(wanted, student.states(tokens)) for tokens, wanted in held_back)
-        return sum(part.item() for own in parts for part in own)
 
     def keep() -> None:
         for name, tensor in trained.items():
@@ -75,17 +51,17 @@ def heal_by_model(
 
     with torch.enable_grad():
         for tokens in text.steps[:_BATCHES_FOR_RATES]:
-            add_gradients(tokens)
+            teacher.add_gradients(student, tokens)
     rates = _balanced_rates(list(trained.values()))
     student.model.zero_grad()
     task = TrainingTask(
-        rates=rates, momentum=MOMENTUM, backward=backward, held_back_loss=held_back_loss, keep=keep
+        rates=rates,
+        momentum=MOMENTUM,
+        backward=backward,
+        held_back_loss=lambda: teacher.held_back_loss(student),
+        keep=keep,
     )
     return train(task, length)
-
-
-def _in_parts(*states: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    return zip(*(own.split(_TOKENS_AT_ONCE) for own in states), strict=True)
 
 
 def _balanced_rates(tensors: list[torch.Tensor]) -> dict[torch.Tensor, float]:

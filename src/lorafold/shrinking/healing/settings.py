@@ -10,7 +10,7 @@ from lorafold.wording import parse_count
 
 WINDOWS_PER_STEP = 2
 FORMS = ("auto", "model", "block")
-_MOST_AUTOMATIC_STEPS = 120
+_MOST_AUTOMATIC_STEPS = 90
 _LEAST_AUTOMATIC_GAIN = 0.01
 _CHECK_EVERY = 30
 
