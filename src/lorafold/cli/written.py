@@ -28,7 +28,8 @@ def lines(
     loss = "with no error" if error < _EXACT else f"with an error of {percent(error)}"
     yield f"{deed}, {loss}."
     yield whereabouts(report.output, report.size_bytes, report.dry_run)
-    others = f"{counted(len(report.carried), 'tensor')}: {some(report.carried)}"
+    others = f"{counted(len(report.carried), 'tensor')} ({size_text(report.carried_bytes)})"
+    others += f": {some(report.carried)}"
     usual = {
         "rank": value_range(module.rank for module in report.modules),
         "size": size_text(report.size_bytes),

@@ -51,6 +51,7 @@ class WrittenAdapter(Report):
     error: float  # relative, over all low-rank modules and all that `only` and `skip` left out
     modules: tuple[ResizedModule, ...]
     carried: tuple[str, ...]  # the output's tensors that belong to no low-rank module
+    carried_bytes: int = 0  # their size, which no lower rank reduces
     left_out: tuple[str, ...]  # files and archive entries that the output does not have
     # With no output: the state dict, and the PEFT config or the header that goes with it.
     tensors: Mapping[str, torch.Tensor] | None = unreported()
@@ -168,6 +169,8 @@ class AdapterWriter:
         self._note_effective_options(result)
         stored = result.plan.output_options.adapter.checkpoint.tensors
         factors = {t.name for each in result.reductions for t in each.module.tensors.values()}
+        carried = tuple(key for key in stored if key not in factors)
+        specs = result.plan.specs
         inexact = outcomes.warnings_of(result, plain_svd, self.rank_target)
         return WrittenAdapter(
             output=request.label,
@@ -175,7 +178,8 @@ class AdapterWriter:
             size_bytes=result.plan.size_bytes,
             error=error,
             modules=tuple(outcomes.resized_modules(result, plain_svd)),
-            carried=tuple(key for key in stored if key not in factors),
+            carried=carried,
+            carried_bytes=sum(specs[key].size_bytes for key in specs.keys() & carried),
             left_out=tuple(origin.left_out),
             warnings=(*origin.warnings, *inexact, *lost),
             tensors=tensors,

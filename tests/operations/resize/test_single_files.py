@@ -93,6 +93,7 @@ def test_other_tensors_are_carried_and_stale_metadata_is_renewed(tmp_path):
     report = lorafold.resize(tmp_path / "in.safetensors", out, rank=4, conv_rank=2)
     new, data = load_file(out), out.read_bytes()
     assert set(report.carried) == extra.keys()
+    assert report.carried_bytes == sum(tensor.nbytes for tensor in extra.values())
     assert all(torch.equal(new[key], tensor) for key, tensor in extra.items())
     with safe_open(out, "pt") as file:
         metadata = file.metadata()
