@@ -71,6 +71,7 @@ class Healer:
             steps,
             writes=self._predicts,
             holds_blocks=self.form == "model",
+            trains_mlps=self._trains_mlps,
         )
         if not text.held_back:
             raise InputError(

@@ -21,9 +21,10 @@ from lorafold.storage.files import LocalFile
 
 _GIVEN_SHARE = 3 / 4  # of the steps, if the user's text is long enough
 _MOST_USES_OF_GIVEN = 2
-_MORE_FOR_THE_CUT = 4  # times `--windows`, since least squares has many values to fit
 _USES_OF_GENERATED = 2  # writing a window costs half as much as a step on it
 _HELD_BACK_GIVEN, _HELD_BACK_GENERATED = 4, 2  # windows
+# The given and the generated text that the cut gets beside `--windows`, as multiples of that.
+_FOR_LEAST_SQUARES, _FOR_UNITS, _FOR_BLOCKS = (4, 1), (2, 2), (1, 1)
 _MOST_CACHE_BYTES = 2**29  # of the keys and values of the windows that are written at once
 
 
@@ -38,11 +39,12 @@ class HealingText:
 
 
 def gather_text(
-    session: CalibrationSession, steps: int, *, writes: bool, holds_blocks: bool
+    session: CalibrationSession, steps: int, *, writes: bool, holds_blocks: bool, trains_mlps: bool
 ) -> HealingText:
     """Reads the text for that many steps. A model that `writes` adds more, the less is given.
 
     If there is memory for the whole model, which `holds_blocks` says, the cut gets more text.
+    More of that is generated for a cut that `trains_mlps`, which drops what its text does not use.
     """
     generator, calibrated = seeded(0, "healing"), session.options.windows
     if not writes:
@@ -51,18 +53,19 @@ def gather_text(
         return HealingText(for_the_cut=[], steps=batches, held_back=held_back, generated_tokens=0)
 
     on_given = math.ceil(steps * _GIVEN_SHARE)
-    more_windows = calibrated * (_MORE_FOR_THE_CUT if holds_blocks else 1)
+    shares = (_FOR_UNITS if trains_mlps else _FOR_LEAST_SQUARES) if holds_blocks else _FOR_BLOCKS
+    more_windows, more_written = (calibrated * share for share in shares)
     wanted = on_given * WINDOWS_PER_STEP + more_windows
     given, held_back = _given_batches(session, wanted, generator)
     on_given = min(on_given, _MOST_USES_OF_GIVEN * len(given))
     for_steps = math.ceil((steps - on_given) * WINDOWS_PER_STEP / _USES_OF_GENERATED)
     held = _HELD_BACK_GENERATED + _HELD_BACK_GIVEN * (not held_back)
-    written = _generated(session, held + max(calibrated, for_steps), generator, holds_blocks)
+    written = _generated(session, held + max(more_written, for_steps), generator, holds_blocks)
     own, theirs = cycle(_shuffled(written[:-held], generator).split(WINDOWS_PER_STEP)), cycle(given)
     more_given = given[::-1][: min(more_windows // WINDOWS_PER_STEP, len(given) // 2)]
     is_given = ((step + 1) * on_given // steps > step * on_given // steps for step in range(steps))
     return HealingText(
-        for_the_cut=[*texts.batches([written[:calibrated]]), *more_given],
+        for_the_cut=[*texts.batches([written[:more_written]]), *more_given],
         steps=[next(theirs if turn else own) for turn in is_given],
         held_back=[*held_back, *written[-held:].split(WINDOWS_PER_STEP)],
         generated_tokens=written.numel(),
