@@ -10,7 +10,7 @@ from lorafold.calibration.training import TrainingLength, TrainingTask, relative
 from lorafold.calibration.whitening import MEASURED_BATCHES, MOMENTUM, GradientWhitener
 from lorafold.calibration.whole_network import WholeNetwork
 from lorafold.deferred import torch
-from lorafold.shrinking.healing.teacher import Teacher
+from lorafold.shrinking.healing.teacher import HealingTeacher
 from lorafold.shrinking.healing.texts import HealingText
 
 _RATE = 1e-3  # of the root mean square of a tensor whose gradient has the usual size
@@ -29,7 +29,7 @@ def heal_by_model(
 
     It saves the trained tensors, and returns the step at which they were best, or 0 for none.
     """
-    teacher = Teacher(original, text.held_back)
+    teacher = HealingTeacher(original, text.held_back)
     student = WholeNetwork(narrow, holds_blocks=True)
     trained = {
         n: p for n, p in student.model.named_parameters() if p is not student.embedding.weight

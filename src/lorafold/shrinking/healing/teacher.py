@@ -13,7 +13,7 @@ _TOKENS_AT_ONCE = 256  # whose logits are in memory
 _REMEMBERED_BATCHES = 64  # generated text is used twice
 
 
-class Teacher:
+class HealingTeacher:
     """The original model, whole in memory. It remembers its last states for recent batches."""
 
     def __init__(self, original: Network, held_back: Sequence[torch.Tensor]) -> None:
