@@ -30,6 +30,19 @@ def pytest_pycollect_makeitem():
     return cases
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skips a test that stops because torch 2.6 lacks the type of MXFP4's and MXFP8's scales."""
+    try:
+        return (yield)
+    except Exception as error:
+        import torch
+
+        if "float8_e8m0fnu" in str(error) and not hasattr(torch, "float8_e8m0fnu"):
+            pytest.skip("MXFP4 and MXFP8 need torch 2.7")
+        raise
+
+
 def cases_left_out(cases):
     if marker := cases[0].get_closest_marker("slow_except"):
         ids = [case.callspec.id for case in cases]

@@ -11,6 +11,7 @@ from tests.support import plain
 SHAPE = (160, 96)
 PAIRS = plain.factors(["a"], SHAPE)
 E4M3 = torch.float8_e4m3fn
+E8M0 = getattr(torch, "float8_e8m0fnu", None)  # torch 2.6 lacks it
 FLOAT4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 
 
@@ -179,15 +180,14 @@ FORMATS = {
     ),
     "comfy NVFP4": Format(make_comfy_nvfp4, decode_comfy_nvfp4),
     "comfy MXFP8": Format(make_comfy_mxfp8(torch.uint8), decode_comfy_mxfp8, None, 16),
-    "comfy MXFP8 as E8M0": Format(
-        make_comfy_mxfp8(torch.float8_e8m0fnu), decode_comfy_mxfp8, None, 16
-    ),
     "comfy int8": Format(make_int8(False), decode_int8, None, 0.5),
     "comfy int8 by row": Format(make_int8(True), decode_int8, None, 0.5),
     "comfy int8 rotated": Format(
         make_int8(True, params={"convrot": True, "convrot_groupsize": 16}), decode_rotated, None, 2
     ),
 }
+if E8M0:
+    FORMATS["comfy MXFP8 as E8M0"] = Format(make_comfy_mxfp8(E8M0), decode_comfy_mxfp8, None, 16)
 
 
 def stored(kind, layers, shape):

@@ -10,6 +10,7 @@ import lorafold
 from lorafold.errors import LorafoldError
 from lorafold.models.opening import open_model
 from lorafold.storage.hub import HubAccess
+from tests.quantisation.small_floats import E8M0
 from tests.support import plain
 from tests.support.models import read_config, read_tensors
 
@@ -122,7 +123,7 @@ def marker(**fields):
             {"weight_scale": torch.ones(()), "weight.shift": torch.ones(8)},
             r"beside x\.weight\.shift",
         ),
-        ({"weight_scale": torch.ones(8, 1).to(torch.float8_e8m0fnu)}, "MXFP8"),
+        *([({"weight_scale": torch.ones(8, 1).to(E8M0)}, "MXFP8")] if E8M0 else []),
         ({"comfy_quant": marker(format="mxfp8")}, "marked as mxfp8"),
         ({"comfy_quant": marker(format="float8_e4m3fn", convrot=True)}, "with convrot"),
         ({"qweight": torch.ones(2, dtype=torch.int32)}, "GPTQ or AWQ"),

@@ -17,6 +17,7 @@ from lorafold.quantisation.scaled_grid import ScaledGrid
 from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.hub import HubAccess
 from tests.quantisation import toys
+from tests.quantisation.small_floats import E8M0
 from tests.support import plain, quantised
 
 ROWS, WIDTH = 6, 64
@@ -26,7 +27,6 @@ SCALES = toys.positive(ROWS, 4, seed=0).half()
 MADE = {
     "symmetric": {"levels": IntegerLevels(-8, 7), "scales": SCALES},
     "negative scales": {"levels": IntegerLevels(-8, 7), "scales": -SCALES},
-    "powers of two": {"levels": IntegerLevels(-8, 7), "scales": SCALES.to(torch.float8_e8m0fnu)},
     "wide": {"levels": IntegerLevels(-130, 130), "scales": SCALES.float() / 16},
     "offsets": {"levels": IntegerLevels(0, 15), "scales": SCALES, "offsets": -7 * SCALES},
     "zero points": {
@@ -38,6 +38,8 @@ MADE = {
     "fp8 levels": {"levels": Float8Levels(DTYPES["float8_e4m3fn"]), "scales": SCALES / 100},
     "short blocks": {"levels": IntegerLevels(-8, 7), "scales": SCALES[:2, :3], "block": (4, 24)},
 }
+if E8M0:
+    MADE["powers of two"] = {"levels": IntegerLevels(-8, 7), "scales": SCALES.to(E8M0)}
 FP8_SCALES = {"fp8 tensor": (), "fp8 rows": (ROWS, 1), "fp8 blocks": (2, 2)}
 
 

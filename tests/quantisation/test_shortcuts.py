@@ -16,6 +16,7 @@ from lorafold.quantisation.rounding import NotFiniteError, Rounding, TileOverflo
 from lorafold.quantisation.scaled_grid import ScaledGrid
 from lorafold.quantisation.scratch import scratch_like
 from lorafold.storage.dtypes import DTYPES
+from tests.quantisation.small_floats import E8M0
 
 KINDS = ["float8_e4m3fn", "float8_e5m2"]
 EVERY_KIND = [*KINDS, "float8_e4m3fnuz", "float8_e5m2fnuz"]
@@ -130,7 +131,7 @@ def test_values_at_the_end_of_an_fp8_range_saturate_or_double_the_scale(kind, is
 @pytest.mark.one_case_in(5)
 @pytest.mark.parametrize("kind", EVERY_KIND)
 @pytest.mark.parametrize("scaling", SCALINGS)
-@pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu])
+@pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16, *([E8M0] if E8M0 else [])])
 def test_fp8_tiles_get_the_bytes_of_the_general_path(kind, scaling, scale_type):
     (shape, block, ragged), is_scaled = SCALINGS[scaling], scaling != "unscaled"
     scales = (torch.rand(shape) + 0.1).to(scale_type) if is_scaled else torch.ones(1, 1)

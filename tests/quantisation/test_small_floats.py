@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import lorafold
+from lorafold import deferred
 from lorafold.errors import LorafoldError
 from lorafold.merging import recipes
 from lorafold.models.opening import open_model
@@ -221,3 +222,13 @@ def test_a_table_gives_the_nearest_level(levels):
     distances = (positions[:, None] - torch.tensor(levels.table)).abs().amin(1)
     chosen = levels.decode(levels.nearest(positions.clone()))
     assert torch.equal((chosen - positions).abs(), distances)
+
+
+@pytest.mark.parametrize("name", ["compressed-tensors MXFP4", "compressed-tensors MXFP8"])
+def test_a_torch_without_the_type_of_the_scales_is_named(name, tmp_path, monkeypatch):
+    base = saved(tmp_path / "base", FORMATS[name], stored(FORMATS[name], "ab", SHAPE))
+    adapter = plain.save_peft(tmp_path / "adapter", PAIRS)
+    monkeypatch.setattr(deferred.torch, "float8_e8m0fnu", None, raising=False)
+    with pytest.raises(LorafoldError, match=r"install torch 2\.7 or later"):
+        lorafold.merge(base, adapter, tmp_path / "out")
+    assert not (tmp_path / "out").exists()

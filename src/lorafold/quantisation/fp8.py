@@ -73,7 +73,7 @@ class Fp8Weight(PackableWeight):
         if stored_scales:
             scales = read_slice(stored_scales[0], self._scale_span(rows), axis=None)
         if scales.dtype == torch.uint8:
-            scales = scales.view(torch.float8_e8m0fnu)
+            scales = scales.view(DTYPES["float8_e8m0fnu"].native)
         return Fp8Grid(
             levels=Float8Levels(stored_codes.dtype),
             scales=scales.view(-1, self._blocks_across),
@@ -119,7 +119,7 @@ class Mxfp8(BlockFormat):
     dtype: DType = DTYPES["float8_e4m3fn"]
 
     def grid(self, scale_bytes: torch.Tensor, block: tuple[int, int]) -> ScaledGrid:
-        scales = scale_bytes.view(torch.float8_e8m0fnu)
+        scales = scale_bytes.view(DTYPES["float8_e8m0fnu"].native)
         return Fp8Grid(levels=Float8Levels(self.dtype), scales=scales, block=block, is_scaled=True)
 
     def scale_bytes(self, grid: ScaledGrid) -> torch.Tensor:

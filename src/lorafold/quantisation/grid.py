@@ -105,3 +105,9 @@ class Grid(ABC):
         has `has_tensor_scale`.
         """
         return self
+
+
+def codes_where(is_kept: torch.Tensor, kept: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    """Chooses between two tiles of codes, as `torch.where` does. In torch 2.6, that lacks fp8."""
+    bits = torch.uint8 if others.itemsize == 1 else others.dtype
+    return torch.where(is_kept, kept.to(others).view(bits), others.view(bits)).view(others.dtype)

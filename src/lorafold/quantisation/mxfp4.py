@@ -24,6 +24,7 @@ from lorafold.quantisation.scaled_grid import ScaledGrid
 from lorafold.quantisation.transposed import TransposedStack
 from lorafold.quantisation.unexplained import activation_keys, unless_beside_strays
 from lorafold.storage.checkpoints import Checkpoint
+from lorafold.storage.dtypes import DTYPES
 from lorafold.storage.tensors import LazyTensor
 
 _QUANT_METHODS = ("mxfp4", "compressed-tensors", "modelopt")
@@ -49,7 +50,7 @@ class Mxfp4(BlockFormat):
     block_size = 32
 
     def grid(self, scale_bytes: torch.Tensor, block: tuple[int, int]) -> ScaledGrid:
-        scales = scale_bytes.view(torch.float8_e8m0fnu).float()
+        scales = scale_bytes.view(DTYPES["float8_e8m0fnu"].native).float()
         return Mxfp4Grid(levels=Float4Levels(), scales=scales, block=block)
 
     def scale_bytes(self, grid: ScaledGrid) -> torch.Tensor:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from lorafold.deferred import torch
 from lorafold.errors import OutputError, UsageError
 from lorafold.linalg.precision import all_finite
-from lorafold.quantisation.grid import Grid, GridSteps, QuantisedTile
+from lorafold.quantisation.grid import Grid, GridSteps, QuantisedTile, codes_where
 from lorafold.storage.dtypes import DTYPES, DType
 
 LOW_SHARE_KEPT = 0.9  # a report warns if less than this share of an update survives rounding
@@ -114,7 +114,7 @@ def round_tile(
         # A value that has not moved keeps its code, also where several codes stand for it.
         old_codes = old_codes.to(tile.codes)
         is_unmoved = grid.decode(old_codes) == target
-        return QuantisedTile(grid, torch.where(is_unmoved, old_codes, tile.codes))
+        return QuantisedTile(grid, codes_where(is_unmoved, old_codes, tile.codes))
     return tile
 
 

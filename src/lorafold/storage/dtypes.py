@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass
 
 from lorafold.deferred import torch
+from lorafold.errors import UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,12 @@ class DType:
     @property
     def native(self) -> torch.dtype:
         """The torch type in which its values are read."""
-        dtype: torch.dtype = getattr(torch, self.name)
+        dtype: torch.dtype | None = getattr(torch, self.name, None)
+        if dtype is None:  # torch 2.6 lacks the type of MXFP4's and MXFP8's scales
+            raise UnsupportedError(
+                f"the model holds values of the type {self.name}, which torch {torch.__version__} "
+                "cannot read; install torch 2.7 or later"
+            )
         return dtype
 
 

@@ -23,7 +23,7 @@ from lorafold.quantisation.base import PackableWeight, QuantisedWeight
 from lorafold.quantisation.fitting.inputs import LayerInputs
 from lorafold.quantisation.fitting.metric import InputMetric
 from lorafold.quantisation.fitting.solver import TileProblem, fitted_tile
-from lorafold.quantisation.grid import QuantisedTile
+from lorafold.quantisation.grid import QuantisedTile, codes_where
 from lorafold.quantisation.scaled_grid import ScaledGrid
 from lorafold.quantisation.slices import Slice
 from lorafold.quantisation.transposed import TransposedStack
@@ -151,7 +151,7 @@ class WeightFit:
         grid, codes = fitted_tile(problem, self._first_grid(rows, target, plain))
         # A value that has not moved keeps its code, also where several codes stand for it.
         is_same = grid.decode(plain.codes) == grid.decode(codes)
-        tile = QuantisedTile(grid, torch.where(is_same, plain.codes.to(codes), codes))
+        tile = QuantisedTile(grid, codes_where(is_same, plain.codes, codes))
         if not problem.cost(tile) < problem.cost(plain):
             return _Attempt(None, plain_error, plain_error)
         error = inputs.held_back.output_error(problem.as_matrix(_errors(tile, target)))
