@@ -15,7 +15,8 @@ from lorafold.architectures.core.name_tables import flat
 from lorafold.comparing.spellings import respelled
 from lorafold.comparing.weights import ComparedWeight, Lineup, WeightChange, by_shape
 from lorafold.converting.inferred_base import base_required
-from lorafold.converting.locating import ConvertOptions, locate_updates
+from lorafold.converting.locating import locate_updates
+from lorafold.converting.options import ConvertOptions
 from lorafold.converting.renaming import Renamer
 from lorafold.dialects.writing import output_dialect_named
 from lorafold.errors import UnsupportedError

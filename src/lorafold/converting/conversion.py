@@ -15,7 +15,8 @@ from lorafold.adapters.metadata import DIFFUSERS_CONFIGS, as_plain_lora
 from lorafold.adapters.output_dialects import OutputDialect
 from lorafold.adapters.trigger_words import combined_notes
 from lorafold.adapters.weight_updates import WeightUpdate
-from lorafold.converting.locating import ConvertOptions, locate_updates
+from lorafold.converting.locating import locate_updates
+from lorafold.converting.options import ConvertOptions
 from lorafold.converting.renaming import Renamer
 from lorafold.converting.skipped import skipped_squared_norm
 from lorafold.errors import InputError, MismatchError

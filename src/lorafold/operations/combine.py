@@ -14,7 +14,7 @@ from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.converting.baking import has_strength, unscaled_warnings
 from lorafold.converting.combining import CombineMethod
 from lorafold.converting.conversion import convert_adapters
-from lorafold.converting.locating import ConvertOptions
+from lorafold.converting.options import ConvertOptions
 from lorafold.deferred import torch
 from lorafold.dialects.writing import nearest_output_dialect, output_dialect_named
 from lorafold.errors import UsageError

@@ -13,7 +13,7 @@ from lorafold.calibration.settings import CalibrationOptions, TextSource
 from lorafold.converting.baking import has_strength, unscaled_warnings
 from lorafold.converting.conversion import ConvertedAdapter, convert_adapters
 from lorafold.converting.inferred_base import BaseRequiredError
-from lorafold.converting.locating import ConvertOptions
+from lorafold.converting.options import ConvertOptions
 from lorafold.deferred import torch
 from lorafold.dialects.peft.memory_names import needs_renaming, outdated_name_warnings
 from lorafold.dialects.writing import output_dialect_named

@@ -18,7 +18,7 @@ from lorafold.calibration.settings import CalibrationOptions
 from lorafold.calibration.variants import Variant
 from lorafold.call_log import call_log, new_call_log, offered
 from lorafold.converting.conversion import ConvertedAdapter
-from lorafold.converting.locating import ConvertOptions
+from lorafold.converting.options import ConvertOptions
 from lorafold.dialects.reading import read_adapter
 from lorafold.errors import MismatchError
 from lorafold.execution.options import OutputRequest
